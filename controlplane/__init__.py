@@ -1,0 +1,1 @@
+"""The control plane: admin API, stores, OpenAPI compiler, config publisher and console."""

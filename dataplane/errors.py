@@ -1,0 +1,48 @@
+"""Failures of a request. Each says who is at fault; the edge turns it into JSON-RPC."""
+
+from typing import Any
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+# 2024-11-05 to 2025-11-25
+RESOURCE_NOT_FOUND = -32002
+URL_ELICITATION_REQUIRED = -32042
+# 2026-07-28
+HEADER_MISMATCH = -32020
+MISSING_CAPABILITY = -32021
+UNSUPPORTED_VERSION = -32022
+# The gateway's own, outside the range that the specification reserves.
+BACKEND_FAILED = -31001
+OVERLOADED = -31002
+
+
+class RpcError(Exception):
+    """A JSON-RPC error: the gateway's own, or one that a backend or client sent."""
+
+    def __init__(self, code: int, message: str, data: Any = None) -> None:
+        super().__init__(message)
+        self.code, self.message, self.data = code, message, data
+
+
+class Refused(Exception):
+    """The call was not made, and the message tells the model what to change. Becomes an `isError` result."""
+
+
+class Overloaded(Exception):
+    """A limit turned the call away before it ran."""
+
+    def __init__(self, message: str, retry_after: float) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class BackendError(Exception):
+    """The backend gave no answer. The message reaches the caller, so it holds no address or secret."""
+
+    def __init__(self, message: str, *, sent: bool) -> None:
+        super().__init__(message)
+        # Whether the request may have run. If so it is repeated only where that is known to be safe.
+        self.sent = sent

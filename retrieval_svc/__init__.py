@@ -1,0 +1,1 @@
+"""The retrieval service: finds the tools that a task needs."""

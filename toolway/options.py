@@ -1,0 +1,76 @@
+"""How each service is started. The command line fills these from flags and `TOOLWAY_` variables."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True, slots=True)
+class Tls:
+    """PEM files. A listener with `ca` demands client certificates; a client trusts `ca` and shows `cert`."""
+
+    cert: Path | None = None
+    key: Path | None = None
+    ca: Path | None = None
+    # Allow a gRPC or peer port without TLS beyond loopback, where a mesh encrypts for it.
+    plaintext: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServiceOptions:
+    listen: str
+    # For the gRPC and peer links, in both directions.
+    tls: Tls = Tls()
+    metrics_listen: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ControlOptions(ServiceOptions):
+    data_dir: Path
+    etcd: tuple[str, ...] = ()
+    etcd_prefix: str = "/toolway/"
+    etcd_tls: Tls = Tls()
+    etcd_user: str | None = None
+    etcd_password: str | None = field(default=None, repr=False)
+    console_listen: str | None = None
+    # A file to append audit lines to, or "-" for standard output.
+    audit_log: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MemberOptions(ServiceOptions):
+    control: tuple[str, ...]
+    # The cluster token for a worker, the retrieval token for a retrieval service.
+    token: str = field(repr=False)
+    # The host, or host and port, at which other members reach this one.
+    advertise: str | None = None
+    # Where clients reach the gateway: the allowed `Host`, and the audience of JWTs.
+    public_url: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WorkerOptions(MemberOptions):
+    # For the MCP listener.
+    listen_tls: Tls = Tls()
+    peer_listen: str = "127.0.0.1:0"
+    labels: dict[str, str] = field(default_factory=dict)
+    allow_commands: bool = False
+    allowed_origins: tuple[str, ...] = ()
+    # A listening socket that the parent shares among its workers, in place of binding `listen`.
+    listen_fd: int | None = None
+    # The worker is not ready until this file exists.
+    ready_file: Path | None = None
+    drain_seconds: float = 30
+    audit_log: str | None = None
+    audit_payloads: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RetrievalOptions(MemberOptions):
+    data_dir: Path
+    milvus: str | None = None
+    lucene: str | None = None
+    # A Hugging Face repository, a folder, the model's name at `embedding_url`, or "none".
+    model: str | None = None
+    # An OpenAI-compatible endpoint.
+    embedding_url: str | None = None
+    embedding_key: str | None = field(default=None, repr=False)
