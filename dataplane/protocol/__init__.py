@@ -1,0 +1,1 @@
+"""MCP on the wire, for both sides of the worker. Nothing here does I/O."""
