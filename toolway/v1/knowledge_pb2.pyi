@@ -3,8 +3,10 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 from toolway.v1 import common_pb2 as _common_pb2
 import builtins as _builtins
 import sys
@@ -99,3 +101,100 @@ class Prerequisite(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Prerequisite: _TypeAlias = Prerequisite  # noqa: Y015
+
+@_typing.final
+class ExplainRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOOL_FIELD_NUMBER: _builtins.int
+    tool: _builtins.str
+    """A tool's name on /mcp."""
+    def __init__(
+        self,
+        *,
+        tool: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tool", b"tool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExplainRequest: _TypeAlias = ExplainRequest  # noqa: Y015
+
+@_typing.final
+class ExplainResponse(_message.Message):
+    """A tool's prerequisites, as far as the caller may use them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOOL_FIELD_NUMBER: _builtins.int
+    ORDER_FIELD_NUMBER: _builtins.int
+    EDGES_FIELD_NUMBER: _builtins.int
+    tool: _builtins.str
+    @_builtins.property
+    def order(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The tools to call first, in calling order."""
+
+    @_builtins.property
+    def edges(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChainEdge]:
+        """Every edge that leads to `tool` or to a tool in `order`."""
+
+    def __init__(
+        self,
+        *,
+        tool: _builtins.str = ...,
+        order: _abc.Iterable[_builtins.str] | None = ...,
+        edges: _abc.Iterable[Global___ChainEdge] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["edges", b"edges", "order", b"order", "tool", b"tool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExplainResponse: _TypeAlias = ExplainResponse  # noqa: Y015
+
+@_typing.final
+class ChainEdge(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOOL_FIELD_NUMBER: _builtins.int
+    REQUIRES_FIELD_NUMBER: _builtins.int
+    ARGUMENT_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    EVIDENCE_FIELD_NUMBER: _builtins.int
+    OPTIONAL_FIELD_NUMBER: _builtins.int
+    ALTERNATIVE_FIELD_NUMBER: _builtins.int
+    tool: _builtins.str
+    """The tool that needs something."""
+    requires: _builtins.str
+    """The tool to call before it."""
+    argument: _builtins.str
+    """The argument of `tool` that `requires` supplies. Empty if it only has to run first."""
+    kind: _builtins.str
+    """`creates` makes a new one, `finds` looks an existing one up, `precedes` says neither."""
+    evidence: _builtins.str
+    """Why the edge exists."""
+    optional: _builtins.bool
+    """The argument may be left out, so the edge counts only for a query that names its noun."""
+    alternative: _builtins.bool
+    """Another way to get what the edge before this one supplies."""
+    def __init__(
+        self,
+        *,
+        tool: _builtins.str = ...,
+        requires: _builtins.str = ...,
+        argument: _builtins.str = ...,
+        kind: _builtins.str = ...,
+        evidence: _builtins.str = ...,
+        optional: _builtins.bool = ...,
+        alternative: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternative", b"alternative", "argument", b"argument", "evidence", b"evidence", "kind", b"kind", "optional", b"optional", "requires", b"requires", "tool", b"tool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChainEdge: _TypeAlias = ChainEdge  # noqa: Y015
