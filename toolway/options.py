@@ -32,6 +32,9 @@ class ControlOptions(ServiceOptions):
     etcd_user: str | None = None
     etcd_password: str | None = field(default=None, repr=False)
     console_listen: str | None = None
+    # A session's record expires once no worker has written or renewed it for this long.
+    session_idle_seconds: float = 24 * 3600
+    max_sessions_per_caller: int = 10_000
     # A file to append audit lines to, or "-" for standard output.
     audit_log: str | None = None
 

@@ -22,7 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
+from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from toolway.v1 import access_pb2 as toolway_dot_v1_dot_access__pb2
 from toolway.v1 import backend_pb2 as toolway_dot_v1_dot_backend__pb2
 from toolway.v1 import knowledge_pb2 as toolway_dot_v1_dot_knowledge__pb2
@@ -30,57 +33,93 @@ from toolway.v1 import resources_pb2 as toolway_dot_v1_dot_resources__pb2
 from toolway.v1 import status_pb2 as toolway_dot_v1_dot_status__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16toolway/v1/admin.proto\x12\ntoolway.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x17toolway/v1/access.proto\x1a\x18toolway/v1/backend.proto\x1a\x1atoolway/v1/knowledge.proto\x1a\x1atoolway/v1/resources.proto\x1a\x17toolway/v1/status.proto\"|\n\x0c\x41pplyRequest\x12(\n\tresources\x18\x01 \x01(\x0b\x32\x15.toolway.v1.Resources\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x15\n\rvalidate_only\x18\x03 \x01(\x08\x12\r\n\x05prune\x18\x04 \x01(\x08\x12\x0c\n\x04keep\x18\x05 \x01(\x08\"\xe0\x01\n\rApplyResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12)\n\x07\x63reated\x18\x02 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12)\n\x07updated\x18\x03 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12)\n\x07\x64\x65leted\x18\x04 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12+\n\tunchanged\x18\x05 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12\x10\n\x08warnings\x18\x06 \x03(\t\"\x12\n\x10GetStatusRequest\"\x1a\n\nGetRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"4\n\x0bListRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"B\n\rDeleteRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12\x15\n\rvalidate_only\x18\x03 \x01(\x08\"V\n\x14ListBackendsResponse\x12%\n\x08\x62\x61\x63kends\x18\x01 \x03(\x0b\x32\x13.toolway.v1.Backend\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"R\n\x13WriteBackendRequest\x12$\n\x07\x62\x61\x63kend\x18\x01 \x01(\x0b\x32\x13.toolway.v1.Backend\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"[\n\x16ListIdentitiesResponse\x12(\n\nidentities\x18\x01 \x03(\x0b\x32\x14.toolway.v1.Identity\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"U\n\x14WriteIdentityRequest\x12&\n\x08identity\x18\x01 \x01(\x0b\x32\x14.toolway.v1.Identity\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"U\n\x14ListPoliciesResponse\x12$\n\x08policies\x18\x01 \x03(\x0b\x32\x12.toolway.v1.Policy\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"O\n\x12WritePolicyRequest\x12\"\n\x06policy\x18\x01 \x01(\x0b\x32\x12.toolway.v1.Policy\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"S\n\x13ListIssuersResponse\x12#\n\x07issuers\x18\x01 \x03(\x0b\x32\x12.toolway.v1.Issuer\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"O\n\x12WriteIssuerRequest\x12\"\n\x06issuer\x18\x01 \x01(\x0b\x32\x12.toolway.v1.Issuer\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"V\n\x14ListToolsetsResponse\x12%\n\x08toolsets\x18\x01 \x03(\x0b\x32\x13.toolway.v1.Toolset\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"R\n\x13WriteToolsetRequest\x12$\n\x07toolset\x18\x01 \x01(\x0b\x32\x13.toolway.v1.Toolset\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"P\n\x12ListLimitsResponse\x12!\n\x06limits\x18\x01 \x03(\x0b\x32\x11.toolway.v1.Limit\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"L\n\x11WriteLimitRequest\x12 \n\x05limit\x18\x01 \x01(\x0b\x32\x11.toolway.v1.Limit\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"c\n\x18ListRewriteRulesResponse\x12.\n\rrewrite_rules\x18\x01 \x03(\x0b\x32\x17.toolway.v1.RewriteRule\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"_\n\x17WriteRewriteRuleRequest\x12-\n\x0crewrite_rule\x18\x01 \x01(\x0b\x32\x17.toolway.v1.RewriteRule\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"e\n\x19ListPrerequisitesResponse\x12/\n\rprerequisites\x18\x01 \x03(\x0b\x32\x18.toolway.v1.Prerequisite\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"a\n\x18WritePrerequisiteRequest\x12.\n\x0cprerequisite\x18\x01 \x01(\x0b\x32\x18.toolway.v1.Prerequisite\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\x32\x8a\x17\n\x05\x41\x64min\x12<\n\x05\x41pply\x12\x18.toolway.v1.ApplyRequest\x1a\x19.toolway.v1.ApplyResponse\x12=\n\tGetStatus\x12\x1c.toolway.v1.GetStatusRequest\x1a\x12.toolway.v1.Status\x12\x39\n\nGetBackend\x12\x16.toolway.v1.GetRequest\x1a\x13.toolway.v1.Backend\x12I\n\x0cListBackends\x12\x17.toolway.v1.ListRequest\x1a .toolway.v1.ListBackendsResponse\x12\x45\n\rCreateBackend\x12\x1f.toolway.v1.WriteBackendRequest\x1a\x13.toolway.v1.Backend\x12\x45\n\rUpdateBackend\x12\x1f.toolway.v1.WriteBackendRequest\x1a\x13.toolway.v1.Backend\x12\x42\n\rDeleteBackend\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12;\n\x0bGetIdentity\x12\x16.toolway.v1.GetRequest\x1a\x14.toolway.v1.Identity\x12M\n\x0eListIdentities\x12\x17.toolway.v1.ListRequest\x1a\".toolway.v1.ListIdentitiesResponse\x12H\n\x0e\x43reateIdentity\x12 .toolway.v1.WriteIdentityRequest\x1a\x14.toolway.v1.Identity\x12H\n\x0eUpdateIdentity\x12 .toolway.v1.WriteIdentityRequest\x1a\x14.toolway.v1.Identity\x12\x43\n\x0e\x44\x65leteIdentity\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x37\n\tGetPolicy\x12\x16.toolway.v1.GetRequest\x1a\x12.toolway.v1.Policy\x12I\n\x0cListPolicies\x12\x17.toolway.v1.ListRequest\x1a .toolway.v1.ListPoliciesResponse\x12\x42\n\x0c\x43reatePolicy\x12\x1e.toolway.v1.WritePolicyRequest\x1a\x12.toolway.v1.Policy\x12\x42\n\x0cUpdatePolicy\x12\x1e.toolway.v1.WritePolicyRequest\x1a\x12.toolway.v1.Policy\x12\x41\n\x0c\x44\x65letePolicy\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x37\n\tGetIssuer\x12\x16.toolway.v1.GetRequest\x1a\x12.toolway.v1.Issuer\x12G\n\x0bListIssuers\x12\x17.toolway.v1.ListRequest\x1a\x1f.toolway.v1.ListIssuersResponse\x12\x42\n\x0c\x43reateIssuer\x12\x1e.toolway.v1.WriteIssuerRequest\x1a\x12.toolway.v1.Issuer\x12\x42\n\x0cUpdateIssuer\x12\x1e.toolway.v1.WriteIssuerRequest\x1a\x12.toolway.v1.Issuer\x12\x41\n\x0c\x44\x65leteIssuer\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x39\n\nGetToolset\x12\x16.toolway.v1.GetRequest\x1a\x13.toolway.v1.Toolset\x12I\n\x0cListToolsets\x12\x17.toolway.v1.ListRequest\x1a .toolway.v1.ListToolsetsResponse\x12\x45\n\rCreateToolset\x12\x1f.toolway.v1.WriteToolsetRequest\x1a\x13.toolway.v1.Toolset\x12\x45\n\rUpdateToolset\x12\x1f.toolway.v1.WriteToolsetRequest\x1a\x13.toolway.v1.Toolset\x12\x42\n\rDeleteToolset\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x35\n\x08GetLimit\x12\x16.toolway.v1.GetRequest\x1a\x11.toolway.v1.Limit\x12\x45\n\nListLimits\x12\x17.toolway.v1.ListRequest\x1a\x1e.toolway.v1.ListLimitsResponse\x12?\n\x0b\x43reateLimit\x12\x1d.toolway.v1.WriteLimitRequest\x1a\x11.toolway.v1.Limit\x12?\n\x0bUpdateLimit\x12\x1d.toolway.v1.WriteLimitRequest\x1a\x11.toolway.v1.Limit\x12@\n\x0b\x44\x65leteLimit\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x41\n\x0eGetRewriteRule\x12\x16.toolway.v1.GetRequest\x1a\x17.toolway.v1.RewriteRule\x12Q\n\x10ListRewriteRules\x12\x17.toolway.v1.ListRequest\x1a$.toolway.v1.ListRewriteRulesResponse\x12Q\n\x11\x43reateRewriteRule\x12#.toolway.v1.WriteRewriteRuleRequest\x1a\x17.toolway.v1.RewriteRule\x12Q\n\x11UpdateRewriteRule\x12#.toolway.v1.WriteRewriteRuleRequest\x1a\x17.toolway.v1.RewriteRule\x12\x46\n\x11\x44\x65leteRewriteRule\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x43\n\x0fGetPrerequisite\x12\x16.toolway.v1.GetRequest\x1a\x18.toolway.v1.Prerequisite\x12S\n\x11ListPrerequisites\x12\x17.toolway.v1.ListRequest\x1a%.toolway.v1.ListPrerequisitesResponse\x12T\n\x12\x43reatePrerequisite\x12$.toolway.v1.WritePrerequisiteRequest\x1a\x18.toolway.v1.Prerequisite\x12T\n\x12UpdatePrerequisite\x12$.toolway.v1.WritePrerequisiteRequest\x1a\x18.toolway.v1.Prerequisite\x12G\n\x12\x44\x65letePrerequisite\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16toolway/v1/admin.proto\x12\ntoolway.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17toolway/v1/access.proto\x1a\x18toolway/v1/backend.proto\x1a\x1atoolway/v1/knowledge.proto\x1a\x1atoolway/v1/resources.proto\x1a\x17toolway/v1/status.proto\"|\n\x0c\x41pplyRequest\x12(\n\tresources\x18\x01 \x01(\x0b\x32\x15.toolway.v1.Resources\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x15\n\rvalidate_only\x18\x03 \x01(\x08\x12\r\n\x05prune\x18\x04 \x01(\x08\x12\x0c\n\x04keep\x18\x05 \x01(\x08\"\xbe\x02\n\rApplyResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12)\n\x07\x63reated\x18\x02 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12)\n\x07updated\x18\x03 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12)\n\x07\x64\x65leted\x18\x04 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12+\n\tunchanged\x18\x05 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12\x10\n\x08warnings\x18\x06 \x03(\t\x12*\n\x08orphaned\x18\x07 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12\x30\n\x0e\x61\x63\x63\x65ss_changes\x18\x08 \x03(\x0b\x32\x18.toolway.v1.AccessChange\">\n\x0c\x41\x63\x63\x65ssChange\x12\x10\n\x08subjects\x18\x01 \x03(\t\x12\x0e\n\x06gained\x18\x02 \x03(\t\x12\x0c\n\x04lost\x18\x03 \x03(\t\"\xaa\x01\n\x15WaitForVersionRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0f\n\x07workers\x18\x02 \x01(\r\x12\x1a\n\x12retrieval_services\x18\x03 \x01(\r\x12\x16\n\x0e\x62\x61\x63kends_tried\x18\x04 \x01(\x08\x12\x0f\n\x07indexed\x18\x05 \x01(\x08\x12*\n\x07timeout\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\"k\n\x10ListToolsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x0e\n\x06\x66ilter\x18\x04 \x01(\t\x12\x0f\n\x07subject\x18\x05 \x01(\t\"e\n\x11ListToolsResponse\x12#\n\x05tools\x18\x01 \x03(\x0b\x32\x14.toolway.v1.ToolInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x12\n\ntotal_size\x18\x03 \x01(\r\"\xd3\x01\n\x08ToolInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x10\n\x08own_name\x18\x03 \x01(\t\x12\x13\n\x0bsource_name\x18\x04 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x05 \x01(\t\x12\x11\n\tread_only\x18\x06 \x01(\x08\x12\x13\n\x0b\x64\x65structive\x18\x07 \x01(\x08\x12\x12\n\nidempotent\x18\x08 \x01(\x08\x12\x0e\n\x06method\x18\t \x01(\t\x12\x0c\n\x04path\x18\n \x01(\t\x12\x12\n\ndefinition\x18\x0b \x01(\t\"\x81\x01\n\x14\x45xplainAccessRequest\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x0e\n\x06groups\x18\x03 \x03(\t\x12\'\n\x06\x63laims\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x11\n\targuments\x18\x05 \x01(\t\"L\n\x15\x45xplainAccessResponse\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12%\n\x08verdicts\x18\x02 \x03(\x0b\x32\x13.toolway.v1.Verdict\"z\n\x07Verdict\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0f\n\x07visible\x18\x02 \x01(\x08\x12\x0f\n\x07\x61llowed\x18\x03 \x01(\x08\x12\x0e\n\x06policy\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x1c\n\x14\x64\x65pends_on_arguments\x18\x06 \x01(\x08\"A\n\x13ListChangesResponse\x12*\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x19.toolway.v1.CatalogChange\"\x89\x01\n\rCatalogChange\x12\n\n\x02id\x18\x01 \x01(\t\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07pending\x18\x03 \x01(\x08\x12\x31\n\x0b\x64\x65\x66initions\x18\x04 \x03(\x0b\x32\x1c.toolway.v1.DefinitionChange\"<\n\x10\x44\x65\x66initionChange\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0c\n\x04\x64iff\x18\x03 \x01(\t\"/\n\x13\x41\x63\x63\x65ptChangeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"\x13\n\x11RotateKeysRequest\"%\n\x12RotateKeysResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\"\x0f\n\rExportRequest\"\x1b\n\x0b\x42\x61\x63kupChunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"/\n\x0eRestoreRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0f\n\x07replace\x18\x02 \x01(\x08\"5\n\x0fRestoreResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x11\n\tresources\x18\x02 \x01(\r\"\x12\n\x10GetStatusRequest\"\x1a\n\nGetRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"4\n\x0bListRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"B\n\rDeleteRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12\x15\n\rvalidate_only\x18\x03 \x01(\x08\"V\n\x14ListBackendsResponse\x12%\n\x08\x62\x61\x63kends\x18\x01 \x03(\x0b\x32\x13.toolway.v1.Backend\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"R\n\x13WriteBackendRequest\x12$\n\x07\x62\x61\x63kend\x18\x01 \x01(\x0b\x32\x13.toolway.v1.Backend\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"[\n\x16ListIdentitiesResponse\x12(\n\nidentities\x18\x01 \x03(\x0b\x32\x14.toolway.v1.Identity\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"U\n\x14WriteIdentityRequest\x12&\n\x08identity\x18\x01 \x01(\x0b\x32\x14.toolway.v1.Identity\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"U\n\x14ListPoliciesResponse\x12$\n\x08policies\x18\x01 \x03(\x0b\x32\x12.toolway.v1.Policy\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"O\n\x12WritePolicyRequest\x12\"\n\x06policy\x18\x01 \x01(\x0b\x32\x12.toolway.v1.Policy\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"S\n\x13ListIssuersResponse\x12#\n\x07issuers\x18\x01 \x03(\x0b\x32\x12.toolway.v1.Issuer\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"O\n\x12WriteIssuerRequest\x12\"\n\x06issuer\x18\x01 \x01(\x0b\x32\x12.toolway.v1.Issuer\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"V\n\x14ListToolsetsResponse\x12%\n\x08toolsets\x18\x01 \x03(\x0b\x32\x13.toolway.v1.Toolset\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"R\n\x13WriteToolsetRequest\x12$\n\x07toolset\x18\x01 \x01(\x0b\x32\x13.toolway.v1.Toolset\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"P\n\x12ListLimitsResponse\x12!\n\x06limits\x18\x01 \x03(\x0b\x32\x11.toolway.v1.Limit\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"L\n\x11WriteLimitRequest\x12 \n\x05limit\x18\x01 \x01(\x0b\x32\x11.toolway.v1.Limit\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"c\n\x18ListRewriteRulesResponse\x12.\n\rrewrite_rules\x18\x01 \x03(\x0b\x32\x17.toolway.v1.RewriteRule\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"_\n\x17WriteRewriteRuleRequest\x12-\n\x0crewrite_rule\x18\x01 \x01(\x0b\x32\x17.toolway.v1.RewriteRule\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"e\n\x19ListPrerequisitesResponse\x12/\n\rprerequisites\x18\x01 \x03(\x0b\x32\x18.toolway.v1.Prerequisite\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"a\n\x18WritePrerequisiteRequest\x12.\n\x0cprerequisite\x18\x01 \x01(\x0b\x32\x18.toolway.v1.Prerequisite\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\x32\xd2\x1c\n\x05\x41\x64min\x12<\n\x05\x41pply\x12\x18.toolway.v1.ApplyRequest\x1a\x19.toolway.v1.ApplyResponse\x12=\n\tGetStatus\x12\x1c.toolway.v1.GetStatusRequest\x1a\x12.toolway.v1.Status\x12G\n\x0eWaitForVersion\x12!.toolway.v1.WaitForVersionRequest\x1a\x12.toolway.v1.Status\x12H\n\tListTools\x12\x1c.toolway.v1.ListToolsRequest\x1a\x1d.toolway.v1.ListToolsResponse\x12\x37\n\x07GetTool\x12\x16.toolway.v1.GetRequest\x1a\x14.toolway.v1.ToolInfo\x12N\n\x07\x45xplain\x12 .toolway.v1.ExplainAccessRequest\x1a!.toolway.v1.ExplainAccessResponse\x12\x43\n\x0eRefreshBackend\x12\x16.toolway.v1.GetRequest\x1a\x19.toolway.v1.BackendStatus\x12\x46\n\x0bListChanges\x12\x16.toolway.v1.GetRequest\x1a\x1f.toolway.v1.ListChangesResponse\x12J\n\x0c\x41\x63\x63\x65ptChange\x12\x1f.toolway.v1.AcceptChangeRequest\x1a\x19.toolway.v1.BackendStatus\x12K\n\nRotateKeys\x12\x1d.toolway.v1.RotateKeysRequest\x1a\x1e.toolway.v1.RotateKeysResponse\x12>\n\x06\x45xport\x12\x19.toolway.v1.ExportRequest\x1a\x17.toolway.v1.BackupChunk0\x01\x12\x44\n\x07Restore\x12\x1a.toolway.v1.RestoreRequest\x1a\x1b.toolway.v1.RestoreResponse(\x01\x12\x39\n\nGetBackend\x12\x16.toolway.v1.GetRequest\x1a\x13.toolway.v1.Backend\x12I\n\x0cListBackends\x12\x17.toolway.v1.ListRequest\x1a .toolway.v1.ListBackendsResponse\x12\x45\n\rCreateBackend\x12\x1f.toolway.v1.WriteBackendRequest\x1a\x13.toolway.v1.Backend\x12\x45\n\rUpdateBackend\x12\x1f.toolway.v1.WriteBackendRequest\x1a\x13.toolway.v1.Backend\x12\x42\n\rDeleteBackend\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12;\n\x0bGetIdentity\x12\x16.toolway.v1.GetRequest\x1a\x14.toolway.v1.Identity\x12M\n\x0eListIdentities\x12\x17.toolway.v1.ListRequest\x1a\".toolway.v1.ListIdentitiesResponse\x12H\n\x0e\x43reateIdentity\x12 .toolway.v1.WriteIdentityRequest\x1a\x14.toolway.v1.Identity\x12H\n\x0eUpdateIdentity\x12 .toolway.v1.WriteIdentityRequest\x1a\x14.toolway.v1.Identity\x12\x43\n\x0e\x44\x65leteIdentity\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x37\n\tGetPolicy\x12\x16.toolway.v1.GetRequest\x1a\x12.toolway.v1.Policy\x12I\n\x0cListPolicies\x12\x17.toolway.v1.ListRequest\x1a .toolway.v1.ListPoliciesResponse\x12\x42\n\x0c\x43reatePolicy\x12\x1e.toolway.v1.WritePolicyRequest\x1a\x12.toolway.v1.Policy\x12\x42\n\x0cUpdatePolicy\x12\x1e.toolway.v1.WritePolicyRequest\x1a\x12.toolway.v1.Policy\x12\x41\n\x0c\x44\x65letePolicy\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x37\n\tGetIssuer\x12\x16.toolway.v1.GetRequest\x1a\x12.toolway.v1.Issuer\x12G\n\x0bListIssuers\x12\x17.toolway.v1.ListRequest\x1a\x1f.toolway.v1.ListIssuersResponse\x12\x42\n\x0c\x43reateIssuer\x12\x1e.toolway.v1.WriteIssuerRequest\x1a\x12.toolway.v1.Issuer\x12\x42\n\x0cUpdateIssuer\x12\x1e.toolway.v1.WriteIssuerRequest\x1a\x12.toolway.v1.Issuer\x12\x41\n\x0c\x44\x65leteIssuer\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x39\n\nGetToolset\x12\x16.toolway.v1.GetRequest\x1a\x13.toolway.v1.Toolset\x12I\n\x0cListToolsets\x12\x17.toolway.v1.ListRequest\x1a .toolway.v1.ListToolsetsResponse\x12\x45\n\rCreateToolset\x12\x1f.toolway.v1.WriteToolsetRequest\x1a\x13.toolway.v1.Toolset\x12\x45\n\rUpdateToolset\x12\x1f.toolway.v1.WriteToolsetRequest\x1a\x13.toolway.v1.Toolset\x12\x42\n\rDeleteToolset\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x35\n\x08GetLimit\x12\x16.toolway.v1.GetRequest\x1a\x11.toolway.v1.Limit\x12\x45\n\nListLimits\x12\x17.toolway.v1.ListRequest\x1a\x1e.toolway.v1.ListLimitsResponse\x12?\n\x0b\x43reateLimit\x12\x1d.toolway.v1.WriteLimitRequest\x1a\x11.toolway.v1.Limit\x12?\n\x0bUpdateLimit\x12\x1d.toolway.v1.WriteLimitRequest\x1a\x11.toolway.v1.Limit\x12@\n\x0b\x44\x65leteLimit\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x41\n\x0eGetRewriteRule\x12\x16.toolway.v1.GetRequest\x1a\x17.toolway.v1.RewriteRule\x12Q\n\x10ListRewriteRules\x12\x17.toolway.v1.ListRequest\x1a$.toolway.v1.ListRewriteRulesResponse\x12Q\n\x11\x43reateRewriteRule\x12#.toolway.v1.WriteRewriteRuleRequest\x1a\x17.toolway.v1.RewriteRule\x12Q\n\x11UpdateRewriteRule\x12#.toolway.v1.WriteRewriteRuleRequest\x1a\x17.toolway.v1.RewriteRule\x12\x46\n\x11\x44\x65leteRewriteRule\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x43\n\x0fGetPrerequisite\x12\x16.toolway.v1.GetRequest\x1a\x18.toolway.v1.Prerequisite\x12S\n\x11ListPrerequisites\x12\x17.toolway.v1.ListRequest\x1a%.toolway.v1.ListPrerequisitesResponse\x12T\n\x12\x43reatePrerequisite\x12$.toolway.v1.WritePrerequisiteRequest\x1a\x18.toolway.v1.Prerequisite\x12T\n\x12UpdatePrerequisite\x12$.toolway.v1.WritePrerequisiteRequest\x1a\x18.toolway.v1.Prerequisite\x12G\n\x12\x44\x65letePrerequisite\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'toolway.v1.admin_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_APPLYREQUEST']._serialized_start=199
-  _globals['_APPLYREQUEST']._serialized_end=323
-  _globals['_APPLYRESPONSE']._serialized_start=326
-  _globals['_APPLYRESPONSE']._serialized_end=550
-  _globals['_GETSTATUSREQUEST']._serialized_start=552
-  _globals['_GETSTATUSREQUEST']._serialized_end=570
-  _globals['_GETREQUEST']._serialized_start=572
-  _globals['_GETREQUEST']._serialized_end=598
-  _globals['_LISTREQUEST']._serialized_start=600
-  _globals['_LISTREQUEST']._serialized_end=652
-  _globals['_DELETEREQUEST']._serialized_start=654
-  _globals['_DELETEREQUEST']._serialized_end=720
-  _globals['_LISTBACKENDSRESPONSE']._serialized_start=722
-  _globals['_LISTBACKENDSRESPONSE']._serialized_end=808
-  _globals['_WRITEBACKENDREQUEST']._serialized_start=810
-  _globals['_WRITEBACKENDREQUEST']._serialized_end=892
-  _globals['_LISTIDENTITIESRESPONSE']._serialized_start=894
-  _globals['_LISTIDENTITIESRESPONSE']._serialized_end=985
-  _globals['_WRITEIDENTITYREQUEST']._serialized_start=987
-  _globals['_WRITEIDENTITYREQUEST']._serialized_end=1072
-  _globals['_LISTPOLICIESRESPONSE']._serialized_start=1074
-  _globals['_LISTPOLICIESRESPONSE']._serialized_end=1159
-  _globals['_WRITEPOLICYREQUEST']._serialized_start=1161
-  _globals['_WRITEPOLICYREQUEST']._serialized_end=1240
-  _globals['_LISTISSUERSRESPONSE']._serialized_start=1242
-  _globals['_LISTISSUERSRESPONSE']._serialized_end=1325
-  _globals['_WRITEISSUERREQUEST']._serialized_start=1327
-  _globals['_WRITEISSUERREQUEST']._serialized_end=1406
-  _globals['_LISTTOOLSETSRESPONSE']._serialized_start=1408
-  _globals['_LISTTOOLSETSRESPONSE']._serialized_end=1494
-  _globals['_WRITETOOLSETREQUEST']._serialized_start=1496
-  _globals['_WRITETOOLSETREQUEST']._serialized_end=1578
-  _globals['_LISTLIMITSRESPONSE']._serialized_start=1580
-  _globals['_LISTLIMITSRESPONSE']._serialized_end=1660
-  _globals['_WRITELIMITREQUEST']._serialized_start=1662
-  _globals['_WRITELIMITREQUEST']._serialized_end=1738
-  _globals['_LISTREWRITERULESRESPONSE']._serialized_start=1740
-  _globals['_LISTREWRITERULESRESPONSE']._serialized_end=1839
-  _globals['_WRITEREWRITERULEREQUEST']._serialized_start=1841
-  _globals['_WRITEREWRITERULEREQUEST']._serialized_end=1936
-  _globals['_LISTPREREQUISITESRESPONSE']._serialized_start=1938
-  _globals['_LISTPREREQUISITESRESPONSE']._serialized_end=2039
-  _globals['_WRITEPREREQUISITEREQUEST']._serialized_start=2041
-  _globals['_WRITEPREREQUISITEREQUEST']._serialized_end=2138
-  _globals['_ADMIN']._serialized_start=2141
-  _globals['_ADMIN']._serialized_end=5095
+  _globals['_APPLYREQUEST']._serialized_start=294
+  _globals['_APPLYREQUEST']._serialized_end=418
+  _globals['_APPLYRESPONSE']._serialized_start=421
+  _globals['_APPLYRESPONSE']._serialized_end=739
+  _globals['_ACCESSCHANGE']._serialized_start=741
+  _globals['_ACCESSCHANGE']._serialized_end=803
+  _globals['_WAITFORVERSIONREQUEST']._serialized_start=806
+  _globals['_WAITFORVERSIONREQUEST']._serialized_end=976
+  _globals['_LISTTOOLSREQUEST']._serialized_start=978
+  _globals['_LISTTOOLSREQUEST']._serialized_end=1085
+  _globals['_LISTTOOLSRESPONSE']._serialized_start=1087
+  _globals['_LISTTOOLSRESPONSE']._serialized_end=1188
+  _globals['_TOOLINFO']._serialized_start=1191
+  _globals['_TOOLINFO']._serialized_end=1402
+  _globals['_EXPLAINACCESSREQUEST']._serialized_start=1405
+  _globals['_EXPLAINACCESSREQUEST']._serialized_end=1534
+  _globals['_EXPLAINACCESSRESPONSE']._serialized_start=1536
+  _globals['_EXPLAINACCESSRESPONSE']._serialized_end=1612
+  _globals['_VERDICT']._serialized_start=1614
+  _globals['_VERDICT']._serialized_end=1736
+  _globals['_LISTCHANGESRESPONSE']._serialized_start=1738
+  _globals['_LISTCHANGESRESPONSE']._serialized_end=1803
+  _globals['_CATALOGCHANGE']._serialized_start=1806
+  _globals['_CATALOGCHANGE']._serialized_end=1943
+  _globals['_DEFINITIONCHANGE']._serialized_start=1945
+  _globals['_DEFINITIONCHANGE']._serialized_end=2005
+  _globals['_ACCEPTCHANGEREQUEST']._serialized_start=2007
+  _globals['_ACCEPTCHANGEREQUEST']._serialized_end=2054
+  _globals['_ROTATEKEYSREQUEST']._serialized_start=2056
+  _globals['_ROTATEKEYSREQUEST']._serialized_end=2075
+  _globals['_ROTATEKEYSRESPONSE']._serialized_start=2077
+  _globals['_ROTATEKEYSRESPONSE']._serialized_end=2114
+  _globals['_EXPORTREQUEST']._serialized_start=2116
+  _globals['_EXPORTREQUEST']._serialized_end=2131
+  _globals['_BACKUPCHUNK']._serialized_start=2133
+  _globals['_BACKUPCHUNK']._serialized_end=2160
+  _globals['_RESTOREREQUEST']._serialized_start=2162
+  _globals['_RESTOREREQUEST']._serialized_end=2209
+  _globals['_RESTORERESPONSE']._serialized_start=2211
+  _globals['_RESTORERESPONSE']._serialized_end=2264
+  _globals['_GETSTATUSREQUEST']._serialized_start=2266
+  _globals['_GETSTATUSREQUEST']._serialized_end=2284
+  _globals['_GETREQUEST']._serialized_start=2286
+  _globals['_GETREQUEST']._serialized_end=2312
+  _globals['_LISTREQUEST']._serialized_start=2314
+  _globals['_LISTREQUEST']._serialized_end=2366
+  _globals['_DELETEREQUEST']._serialized_start=2368
+  _globals['_DELETEREQUEST']._serialized_end=2434
+  _globals['_LISTBACKENDSRESPONSE']._serialized_start=2436
+  _globals['_LISTBACKENDSRESPONSE']._serialized_end=2522
+  _globals['_WRITEBACKENDREQUEST']._serialized_start=2524
+  _globals['_WRITEBACKENDREQUEST']._serialized_end=2606
+  _globals['_LISTIDENTITIESRESPONSE']._serialized_start=2608
+  _globals['_LISTIDENTITIESRESPONSE']._serialized_end=2699
+  _globals['_WRITEIDENTITYREQUEST']._serialized_start=2701
+  _globals['_WRITEIDENTITYREQUEST']._serialized_end=2786
+  _globals['_LISTPOLICIESRESPONSE']._serialized_start=2788
+  _globals['_LISTPOLICIESRESPONSE']._serialized_end=2873
+  _globals['_WRITEPOLICYREQUEST']._serialized_start=2875
+  _globals['_WRITEPOLICYREQUEST']._serialized_end=2954
+  _globals['_LISTISSUERSRESPONSE']._serialized_start=2956
+  _globals['_LISTISSUERSRESPONSE']._serialized_end=3039
+  _globals['_WRITEISSUERREQUEST']._serialized_start=3041
+  _globals['_WRITEISSUERREQUEST']._serialized_end=3120
+  _globals['_LISTTOOLSETSRESPONSE']._serialized_start=3122
+  _globals['_LISTTOOLSETSRESPONSE']._serialized_end=3208
+  _globals['_WRITETOOLSETREQUEST']._serialized_start=3210
+  _globals['_WRITETOOLSETREQUEST']._serialized_end=3292
+  _globals['_LISTLIMITSRESPONSE']._serialized_start=3294
+  _globals['_LISTLIMITSRESPONSE']._serialized_end=3374
+  _globals['_WRITELIMITREQUEST']._serialized_start=3376
+  _globals['_WRITELIMITREQUEST']._serialized_end=3452
+  _globals['_LISTREWRITERULESRESPONSE']._serialized_start=3454
+  _globals['_LISTREWRITERULESRESPONSE']._serialized_end=3553
+  _globals['_WRITEREWRITERULEREQUEST']._serialized_start=3555
+  _globals['_WRITEREWRITERULEREQUEST']._serialized_end=3650
+  _globals['_LISTPREREQUISITESRESPONSE']._serialized_start=3652
+  _globals['_LISTPREREQUISITESRESPONSE']._serialized_end=3753
+  _globals['_WRITEPREREQUISITEREQUEST']._serialized_start=3755
+  _globals['_WRITEPREREQUISITEREQUEST']._serialized_end=3852
+  _globals['_ADMIN']._serialized_start=3855
+  _globals['_ADMIN']._serialized_end=7521
 # @@protoc_insertion_point(module_scope)

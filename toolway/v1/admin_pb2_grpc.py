@@ -32,6 +32,7 @@ if _version_not_supported:
 
 class AdminStub:
     """Manages the gateway. Every call needs `authorization: Bearer <admin token>`.
+    A read-only token opens the calls whose names start with Get, List, Explain or Wait.
     """
 
     def __init__(self, channel):
@@ -49,6 +50,56 @@ class AdminStub:
                 '/toolway.v1.Admin/GetStatus',
                 request_serializer=toolway_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=toolway_dot_v1_dot_status__pb2.Status.FromString,
+                _registered_method=True)
+        self.WaitForVersion = channel.unary_unary(
+                '/toolway.v1.Admin/WaitForVersion',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.WaitForVersionRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_status__pb2.Status.FromString,
+                _registered_method=True)
+        self.ListTools = channel.unary_unary(
+                '/toolway.v1.Admin/ListTools',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.ListToolsRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_admin__pb2.ListToolsResponse.FromString,
+                _registered_method=True)
+        self.GetTool = channel.unary_unary(
+                '/toolway.v1.Admin/GetTool',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_admin__pb2.ToolInfo.FromString,
+                _registered_method=True)
+        self.Explain = channel.unary_unary(
+                '/toolway.v1.Admin/Explain',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.ExplainAccessRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_admin__pb2.ExplainAccessResponse.FromString,
+                _registered_method=True)
+        self.RefreshBackend = channel.unary_unary(
+                '/toolway.v1.Admin/RefreshBackend',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_status__pb2.BackendStatus.FromString,
+                _registered_method=True)
+        self.ListChanges = channel.unary_unary(
+                '/toolway.v1.Admin/ListChanges',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_admin__pb2.ListChangesResponse.FromString,
+                _registered_method=True)
+        self.AcceptChange = channel.unary_unary(
+                '/toolway.v1.Admin/AcceptChange',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.AcceptChangeRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_status__pb2.BackendStatus.FromString,
+                _registered_method=True)
+        self.RotateKeys = channel.unary_unary(
+                '/toolway.v1.Admin/RotateKeys',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.RotateKeysRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_admin__pb2.RotateKeysResponse.FromString,
+                _registered_method=True)
+        self.Export = channel.unary_stream(
+                '/toolway.v1.Admin/Export',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.ExportRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_admin__pb2.BackupChunk.FromString,
+                _registered_method=True)
+        self.Restore = channel.stream_unary(
+                '/toolway.v1.Admin/Restore',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.RestoreRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_admin__pb2.RestoreResponse.FromString,
                 _registered_method=True)
         self.GetBackend = channel.unary_unary(
                 '/toolway.v1.Admin/GetBackend',
@@ -254,6 +305,7 @@ class AdminStub:
 
 class AdminServicer:
     """Manages the gateway. Every call needs `authorization: Bearer <admin token>`.
+    A read-only token opens the calls whose names start with Get, List, Explain or Wait.
     """
 
     def Apply(self, request, context):
@@ -265,6 +317,76 @@ class AdminServicer:
 
     def GetStatus(self, request, context):
         """Reports backends, workers and retrieval services.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WaitForVersion(self, request, context):
+        """Returns once every member serves a version, or refuses it. DEADLINE_EXCEEDED names what is behind.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTools(self, request, context):
+        """Lists the tools of every catalog, without their definitions.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetTool(self, request, context):
+        """Takes a tool's listed name, or `<backend>__<tool>`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Explain(self, request, context):
+        """Says which policy decides a call or, without a subject, who may use a tool.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RefreshBackend(self, request, context):
+        """Reads a backend's document URL or tool list again, and returns the outcome.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListChanges(self, request, context):
+        """The latest changes that a backend made to its definitions, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AcceptChange(self, request, context):
+        """Serves the definitions that wait for review.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RotateKeys(self, request, context):
+        """Replaces the keys that encrypt stored secrets and seal session ids. Open sessions carry on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Export(self, request, context):
+        """Streams a backup file. Its secrets stay encrypted under TOOLWAY_SECRET_KEY.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Restore(self, request_iterator, context):
+        """Replaces the store's content with a backup file's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -523,6 +645,56 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=toolway_dot_v1_dot_admin__pb2.GetStatusRequest.FromString,
                     response_serializer=toolway_dot_v1_dot_status__pb2.Status.SerializeToString,
             ),
+            'WaitForVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.WaitForVersion,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.WaitForVersionRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_status__pb2.Status.SerializeToString,
+            ),
+            'ListTools': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTools,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.ListToolsRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_admin__pb2.ListToolsResponse.SerializeToString,
+            ),
+            'GetTool': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTool,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.GetRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_admin__pb2.ToolInfo.SerializeToString,
+            ),
+            'Explain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Explain,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.ExplainAccessRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_admin__pb2.ExplainAccessResponse.SerializeToString,
+            ),
+            'RefreshBackend': grpc.unary_unary_rpc_method_handler(
+                    servicer.RefreshBackend,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.GetRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_status__pb2.BackendStatus.SerializeToString,
+            ),
+            'ListChanges': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListChanges,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.GetRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_admin__pb2.ListChangesResponse.SerializeToString,
+            ),
+            'AcceptChange': grpc.unary_unary_rpc_method_handler(
+                    servicer.AcceptChange,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.AcceptChangeRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_status__pb2.BackendStatus.SerializeToString,
+            ),
+            'RotateKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.RotateKeys,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.RotateKeysRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_admin__pb2.RotateKeysResponse.SerializeToString,
+            ),
+            'Export': grpc.unary_stream_rpc_method_handler(
+                    servicer.Export,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.ExportRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_admin__pb2.BackupChunk.SerializeToString,
+            ),
+            'Restore': grpc.stream_unary_rpc_method_handler(
+                    servicer.Restore,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.RestoreRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_admin__pb2.RestoreResponse.SerializeToString,
+            ),
             'GetBackend': grpc.unary_unary_rpc_method_handler(
                     servicer.GetBackend,
                     request_deserializer=toolway_dot_v1_dot_admin__pb2.GetRequest.FromString,
@@ -733,6 +905,7 @@ def add_AdminServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Admin:
     """Manages the gateway. Every call needs `authorization: Bearer <admin token>`.
+    A read-only token opens the calls whose names start with Get, List, Explain or Wait.
     """
 
     @staticmethod
@@ -779,6 +952,276 @@ class Admin:
             '/toolway.v1.Admin/GetStatus',
             toolway_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
             toolway_dot_v1_dot_status__pb2.Status.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WaitForVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/WaitForVersion',
+            toolway_dot_v1_dot_admin__pb2.WaitForVersionRequest.SerializeToString,
+            toolway_dot_v1_dot_status__pb2.Status.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTools(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/ListTools',
+            toolway_dot_v1_dot_admin__pb2.ListToolsRequest.SerializeToString,
+            toolway_dot_v1_dot_admin__pb2.ListToolsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTool(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/GetTool',
+            toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
+            toolway_dot_v1_dot_admin__pb2.ToolInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Explain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/Explain',
+            toolway_dot_v1_dot_admin__pb2.ExplainAccessRequest.SerializeToString,
+            toolway_dot_v1_dot_admin__pb2.ExplainAccessResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RefreshBackend(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/RefreshBackend',
+            toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
+            toolway_dot_v1_dot_status__pb2.BackendStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListChanges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/ListChanges',
+            toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
+            toolway_dot_v1_dot_admin__pb2.ListChangesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AcceptChange(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/AcceptChange',
+            toolway_dot_v1_dot_admin__pb2.AcceptChangeRequest.SerializeToString,
+            toolway_dot_v1_dot_status__pb2.BackendStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RotateKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/RotateKeys',
+            toolway_dot_v1_dot_admin__pb2.RotateKeysRequest.SerializeToString,
+            toolway_dot_v1_dot_admin__pb2.RotateKeysResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Export(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/toolway.v1.Admin/Export',
+            toolway_dot_v1_dot_admin__pb2.ExportRequest.SerializeToString,
+            toolway_dot_v1_dot_admin__pb2.BackupChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Restore(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/toolway.v1.Admin/Restore',
+            toolway_dot_v1_dot_admin__pb2.RestoreRequest.SerializeToString,
+            toolway_dot_v1_dot_admin__pb2.RestoreResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -18,13 +18,35 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class AdminStub:
-    """Manages the gateway. Every call needs `authorization: Bearer <admin token>`."""
+    """Manages the gateway. Every call needs `authorization: Bearer <admin token>`.
+    A read-only token opens the calls whose names start with Get, List, Explain or Wait.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Apply: _aio.UnaryUnaryMultiCallable[_admin_pb2.ApplyRequest, _admin_pb2.ApplyResponse]
     """Makes the store hold these resources, all or nothing."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _status_pb2.Status]
     """Reports backends, workers and retrieval services."""
+    WaitForVersion: _aio.UnaryUnaryMultiCallable[_admin_pb2.WaitForVersionRequest, _status_pb2.Status]
+    """Returns once every member serves a version, or refuses it. DEADLINE_EXCEEDED names what is behind."""
+    ListTools: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListToolsRequest, _admin_pb2.ListToolsResponse]
+    """Lists the tools of every catalog, without their definitions."""
+    GetTool: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _admin_pb2.ToolInfo]
+    """Takes a tool's listed name, or `<backend>__<tool>`."""
+    Explain: _aio.UnaryUnaryMultiCallable[_admin_pb2.ExplainAccessRequest, _admin_pb2.ExplainAccessResponse]
+    """Says which policy decides a call or, without a subject, who may use a tool."""
+    RefreshBackend: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _status_pb2.BackendStatus]
+    """Reads a backend's document URL or tool list again, and returns the outcome."""
+    ListChanges: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _admin_pb2.ListChangesResponse]
+    """The latest changes that a backend made to its definitions, newest first."""
+    AcceptChange: _aio.UnaryUnaryMultiCallable[_admin_pb2.AcceptChangeRequest, _status_pb2.BackendStatus]
+    """Serves the definitions that wait for review."""
+    RotateKeys: _aio.UnaryUnaryMultiCallable[_admin_pb2.RotateKeysRequest, _admin_pb2.RotateKeysResponse]
+    """Replaces the keys that encrypt stored secrets and seal session ids. Open sessions carry on."""
+    Export: _aio.UnaryStreamMultiCallable[_admin_pb2.ExportRequest, _admin_pb2.BackupChunk]
+    """Streams a backup file. Its secrets stay encrypted under TOOLWAY_SECRET_KEY."""
+    Restore: _aio.StreamUnaryMultiCallable[_admin_pb2.RestoreRequest, _admin_pb2.RestoreResponse]
+    """Replaces the store's content with a backup file's."""
     GetBackend: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _backend_pb2.Backend]
     ListBackends: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListRequest, _admin_pb2.ListBackendsResponse]
     CreateBackend: _aio.UnaryUnaryMultiCallable[_admin_pb2.WriteBackendRequest, _backend_pb2.Backend]
@@ -67,7 +89,9 @@ class AdminStub:
     DeletePrerequisite: _aio.UnaryUnaryMultiCallable[_admin_pb2.DeleteRequest, _empty_pb2.Empty]
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
-    """Manages the gateway. Every call needs `authorization: Bearer <admin token>`."""
+    """Manages the gateway. Every call needs `authorization: Bearer <admin token>`.
+    A read-only token opens the calls whose names start with Get, List, Explain or Wait.
+    """
 
     @_abc_1.abstractmethod
     def Apply(
@@ -84,6 +108,86 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_admin_pb2.GetStatusRequest, _abc.Awaitable[_status_pb2.Status]],
     ) -> _abc.Awaitable[_status_pb2.Status]:
         """Reports backends, workers and retrieval services."""
+
+    @_abc_1.abstractmethod
+    def WaitForVersion(
+        self,
+        request: _admin_pb2.WaitForVersionRequest,
+        context: _aio.ServicerContext[_admin_pb2.WaitForVersionRequest, _abc.Awaitable[_status_pb2.Status]],
+    ) -> _abc.Awaitable[_status_pb2.Status]:
+        """Returns once every member serves a version, or refuses it. DEADLINE_EXCEEDED names what is behind."""
+
+    @_abc_1.abstractmethod
+    def ListTools(
+        self,
+        request: _admin_pb2.ListToolsRequest,
+        context: _aio.ServicerContext[_admin_pb2.ListToolsRequest, _abc.Awaitable[_admin_pb2.ListToolsResponse]],
+    ) -> _abc.Awaitable[_admin_pb2.ListToolsResponse]:
+        """Lists the tools of every catalog, without their definitions."""
+
+    @_abc_1.abstractmethod
+    def GetTool(
+        self,
+        request: _admin_pb2.GetRequest,
+        context: _aio.ServicerContext[_admin_pb2.GetRequest, _abc.Awaitable[_admin_pb2.ToolInfo]],
+    ) -> _abc.Awaitable[_admin_pb2.ToolInfo]:
+        """Takes a tool's listed name, or `<backend>__<tool>`."""
+
+    @_abc_1.abstractmethod
+    def Explain(
+        self,
+        request: _admin_pb2.ExplainAccessRequest,
+        context: _aio.ServicerContext[_admin_pb2.ExplainAccessRequest, _abc.Awaitable[_admin_pb2.ExplainAccessResponse]],
+    ) -> _abc.Awaitable[_admin_pb2.ExplainAccessResponse]:
+        """Says which policy decides a call or, without a subject, who may use a tool."""
+
+    @_abc_1.abstractmethod
+    def RefreshBackend(
+        self,
+        request: _admin_pb2.GetRequest,
+        context: _aio.ServicerContext[_admin_pb2.GetRequest, _abc.Awaitable[_status_pb2.BackendStatus]],
+    ) -> _abc.Awaitable[_status_pb2.BackendStatus]:
+        """Reads a backend's document URL or tool list again, and returns the outcome."""
+
+    @_abc_1.abstractmethod
+    def ListChanges(
+        self,
+        request: _admin_pb2.GetRequest,
+        context: _aio.ServicerContext[_admin_pb2.GetRequest, _abc.Awaitable[_admin_pb2.ListChangesResponse]],
+    ) -> _abc.Awaitable[_admin_pb2.ListChangesResponse]:
+        """The latest changes that a backend made to its definitions, newest first."""
+
+    @_abc_1.abstractmethod
+    def AcceptChange(
+        self,
+        request: _admin_pb2.AcceptChangeRequest,
+        context: _aio.ServicerContext[_admin_pb2.AcceptChangeRequest, _abc.Awaitable[_status_pb2.BackendStatus]],
+    ) -> _abc.Awaitable[_status_pb2.BackendStatus]:
+        """Serves the definitions that wait for review."""
+
+    @_abc_1.abstractmethod
+    def RotateKeys(
+        self,
+        request: _admin_pb2.RotateKeysRequest,
+        context: _aio.ServicerContext[_admin_pb2.RotateKeysRequest, _abc.Awaitable[_admin_pb2.RotateKeysResponse]],
+    ) -> _abc.Awaitable[_admin_pb2.RotateKeysResponse]:
+        """Replaces the keys that encrypt stored secrets and seal session ids. Open sessions carry on."""
+
+    @_abc_1.abstractmethod
+    def Export(
+        self,
+        request: _admin_pb2.ExportRequest,
+        context: _aio.ServicerContext[_admin_pb2.ExportRequest, _abc.AsyncIterator[_admin_pb2.BackupChunk]],
+    ) -> _abc.AsyncIterator[_admin_pb2.BackupChunk]:
+        """Streams a backup file. Its secrets stay encrypted under TOOLWAY_SECRET_KEY."""
+
+    @_abc_1.abstractmethod
+    def Restore(
+        self,
+        request_iterator: _abc.AsyncIterator[_admin_pb2.RestoreRequest],
+        context: _aio.ServicerContext[_abc.AsyncIterator[_admin_pb2.RestoreRequest], _abc.Awaitable[_admin_pb2.RestoreResponse]],
+    ) -> _abc.Awaitable[_admin_pb2.RestoreResponse]:
+        """Replaces the store's content with a backup file's."""
 
     @_abc_1.abstractmethod
     def GetBackend(

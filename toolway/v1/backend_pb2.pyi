@@ -231,7 +231,9 @@ class Backend(_message.Message):
 
     @_builtins.property
     def refresh(self) -> _duration_pb2.Duration:
-        """How often the document's URL, or an MCP server's tool list, is read again."""
+        """How often the document's URL, or an MCP server's tool list, is read again; `0s` for never.
+        Unset, it is an hour for a document, five minutes for a server over HTTP, and never for a command.
+        """
 
     @_builtins.property
     def server_variables(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:

@@ -30,6 +30,7 @@ class Secret(_message.Message):
     ENV_FIELD_NUMBER: _builtins.int
     FILE_FIELD_NUMBER: _builtins.int
     SEALED_FIELD_NUMBER: _builtins.int
+    REDACTED_FIELD_NUMBER: _builtins.int
     value: _builtins.str
     """The secret itself."""
     env: _builtins.str
@@ -38,6 +39,8 @@ class Secret(_message.Message):
     """The file that holds it. Only the command line resolves this."""
     sealed: _builtins.bytes
     """The stored form."""
+    redacted: _builtins.str
+    """What the API returns in place of a secret. Sent back, it keeps the stored one."""
     def __init__(
         self,
         *,
@@ -45,12 +48,13 @@ class Secret(_message.Message):
         env: _builtins.str = ...,
         file: _builtins.str = ...,
         sealed: _builtins.bytes = ...,
+        redacted: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["env", b"env", "file", b"file", "sealed", b"sealed", "source", b"source", "value", b"value"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["env", b"env", "file", b"file", "redacted", b"redacted", "sealed", b"sealed", "source", b"source", "value", b"value"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["env", b"env", "file", b"file", "sealed", b"sealed", "source", b"source", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["env", b"env", "file", b"file", "redacted", b"redacted", "sealed", b"sealed", "source", b"source", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["value", "env", "file", "sealed"]  # noqa: Y015
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["value", "env", "file", "sealed", "redacted"]  # noqa: Y015
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
 

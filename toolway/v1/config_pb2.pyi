@@ -105,6 +105,9 @@ class Hello(_message.Message):
 
     MEMBER_FIELD_NUMBER: _builtins.int
     CATALOGS_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    version: _builtins.str
+    """The version that it serves, so that it is never sent an older one."""
     @_builtins.property
     def member(self) -> _status_pb2.Member: ...
     @_builtins.property
@@ -116,10 +119,11 @@ class Hello(_message.Message):
         *,
         member: _status_pb2.Member | None = ...,
         catalogs: _abc.Iterable[_builtins.str] | None = ...,
+        version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["catalogs", b"catalogs", "member", b"member"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["catalogs", b"catalogs", "member", b"member", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -220,6 +224,7 @@ class CatalogBlob(_message.Message):
     HASH_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     hash: _builtins.str
+    """Empty if the backend no longer has a catalog."""
     data: _builtins.bytes
     """Empty if the member holds this hash already."""
     def __init__(
@@ -241,16 +246,20 @@ class Membership(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MEMBERS_FIELD_NUMBER: _builtins.int
+    CUT_OFF_FIELD_NUMBER: _builtins.int
+    cut_off: _builtins.bool
+    """This control plane cannot reach its store, so another may know of newer config."""
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Member]: ...
     def __init__(
         self,
         *,
         members: _abc.Iterable[_status_pb2.Member] | None = ...,
+        cut_off: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut_off", b"cut_off", "members", b"members"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolway/v1/status.proto\x12\ntoolway.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"q\n\x06Status\x12\x0f\n\x07version\x18\x01 \x01(\t\x12+\n\x08\x62\x61\x63kends\x18\x02 \x03(\x0b\x32\x19.toolway.v1.BackendStatus\x12)\n\x07members\x18\x03 \x03(\x0b\x32\x18.toolway.v1.MemberStatus\"\x8d\x01\n\rBackendStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05tools\x18\x02 \x01(\r\x12\r\n\x05tried\x18\x03 \x01(\x08\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x12\x0f\n\x07skipped\x18\x05 \x03(\t\x12\x30\n\x0crefresh_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xab\x01\n\x0cMemberStatus\x12\"\n\x06member\x18\x01 \x01(\x0b\x32\x12.toolway.v1.Member\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x11\n\trejection\x18\x03 \x01(\t\x12\"\n\x06report\x18\x04 \x01(\x0b\x32\x12.toolway.v1.Report\x12/\n\x0breport_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xc8\x01\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12.\n\x06labels\x18\x04 \x03(\x0b\x32\x1e.toolway.v1.Member.LabelsEntry\x12\x16\n\x0e\x61llow_commands\x18\x05 \x01(\x08\x12\x0c\n\x04host\x18\x06 \x01(\t\x12\x0e\n\x06listen\x18\x07 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x81\x01\n\x06Report\x12\x10\n\x08\x64raining\x18\x01 \x01(\x08\x12\x10\n\x08sessions\x18\x02 \x01(\r\x12+\n\x08\x62\x61\x63kends\x18\x03 \x03(\x0b\x32\x19.toolway.v1.BackendReport\x12&\n\x05index\x18\x04 \x01(\x0b\x32\x17.toolway.v1.IndexReport\"\xe2\x01\n\rBackendReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08replicas\x18\x02 \x01(\r\x12\x18\n\x10healthy_replicas\x18\x03 \x01(\r\x12\x12\n\nlast_error\x18\x04 \x01(\t\x12.\n\nerror_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x18\n\x10\x63\x61lls_per_second\x18\x06 \x01(\x01\x12\x19\n\x11\x65rrors_per_second\x18\x07 \x01(\x01\x12\x0e\n\x06p50_ms\x18\x08 \x01(\x01\x12\x0e\n\x06p99_ms\x18\t \x01(\x01\"\x83\x01\n\x0bIndexReport\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\r\n\x05tools\x18\x02 \x01(\r\x12\x10\n\x08\x65mbedded\x18\x03 \x01(\r\x12\x10\n\x08\x64\x65graded\x18\x04 \x01(\t\x12\x18\n\x10\x64ownloaded_bytes\x18\x05 \x01(\x04\x12\x16\n\x0e\x64ownload_bytes\x18\x06 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolway/v1/status.proto\x12\ntoolway.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xaa\x01\n\x06Status\x12\x0f\n\x07version\x18\x01 \x01(\t\x12+\n\x08\x62\x61\x63kends\x18\x02 \x03(\x0b\x32\x19.toolway.v1.BackendStatus\x12)\n\x07members\x18\x03 \x03(\x0b\x32\x18.toolway.v1.MemberStatus\x12\r\n\x05store\x18\x04 \x01(\t\x12\x16\n\x0e\x63ontrol_planes\x18\x05 \x01(\r\x12\x10\n\x08\x64\x65graded\x18\x06 \x01(\t\"\xb3\x01\n\rBackendStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05tools\x18\x02 \x01(\r\x12\r\n\x05tried\x18\x03 \x01(\x08\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x12\x0f\n\x07skipped\x18\x05 \x03(\t\x12\x30\n\x0crefresh_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x16\n\x0epending_change\x18\x07 \x01(\t\x12\x0c\n\x04kind\x18\x08 \x01(\t\"\xab\x01\n\x0cMemberStatus\x12\"\n\x06member\x18\x01 \x01(\x0b\x32\x12.toolway.v1.Member\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x11\n\trejection\x18\x03 \x01(\t\x12\"\n\x06report\x18\x04 \x01(\x0b\x32\x12.toolway.v1.Report\x12/\n\x0breport_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xc8\x01\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12.\n\x06labels\x18\x04 \x03(\x0b\x32\x1e.toolway.v1.Member.LabelsEntry\x12\x16\n\x0e\x61llow_commands\x18\x05 \x01(\x08\x12\x0c\n\x04host\x18\x06 \x01(\t\x12\x0e\n\x06listen\x18\x07 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x81\x01\n\x06Report\x12\x10\n\x08\x64raining\x18\x01 \x01(\x08\x12\x10\n\x08sessions\x18\x02 \x01(\r\x12+\n\x08\x62\x61\x63kends\x18\x03 \x03(\x0b\x32\x19.toolway.v1.BackendReport\x12&\n\x05index\x18\x04 \x01(\x0b\x32\x17.toolway.v1.IndexReport\"\xe2\x01\n\rBackendReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08replicas\x18\x02 \x01(\r\x12\x18\n\x10healthy_replicas\x18\x03 \x01(\r\x12\x12\n\nlast_error\x18\x04 \x01(\t\x12.\n\nerror_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x18\n\x10\x63\x61lls_per_second\x18\x06 \x01(\x01\x12\x19\n\x11\x65rrors_per_second\x18\x07 \x01(\x01\x12\x0e\n\x06p50_ms\x18\x08 \x01(\x01\x12\x0e\n\x06p99_ms\x18\t \x01(\x01\"\x83\x01\n\x0bIndexReport\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\r\n\x05tools\x18\x02 \x01(\r\x12\x10\n\x08\x65mbedded\x18\x03 \x01(\r\x12\x10\n\x08\x64\x65graded\x18\x04 \x01(\t\x12\x18\n\x10\x64ownloaded_bytes\x18\x05 \x01(\x04\x12\x16\n\x0e\x64ownload_bytes\x18\x06 \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,20 +34,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MEMBER_LABELSENTRY']._loaded_options = None
   _globals['_MEMBER_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_STATUS']._serialized_start=72
-  _globals['_STATUS']._serialized_end=185
-  _globals['_BACKENDSTATUS']._serialized_start=188
-  _globals['_BACKENDSTATUS']._serialized_end=329
-  _globals['_MEMBERSTATUS']._serialized_start=332
-  _globals['_MEMBERSTATUS']._serialized_end=503
-  _globals['_MEMBER']._serialized_start=506
-  _globals['_MEMBER']._serialized_end=706
-  _globals['_MEMBER_LABELSENTRY']._serialized_start=661
-  _globals['_MEMBER_LABELSENTRY']._serialized_end=706
-  _globals['_REPORT']._serialized_start=709
-  _globals['_REPORT']._serialized_end=838
-  _globals['_BACKENDREPORT']._serialized_start=841
-  _globals['_BACKENDREPORT']._serialized_end=1067
-  _globals['_INDEXREPORT']._serialized_start=1070
-  _globals['_INDEXREPORT']._serialized_end=1201
+  _globals['_STATUS']._serialized_start=73
+  _globals['_STATUS']._serialized_end=243
+  _globals['_BACKENDSTATUS']._serialized_start=246
+  _globals['_BACKENDSTATUS']._serialized_end=425
+  _globals['_MEMBERSTATUS']._serialized_start=428
+  _globals['_MEMBERSTATUS']._serialized_end=599
+  _globals['_MEMBER']._serialized_start=602
+  _globals['_MEMBER']._serialized_end=802
+  _globals['_MEMBER_LABELSENTRY']._serialized_start=757
+  _globals['_MEMBER_LABELSENTRY']._serialized_end=802
+  _globals['_REPORT']._serialized_start=805
+  _globals['_REPORT']._serialized_end=934
+  _globals['_BACKENDREPORT']._serialized_start=937
+  _globals['_BACKENDREPORT']._serialized_end=1163
+  _globals['_INDEXREPORT']._serialized_start=1166
+  _globals['_INDEXREPORT']._serialized_end=1297
 # @@protoc_insertion_point(module_scope)

@@ -26,8 +26,16 @@ class Status(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     BACKENDS_FIELD_NUMBER: _builtins.int
     MEMBERS_FIELD_NUMBER: _builtins.int
+    STORE_FIELD_NUMBER: _builtins.int
+    CONTROL_PLANES_FIELD_NUMBER: _builtins.int
+    DEGRADED_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The store's config version."""
+    store: _builtins.str
+    """`sqlite` or `etcd`."""
+    control_planes: _builtins.int
+    degraded: _builtins.str
+    """Why the rest may be out of date: the store or another control plane does not answer."""
     @_builtins.property
     def backends(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendStatus]: ...
     @_builtins.property
@@ -38,10 +46,13 @@ class Status(_message.Message):
         version: _builtins.str = ...,
         backends: _abc.Iterable[Global___BackendStatus] | None = ...,
         members: _abc.Iterable[Global___MemberStatus] | None = ...,
+        store: _builtins.str = ...,
+        control_planes: _builtins.int = ...,
+        degraded: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "members", b"members", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "control_planes", b"control_planes", "degraded", b"degraded", "members", b"members", "store", b"store", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -57,12 +68,18 @@ class BackendStatus(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     SKIPPED_FIELD_NUMBER: _builtins.int
     REFRESH_TIME_FIELD_NUMBER: _builtins.int
+    PENDING_CHANGE_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     tools: _builtins.int
     tried: _builtins.bool
     """False until the document was compiled, or a worker was asked for the server's tools and answered."""
     error: _builtins.str
     """Why the last refresh or discovery failed. The last good catalog stays in use."""
+    pending_change: _builtins.str
+    """The id of a change of definitions that waits for an admin to accept it."""
+    kind: _builtins.str
+    """`openapi`, `mcp` or `command`."""
     @_builtins.property
     def skipped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Each operation or tool that was left out, with the reason."""
@@ -78,10 +95,12 @@ class BackendStatus(_message.Message):
         error: _builtins.str = ...,
         skipped: _abc.Iterable[_builtins.str] | None = ...,
         refresh_time: _timestamp_pb2.Timestamp | None = ...,
+        pending_change: _builtins.str = ...,
+        kind: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["refresh_time", b"refresh_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "name", b"name", "refresh_time", b"refresh_time", "skipped", b"skipped", "tools", b"tools", "tried", b"tried"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "kind", b"kind", "name", b"name", "pending_change", b"pending_change", "refresh_time", b"refresh_time", "skipped", b"skipped", "tools", b"tools", "tried", b"tried"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
