@@ -44,6 +44,8 @@ class Tool(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     plan: bytes = b""
     # REST only: an encoded `Outline`.
     outline: bytes = b""
+    # The gateway's own tool by which a user connects an account; never sent to the backend.
+    connects: bool = False
 
     def named(self, name: str) -> bytes:
         """The whole MCP tool object as JSON."""

@@ -1,0 +1,113 @@
+"""Turns a bearer token into a caller, under one version of the config."""
+
+import asyncio
+import importlib
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from toolway.bounded import remember
+from toolway.identity.caller import ANONYMOUS, Caller, Unauthenticated
+from toolway.identity.keys import caller_of, hash_key, keys_of
+from toolway.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from toolway.identity.issuers import Verifier
+
+# Bounds the memory of remembered tokens. One that was dropped is verified again.
+MAX_TOKENS = 50_000
+# JWTs with hundreds of groups reach 8 KiB. A longer token is refused before it is parsed.
+MAX_TOKEN_CHARACTERS = 32 * 1024
+# A remembered JWT is verified again this often, in case its issuer withdrew the key.
+REVERIFY_SECONDS = 60
+
+
+class Authenticator:
+    """`audience` is the gateway's public URL. With `previous`, only what changed is built again."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        audience: str | None = None,
+        previous: "Authenticator | None" = None,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._snapshot, self._audience, self._clock = snapshot, audience, clock
+        before = previous._snapshot if previous else Snapshot()
+        # A key's hash -> the identities that hold it. More than one admits nobody.
+        self._holders: dict[bytes, tuple[str, ...]] = previous._holders if previous else {}
+        # A token -> its caller, and until when that needs no second look.
+        self._known: dict[str, tuple[Caller, float]] = {}
+        # The same from earlier versions, kept so that an unchanged caller stays the same object.
+        self._earlier: dict[str, Caller] = previous._earlier if previous else {}
+        self._verifiers: dict[str, Verifier] = {}
+        self._open: bool | None = None
+        if snapshot.identities is not before.identities:
+            self._index(before)
+        if previous and previous._audience == audience:
+            kept = previous._verifiers.items()
+            self._verifiers = {name: v for name, v in kept if snapshot.issuers.get(name) == v.issuer}
+            if snapshot.identities is before.identities and snapshot.issuers is before.issuers:
+                self._known = previous._known
+
+    def _index(self, before: Snapshot) -> None:
+        old, new = before.identities, self._snapshot.identities
+        holders = self._holders = self._holders.copy()
+        changed = [name for name, identity in new.items() if old.get(name) is not identity]
+        for name in (*changed, *(old.keys() - new.keys())):
+            for digest, _ in keys_of(old[name]) if name in old else ():
+                if others := tuple(other for other in holders.pop(digest, ()) if other != name):
+                    holders[digest] = others
+        for name in changed:
+            for digest in dict(keys_of(new[name])):
+                holders[digest] = (*holders.get(digest, ()), name)
+
+    async def authenticate(self, token: str | None) -> Caller:
+        """A repeated token gives the same object. Waits only for an issuer's keys."""
+        if token is None:
+            if self._open is None:
+                policies = self._snapshot.policies.values()
+                self._open = any(policy.allow and "anonymous" in policy.subjects for policy in policies)
+            if self._open:
+                return ANONYMOUS
+            raise Unauthenticated("Send an API key or access token as Authorization: Bearer.")
+        known = self._known.get(token)
+        if known is not None and self._clock() < known[1]:
+            return known[0]
+        if len(token) > MAX_TOKEN_CHARACTERS:
+            raise Unauthenticated(f"The token is longer than {MAX_TOKEN_CHARACTERS} characters.")
+        caller = self._by_key(token) or await self._by_jwt(token)
+        now = self._clock()
+        if now >= caller.expires:
+            raise Unauthenticated(f"The {'token' if caller.issuer else 'API key'} has expired.")
+        earlier = self._earlier.get(token)
+        if earlier is not None and _facts(earlier) == _facts(caller):
+            caller = earlier
+        remember(self._earlier, token, caller, MAX_TOKENS)
+        until = min(caller.expires, now + REVERIFY_SECONDS) if caller.issuer else caller.expires
+        remember(self._known, token, (caller, until), MAX_TOKENS)
+        return caller
+
+    def _by_key(self, token: str) -> Caller | None:
+        digest = hash_key(token)
+        holders = self._holders.get(digest, ())
+        if len(holders) != 1:
+            return None
+        identity = self._snapshot.identities[holders[0]]
+        return caller_of(identity, token, dict(keys_of(identity))[digest])
+
+    async def _by_jwt(self, token: str) -> Caller:
+        if not self._snapshot.issuers or token.count(".") != 2:
+            raise Unauthenticated("The token is not valid.")
+        if not self._verifiers:
+            await asyncio.to_thread(importlib.import_module, "toolway.identity.issuers")
+        from toolway.identity.issuers import Verifier, verify
+
+        for name, issuer in self._snapshot.issuers.items():
+            if name not in self._verifiers:
+                self._verifiers[name] = Verifier(issuer, self._audience, self._clock)
+        return await verify(token, self._verifiers.values())
+
+
+def _facts(caller: Caller) -> tuple[object, ...]:
+    return caller.subject, caller.groups, caller.scopes, caller.claims, caller.expires
