@@ -142,7 +142,8 @@ class Audit:
         if lost := self._dropped - self._reported:
             self._reported += lost
             self._waiting.append({"event": "lost", "time": _now(UTC), "lines": lost})
-        for self._unwritten in self._batches(FILE_BYTES if regular else PIPE_BYTES):
+        for batch in self._batches(FILE_BYTES if regular else PIPE_BYTES):
+            self._unwritten = batch
             self._write()
 
     def _follow_rotation(self, status: os.stat_result) -> None:

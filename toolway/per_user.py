@@ -58,7 +58,7 @@ def with_connect_tool(backend: Backend, catalog: Catalog) -> Catalog:
         while name in taken:
             name += "_account"
         definition = {
-            "description": f"Connect the user's own {backend.name} account (sign in, log in, authorize), which "
+            "description": f"Connect the user's own {backend.name} account (sign in, authorize), which "
             f"the other {backend.name} tools need. Without arguments it gives a link for the user to open. "
             "That page ends with a code: call this again with the code.",
             "inputSchema": {

@@ -25,15 +25,19 @@ _sym_db = _symbol_database.Default()
 from toolway.v1 import common_pb2 as toolway_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolway/v1/access.proto\x12\ntoolway.v1\x1a\x17toolway/v1/common.proto\"\x89\x01\n\x08Identity\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\x0e\n\x06groups\x18\x04 \x03(\t\x12#\n\x07\x61pi_key\x18\x05 \x01(\x0b\x32\x12.toolway.v1.Secret\"_\n\x06Issuer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\x0b\n\x03url\x18\x04 \x01(\t\"\x8f\x01\n\x06Policy\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\x10\n\x08subjects\x18\x04 \x03(\t\x12\r\n\x05\x61llow\x18\x05 \x03(\t\x12\x0c\n\x04\x64\x65ny\x18\x06 \x03(\t\x12\x0c\n\x04when\x18\x07 \x01(\t\"v\n\x07Toolset\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\r\n\x05tools\x18\x04 \x03(\t\x12\x12\n\npinned_for\x18\x05 \x03(\t\"r\n\x05Limit\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\x10\n\x08subjects\x18\x04 \x03(\t\x12\r\n\x05tools\x18\x05 \x03(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolway/v1/access.proto\x12\ntoolway.v1\x1a\x17toolway/v1/common.proto\"\xb1\x02\n\x08Identity\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\x0e\n\x06groups\x18\x04 \x03(\t\x12#\n\x07\x61pi_key\x18\x05 \x01(\x0b\x32\x12.toolway.v1.Secret\x12\x0f\n\x07\x65xpires\x18\x06 \x01(\t\x12$\n\x08\x61pi_keys\x18\x07 \x03(\x0b\x32\x12.toolway.v1.ApiKey\x12\x0e\n\x06scopes\x18\x08 \x03(\t\x12\x30\n\x06\x63laims\x18\t \x03(\x0b\x32 .toolway.v1.Identity.ClaimsEntry\x1a-\n\x0b\x43laimsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\":\n\x06\x41piKey\x12\x1f\n\x03key\x18\x01 \x01(\x0b\x32\x12.toolway.v1.Secret\x12\x0f\n\x07\x65xpires\x18\x02 \x01(\t\"\xed\x02\n\x06Issuer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\x0b\n\x03url\x18\x04 \x01(\t\x12\x11\n\taudiences\x18\x05 \x03(\t\x12\x10\n\x08jwks_url\x18\x06 \x01(\t\x12\x12\n\nalgorithms\x18\x07 \x03(\t\x12\x14\n\x0cgroups_claim\x18\x08 \x01(\t\x12\x15\n\rgroups_prefix\x18\t \x01(\t\x12\x15\n\rsubject_claim\x18\n \x01(\t\x12\x0e\n\x06scopes\x18\x0b \x03(\t\x12=\n\x0eimplied_scopes\x18\x0c \x03(\x0b\x32%.toolway.v1.Issuer.ImpliedScopesEntry\x12\n\n\x02\x63\x61\x18\r \x01(\t\x1a\x34\n\x12ImpliedScopesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb0\x01\n\x06Policy\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\x10\n\x08subjects\x18\x04 \x03(\t\x12\r\n\x05\x61llow\x18\x05 \x03(\t\x12\x0c\n\x04\x64\x65ny\x18\x06 \x03(\t\x12\x0c\n\x04when\x18\x07 \x01(\t\x12\x0e\n\x06scopes\x18\x08 \x03(\t\x12\x0f\n\x07message\x18\t \x01(\t\"\x9c\x01\n\x07Toolset\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\r\n\x05tools\x18\x04 \x03(\t\x12\x12\n\npinned_for\x18\x05 \x03(\t\x12\x0f\n\x07\x65xclude\x18\x06 \x03(\t\x12\x13\n\x0b\x64\x65scription\x18\x07 \x01(\t\"\x86\x02\n\x05Limit\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\x10\n\x08subjects\x18\x04 \x03(\t\x12\r\n\x05tools\x18\x05 \x03(\t\x12\x0c\n\x04rate\x18\x06 \x01(\t\x12\r\n\x05\x62urst\x18\x07 \x01(\r\x12\x13\n\x0b\x63oncurrency\x18\x08 \x01(\r\x12\x39\n\x03per\x18\t \x01(\tB,\xca\xf3\x18\x06\x63\x61ller\xca\xf3\x18\x04tool\xca\xf3\x18\x0f\x63\x61ller-and-tool\xca\xf3\x18\x03\x61ll\x12%\n\x06\x61\x63ross\x18\n \x01(\tB\x15\xca\xf3\x18\x07\x63luster\xca\xf3\x18\x06workerb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'toolway.v1.access_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_IDENTITY_CLAIMSENTRY']._loaded_options = None
+  _globals['_IDENTITY_CLAIMSENTRY']._serialized_options = b'8\001'
   _globals['_IDENTITY'].fields_by_name['metadata']._loaded_options = None
   _globals['_IDENTITY'].fields_by_name['metadata']._serialized_options = b'\320\363\030\001'
+  _globals['_ISSUER_IMPLIEDSCOPESENTRY']._loaded_options = None
+  _globals['_ISSUER_IMPLIEDSCOPESENTRY']._serialized_options = b'8\001'
   _globals['_ISSUER'].fields_by_name['metadata']._loaded_options = None
   _globals['_ISSUER'].fields_by_name['metadata']._serialized_options = b'\320\363\030\001'
   _globals['_POLICY'].fields_by_name['metadata']._loaded_options = None
@@ -42,14 +46,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOOLSET'].fields_by_name['metadata']._serialized_options = b'\320\363\030\001'
   _globals['_LIMIT'].fields_by_name['metadata']._loaded_options = None
   _globals['_LIMIT'].fields_by_name['metadata']._serialized_options = b'\320\363\030\001'
+  _globals['_LIMIT'].fields_by_name['per']._loaded_options = None
+  _globals['_LIMIT'].fields_by_name['per']._serialized_options = b'\312\363\030\006caller\312\363\030\004tool\312\363\030\017caller-and-tool\312\363\030\003all'
+  _globals['_LIMIT'].fields_by_name['across']._loaded_options = None
+  _globals['_LIMIT'].fields_by_name['across']._serialized_options = b'\312\363\030\007cluster\312\363\030\006worker'
   _globals['_IDENTITY']._serialized_start=65
-  _globals['_IDENTITY']._serialized_end=202
-  _globals['_ISSUER']._serialized_start=204
-  _globals['_ISSUER']._serialized_end=299
-  _globals['_POLICY']._serialized_start=302
-  _globals['_POLICY']._serialized_end=445
-  _globals['_TOOLSET']._serialized_start=447
-  _globals['_TOOLSET']._serialized_end=565
-  _globals['_LIMIT']._serialized_start=567
-  _globals['_LIMIT']._serialized_end=681
+  _globals['_IDENTITY']._serialized_end=370
+  _globals['_IDENTITY_CLAIMSENTRY']._serialized_start=325
+  _globals['_IDENTITY_CLAIMSENTRY']._serialized_end=370
+  _globals['_APIKEY']._serialized_start=372
+  _globals['_APIKEY']._serialized_end=430
+  _globals['_ISSUER']._serialized_start=433
+  _globals['_ISSUER']._serialized_end=798
+  _globals['_ISSUER_IMPLIEDSCOPESENTRY']._serialized_start=746
+  _globals['_ISSUER_IMPLIEDSCOPESENTRY']._serialized_end=798
+  _globals['_POLICY']._serialized_start=801
+  _globals['_POLICY']._serialized_end=977
+  _globals['_TOOLSET']._serialized_start=980
+  _globals['_TOOLSET']._serialized_end=1136
+  _globals['_LIMIT']._serialized_start=1139
+  _globals['_LIMIT']._serialized_end=1401
 # @@protoc_insertion_point(module_scope)

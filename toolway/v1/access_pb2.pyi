@@ -21,23 +21,59 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Identity(_message.Message):
-    """A caller with an API key."""
+    """A caller with an API key. Every secret in it is stored as a hash."""
 
     DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ClaimsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     NAME_FIELD_NUMBER: _builtins.int
     ETAG_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
     API_KEY_FIELD_NUMBER: _builtins.int
+    EXPIRES_FIELD_NUMBER: _builtins.int
+    API_KEYS_FIELD_NUMBER: _builtins.int
+    SCOPES_FIELD_NUMBER: _builtins.int
+    CLAIMS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     etag: _builtins.str
+    expires: _builtins.str
+    """When all its keys stop working: an ISO 8601 date or time, in UTC unless it names a zone."""
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...
     @_builtins.property
     def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def api_key(self) -> _common_pb2.Secret: ...
+    @_builtins.property
+    def api_keys(self) -> _containers.RepeatedCompositeFieldContainer[Global___ApiKey]:
+        """Further keys that work beside `api_key`, so that a rotation can overlap."""
+
+    @_builtins.property
+    def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def claims(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Conditions see these as `caller.claims`."""
+
     def __init__(
         self,
         *,
@@ -46,31 +82,114 @@ class Identity(_message.Message):
         metadata: _common_pb2.Metadata | None = ...,
         groups: _abc.Iterable[_builtins.str] | None = ...,
         api_key: _common_pb2.Secret | None = ...,
+        expires: _builtins.str = ...,
+        api_keys: _abc.Iterable[Global___ApiKey] | None = ...,
+        scopes: _abc.Iterable[_builtins.str] | None = ...,
+        claims: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["api_key", b"api_key", "metadata", b"metadata"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_key", b"api_key", "etag", b"etag", "groups", b"groups", "metadata", b"metadata", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_key", b"api_key", "api_keys", b"api_keys", "claims", b"claims", "etag", b"etag", "expires", b"expires", "groups", b"groups", "metadata", b"metadata", "name", b"name", "scopes", b"scopes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Identity: _TypeAlias = Identity  # noqa: Y015
 
 @_typing.final
+class ApiKey(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    EXPIRES_FIELD_NUMBER: _builtins.int
+    expires: _builtins.str
+    """When this key stops working, in the form of `Identity.expires`."""
+    @_builtins.property
+    def key(self) -> _common_pb2.Secret: ...
+    def __init__(
+        self,
+        *,
+        key: _common_pb2.Secret | None = ...,
+        expires: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expires", b"expires", "key", b"key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ApiKey: _TypeAlias = ApiKey  # noqa: Y015
+
+@_typing.final
 class Issuer(_message.Message):
-    """An OpenID Connect provider whose JWTs admit callers."""
+    """An OpenID Connect provider whose JWTs admit callers, as `jwt:<name>/<sub>`."""
 
     DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ImpliedScopesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     NAME_FIELD_NUMBER: _builtins.int
     ETAG_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
     URL_FIELD_NUMBER: _builtins.int
+    AUDIENCES_FIELD_NUMBER: _builtins.int
+    JWKS_URL_FIELD_NUMBER: _builtins.int
+    ALGORITHMS_FIELD_NUMBER: _builtins.int
+    GROUPS_CLAIM_FIELD_NUMBER: _builtins.int
+    GROUPS_PREFIX_FIELD_NUMBER: _builtins.int
+    SUBJECT_CLAIM_FIELD_NUMBER: _builtins.int
+    SCOPES_FIELD_NUMBER: _builtins.int
+    IMPLIED_SCOPES_FIELD_NUMBER: _builtins.int
+    CA_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     etag: _builtins.str
     url: _builtins.str
     """The `iss` of its tokens."""
+    jwks_url: _builtins.str
+    """Where its keys are. If empty, the issuer's metadata says."""
+    groups_claim: _builtins.str
+    """The claim that lists a caller's groups: a name, or a dotted path such as `realm_access.roles`. `groups` if empty."""
+    groups_prefix: _builtins.str
+    """Put before each of those groups, to keep two issuers' groups apart."""
+    subject_claim: _builtins.str
+    """The claim that names a caller. `sub` if empty."""
+    ca: _builtins.str
+    """PEM certificates to trust for the issuer, in place of the system's. Not a secret."""
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...
+    @_builtins.property
+    def audiences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A token's `aud` must be one of these. If empty, it must be the gateway's public URL or an endpoint under it."""
+
+    @_builtins.property
+    def algorithms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Signature algorithms to accept. If empty, every public-key algorithm."""
+
+    @_builtins.property
+    def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The scopes that clients are told to ask for when they sign in."""
+
+    @_builtins.property
+    def implied_scopes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """For a broad scope, the narrower ones that it includes, separated by spaces."""
+
     def __init__(
         self,
         *,
@@ -78,10 +197,19 @@ class Issuer(_message.Message):
         etag: _builtins.str = ...,
         metadata: _common_pb2.Metadata | None = ...,
         url: _builtins.str = ...,
+        audiences: _abc.Iterable[_builtins.str] | None = ...,
+        jwks_url: _builtins.str = ...,
+        algorithms: _abc.Iterable[_builtins.str] | None = ...,
+        groups_claim: _builtins.str = ...,
+        groups_prefix: _builtins.str = ...,
+        subject_claim: _builtins.str = ...,
+        scopes: _abc.Iterable[_builtins.str] | None = ...,
+        implied_scopes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        ca: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "metadata", b"metadata", "name", b"name", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["algorithms", b"algorithms", "audiences", b"audiences", "ca", b"ca", "etag", b"etag", "groups_claim", b"groups_claim", "groups_prefix", b"groups_prefix", "implied_scopes", b"implied_scopes", "jwks_url", b"jwks_url", "metadata", b"metadata", "name", b"name", "scopes", b"scopes", "subject_claim", b"subject_claim", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -100,20 +228,28 @@ class Policy(_message.Message):
     ALLOW_FIELD_NUMBER: _builtins.int
     DENY_FIELD_NUMBER: _builtins.int
     WHEN_FIELD_NUMBER: _builtins.int
+    SCOPES_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     etag: _builtins.str
     when: _builtins.str
-    """A CEL condition."""
+    """A CEL condition on `caller`, `tool` and `args`."""
+    message: _builtins.str
+    """Told to the caller when this policy stands in the way of a call."""
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...
     @_builtins.property
     def subjects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """`identity:NAME`, `group:NAME`, `jwt:ISSUER/SUB` or `anonymous`."""
+        """`identity:NAME`, `group:NAME`, `scope:NAME`, `jwt:ISSUER/SUB`, `jwt:ISSUER/*`, `authenticated` or `anonymous`."""
 
     @_builtins.property
     def allow(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def deny(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Scopes that a call needs for `allow` to hold. A caller without them sees the tool, and is asked to sign in again."""
+
     def __init__(
         self,
         *,
@@ -124,10 +260,12 @@ class Policy(_message.Message):
         allow: _abc.Iterable[_builtins.str] | None = ...,
         deny: _abc.Iterable[_builtins.str] | None = ...,
         when: _builtins.str = ...,
+        scopes: _abc.Iterable[_builtins.str] | None = ...,
+        message: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "deny", b"deny", "etag", b"etag", "metadata", b"metadata", "name", b"name", "subjects", b"subjects", "when", b"when"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "deny", b"deny", "etag", b"etag", "message", b"message", "metadata", b"metadata", "name", b"name", "scopes", b"scopes", "subjects", b"subjects", "when", b"when"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -144,8 +282,11 @@ class Toolset(_message.Message):
     METADATA_FIELD_NUMBER: _builtins.int
     TOOLS_FIELD_NUMBER: _builtins.int
     PINNED_FOR_FIELD_NUMBER: _builtins.int
+    EXCLUDE_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     etag: _builtins.str
+    description: _builtins.str
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...
     @_builtins.property
@@ -156,6 +297,10 @@ class Toolset(_message.Message):
     def pinned_for(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Subjects whose list on `/mcp` always shows these tools."""
 
+    @_builtins.property
+    def exclude(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Patterns of tools to leave out."""
+
     def __init__(
         self,
         *,
@@ -164,10 +309,12 @@ class Toolset(_message.Message):
         metadata: _common_pb2.Metadata | None = ...,
         tools: _abc.Iterable[_builtins.str] | None = ...,
         pinned_for: _abc.Iterable[_builtins.str] | None = ...,
+        exclude: _abc.Iterable[_builtins.str] | None = ...,
+        description: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "metadata", b"metadata", "name", b"name", "pinned_for", b"pinned_for", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "etag", b"etag", "exclude", b"exclude", "metadata", b"metadata", "name", b"name", "pinned_for", b"pinned_for", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -175,7 +322,7 @@ Global___Toolset: _TypeAlias = Toolset  # noqa: Y015
 
 @_typing.final
 class Limit(_message.Message):
-    """A cap on the rate or concurrency of calls."""
+    """A cap on the rate or concurrency of tool calls. A call must pass every limit that covers it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -184,14 +331,33 @@ class Limit(_message.Message):
     METADATA_FIELD_NUMBER: _builtins.int
     SUBJECTS_FIELD_NUMBER: _builtins.int
     TOOLS_FIELD_NUMBER: _builtins.int
+    RATE_FIELD_NUMBER: _builtins.int
+    BURST_FIELD_NUMBER: _builtins.int
+    CONCURRENCY_FIELD_NUMBER: _builtins.int
+    PER_FIELD_NUMBER: _builtins.int
+    ACROSS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     etag: _builtins.str
+    rate: _builtins.str
+    """Such as `10/second`, `600/minute`, `5000/hour` or `20000/day`."""
+    burst: _builtins.int
+    """Calls that may come at once after a quiet time. The number in `rate` if unset."""
+    concurrency: _builtins.int
+    """Calls in flight."""
+    per: _builtins.str
+    """What gets an allowance of its own."""
+    across: _builtins.str
+    """With `cluster` the workers split the allowance evenly. With `worker` each has all of it."""
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...
     @_builtins.property
-    def subjects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def subjects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Everyone if empty."""
+
     @_builtins.property
-    def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Every tool if empty."""
+
     def __init__(
         self,
         *,
@@ -200,10 +366,15 @@ class Limit(_message.Message):
         metadata: _common_pb2.Metadata | None = ...,
         subjects: _abc.Iterable[_builtins.str] | None = ...,
         tools: _abc.Iterable[_builtins.str] | None = ...,
+        rate: _builtins.str = ...,
+        burst: _builtins.int = ...,
+        concurrency: _builtins.int = ...,
+        per: _builtins.str = ...,
+        across: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "metadata", b"metadata", "name", b"name", "subjects", b"subjects", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["across", b"across", "burst", b"burst", "concurrency", b"concurrency", "etag", b"etag", "metadata", b"metadata", "name", b"name", "per", b"per", "rate", b"rate", "subjects", b"subjects", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,8 +3,10 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 from toolway.v1 import common_pb2 as _common_pb2
 import builtins as _builtins
 import sys
@@ -27,6 +29,10 @@ class Credential(_message.Message):
     BASIC_FIELD_NUMBER: _builtins.int
     API_KEY_FIELD_NUMBER: _builtins.int
     HEADER_FIELD_NUMBER: _builtins.int
+    CLIENT_CREDENTIALS_FIELD_NUMBER: _builtins.int
+    TOKEN_EXCHANGE_FIELD_NUMBER: _builtins.int
+    USER_SECRET_FIELD_NUMBER: _builtins.int
+    OAUTH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def bearer(self) -> _common_pb2.Secret:
         """Sent as `Authorization: Bearer`."""
@@ -43,6 +49,22 @@ class Credential(_message.Message):
     def header(self) -> Global___HeaderCredential:
         """Sent in a header of your choice."""
 
+    @_builtins.property
+    def client_credentials(self) -> Global___OAuthClient:
+        """One token for all callers, by the OAuth client credentials grant."""
+
+    @_builtins.property
+    def token_exchange(self) -> Global___OAuthClient:
+        """A token for each caller, in exchange for the caller's JWT (RFC 8693)."""
+
+    @_builtins.property
+    def user_secret(self) -> Global___UserSecret:
+        """A secret for each caller, stored by that caller or an admin."""
+
+    @_builtins.property
+    def oauth(self) -> Global___OAuthClient:
+        """A token for each caller, who connects an account in a browser."""
+
     def __init__(
         self,
         *,
@@ -50,12 +72,16 @@ class Credential(_message.Message):
         basic: Global___BasicCredential | None = ...,
         api_key: _common_pb2.Secret | None = ...,
         header: Global___HeaderCredential | None = ...,
+        client_credentials: Global___OAuthClient | None = ...,
+        token_exchange: Global___OAuthClient | None = ...,
+        user_secret: Global___UserSecret | None = ...,
+        oauth: Global___OAuthClient | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["api_key", b"api_key", "basic", b"basic", "bearer", b"bearer", "header", b"header", "kind", b"kind"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["api_key", b"api_key", "basic", b"basic", "bearer", b"bearer", "client_credentials", b"client_credentials", "header", b"header", "kind", b"kind", "oauth", b"oauth", "token_exchange", b"token_exchange", "user_secret", b"user_secret"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_key", b"api_key", "basic", b"basic", "bearer", b"bearer", "header", b"header", "kind", b"kind"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_key", b"api_key", "basic", b"basic", "bearer", b"bearer", "client_credentials", b"client_credentials", "header", b"header", "kind", b"kind", "oauth", b"oauth", "token_exchange", b"token_exchange", "user_secret", b"user_secret"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["bearer", "basic", "api_key", "header"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["bearer", "basic", "api_key", "header", "client_credentials", "token_exchange", "user_secret", "oauth"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -106,3 +132,117 @@ class HeaderCredential(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___HeaderCredential: _TypeAlias = HeaderCredential  # noqa: Y015
+
+@_typing.final
+class OAuthClient(_message.Message):
+    """The gateway as a client of an authorization server."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ParamsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ISSUER_FIELD_NUMBER: _builtins.int
+    TOKEN_URL_FIELD_NUMBER: _builtins.int
+    AUTHORIZATION_URL_FIELD_NUMBER: _builtins.int
+    REVOCATION_URL_FIELD_NUMBER: _builtins.int
+    CLIENT_ID_FIELD_NUMBER: _builtins.int
+    CLIENT_SECRET_FIELD_NUMBER: _builtins.int
+    CLIENT_AUTH_FIELD_NUMBER: _builtins.int
+    SCOPES_FIELD_NUMBER: _builtins.int
+    RESOURCE_FIELD_NUMBER: _builtins.int
+    AUDIENCE_FIELD_NUMBER: _builtins.int
+    PARAMS_FIELD_NUMBER: _builtins.int
+    CA_FIELD_NUMBER: _builtins.int
+    issuer: _builtins.str
+    """The server, whose metadata gives the URLs that are not set here."""
+    token_url: _builtins.str
+    authorization_url: _builtins.str
+    revocation_url: _builtins.str
+    client_id: _builtins.str
+    """With `oauth` and an `issuer`, leave this out to register a client on first use (RFC 7591)."""
+    client_auth: _builtins.str
+    """Where the client secret goes: in `Authorization: Basic`, or in the form."""
+    resource: _builtins.str
+    """The RFC 8707 resource. For an MCP server it defaults to the first URL; `none` sends none."""
+    audience: _builtins.str
+    @_builtins.property
+    def client_secret(self) -> _common_pb2.Secret: ...
+    @_builtins.property
+    def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def params(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Further parameters: of the authorization request for `oauth`, otherwise of the token request."""
+
+    @_builtins.property
+    def ca(self) -> _common_pb2.Secret:
+        """PEM certificates to trust for the server, in place of the system's."""
+
+    def __init__(
+        self,
+        *,
+        issuer: _builtins.str = ...,
+        token_url: _builtins.str = ...,
+        authorization_url: _builtins.str = ...,
+        revocation_url: _builtins.str = ...,
+        client_id: _builtins.str = ...,
+        client_secret: _common_pb2.Secret | None = ...,
+        client_auth: _builtins.str = ...,
+        scopes: _abc.Iterable[_builtins.str] | None = ...,
+        resource: _builtins.str = ...,
+        audience: _builtins.str = ...,
+        params: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        ca: _common_pb2.Secret | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ca", b"ca", "client_secret", b"client_secret"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audience", b"audience", "authorization_url", b"authorization_url", "ca", b"ca", "client_auth", b"client_auth", "client_id", b"client_id", "client_secret", b"client_secret", "issuer", b"issuer", "params", b"params", "resource", b"resource", "revocation_url", b"revocation_url", "scopes", b"scopes", "token_url", b"token_url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OAuthClient: _TypeAlias = OAuthClient  # noqa: Y015
+
+@_typing.final
+class UserSecret(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEND_AS_FIELD_NUMBER: _builtins.int
+    HEADER_FIELD_NUMBER: _builtins.int
+    INSTRUCTIONS_FIELD_NUMBER: _builtins.int
+    send_as: _builtins.str
+    """How it is sent. For `basic` the secret is `username:password`."""
+    header: _builtins.str
+    """Send it as the whole value of this header instead."""
+    instructions: _builtins.str
+    """Shown on the page that asks for it, such as where to make a token."""
+    def __init__(
+        self,
+        *,
+        send_as: _builtins.str = ...,
+        header: _builtins.str = ...,
+        instructions: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["header", b"header", "instructions", b"instructions", "send_as", b"send_as"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UserSecret: _TypeAlias = UserSecret  # noqa: Y015
