@@ -95,6 +95,8 @@ class Catalog(msgspec.Struct, kw_only=True, omit_defaults=True):
     per_user: bool = False
     # REST only: the base URLs of the replicas, from the config or else from the document.
     urls: list[str] = []
+    # REST only: every origin that a plan sends to. A refresh may not add to them.
+    origins: list[str] = []
     # Each operation or tool that was left out, with the reason.
     skipped: list[str] = []
     tools: list[Tool] = []
