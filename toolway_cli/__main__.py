@@ -1,0 +1,3 @@
+from toolway_cli.main import main
+
+main()

@@ -1,0 +1,135 @@
+"""The admin API, as the commands reach it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from toolway import rpc
+from toolway.errors import UserError
+from toolway.options import Tls
+from toolway.tokens import load_tokens
+from toolway.v1 import admin_pb2
+from toolway.v1.admin_pb2_grpc import AdminStub
+from toolway.v1.resources_pb2 import Resources
+from toolway_cli import local
+from toolway_cli.exits import Exit, Failure
+from toolway_cli.flags import CONTROL_ADDRESS, Target, split
+from toolway_cli.ports import Address
+
+# isort: split
+import grpc
+
+T = TypeVar("T")
+
+# Bounds a call that only reads, against a control plane that accepts it and never answers.
+READ_SECONDS = 30
+# A write may compile many large documents.
+WRITE_SECONDS = 900
+PAGE_SIZE = 1000
+EXITS = {
+    grpc.StatusCode.UNAVAILABLE: Exit.UNREACHABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED: Exit.UNREACHABLE,
+    grpc.StatusCode.UNAUTHENTICATED: Exit.DENIED,
+    grpc.StatusCode.PERMISSION_DENIED: Exit.DENIED,
+    grpc.StatusCode.NOT_FOUND: Exit.NOT_FOUND,
+}
+
+
+class Admin:
+    """Raises `Failure` for every call that fails."""
+
+    def __init__(self, channel: grpc.aio.Channel, address: str, token: str) -> None:
+        self.stub: Any = AdminStub(channel)
+        self.address = address
+        self.metadata = rpc.bearer(token)
+
+    async def call(self, method: str, request: Any) -> Any:
+        seconds = READ_SECONDS if method.startswith(("Get", "List", "Explain")) else WRITE_SECONDS
+        with self.failures():
+            return await getattr(self.stub, method)(request, metadata=self.metadata, timeout=seconds)
+
+    async def pages(self, method: str, request: Any, field: str) -> list[Any]:
+        found: list[Any] = []
+        request.page_size = PAGE_SIZE
+        while True:
+            page = await self.call(method, request)
+            found += getattr(page, field)
+            if not page.next_page_token:
+                return found
+            request.page_token = page.next_page_token
+
+    async def list(self, kind: str) -> Sequence[Any]:
+        """Every resource of a kind, which is a field of `Resources`."""
+        return await self.pages(f"List{kind.title().replace('_', '')}", admin_pb2.ListRequest(), kind)
+
+    async def status(self) -> Any:
+        return await self.call("GetStatus", admin_pb2.GetStatusRequest())
+
+    @contextlib.contextmanager
+    def failures(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.aio.AioRpcError as error:
+            message = error.details() or error.code().name
+            if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+                message = (
+                    f"The control plane at {self.address} does not know this admin token. "
+                    "Set TOOLWAY_ADMIN_TOKEN, or name its data folder with --data-dir."
+                )
+            elif message.startswith(("failed to connect", "errors resolving", "DNS resolution")):
+                cause = message.rpartition(": ")[2]
+                message = (
+                    f"No control plane answers at {self.address} ({cause}). "
+                    "Start `toolway up`, or give --control."
+                )
+            raise Failure(message, EXITS.get(error.code(), Exit.FAILED)) from None
+
+
+def type_name(kind: str) -> str:
+    """`Policy` for `policies`: the ending of the methods that take one resource."""
+    message = Resources.DESCRIPTOR.fields_by_name[kind].message_type
+    assert message
+    return message.name
+
+
+@contextlib.asynccontextmanager
+async def connect(addresses: Sequence[str], token: str, tls: Tls) -> AsyncIterator[Admin]:
+    """The first of the control planes that answers. Only a read probes them, so no write is sent twice."""
+    for address in addresses:
+        async with rpc.channel(address, tls) as channel:
+            admin = Admin(channel, address, token)
+            if address != addresses[-1]:
+                try:
+                    await admin.call("ListIssuers", admin_pb2.ListRequest(page_size=1))
+                except Failure as failure:
+                    if failure.code is Exit.UNREACHABLE:
+                        continue
+            yield admin
+            return
+
+
+def run(target: Target, work: Callable[[Admin], Awaitable[T]]) -> T:
+    """Find the control plane and the admin token, and do the work."""
+    data_dir = local.find_data_dir(target.data_dir)
+    gateway = local.running(data_dir)
+    addresses = split([target.control or (gateway.control if gateway else CONTROL_ADDRESS)])
+    if not addresses:
+        raise UserError("--control needs an address.")
+    # The demo's token is for the demo alone.
+    tokens = load_tokens(target.data_dir or (local.DATA_DIR if target.control else data_dir), generate=False)
+    token = tokens.admin or tokens.read_only
+    if not token:
+        raise Failure(
+            f"Found no admin token: TOOLWAY_ADMIN_TOKEN is not set, and {data_dir} holds none. "
+            "Run this in the folder of `toolway up`, or give --data-dir.",
+            Exit.DENIED,
+        )
+
+    async def session() -> T:
+        async with connect(
+            [str(Address.parse(address)) for address in addresses], token, target.tls
+        ) as admin:
+            return await work(admin)
+
+    return asyncio.run(session())

@@ -1,0 +1,40 @@
+"""What the protos say about the keys of the config file."""
+
+import functools
+from typing import Any
+
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
+
+from toolway.v1 import common_pb2
+
+SECRET = "toolway.v1.Secret"
+DURATION = "google.protobuf.Duration"
+TIMESTAMP = "google.protobuf.Timestamp"
+STRUCT = "google.protobuf.Struct"
+COMMAND = "toolway.v1.Backend.command"
+# Filled from `openapi` by the command line.
+FILES = "toolway.v1.Backend.files"
+
+
+def _option(field: FieldDescriptor, extension: Any) -> Any:
+    return field.GetOptions().Extensions[extension]
+
+
+@functools.cache
+def keys(message: Descriptor) -> dict[str, FieldDescriptor]:
+    """The fields that a file may set, by name."""
+    return {
+        field.name: field
+        for field in message.fields
+        if not _option(field, common_pb2.output_only) and field.name != "etag" and field.full_name != FILES
+    }
+
+
+def choices(field: FieldDescriptor) -> list[str]:
+    return list(_option(field, common_pb2.choices))
+
+
+def map_value(field: FieldDescriptor) -> FieldDescriptor | None:
+    """The field that describes the values, if this is a map."""
+    entry = field.message_type
+    return entry.fields_by_name["value"] if entry and entry.GetOptions().map_entry else None

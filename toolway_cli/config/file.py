@@ -1,0 +1,126 @@
+"""Reads a config file with the documents and secrets that it names."""
+
+import functools
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from google.protobuf import json_format
+
+from toolway import documents
+from toolway.errors import UserError
+from toolway.v1.backend_pb2 import Backend
+from toolway.v1.resources_pb2 import Resources
+from toolway_cli.config.reader import Fault, Place, Reader
+
+# How the control plane starts each line of a refusal.
+RESOURCE_FAULT = re.compile(r"^(\w+)/(\S+): ", re.MULTILINE)
+
+
+class ConfigFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.folder = path.absolute().parent
+        # Every file that was read or sought, also by a `load` that failed.
+        self.inputs = {path}
+        self._data = b""
+        self._tree: Any = None
+
+    @property
+    def source(self) -> str:
+        """Names the file in the store. A linked file keeps its name when the link is pointed elsewhere."""
+        return str(self.folder.resolve() / self.path.name)
+
+    def parse(self) -> dict[str, Any]:
+        try:
+            self._data = self.path.read_bytes()
+        except OSError as error:
+            raise UserError(f"Cannot read {self.path}: {error.strerror}.") from None
+        self._tree = documents.parse(self._data, str(self.path)) if self._data.strip() else None
+        if not isinstance(self._tree, dict | None):
+            raise UserError(f"{self.path}:1: a config file starts with keys such as backends and policies.")
+        if self._tree and ("openapi" in self._tree or "swagger" in self._tree):
+            raise UserError(f"{self.path} is an OpenAPI document. Mount it with: toolway add {self.path}")
+        if self._tree and ("mcpServers" in self._tree or "servers" in self._tree):
+            raise UserError(f"{self.path} is an MCP client's file. Read it with: toolway import {self.path}")
+        # `x-` keys hold YAML anchors.
+        return {
+            key: value
+            for key, value in (self._tree or {}).items()
+            if key != "$schema" and not str(key).startswith("x-")
+        }
+
+    def load(self) -> Resources:
+        return self.resolve(self.parse())
+
+    def resolve(self, tree: dict[str, Any]) -> Resources:
+        reader = Reader(self.folder, self._spelling)
+        try:
+            resources = json_format.ParseDict(reader.message(tree, Resources.DESCRIPTOR, ()), Resources())
+            for backend in resources.backends:
+                self._resolve_paths(backend)
+        except Fault as fault:
+            where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault.place)
+            raise UserError(f"{self._line(fault.place)}{where[1:]}: {fault}") from None
+        except json_format.ParseError as error:
+            raise UserError(f"{self.path}: {error}") from None
+        finally:
+            self.inputs |= reader.secret_files
+        return resources
+
+    def locate(self, refusal: str) -> str:
+        """Put the file and line before each resource that the control plane found fault with."""
+        return RESOURCE_FAULT.sub(lambda at: self._line(self._place(at[1], at[2])) + at[0], refusal)
+
+    def _resolve_paths(self, backend: Backend) -> None:
+        if backend.openapi and not documents.is_url(backend.openapi):
+            document = self.folder / os.path.expanduser(backend.openapi)
+            self.inputs.add(document)
+            try:
+                backend.openapi, files = documents.gather(document)
+            except UserError as error:
+                raise Fault((*self._place("backends", backend.name), "openapi"), str(error)) from None
+            backend.files.update(files)
+            self.inputs.update(document.parent / name for name in files)
+        # A command that names a file beside the config runs there. A worker may lack that folder otherwise.
+        if backend.cwd or any(_is_beside(self.folder, word) for word in backend.command):
+            backend.cwd = os.path.normpath(self.folder / os.path.expanduser(backend.cwd))
+
+    def _place(self, kind: str, name: str) -> Place:
+        entries = (self._tree or {}).get(kind)
+        if isinstance(entries, list):
+            found = [at for at, entry in enumerate(entries) if str(entry.get("name")) == name]
+            return (kind, found[-1]) if found else ()
+        return () if not entries else (kind, name) if name in entries else (kind,)
+
+    def _line(self, place: Place) -> str:
+        if self._tree is None or not place:
+            return ""
+        return f"{self.path}:{documents.line_of(self._data, place)}: "
+
+    def _spelling(self, place: Place) -> str:
+        node = _nodes(self._data)
+        for step in place:
+            node = node.value[step] if isinstance(step, int) else _member(node, step)
+        return str(node.value)
+
+
+def _is_beside(folder: Path, word: str) -> bool:
+    is_path = ("." in word or "/" in word) and not os.path.isabs(word)
+    return is_path and os.path.exists(folder / word)
+
+
+@functools.lru_cache(maxsize=1)
+def _nodes(data: bytes) -> Any:
+    return yaml.compose(data, yaml.CSafeLoader)
+
+
+def _member(mapping: Any, name: str) -> Any:
+    """The node under a key, which `<<` may have merged in."""
+    members = {key.value: value for key, value in mapping.value}
+    if name in members or "<<" not in members:
+        return members.get(name)
+    merged = members["<<"].value if isinstance(members["<<"], yaml.SequenceNode) else [members["<<"]]
+    return next(filter(None, (_member(other, name) for other in merged)), None)

@@ -1,0 +1,235 @@
+"""Turns the parsed config file into protobuf's strict JSON form, led by the descriptors.
+
+It takes the spellings that people use, resolves secrets, and knows the place of every fault.
+"""
+
+import difflib
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
+
+from toolway_cli.config import fields
+
+Place = tuple[str | int, ...]
+
+VARIABLE = re.compile(r"\$\{(?:env:)?([A-Za-z_]\w*)(?::-([^}]*))?\}")
+UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "hr": 3600, "d": 86400, "w": 604800}
+UNITS |= {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
+DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) *([a-z]+) *")
+# Ten years. Anything longer is a slip, and far longer overflows the timers.
+MAX_SECONDS = 10 * 366 * 86400
+TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+INTEGERS = {
+    FieldDescriptor.CPPTYPE_UINT32: range(2**32),
+    FieldDescriptor.CPPTYPE_UINT64: range(2**64),
+    FieldDescriptor.CPPTYPE_INT32: range(-(2**31), 2**31),
+    FieldDescriptor.CPPTYPE_INT64: range(-(2**63), 2**63),
+}
+
+
+class Fault(Exception):
+    def __init__(self, place: Place, problem: str) -> None:
+        super().__init__(problem)
+        self.place = place
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """The sentence that follows "no such ...": the closest valid word, or all of them."""
+    known = list(known)
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
+
+
+class Reader:
+    def __init__(self, folder: Path, spelling: Callable[[Place], str], environ: Any = os.environ) -> None:
+        self._folder = folder
+        # Gives a number or truth value as it was typed: 1.10 as text is not "1.1".
+        self._spelling = spelling
+        self._environ = environ
+        self.secret_files: set[Path] = set()
+
+    def message(self, value: Any, message: Descriptor, place: Place) -> dict[str, Any]:
+        known = fields.keys(message)
+        if not isinstance(value, dict):
+            raise Fault(
+                place, f"expected keys such as {', '.join(list(known)[:3])}, but found {_kind(value)}."
+            )
+        result: dict[str, Any] = {}
+        taken: dict[str, str] = {}
+        for key, item in value.items():
+            field = known.get(key) or known.get(re.sub(r"(?<=[a-z])([A-Z])|-", r"_\1", str(key)).lower())
+            if field is None:
+                raise Fault((*place, key), f"unknown key {key!r}. {nearest(str(key), known)}")
+            slot = field.containing_oneof.name if field.containing_oneof else field.name
+            if taken.setdefault(slot, key) != key:
+                raise Fault((*place, key), f"give only one of {taken[slot]!r} and {key!r}.")
+            # An empty `when:` or `credential:` must not quietly mean "no condition" or "no credential".
+            if item is not None:
+                result[field.name] = self._field(item, field, (*place, key))
+            elif not field.is_repeated and field.name != "description":
+                raise Fault((*place, key), "has no value. Give it one, or remove the key.")
+        return result
+
+    def _field(self, value: Any, field: FieldDescriptor, place: Place) -> Any:
+        if entry := fields.map_value(field):
+            if not isinstance(value, dict):
+                raise Fault(place, f"expected `NAME: value` pairs, but found {_kind(value)}.")
+            return {str(key): self._single(item, entry, (*place, key)) for key, item in value.items()}
+        if not field.is_repeated:
+            return self._single(value, field, place)
+        if isinstance(value, list):
+            return [self._single(item, field, (*place, index)) for index, item in enumerate(value)]
+        if field.full_name == fields.COMMAND and isinstance(value, str):
+            try:
+                return shlex.split(value)
+            except ValueError as error:
+                raise Fault(place, f"{str(error).lower()}. Write the command as a list of words.") from None
+        if isinstance(value, dict) and len(place) == 1 and "name" not in value:
+            return [
+                {"name": name} | self._single(item, field, (*place, name)) for name, item in value.items()
+            ]
+        return [self._single(value, field, place)]
+
+    def _single(self, value: Any, field: FieldDescriptor, place: Place) -> Any:
+        if message := field.message_type:
+            match message.full_name:
+                case fields.SECRET:
+                    return {"value": self._secret(value, field, place)}
+                case fields.DURATION:
+                    return f"{_seconds(self._text(value, place), place):.9f}s"
+                case fields.TIMESTAMP:
+                    return _timestamp(self._text(value, place), place)
+                case fields.STRUCT if isinstance(value, dict):
+                    return _exact(value, place)
+                case fields.STRUCT:
+                    raise Fault(place, f"expected `NAME: value` pairs, but found {_kind(value)}.")
+            return self.message(value, message, place)
+        if field.cpp_type == FieldDescriptor.CPPTYPE_STRING:
+            text, choices = self._text(value, place), fields.choices(field)
+            if choices and text not in choices:
+                raise Fault(place, f"unknown value {text!r}. {nearest(text, choices)}")
+            return text
+        if field.cpp_type == FieldDescriptor.CPPTYPE_BOOL:
+            if str(value).lower() not in TRUTHS:
+                raise Fault(place, f"expected true or false, but found {_kind(value)}.")
+            return TRUTHS[str(value).lower()]
+        return _number(value, INTEGERS.get(field.cpp_type), place)
+
+    def _text(self, value: Any, place: Place) -> str:
+        if isinstance(value, str):
+            return value
+        if isinstance(value, int | float):
+            return self._spelling(place)
+        hint = " If it holds a colon, put it in quotes." if isinstance(value, dict) else ""
+        raise Fault(place, f"expected text, but found {_kind(value)}.{hint}")
+
+    def _secret(self, value: Any, field: FieldDescriptor, place: Place) -> str:
+        assert field.message_type
+        if not isinstance(value, dict):
+            text = self._text(value, place)
+            if re.fullmatch(r"\$[A-Z_][A-Z0-9_]*", text):
+                raise Fault(
+                    place, f"write {{env: {text[1:]}}} for the variable, or {{value: ...}} for this text."
+                )
+            text = VARIABLE.sub(lambda found: self._variable(found[1], place, found[2]), text)
+            is_path = place[-2] == "tls" and "-----BEGIN" not in text
+            return self._secret_file(text, place) if is_path else text
+        match self.message(value, field.message_type, place):
+            case {"env": name}:
+                return self._variable(name, place)
+            case {"file": name}:
+                return self._secret_file(name, place)
+            case {"value": str(text)}:
+                return text
+        raise Fault(place, "a secret is {env: NAME} or {file: PATH}.")
+
+    def _variable(self, name: str, place: Place, default: str | None = None) -> str:
+        if text := self._environ.get(name, "").strip("\r\n"):
+            return str(text)
+        if default is None:
+            state = "empty" if name in self._environ else "not set"
+            raise Fault(place, f"the environment variable {name} is {state}.")
+        return default
+
+    def _secret_file(self, name: str, place: Place) -> str:
+        path = self._folder / os.path.expanduser(name)
+        self.secret_files.add(path)
+        try:
+            text = path.read_text("utf-8-sig").strip()
+        except OSError as error:
+            raise Fault(place, f"cannot read {path}: {error.strerror}.") from None
+        except ValueError:
+            raise Fault(place, f"{path} is not UTF-8 text.") from None
+        if not text:
+            raise Fault(place, f"{path} is empty.")
+        return text
+
+
+def _kind(value: Any) -> str:
+    """Never the value itself, which may be a secret in the wrong place."""
+    kinds = {
+        dict: "keys and values",
+        list: "a list",
+        str: "text",
+        bool: "true or false",
+        type(None): "nothing",
+    }
+    return kinds.get(type(value), "a number")
+
+
+def _number(value: Any, whole: range | None, place: Place) -> int | float:
+    try:
+        number = float(str(value))
+    except ValueError:
+        raise Fault(place, f"expected a number, but found {_kind(value)}.") from None
+    if whole is None and abs(number) < float("inf"):
+        return number
+    if whole is None:
+        raise Fault(place, "expected a finite number.")
+    if not number.is_integer() or int(number) not in whole:
+        raise Fault(place, f"expected a whole number from {whole.start} to {whole.stop - 1}.")
+    return int(number)
+
+
+def _seconds(text: str, place: Place) -> float:
+    spelled = text.strip().lower()
+    if re.fullmatch(r"\d+(\.\d+)?", spelled):
+        spelled += "s"
+    parts = [
+        (float(n), UNITS.get(unit) or UNITS.get(unit.removesuffix("s")))
+        for n, unit in DURATION_PART.findall(spelled)
+    ]
+    if not parts or DURATION_PART.sub("", spelled) or not all(unit for _, unit in parts):
+        raise Fault(
+            place, f"{text!r} is not a duration. Write seconds, or such as 500ms, 30s, 5m, 1h30m or 7d."
+        )
+    seconds = sum(count * (unit or 0) for count, unit in parts)
+    if seconds > MAX_SECONDS:
+        raise Fault(place, f"{text} is longer than ten years.")
+    return seconds
+
+
+def _timestamp(text: str, place: Place) -> str:
+    try:
+        moment = datetime.fromisoformat(text.strip())
+        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).isoformat().replace("+00:00", "Z")
+    except (ValueError, OverflowError):
+        raise Fault(
+            place, f"{text!r} is not a time. Write such as 2030-01-31 or 2030-01-31T12:00:00Z."
+        ) from None
+
+
+def _exact(value: Any, place: Place) -> Any:
+    """A Struct holds numbers as doubles, which would quietly round a long id."""
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _exact(item, (*place, key))
+    elif isinstance(value, int | float) and not abs(value) <= 2**53:
+        raise Fault(place, "this number is too large to keep exactly. Put it in quotes.")
+    return value

@@ -1,0 +1,60 @@
+"""The identity `default`, which may use every tool of a new gateway until the first real policy arrives.
+
+Its key file records its life: absent in a new data folder, the key while it lives, and empty ever after.
+So taking the last policy away never opens the gateway again.
+"""
+
+import secrets
+from pathlib import Path
+
+from toolway.v1.access_pb2 import Identity, Policy
+from toolway.v1.admin_pb2 import ApplyRequest
+from toolway.v1.common_pb2 import Secret
+from toolway.v1.resources_pb2 import Resources
+from toolway_cli import local
+from toolway_cli.admin import Admin
+from toolway_cli.output import say
+
+NAME = "default"
+SOURCE = "toolway up"
+
+
+class DefaultIdentity:
+    def __init__(self, admin: Admin, data_dir: Path) -> None:
+        self._admin = admin
+        self._data_dir = data_dir
+        self.key = local.default_key(data_dir)
+
+    async def make_if_new(self, file: Resources) -> None:
+        """Call this before the file is applied, while a new store is still empty."""
+        if (self._data_dir / local.DEFAULT_KEY).exists():
+            return
+        if file.policies or any(identity.name == NAME for identity in file.identities):
+            return
+        if any([await self._admin.list(kind) for kind in ("policies", "identities", "backends")]):
+            return
+        key = f"tw_{secrets.token_urlsafe(32)}"
+        resources = Resources(
+            identities=[Identity(name=NAME, api_key=Secret(value=key))],
+            policies=[Policy(name=NAME, subjects=[f"identity:{NAME}"], allow=["*"])],
+        )
+        await self._admin.call("Apply", ApplyRequest(resources=resources, source=SOURCE))
+        self._record(key)
+
+    async def retire_if_superseded(self) -> None:
+        if self.key is None and (self._data_dir / local.DEFAULT_KEY).exists():
+            return
+        policies = await self._admin.list("policies")
+        others = [policy.name for policy in policies if policy.metadata.source != SOURCE]
+        if others or not policies:
+            await self.retire(f"the policy {others[0]!r} decides now" if others else "its policy was deleted")
+
+    async def retire(self, reason: str) -> None:
+        if self.key:
+            await self._admin.call("Apply", ApplyRequest(resources=Resources(), source=SOURCE, prune=True))
+            say(f"Removed the identity {NAME!r}, and its key no longer works: {reason}.")
+        self._record("")
+
+    def _record(self, key: str) -> None:
+        local.write_private(self._data_dir / local.DEFAULT_KEY, key.encode())
+        self.key = key or None

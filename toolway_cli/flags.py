@@ -1,0 +1,180 @@
+"""Flags that several commands share, as groups that a command takes as one parameter."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from toolway.errors import UserError
+from toolway.options import Tls
+
+DATA_DIR = Path(".toolway")
+MCP_ADDRESS = "127.0.0.1:8400"
+CONTROL_ADDRESS = "127.0.0.1:8401"
+RETRIEVAL_ADDRESS = "127.0.0.1:8402"
+
+
+def flag(text: str, metavar: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar)
+
+
+def pem(text: str) -> Any:
+    return typer.Option(help=text, metavar="FILE", exists=True, dir_okay=False, resolve_path=True)
+
+
+Json = Annotated[bool, flag("Print JSON, for scripts.", None, "--json")]
+DryRun = Annotated[bool, flag("Check and show the changes, but store nothing.", None, "--dry-run")]
+Listen = Annotated[str, flag("The address to serve on.", "HOST:PORT")]
+DataDir = Annotated[Path, flag("Holds the embedded store, generated tokens and indexes.", "DIR")]
+Controls = Annotated[str, flag("The control planes.", "HOST:PORT,...")]
+Advertise = Annotated[str | None, flag("Where other members reach this one.", "HOST[:PORT]")]
+PublicUrl = Annotated[str | None, flag("Where clients reach the gateway.", "URL")]
+MetricsListen = Annotated[str | None, flag("Serve Prometheus metrics here.", "HOST:PORT")]
+AuditLog = Annotated[str | None, flag("Append audit lines here; - is standard output.", "FILE")]
+LogLevel = Annotated[str, flag("debug, info, warning or error.", "LEVEL")]
+
+
+@dataclass(frozen=True)
+class TlsFlags:
+    tls_cert: Annotated[Path | None, pem("Certificate for the gRPC and peer links.")] = None
+    tls_key: Annotated[Path | None, pem("Its private key.")] = None
+    tls_ca: Annotated[Path | None, pem("The authority that signed the other side's certificate.")] = None
+    plaintext: Annotated[
+        bool, flag("Allow those links without TLS beyond loopback.", None, "--plaintext")
+    ] = False
+
+    @property
+    def tls(self) -> Tls:
+        return key_pair("--tls", Tls(self.tls_cert, self.tls_key, self.tls_ca, self.plaintext))
+
+
+@dataclass(frozen=True)
+class Target(TlsFlags):
+    """Which control plane an admin command talks to."""
+
+    control: Annotated[
+        str | None, flag("The control planes. [default: that of the local `toolway up`]", "HOST:PORT,...")
+    ] = None
+    data_dir: Annotated[
+        Path | None, flag("The data folder of a local gateway. [default: .toolway]", "DIR")
+    ] = None
+
+
+@dataclass(frozen=True)
+class StoreFlags:
+    etcd: Annotated[str, flag("Keep config in etcd, not in SQLite.", "URL,...")] = ""
+    etcd_prefix: Annotated[str, flag("The prefix of every key in etcd.", "PREFIX")] = "/toolway/"
+    etcd_user: Annotated[str | None, flag("The user in etcd.", "NAME")] = None
+    etcd_password: Annotated[str | None, flag("Its password. Prefer the variable.", "TEXT")] = None
+    etcd_cert: Annotated[Path | None, pem("Client certificate for etcd.")] = None
+    etcd_key: Annotated[Path | None, pem("Its private key.")] = None
+    etcd_ca: Annotated[Path | None, pem("The authority that signed etcd's certificate.")] = None
+    session_idle_seconds: Annotated[float, flag("An unused client session ends after this.", "SECONDS")] = (
+        86400
+    )
+    max_sessions_per_caller: Annotated[int, flag("How many sessions one caller may hold.", "N")] = 10_000
+
+    def options(self) -> dict[str, Any]:
+        return {
+            "etcd": split([self.etcd]),
+            "etcd_prefix": self.etcd_prefix,
+            "session_idle_seconds": self.session_idle_seconds,
+            "max_sessions_per_caller": self.max_sessions_per_caller,
+            "etcd_user": self.etcd_user,
+            "etcd_password": self.etcd_password,
+            "etcd_tls": key_pair("--etcd", Tls(self.etcd_cert, self.etcd_key, self.etcd_ca)),
+        }
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    milvus: Annotated[str | None, flag("Keep vectors in Milvus: a server or a .db file.", "URI")] = None
+    lucene: Annotated[str | None, flag("Search words with Lucene, from these jars.", "pyserini|PATH")] = None
+    model: Annotated[
+        str | None,
+        flag(
+            "The embedding model: a Hugging Face repository, a folder, a name at --embedding-url, or none.",
+            "NAME",
+        ),
+    ] = None
+    embedding_url: Annotated[str | None, flag("Embed at this OpenAI-compatible endpoint.", "URL")] = None
+    embedding_key: Annotated[str | None, flag("Its API key. Prefer the variable.", "KEY")] = None
+
+    def options(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+@dataclass(frozen=True)
+class ServingFlags:
+    workers: Annotated[int, typer.Option(help="Worker processes on the port.", metavar="N", min=1)] = 1
+    label: Annotated[list[str] | None, flag("A label that backends may select.", "KEY=VALUE")] = None
+    allowed_origin: Annotated[list[str] | None, flag("Let browsers call from this origin.", "URL")] = None
+    listen_cert: Annotated[Path | None, pem("Serve MCP over HTTPS with this certificate.")] = None
+    listen_key: Annotated[Path | None, pem("Its private key.")] = None
+    listen_ca: Annotated[Path | None, pem("Demand client certificates from this authority.")] = None
+    drain_seconds: Annotated[float, flag("How long calls may finish after SIGTERM.", "SECONDS")] = 30
+    audit_payloads: Annotated[bool, flag("Audit arguments and results too.", None, "--audit-payloads")] = (
+        False
+    )
+
+    def options(self) -> dict[str, Any]:
+        return {
+            "labels": pairs("--label", split(self.label or ())),
+            "allowed_origins": split(self.allowed_origin or ()),
+            "listen_tls": key_pair("--listen", Tls(self.listen_cert, self.listen_key, self.listen_ca)),
+            "drain_seconds": self.drain_seconds,
+            "audit_payloads": self.audit_payloads,
+        }
+
+
+def key_pair(prefix: str, tls: Tls) -> Tls:
+    if (tls.cert is None) != (tls.key is None):
+        raise UserError(f"{prefix}-cert and {prefix}-key go together: give both or neither.")
+    return tls
+
+
+def split(values: Iterable[str]) -> tuple[str, ...]:
+    """The parts of comma-separated values."""
+    return tuple(part.strip() for value in values for part in value.split(",") if part.strip())
+
+
+def pairs(name: str, values: Iterable[str]) -> dict[str, str]:
+    found = {}
+    for value in values:
+        key, equals, text = value.partition("=")
+        if not key or not equals:
+            raise UserError(f"{name} takes KEY=VALUE, not {value!r}.")
+        found[key] = text
+    return found
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer each field of the command's dataclass parameters as a flag of its own."""
+    declared = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: given.annotation
+        for name, given in declared.items()
+        if dataclasses.is_dataclass(given.annotation)
+    }
+    parameters = [given for name, given in declared.items() if name not in groups]
+    for group in groups.values():
+        parameters += inspect.signature(group).parameters.values()
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(
+                **{field.name: values.pop(field.name) for field in dataclasses.fields(group)}
+            )
+        command(**values)
+
+    run.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [given.replace(kind=inspect.Parameter.KEYWORD_ONLY) for given in parameters]
+    )
+    run.__annotations__ = {given.name: given.annotation for given in parameters}
+    return run

@@ -1,0 +1,85 @@
+"""How commands find the gateway that `toolway up` runs on this machine."""
+
+import contextlib
+import dataclasses
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from toolway.errors import UserError
+from toolway_cli.flags import DATA_DIR
+
+RECORD = "up.json"
+DEFAULT_KEY = "default.key"
+
+
+@dataclasses.dataclass(frozen=True)
+class Running:
+    url: str
+    control: str
+    retrieval: str
+    # The config file that it watches.
+    file: str | None
+
+
+def demo_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "toolway", "demo")
+
+
+def find_data_dir(given: Path | None) -> Path:
+    """The folder named, or else that of a running demo, unless the current folder has a gateway running."""
+    return given or (demo_dir() if running(demo_dir()) and not running(DATA_DIR) else DATA_DIR)
+
+
+def running(data_dir: Path) -> Running | None:
+    try:
+        with (data_dir / RECORD).open() as record:
+            try:
+                fcntl.flock(record, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return Running(**json.load(record))
+    except (OSError, ValueError):
+        pass
+    return None
+
+
+@contextlib.contextmanager
+def claim(data_dir: Path, gateway: Running) -> Iterator[None]:
+    """Record the gateway under a lock, which ends with this process however it dies."""
+    try:
+        if not data_dir.exists():
+            data_dir.mkdir(mode=0o700, parents=True)
+            (data_dir / ".gitignore").write_text("*\n")
+        record = (data_dir / RECORD).open("a")
+    except OSError as error:
+        raise UserError(f"Cannot use {data_dir} as the data folder: {error.strerror}.") from None
+    with record:
+        try:
+            fcntl.flock(record, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"Another gateway is running on {data_dir}. Stop it, or choose another --data-dir."
+            ) from None
+        record.truncate(0)
+        json.dump(dataclasses.asdict(gateway), record)
+        record.flush()
+        yield
+
+
+def write_private(path: Path, data: bytes) -> None:
+    """Replace the file in one step, readable by its owner alone."""
+    import tempfile
+
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.", delete=False) as draft:
+        draft.write(data)
+    os.replace(draft.name, path)
+
+
+def default_key(data_dir: Path) -> str | None:
+    """The key of the identity `default`, while there is one."""
+    try:
+        return (data_dir / DEFAULT_KEY).read_text().strip() or None
+    except FileNotFoundError:
+        return None

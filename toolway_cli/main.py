@@ -1,0 +1,79 @@
+"""The `toolway` command."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from toolway.errors import UserError
+from toolway_cli.commands import manage, serve
+from toolway_cli.exits import Exit, Failure
+from toolway_cli.flags import grouped
+
+# Plain help, because drawing it with rich takes longer than everything else.
+app = typer.Typer(
+    name="toolway",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"toolway {version('toolway')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_version, is_eager=True)
+    ] = False,
+) -> None:
+    """One MCP endpoint through which an agent reaches thousands of tools.
+
+    Start with `toolway demo`. Every flag has a variable: --data-dir is TOOLWAY_DATA_DIR.
+    """
+
+
+for name, function in {
+    "demo": serve.demo,
+    "up": serve.up,
+    "apply": manage.apply,
+    "control": serve.control,
+    "worker": serve.worker,
+    "retrieval": serve.retrieval,
+}.items():
+    app.command(name)(grouped(function))
+
+
+def command() -> Any:
+    root: Any = typer.main.get_command(app)
+    _give_variables(root)
+    return root
+
+
+def _give_variables(group: Any) -> None:
+    for member in getattr(group, "commands", {}).values():
+        for parameter in member.params:
+            for spelling in parameter.opts:
+                if spelling.startswith("--") and not parameter.envvar:
+                    parameter.envvar = "TOOLWAY_" + spelling[2:].upper().replace("-", "_")
+                    parameter.show_envvar = False
+        _give_variables(member)
+
+
+def main() -> None:
+    try:
+        command()(prog_name="toolway")
+    except* UserError as errors:
+        from toolway_cli.output import note
+        from toolway_cli.service import first_error
+
+        error = first_error(errors)
+        note(f"Error: {error}")
+        sys.exit(error.code if isinstance(error, Failure) else Exit.FAILED)

@@ -1,0 +1,79 @@
+"""Keeps the store of `toolway up` in step with its config file."""
+
+import asyncio
+import contextlib
+import time
+from pathlib import Path
+
+from toolway.errors import UserError
+from toolway.v1.admin_pb2 import ApplyResponse
+from toolway.v1.resources_pb2 import Resources
+from toolway_cli.admin import Admin
+from toolway_cli.applying import apply_file, report
+from toolway_cli.config.file import ConfigFile
+from toolway_cli.default_identity import DefaultIdentity
+from toolway_cli.exits import Exit, Failure
+from toolway_cli.output import note
+from toolway_cli.watch import STILL_SECONDS, Watch
+
+POLL_SECONDS = 0.25
+
+
+class Steward:
+    def __init__(self, path: Path | None, source: str | None) -> None:
+        """Reads the file, so that a fault in it is found before anything starts."""
+        self.file = ConfigFile(path) if path else None
+        self._source = source
+        self._watch = Watch([path] if path else [])
+        self._resources = Resources()
+        self._load()
+
+    async def start(self, admin: Admin, default: DefaultIdentity) -> None:
+        if self.file:
+            with contextlib.suppress(OSError):
+                age = max(time.time() - self.file.path.stat().st_mtime, 0)
+                await asyncio.sleep(STILL_SECONDS - age)
+        if self._watch.stirred():
+            while not self._watch.settled():
+                await asyncio.sleep(POLL_SECONDS)
+            self._load()
+        await default.make_if_new(self._resources)
+        if self.file:
+            response = await self._apply(admin)
+            if response.created or response.updated or response.deleted or response.warnings:
+                report(response)
+        await default.retire_if_superseded()
+
+    async def keep_applied(self, admin: Admin, default: DefaultIdentity) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            if self._watch.settled():
+                try:
+                    await asyncio.to_thread(self._load)
+                    report(await self._apply(admin))
+                except UserError as error:
+                    note(f"{error}\nThe last good config stays in use.")
+                    if isinstance(error, Failure) and error.code is Exit.UNREACHABLE:
+                        self._watch.retry()
+            # A policy may also arrive through the admin API. A restarting control plane is asked again.
+            with contextlib.suppress(Failure):
+                await default.retire_if_superseded()
+
+    def _load(self) -> None:
+        if self.file:
+            try:
+                self._resources = self.file.load()
+            finally:
+                self._watch.add(self.file.inputs)
+
+    async def _apply(self, admin: Admin) -> ApplyResponse:
+        assert self.file
+        empty = not self._resources.ListFields()
+        response = await apply_file(
+            admin, self.file, self._resources, self._source, prune=not empty, keep=empty
+        )
+        if response.orphaned:
+            note(
+                f"{self.file.path} is empty, so nothing is pruned. To remove the rest, use `toolway delete`."
+            )
+        return response

@@ -1,0 +1,133 @@
+"""`toolway up`: the three services as child processes, fed from a watched config file."""
+
+import asyncio
+import dataclasses
+import json
+import socket
+from pathlib import Path
+
+from toolway.options import ControlOptions, RetrievalOptions, WorkerOptions
+from toolway.tokens import load_tokens
+from toolway.v1.status_pb2 import Status
+from toolway_cli import local
+from toolway_cli.admin import Admin, connect
+from toolway_cli.applying import served
+from toolway_cli.default_identity import DefaultIdentity
+from toolway_cli.exits import Exit, Failure
+from toolway_cli.output import count, note, say, working
+from toolway_cli.ports import Address, bind
+from toolway_cli.service import until_signalled
+from toolway_cli.steward import Steward
+from toolway_cli.supervisor import Child, supervised, worker_children
+
+# How long a start stays silent before it says what it is waiting for.
+PATIENCE_SECONDS = 15
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The members' tokens and the ready file are filled in once the data folder is claimed."""
+
+    file: Path | None
+    control: ControlOptions
+    retrieval: RetrievalOptions
+    worker: WorkerOptions
+    workers: int
+    log_level: str
+    # Owns the file's resources in the store, in place of the file's path.
+    source: str | None = None
+    # Printed under the client config.
+    hints: str = ""
+
+    @property
+    def url(self) -> str:
+        if self.worker.public_url:
+            return self.worker.public_url.rstrip("/").removesuffix("/mcp") + "/mcp"
+        host, port = Address.parse(self.worker.listen)
+        address = Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+        return f"{'https' if self.worker.listen_tls.cert else 'http'}://{address}/mcp"
+
+
+def up(plan: Plan) -> None:
+    """The file and the ports are checked before anything is made or started."""
+    steward = Steward(plan.file, plan.source)
+    data_dir = plan.control.data_dir
+    ready_file = data_dir / "ready"
+    workers = worker_children(dataclasses.replace(plan.worker, ready_file=ready_file), plan.workers)
+    for purpose, address in (
+        ("the admin API", plan.control.listen),
+        ("search", plan.retrieval.listen),
+        ("the console", plan.control.console_listen),
+    ):
+        if address:
+            bind(Address.parse(address), purpose).close()
+    source = steward.file.source if steward.file and not plan.source else None
+    with local.claim(data_dir, local.Running(plan.url, plan.control.listen, plan.retrieval.listen, source)):
+        # On etcd the control plane refuses to start unless they are all set.
+        tokens = load_tokens(data_dir, generate=not plan.control.etcd)
+        ready_file.unlink(missing_ok=True)
+        for worker in workers:
+            worker.options = dataclasses.replace(worker.options, token=tokens.cluster)  # type: ignore[call-arg]
+            # Commands run where the file is.
+            worker.cwd = steward.file.folder if steward.file else None
+        retrieval = Child("retrieval", dataclasses.replace(plan.retrieval, token=tokens.retrieval))
+
+        async def run() -> None:
+            # Draining workers still search, and hand their sessions to the control plane.
+            async with supervised([workers, [retrieval, Child("control", plan.control)]], plan.log_level):
+                await _listening(Address.parse(plan.control.listen))
+                async with connect([plan.control.listen], tokens.admin, plan.control.tls) as admin:
+                    default = DefaultIdentity(admin, data_dir)
+                    with working("Starting"):
+                        await steward.start(admin, default)
+                        status = await _served(admin, plan.workers)
+                    ready_file.touch()
+                    _greet(plan, status, default.key)
+                    await steward.keep_applied(admin, default)
+
+        try:
+            asyncio.run(until_signalled(run()))
+        finally:
+            ready_file.unlink(missing_ok=True)
+
+
+async def _listening(address: Address) -> None:
+    """gRPC's own reconnection backs off, which would add to every start."""
+    while True:
+        try:
+            return socket.create_connection(address).close()
+        except ConnectionError:
+            await asyncio.sleep(0.02)
+
+
+async def _served(admin: Admin, workers: int) -> Status:
+    while True:
+        try:
+            return await served(admin, PATIENCE_SECONDS, workers, retrieval_services=1)
+        except Failure as failure:
+            if failure.code is not Exit.UNREACHABLE:
+                raise
+            note(f"Still starting. {failure}")
+            await asyncio.sleep(0.2)
+
+
+def _greet(plan: Plan, status: Status, key: str | None) -> None:
+    tools = sum(backend.tools for backend in status.backends)
+    say(f"\ntoolway is ready with {count(tools, 'tool')} from {count(len(status.backends), 'backend')}.\n")
+    say(f"  MCP        {plan.url}")
+    if key:
+        say(f"  Key        {key}")
+    say(f"  Console    http://{plan.control.console_listen}")
+    say(f"  Admin API  {plan.control.listen}")
+    if plan.file and not plan.source:
+        say(f"  Watching   {plan.file}")
+    server = {"type": "http", "url": plan.url, "headers": {"Authorization": f"Bearer {key or 'YOUR_KEY'}"}}
+    say("\nPaste this into your MCP client's config:\n")
+    say(json.dumps({"mcpServers": {"toolway": server}}, indent=2) + "\n")
+    for backend in status.backends:
+        if backend.error:
+            note(f"Backend {backend.name} failed: {backend.error}")
+    if plan.hints:
+        say(plan.hints)
+    elif not status.backends:
+        say("Nothing is mounted yet. In another terminal: toolway add URL|DOCUMENT|COMMAND")
