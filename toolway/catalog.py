@@ -106,6 +106,10 @@ def pack(value: object) -> bytes:
     return zstandard.compress(msgspec.msgpack.encode(value))
 
 
+def unpack(data: bytes, shape: Any) -> Any:
+    return msgspec.msgpack.decode(zstandard.decompress(data), type=shape)
+
+
 def encode_catalog(catalog: Catalog) -> bytes:
     """Equal catalogs give equal bytes, so a blob's hash names its content."""
     runs = (catalog.tools[at : at + TOOLS_PER_FRAME] for at in range(0, len(catalog.tools), TOOLS_PER_FRAME))
