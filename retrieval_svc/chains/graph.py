@@ -1,0 +1,119 @@
+"""The prerequisite graph, and the walk that turns it into one tool's calling order.
+
+The graph is no DAG. A need lists every tool that could supply it, and tools may need each other.
+A walk picks one supplier for each need: one that the caller may use and that closes no cycle.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import msgspec
+
+from retrieval_svc.chains.needs import STATED, Need, derive_needs, kind_of
+from retrieval_svc.chains.profile import Profile, read_profile
+from retrieval_svc.chains.suppliers import Supplier
+from toolway.catalog import Tool
+from toolway.v1.knowledge_pb2 import Prerequisite
+
+# Bounds the time of a search and the size of its reply. Real chains end well before it.
+MAX_STEPS = 32
+# A supplier that scores less is too doubtful for a query to choose it.
+CUED_SCORE = 0.45
+
+Sees = Callable[[str], bool]
+
+
+class Edge(msgspec.Struct, frozen=True, gc=False):
+    tool: str
+    need: Need
+    supplier: Supplier
+    # Gets the same thing the other way: finds one where `supplier` creates one, or the reverse.
+    alternative: Supplier | None
+
+
+class Intent(msgspec.Struct, frozen=True):
+    """What a query says about the chain that it needs."""
+
+    words: frozenset[str] = frozenset()
+    # It speaks of things that exist already, such as "my playlist".
+    existing: frozenset[str] = frozenset()
+
+
+class Graph:
+    def __init__(
+        self, tools: Sequence[Tool], edges: Iterable[Prerequisite] = (), previous: "Graph | None" = None
+    ) -> None:
+        """With `previous`, only the tools that changed are read again."""
+        known = previous.profiles if previous else {}
+        self.profiles: dict[str, Profile] = {}
+        for tool in tools:
+            profile = known.get(tool.listed)
+            self.profiles[tool.listed] = profile if profile and profile.tool == tool else read_profile(tool)
+        self.needs = derive_needs(list(self.profiles.values()))
+        for edge in sorted(edges, key=lambda edge: (edge.remove, edge.name)):
+            if edge.tool in self.profiles and edge.requires in self.profiles and edge.tool != edge.requires:
+                self.needs[edge.tool] = self._without(edge) if edge.remove else self._with(edge)
+
+    def _with(self, edge: Prerequisite) -> tuple[Need, ...]:
+        """An admin's edge takes the place of what was derived for its argument."""
+        kind = kind_of(self.profiles[edge.requires]) if edge.argument else "precedes"
+        supplier = Supplier(edge.requires, kind, STATED + 1, f'the prerequisite "{edge.name}"')
+        kept = (
+            need
+            for need in self.needs.get(edge.tool, ())
+            if not edge.argument or need.argument != edge.argument or need.suppliers[0].score > STATED
+        )
+        return (*kept, Need(edge.argument, (), True, "", (supplier,)))
+
+    def _without(self, edge: Prerequisite) -> tuple[Need, ...]:
+        """Removing the edge that a need shows removes the need, so that no worse guess takes its place."""
+        kept = []
+        for need in self.needs.get(edge.tool, ()):
+            if edge.argument and need.argument != edge.argument:
+                kept.append(need)
+            elif need.suppliers[0].tool != edge.requires:
+                others = tuple(one for one in need.suppliers if one.tool != edge.requires)
+                kept.append(msgspec.structs.replace(need, suppliers=others))
+        return tuple(kept)
+
+    def chain(self, goal: str, sees: Sees, intent: Intent = Intent()) -> list[Edge]:  # noqa: B008
+        """The edges that lead to `goal`, in the calling order of their suppliers."""
+        edges: list[Edge] = []
+        # True once a tool has all that it needs, False while the walk is still inside it.
+        ready: dict[str, bool] = {}
+
+        def visit(tool: str) -> None:
+            ready[tool] = False
+            for need in self.needs.get(tool, ()):
+                if not need.required and not (tool == goal and intent.words.issuperset(need.noun)):
+                    continue
+                usable = [one for one in need.suppliers if ready.get(one.tool, True) and sees(one.tool)]
+                if not usable:
+                    continue
+                supplier, alternative = choose(need, usable, intent)
+                if supplier.tool not in ready:
+                    if len(ready) > MAX_STEPS:
+                        continue
+                    visit(supplier.tool)
+                edges.append(Edge(tool, need, supplier, alternative))
+            ready[tool] = True
+
+        visit(goal)
+        return edges
+
+
+def choose(need: Need, usable: list[Supplier], intent: Intent) -> tuple[Supplier, Supplier | None]:
+    """The best supplier, and the best of the other kind. Creating comes first, as it works from nothing."""
+    makers = [one for one in usable if one.kind != "finds"]
+    maker, finder = _cued(makers, intent), _cued(usable[len(makers) :], intent)
+    if maker and finder and need.noun and need.noun[-1] in intent.existing:
+        return finder, maker
+    return (maker, finder) if maker else (finder or usable[0], None)
+
+
+def _cued(suppliers: list[Supplier], intent: Intent) -> Supplier | None:
+    """The first, unless the query spells out what sets another apart."""
+    best = suppliers[0] if suppliers else None
+    for one in suppliers[1:]:
+        if best and one.score > CUED_SCORE and one.cues <= intent.words and not one.cues <= best.cues:
+            return one if not best.cues or not best.cues <= intent.words else best
+    return best

@@ -1,0 +1,228 @@
+"""What one tool says of itself: its verb and noun, the arguments that may refer to things, what it returns.
+
+A profile depends on nothing but its tool, so it is kept from one version of the catalog to the next.
+"""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any
+
+import msgspec
+
+from retrieval_svc.chains.words import (
+    ARTICLES,
+    CREATING,
+    PREPOSITIONS,
+    READING,
+    SEARCHING,
+    VERBS,
+    Words,
+    first_sentence,
+    singular,
+    split,
+    words_of,
+)
+from toolway.catalog import Outline, Tool
+
+# These bound the work on one tool. Real references sit near the top of a schema and the start of a text.
+MAX_FIELDS = 400
+MAX_ARGUMENT_DEPTH = 3
+MAX_REPLY_DEPTH = 3
+MAX_TEXT = 2000
+MAX_SENTENCE = 200
+MAX_NOUN_WORDS = 8
+
+_PARAMETER = re.compile(r"\{([^{}/]*)\}")
+_SEARCH_ARGUMENTS = frozenset(("q", "query", "search", "keyword", "term"))
+
+
+class Argument(msgspec.Struct, frozen=True, gc=False):
+    """A string or integer, or a list of them."""
+
+    path: str  # such as "body.owner_id"
+    words: Words
+    required: bool
+    summary: str
+    description: str
+
+
+class Profile(msgspec.Struct, frozen=True, gc=False):
+    tool: Tool
+    description: str
+    words: Words
+    verb: str
+    noun: Words
+    # The name goes on after its noun, as in "add user to group".
+    qualified: bool
+    # Its noun is in the plural, or it lists or searches.
+    many: bool
+    reads: bool
+    searches: bool
+    arguments: tuple[Argument, ...]
+    # The reply's fields, each as the words of its holder and of its own name: (("role",), ("arn",)).
+    returns: frozenset[tuple[Words, Words]]
+    outline: Outline | None
+
+
+def shape_of(path: str) -> str:
+    """A path without the names of its parameters, which differ between the operations on one resource."""
+    return _PARAMETER.sub("{}", path).rstrip("/")
+
+
+def read_profile(tool: Tool) -> Profile:
+    definition = msgspec.json.decode(tool.definition)
+    description = _text(definition.get("description"))
+    outline = msgspec.msgpack.decode(tool.outline, type=Outline) if tool.outline else None
+    arguments = tuple(_arguments(definition.get("inputSchema")))
+    spelled = [word for word in split(tool.name) if word not in ARTICLES]
+    verb, rest = _verb_and_rest(spelled, description)
+    phrase = list(takewhile(lambda word: word not in PREPOSITIONS, rest))[-MAX_NOUN_WORDS:]
+    qualified = len(phrase) < len(rest)
+    reads = tool.read_only or verb in READING
+    returns = set(_returns(definition.get("outputSchema")))
+    if outline:
+        reads = outline.method.upper() in ("GET", "HEAD") or verb in SEARCHING
+        verb, phrase = _rest_verb_and_noun(outline, verb, phrase)
+        qualified = False
+        for field in outline.fields[:MAX_FIELDS]:
+            *holders, leaf = field.split(".")
+            returns.add((words_of(holders[-1]) if holders else (), words_of(leaf)))
+    noun = tuple(map(singular, phrase))
+    words = tuple(map(singular, spelled))
+    searches = reads and (
+        not SEARCHING.isdisjoint(words)
+        or any(argument.required and argument.path in _SEARCH_ARGUMENTS for argument in arguments)
+    )
+    many = searches or "list" in (verb, *words[:2]) or (bool(noun) and noun[-1] != phrase[-1])
+    return Profile(
+        tool,
+        description,
+        words,
+        verb,
+        noun,
+        qualified,
+        many,
+        reads,
+        searches,
+        arguments,
+        frozenset(returns),
+        outline,
+    )
+
+
+def _verb_and_rest(words: list[str], description: str) -> tuple[str, list[str]]:
+    """Names come as "createIssue", "issueCreateComment" and "issues_create"."""
+    if not words:
+        return "", []
+    at = 0
+    if words[0] not in VERBS and words_of(description[:40].partition(" ")[0])[:1] != (words[0],):
+        at = next((at for at, word in enumerate(words) if word in VERBS), 0)
+    rest = words[at + 1 :] or words[:at]
+    if rest[:2] == ["list", "of"] or rest[:2] in (["or", "update"], ["or", "replace"]):
+        rest = rest[2:]
+    return words[at], rest
+
+
+def _rest_verb_and_noun(outline: Outline, verb: str, phrase: list[str]) -> tuple[str, list[str]]:
+    """The method and path know better than an operation's name, which is often made from them."""
+    segments = [segment for segment in outline.path.split("/") if segment]
+    fixed = [split(segment.partition(".")[0]) for segment in segments if "{" not in segment]
+    if (
+        not fixed
+        or not fixed[-1]
+        or any("." in segment for segment in segments[-1:] if verb in VERBS - {"post"})
+    ):
+        return verb, phrase
+    last = fixed[-1]
+    if len(last) == 1 and last[0] in VERBS and len(fixed) > 1:
+        return last[0], fixed[-2][-MAX_NOUN_WORDS:]
+    if "{" in segments[-1]:
+        return ("update" if verb == "post" else verb), [*map(singular, last[-MAX_NOUN_WORDS:])]
+    if last[0] in VERBS and len(last) > 1 and singular(last[-1]) == last[-1]:
+        return verb, phrase
+    if outline.method.upper() == "POST" and verb not in READING:
+        collection = singular(last[-1]) != last[-1] and last[0] not in ("add", "remove", "set")
+        verb = "create" if collection or verb in CREATING else "update"
+    return verb, last[-MAX_NOUN_WORDS:]
+
+
+def _text(value: object) -> str:
+    return value[:MAX_TEXT] if isinstance(value, str) else ""
+
+
+def _forms(schema: Any, depth: int = 3) -> Iterator[dict[str, Any]]:
+    """A schema, with its list items and its variants."""
+    if not isinstance(schema, dict):
+        return
+    yield schema
+    if depth:
+        if "items" in schema:
+            yield from _forms(schema["items"], depth - 1)
+        for keyword in ("allOf", "anyOf", "oneOf"):
+            if isinstance(variants := schema.get(keyword), list):
+                for variant in variants[:8]:
+                    yield from _forms(variant, depth - 1)
+
+
+def _fields(schema: Any, root: Any) -> Iterator[tuple[str, dict[str, Any], bool]]:
+    for form in _forms(schema):
+        if isinstance(reference := form.get("$ref"), str) and isinstance(root.get("$defs"), dict):
+            form = root["$defs"].get(reference.rpartition("/")[2])
+        if isinstance(form, dict) and isinstance(properties := form.get("properties"), dict):
+            required = form.get("required")
+            for name, field in properties.items():
+                if isinstance(field, dict):
+                    yield name[:MAX_SENTENCE], field, isinstance(required, list) and name in required
+
+
+def _may_refer(field: dict[str, Any]) -> bool:
+    """Whether a field holds free strings or integers, as a reference does."""
+    scalar = False
+    for form in _forms(field):
+        if "enum" in form and form["enum"] != [""]:
+            return False
+        kind = form.get("type")
+        kinds = kind if isinstance(kind, list) else (kind,)
+        scalar = scalar or "string" in kinds or "integer" in kinds
+    return scalar or field.keys() <= {"description", "title"}
+
+
+def _arguments(schema: Any) -> Iterator[Argument]:
+    """Optional objects are left closed, except a request body, whose fields are a REST tool's real arguments."""
+    seen: set[str] = set()
+    pending = deque([(schema, "", 1)])
+    while pending:
+        holder, prefix, depth = pending.popleft()
+        for name, field, required in _fields(holder, schema):
+            path = prefix + name
+            if len(seen) >= MAX_FIELDS:
+                return
+            if path in seen:
+                continue
+            seen.add(path)
+            if _may_refer(field):
+                description = _text(field.get("description"))
+                summary = first_sentence(description[:MAX_SENTENCE])
+                if words := words_of(name):
+                    yield Argument(path, words[-MAX_NOUN_WORDS:], required, summary, description)
+            elif (required or path == "body") and depth < MAX_ARGUMENT_DEPTH:
+                pending.append((field, f"{path}.", depth + 1))
+
+
+def _returns(schema: Any) -> Iterator[tuple[Words, Words]]:
+    pending: deque[tuple[Any, Words, int]] = deque([(schema, (), 1)])
+    count = 0
+    while pending and count < MAX_FIELDS:
+        holder, holder_words, depth = pending.popleft()
+        for name, field, _ in _fields(holder, schema):
+            count += 1
+            words = words_of(name)
+            yield holder_words, words
+            if depth < MAX_REPLY_DEPTH and field.get("type") not in ("string", "integer", "boolean"):
+                pending.append((field, holder_words if words in WRAPPERS else words, depth + 1))
+
+
+# Fields that only hold a page of things, and say nothing of what they are.
+WRAPPERS = frozenset((word,) for word in ("item", "result", "data", "entry", "value"))

@@ -1,0 +1,87 @@
+"""The little English that it takes to read a tool's name as a verb and a noun.
+
+The ranker's stems will not do here: nouns are shown to people and added to queries, so they stay words.
+"""
+
+import re
+from functools import lru_cache
+
+Words = tuple[str, ...]
+
+# The catalog's distinct names and words fit many times over; queries cannot grow the caches past it.
+CACHED_WORDS = 1 << 16
+
+_WORD = re.compile(r"[A-Z]{2,}s(?![a-z])|[A-Z]+\d*(?![a-z])|[A-Z]?[a-z]+\d*|\d+|[^\W\d_A-Za-z]+")
+_SENTENCE_END = re.compile(r"(?<=[a-z0-9)`]{2}[.!?])\s+|\n\s*\n")
+
+
+def _set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+CREATING = _set("create new")
+# These make something only when they do not ask for its id: "run instances" does, "start instances" does not.
+MAYBE_CREATING = _set(
+    "add allocate define generate import insert issue launch make open post provision publish put register"
+    " request run start submit upload"
+)
+SEARCHING = _set("search find lookup query")
+READING = SEARCHING | _set("get list describe fetch read retrieve show view head")
+DELETING = _set("delete remove destroy deregister terminate")
+CHANGING = DELETING | _set(
+    "accept apply assign associate attach cancel change close copy detach disable disassociate edit enable"
+    " modify move patch reject rename replace reset restore revoke save send set stop update"
+)
+VERBS = CREATING | MAYBE_CREATING | READING | CHANGING
+
+ARTICLES = _set("a an the s all any each one more your my this these its specified given existing")
+PREPOSITIONS = _set("about and as at by for from in into of on or to using via with")
+CLAUSE_WORDS = _set(
+    "are be being can if is it must not should that used was we when where which whose will you"
+)
+FILLERS = ARTICLES | PREPOSITIONS | CLAUSE_WORDS
+
+# Last words by which an argument refers to a thing. A catalog adds its own: see `Suppliers.keys`.
+IDS = _set("id identifier uuid guid uid uri")
+NAMES = _set("name slug")
+
+
+@lru_cache(CACHED_WORDS)
+def singular(word: str) -> str:
+    if not word.endswith("s") or word.endswith(("ss", "us", "sis", "ias", "series", "this")):
+        return word
+    if len(word) <= 3:
+        return word[:-1] if word in ("ids", "ips") else word
+    if word.endswith("ies") and not word.endswith(("vies", "kies")):
+        return word[:-3] + "y"
+    if word.endswith(("sses", "xes", "shes", "ches", "iases", "tuses")) and word != "caches":
+        return word[:-2]
+    return word[:-1]
+
+
+def split(text: str) -> list[str]:
+    """Lower-case words, with camelCase taken apart."""
+    return [word.lower() for word in _WORD.findall(text)]
+
+
+@lru_cache(CACHED_WORDS)
+def words_of(name: str) -> Words:
+    """The words of a short, often repeated text, each in the singular."""
+    return tuple(map(singular, split(name)))
+
+
+def sentences(text: str) -> list[str]:
+    return _SENTENCE_END.split(text)
+
+
+def first_sentence(text: str) -> str:
+    return _SENTENCE_END.split(text, 1)[0]
+
+
+def ends_with(words: Words, end: Words) -> bool:
+    return words[-len(end) :] == end
+
+
+def suffixes(words: Words) -> list[Words]:
+    """Longest first. English puts a phrase's head last, so each one still names the same kind of thing."""
+    return [words[start:] for start in range(len(words))]

@@ -1,0 +1,85 @@
+"""Finds the catalog's phrases that a short form may stand for.
+
+People shorten a phrase by cutting each of its words down: to its initial ("ASG"), to its start ("repo")
+or to some of its consonants ("svc", the "gw" of "igw"). The short forms of a catalog are too many to
+list, so phrases are indexed by their initials. Each way to cut a short form into pieces is then one
+look-up, and only the few phrases that it gives are compared letter by letter.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from retrieval_svc.rewrite.lexicon import Phrase
+
+# Keeps a look-up's time the same in any catalog. The least used phrases give way.
+MAX_PER_INITIALS = 400
+MAX_SHORT_CHARS = 10
+
+_VOWELS = frozenset("aeiou")
+# "k8s": a word's first letter, the count of those between, and its last.
+_NUMERONYM = re.compile(r"([a-z])(\d\d?)([a-z])")
+
+
+def _letters(text: str) -> int:
+    return sum(1 << (ord(letter) & 63) for letter in set(text))
+
+
+class Shortenings:
+    def __init__(self, phrases: Iterable[Phrase]) -> None:
+        self._by_initials: dict[str, list[tuple[int, Phrase]]] = defaultdict(list)
+        for phrase in sorted(phrases, key=lambda phrase: (-phrase.weight, phrase.text)):
+            peers = self._by_initials["".join(word[0] for word in phrase.words)]
+            if len(peers) < MAX_PER_INITIALS:
+                peers.append((_letters(phrase.text), phrase))
+        self._starts = {key[:end] for key in self._by_initials for end in range(1, len(key) + 1)}
+
+    def matches(self, short: str) -> Iterator[tuple[float, Phrase]]:
+        """Each phrase that fits, with a cost that is 0 for plain initials and grows as the cut gets odder."""
+        if len(short) > MAX_SHORT_CHARS:
+            return
+        if match := _NUMERONYM.fullmatch(short):
+            for _, phrase in self._by_initials.get(match[1], ()):
+                # Words are held in the singular, which "kubernetes" only seems not to be.
+                for word in (phrase.text, phrase.text + "s"):
+                    if len(word) == int(match[2]) + 2 and word[-1] == match[3]:
+                        yield 0, phrase
+        letters = _letters(short)
+        for pieces in self._cuts(short, ""):
+            for held, phrase in self._by_initials.get("".join(piece[0] for piece in pieces), ()):
+                if held & letters == letters:
+                    cost = 0.0
+                    for piece, word in zip(pieces, phrase.words, strict=True):
+                        cost += _cost(piece, word)
+                        if cost == NEVER:
+                            break
+                    else:
+                        if short != "".join(phrase.words):
+                            yield cost, phrase
+
+    def _cuts(self, rest: str, initials: str) -> Iterator[tuple[str, ...]]:
+        initials += rest[0]
+        if initials in self._starts:
+            yield (rest,)
+            for end in range(1, len(rest)):
+                yield from ((rest[:end], *more) for more in self._cuts(rest[end:], initials))
+
+
+NEVER = float("inf")
+
+
+def _cost(piece: str, word: str) -> float:
+    if piece == word:
+        return 0
+    if word.isdigit():
+        return NEVER
+    if len(piece) == 1:
+        return 0
+    if word.startswith(piece):
+        return 0.2 if len(piece) > 2 else 1.2
+    # What follows the word's start must be consonants: "svc" and "acct", but not "sie".
+    same = next(at for at, (one, other) in enumerate(zip(piece, word + " ", strict=False)) if one != other)
+    rest = iter(word[same:])
+    if all(letter not in _VOWELS and letter in rest for letter in piece[same:]):
+        return 0.8 if len(piece) > 2 else 1.0
+    return NEVER
