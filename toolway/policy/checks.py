@@ -1,0 +1,204 @@
+"""What an apply refuses, and what it points out."""
+
+import re
+import ssl
+import time
+from collections.abc import Iterable, Iterator
+
+from google.protobuf.message import Message
+
+from toolway.errors import UserError
+from toolway.identity.claims import ALGORITHMS
+from toolway.identity.keys import expiry, keys_of
+from toolway.oauth_http import is_secure
+from toolway.policy.access import Access
+from toolway.policy.conditions import Condition
+from toolway.policy.patterns import PROMPT, RESOURCE, TOOL, Pattern, Patterns, Target
+from toolway.policy.rates import parse_rate
+from toolway.snapshot import Snapshot
+from toolway.v1.access_pb2 import Identity, Issuer, Limit, Policy, Toolset
+
+# Keys are stored as plain hashes and can be tried without limit, so a shorter one could be guessed.
+MIN_KEY_CHARACTERS = 16
+_SUBJECT = re.compile(r"anonymous|authenticated|(identity|group|scope):[^*]+|jwt:[^/*]+/(\*|[^*]+)")
+_SCOPE = re.compile(r"[!#-\[\]-~]+")
+_SUBJECT_FORMS = (
+    "identity:NAME, group:NAME, scope:NAME, jwt:ISSUER/SUB, jwt:ISSUER/*, authenticated or anonymous"
+)
+
+
+def check(resource: Message) -> None:
+    """Raises UserError for a resource that could not work. The message leaves it to the caller to name it."""
+    match resource:
+        case Identity():
+            _check_identity(resource)
+        case Issuer():
+            _check_issuer(resource)
+        case Policy():
+            _check_policy(resource)
+        case Toolset():
+            _need(resource.tools, "a toolset needs `tools`")
+            _check_patterns((*resource.tools, *resource.exclude))
+            _check_subjects(resource.pinned_for)
+        case Limit():
+            _check_limit(resource)
+
+
+def _need(holds: object, problem: str) -> None:
+    if not holds:
+        raise UserError(problem)
+
+
+def _check_subjects(subjects: Iterable[str]) -> None:
+    for subject in subjects:
+        _need(_SUBJECT.fullmatch(subject), f"{subject!r} is not a subject; use {_SUBJECT_FORMS}")
+
+
+def _check_scopes(scopes: Iterable[str]) -> None:
+    for scope in scopes:
+        _need(_SCOPE.fullmatch(scope), f"{scope!r} is not a scope; list each on its own, without spaces")
+
+
+def _check_patterns(patterns: Iterable[str]) -> None:
+    for text in patterns:
+        _need(
+            "*" in text or "__" in text,
+            f"the pattern {text!r} can match nothing; names have the form <backend>__<tool>, as in {text}__*",
+        )
+        _need(text == text.strip(), f"the pattern {text!r} starts or ends with a space")
+
+
+def _check_identity(identity: Identity) -> None:
+    _check_scopes(identity.scopes)
+    for text in (identity.expires, *(key.expires for key in identity.api_keys)):
+        try:
+            expiry(text)
+        except ValueError:
+            raise UserError(
+                f"`expires` is {text!r}; use the form 2030-01-31 or 2030-01-31T12:00:00Z"
+            ) from None
+    for secret in (identity.api_key, *(key.key for key in identity.api_keys)):
+        if secret.HasField("value"):
+            _need(
+                len(secret.value) >= MIN_KEY_CHARACTERS,
+                f"an API key needs at least {MIN_KEY_CHARACTERS} characters; try `openssl rand -hex 32`",
+            )
+            _need(
+                re.fullmatch("[!-~]+", secret.value), "an API key must be ASCII without spaces or line breaks"
+            )
+
+
+def _check_issuer(issuer: Issuer) -> None:
+    _need(issuer.url, "an issuer needs a `url`")
+    _need(is_secure(issuer.jwks_url or issuer.url), "an issuer's keys must come over HTTPS, or from loopback")
+    _check_scopes(issuer.scopes)
+    for algorithm in issuer.algorithms:
+        _need(algorithm in ALGORITHMS, f"the algorithm {algorithm!r} is not one of {', '.join(ALGORITHMS)}")
+    if issuer.ca:
+        try:
+            ssl.create_default_context(cadata=issuer.ca)
+        except (ssl.SSLError, TypeError):
+            raise UserError("`ca` must be the text of PEM certificates") from None
+
+
+def _check_policy(policy: Policy) -> None:
+    _need(policy.subjects, f"a policy needs `subjects`: {_SUBJECT_FORMS}")
+    _need(policy.allow or policy.deny, "a policy needs `allow` or `deny`")
+    _need(policy.allow or not policy.scopes, "`scopes` applies to `allow`, and this policy has none")
+    _check_subjects(policy.subjects)
+    _check_scopes(policy.scopes)
+    _check_patterns((*policy.allow, *policy.deny))
+    if policy.when and (mistake := Condition(policy.when).mistake()):
+        raise UserError(f"`when` does not compile: {mistake}")
+
+
+def _check_limit(limit: Limit) -> None:
+    _need(limit.rate or limit.concurrency, "a limit needs `rate` or `concurrency`")
+    _need(limit.rate or not limit.burst, "`burst` needs a `rate`")
+    _check_subjects(limit.subjects)
+    _check_patterns(limit.tools)
+    if limit.rate:
+        try:
+            parse_rate(limit.rate)
+        except ValueError:
+            raise UserError(f"`rate` is {limit.rate!r}; use the form 10/second or 600/minute") from None
+
+
+def check_config(snapshot: Snapshot) -> None:
+    """Raises UserError for resources that are each sound, but clash."""
+    holders: dict[bytes, str] = {}
+    for name, identity in snapshot.identities.items():
+        for digest, _ in keys_of(identity):
+            if holders.setdefault(digest, name) != name:
+                raise UserError(f"The identities {holders[digest]} and {name} have the same API key.")
+    urls: dict[str, str] = {}
+    for name, issuer in snapshot.issuers.items():
+        _need(
+            urls.setdefault(issuer.url, name) == name,
+            f"The issuers {urls[issuer.url]} and {name} share a url.",
+        )
+    for name in snapshot.toolsets:
+        _need(name not in snapshot.backends, f"The toolset {name} has the name of a backend.")
+
+
+def warnings(snapshot: Snapshot) -> list[str]:
+    """Patterns and subjects that match nothing, and keys that no longer work."""
+    access = Access(snapshot)
+    groups = {group for identity in snapshot.identities.values() for group in identity.groups}
+    matched: dict[tuple[str, bool], bool] = {}
+
+    def idle(
+        owner: str, subjects: Iterable[str], exact: Iterable[str], loose: Iterable[str]
+    ) -> Iterator[str]:
+        for subject in subjects:
+            if not _names_someone(subject, snapshot, groups):
+                yield f"The {owner} names {subject}, which matches no caller."
+        for key in (*((text, False) for text in exact), *((text, True) for text in loose)):
+            if key not in matched:
+                matched[key] = _matches_something(Patterns([key[0]], loose=key[1]), access)
+            if not matched[key]:
+                yield f"The {owner} has the pattern {key[0]}, which matches nothing."
+
+    found: list[str] = []
+    for name, policy in snapshot.policies.items():
+        found += idle(f"policy {name}", policy.subjects, policy.allow, policy.deny)
+    for name, toolset in snapshot.toolsets.items():
+        found += idle(f"toolset {name}", toolset.pinned_for, toolset.tools, toolset.exclude)
+    for name, limit in snapshot.limits.items():
+        found += idle(f"limit {name}", limit.subjects, (), limit.tools)
+    now = time.time()
+    for name, identity in snapshot.identities.items():
+        ends = [min(expiry(identity.expires), expiry(expires)) for _, expires in keys_of(identity)]
+        if ends and max(ends) <= now:
+            found.append(f"Every API key of the identity {name} has expired.")
+    return found
+
+
+def _names_someone(subject: str, snapshot: Snapshot, groups: set[str]) -> bool:
+    kind, _, name = subject.partition(":")
+    if kind == "identity":
+        return name in snapshot.identities
+    if kind == "jwt":
+        return name.partition("/")[0] in snapshot.issuers
+    return kind != "group" or name in groups or bool(snapshot.issuers)
+
+
+def _matches_something(patterns: Patterns, access: Access) -> bool:
+    """A backend whose tools are not known yet gets the benefit of the doubt, and so do resources."""
+    pattern: Pattern = patterns.all[0]
+    snapshot = access.snapshot
+    if pattern.text == "*" or pattern.text in snapshot.tools:
+        return True
+    for backend in filter(pattern.touches, snapshot.backends):
+        catalog = snapshot.catalogs.get(backend)
+        if pattern.whole or RESOURCE in pattern.kinds or catalog is None or catalog.per_user:
+            return True
+        if TOOL in pattern.kinds:
+            targets = map(Target.of, access.tools_by_backend.get(backend, ()))
+            if any(map(patterns.match, targets)):
+                return True
+        elif any(
+            patterns.match(Target(PROMPT, backend, prompt.get("name", ""))) for prompt in catalog.prompts
+        ):
+            return True
+    return False

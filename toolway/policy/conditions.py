@@ -1,0 +1,184 @@
+"""CEL conditions.
+
+The evaluator copies all that it is given, which for large arguments would cost more than the call.
+So a condition's text is read for the fields that it names, and it is given only those. That reading
+may find too many fields, as in a string that mentions one, but never too few: any use that is not
+plainly a field takes the whole value.
+"""
+
+import re
+import sys
+from collections.abc import Mapping
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+from toolway.identity import Caller
+from toolway.policy.patterns import Target
+
+# The parser recurses, so a longer or deeper condition is refused before it can exhaust the stack.
+MAX_CHARACTERS = 4096
+MAX_NESTING = 24
+FIELDS = {
+    "caller": ("subject", "name", "issuer", "groups", "scopes", "claims"),
+    "tool": ("kind", "backend", "name", "read_only", "destructive", "idempotent"),
+    "args": None,
+}
+# Functions of CEL's string extension, which the evaluator has only in Python.
+_EXTENSIONS = {
+    "lowerAscii": "lower_ascii",
+    "upperAscii": "upper_ascii",
+    "trim": "trim",
+    "split": "split",
+    "join": "join",
+    "replace": "replace",
+    "substring": "substring",
+    "indexOf": "index_of",
+}
+_TYPES = {"int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type", "type", "optional"}
+_STEP = r"""\.([A-Za-z_]\w*)\b(?!\s*[(/])|\["([^"\\\n]*)"\]|\['([^'\\\n]*)'\]"""
+_USE = re.compile(rf"(?:\b(has|size)\( *)?(?=\b(caller|tool|args)\b((?:{_STEP})*)( *\)|\.size\(\))?)\w")
+_BOUND = re.compile(r"\.\s*\w+\s*\(\s*(\w+)\s*,(?:\s*(\w+)\s*,)?")
+
+# What a condition reads of a value: some fields, or one of these three.
+_PRESENCE, _SIZE, _WHOLE = range(3)
+Reads = int | dict[str, "Reads"]
+
+
+@cache
+def _cel() -> Any:
+    # The package imports its interactive shell, which takes over half a second and is never used here.
+    sys.modules.setdefault("cel.cli", ModuleType("cel.cli"))
+    import cel
+
+    return cel
+
+
+def _merge(reads: Reads | None, path: list[str], depth: int) -> Reads:
+    if not path:
+        if isinstance(reads, dict):
+            return reads if depth == _PRESENCE else _WHOLE
+        return max(reads or _PRESENCE, depth)
+    if reads in (_SIZE, _WHOLE):
+        return _WHOLE
+    fields = reads if isinstance(reads, dict) else {}
+    return fields | {path[0]: _merge(fields.get(path[0]), path[1:], depth)}
+
+
+def _reads(source: str) -> dict[str, Reads]:
+    reads: dict[str, Reads] = {}
+    for use in _USE.finditer(source):
+        function, variable, steps, *_, after = use.groups("")
+        depth = _WHOLE
+        if after == ".size()":
+            depth = _SIZE
+        elif function and after:
+            depth = _PRESENCE if function == "has" else _SIZE
+        reads[variable] = _merge(reads.get(variable), ["".join(s) for s in re.findall(_STEP, steps)], depth)
+    return reads
+
+
+def _pruned(value: Any, reads: Reads) -> Any:
+    if isinstance(reads, dict):
+        if isinstance(value, dict):
+            return {key: _pruned(value[key], inner) for key, inner in reads.items() if key in value}
+    elif reads == _PRESENCE:
+        return True
+    elif reads == _SIZE and isinstance(value, list | dict):
+        return bytes(len(value))
+    return value
+
+
+def caller_facts(caller: Caller) -> dict[str, Any]:
+    return {field: getattr(caller, field) for field in FIELDS["caller"] or ()}
+
+
+def target_facts(target: Target) -> dict[str, Any]:
+    """Prompts and resources count as read-only, so that a rule against destructive tools leaves them alone."""
+    tool = target.tool
+    return {
+        "kind": target.kind,
+        "backend": target.backend,
+        "name": target.name,
+        "read_only": tool.read_only if tool else True,
+        "destructive": tool.destructive if tool else False,
+        "idempotent": tool.idempotent if tool else True,
+    }
+
+
+class Condition:
+    """One that does not compile has a `fault`, and fails whenever it is evaluated."""
+
+    def __init__(self, source: str) -> None:
+        self.fault = ""
+        self._reads: dict[str, Reads] = {}
+        self._functions: dict[str, Any] = {}
+        try:
+            self._compile(source)
+        except ValueError as error:
+            self.fault = str(error)
+        self.on_caller, self.on_tool, self.on_args = (name in self._reads for name in FIELDS)
+
+    def _compile(self, source: str) -> None:
+        if len(source) > MAX_CHARACTERS:
+            raise ValueError(f"it is longer than {MAX_CHARACTERS} characters")
+        depth = 0
+        for character in source:
+            if (depth := depth + (character in "([{") - (character in ")]}")) > MAX_NESTING:
+                raise ValueError(f"it nests deeper than {MAX_NESTING} levels")
+        self._program = _cel().compile(source)
+        variables = self._program.variables()
+        self._reads = {name: reads for name, reads in _reads(source).items() if name in variables}
+        for name in _EXTENSIONS.keys() & self._program.functions():
+            self._functions[name] = getattr(_cel().stdlib, _EXTENSIONS[name])
+
+    def mistake(self) -> str:
+        """What would make it fail on every call, such as a misspelt name. Empty if nothing shows."""
+        if self.fault:
+            return self.fault
+        bound = {name for names in _BOUND.findall(self._program.source) for name in names}
+        for name in self._program.variables():
+            if name not in {*FIELDS, *_TYPES, *bound} and name.isidentifier():
+                return f"{name!r} is not defined; a condition sees {', '.join(FIELDS)}"
+        for variable, reads in self._reads.items():
+            known = FIELDS[variable]
+            for field in reads if known and isinstance(reads, dict) else ():
+                if known and field not in known:
+                    return f"{variable} has no field {field!r}; it has {', '.join(known)}"
+        for name in self._program.functions():
+            if name[0].isalpha() and name.isidentifier() and name not in _EXTENSIONS and not _defined(name):
+                return f"there is no function {name!r}"
+        return ""
+
+    def reads_of(self, variable: str, value: Any) -> Any:
+        """The part of a variable's value that can change the outcome."""
+        return _pruned(value, self._reads[variable])
+
+    def evaluate(self, facts: Mapping[str, Any]) -> bool | str:
+        """True, False, or why it failed."""
+        if self.fault:
+            return self.fault
+        context = {name: _pruned(facts[name], reads) for name, reads in self._reads.items()}
+        try:
+            result = self._program.execute(context | self._functions)
+        except KeyError as error:
+            return f"there is no field {error}"
+        except Exception as error:
+            # The evaluator's own message may quote an argument's value.
+            return "a value has the wrong type" if isinstance(error, TypeError) else type(error).__name__
+        return result if isinstance(result, bool) else "its result is neither true nor false"
+
+
+def _defined(function: str) -> bool:
+    """The evaluator lists no functions, and looks one up by its arguments' types, so try the likely ones."""
+    values = ("'a'", "1", "[1]", "timestamp('2000-01-01T00:00:00Z')", "optional.of(1)")
+    calls = [f"{function}({value})" for value in values] + [f"optional.{function}({v})" for v in ("", "1")]
+    calls += [f"({value}).{function}({argument})" for value in values for argument in ("", value)]
+    for call in calls:
+        try:
+            _cel().evaluate(call)
+        except Exception as error:
+            if "Undefined" in str(error):
+                continue
+        return True
+    return False

@@ -1,0 +1,129 @@
+"""Name patterns, and the forms of a name that they are tried on.
+
+`*` stands for any run of characters and nothing else is special. An allow is tried on exact names.
+A deny is also tried on every other spelling that could reach the same thing, ignoring case.
+"""
+
+import posixpath
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from toolway.catalog import Tool
+
+TOOL, PROMPT, RESOURCE = KINDS = ("tool", "prompt", "resource")
+_UNLISTABLE = re.compile(r"[^A-Za-z0-9_-]")
+
+
+class Target(NamedTuple):
+    """A tool, prompt or resource, as patterns and conditions see it."""
+
+    kind: str
+    backend: str
+    name: str
+    tool: Tool | None = None
+
+    @classmethod
+    def of(cls, tool: Tool) -> "Target":
+        return cls(TOOL, tool.backend, tool.name, tool)
+
+    def exact_names(self) -> tuple[str, ...]:
+        full = f"{self.backend}__{self.name}"
+        return (full, self.tool.listed) if self.tool and self.tool.listed not in ("", full) else (full,)
+
+    def loose_names(self) -> set[str]:
+        names = {self.name}
+        if self.tool:
+            names.add(self.tool.source)
+            names.update([_UNLISTABLE.sub("_", name) for name in names])
+        elif self.kind == RESOURCE:
+            names.update((unquote(self.name), resolved(self.name), resolved(re.split("[?#]", self.name)[0])))
+        return {name.casefold() for name in (*self.exact_names(), *(f"{self.backend}__{n}" for n in names))}
+
+
+def resolved(uri: str) -> str:
+    """Where a URI leads once a server has decoded it and followed its `..` steps."""
+    plain = re.sub("[\t\r\n]", "", unquote(unquote(uri))).replace("\\", "/").strip()
+    scheme, slashes, path = plain.partition("://") if "://" in plain else ("", "", plain)
+    if not path:
+        return plain
+    root = "/" if path.startswith("/") else ""
+    return f"{scheme}{slashes}{root}{posixpath.normpath('/' + path.lstrip('/'))[1:]}"
+
+
+class Pattern:
+    __slots__ = ("_head", "_middle", "_tail", "kinds", "text", "whole")
+
+    def __init__(self, text: str, *, loose: bool = False) -> None:
+        self.text = text
+        kind, colon, glob = text.partition(":")
+        if not colon or kind not in KINDS:
+            kind, glob = "", text
+        # It covers everything of the backends that it touches, whatever the name.
+        self.whole = glob == "*" or glob.partition("__")[2] == "*"
+        self.kinds = (kind,) if kind else KINDS if self.whole else (TOOL,)
+        self._head, *rest = (glob.casefold() if loose else glob).split("*")
+        self._tail = rest.pop() if rest else None
+        self._middle = rest
+
+    def matches(self, name: str) -> bool:
+        """Takes each piece at its first place, so no name makes it slow."""
+        if self._tail is None:
+            return name == self._head
+        if not name.startswith(self._head):
+            return False
+        at = len(self._head)
+        for piece in self._middle:
+            if (at := name.find(piece, at)) < 0:
+                return False
+            at += len(piece)
+        return name.endswith(self._tail, at)
+
+    def touches(self, backend: str) -> bool:
+        """Whether it could match anything of this backend."""
+        prefix = f"{backend}__"
+        if self.whole:
+            return self.matches(prefix)
+        return self._head.startswith(prefix) or (self._tail is not None and prefix.startswith(self._head))
+
+
+class Patterns:
+    """A list of patterns, sorted by backend as backends are asked about."""
+
+    __slots__ = ("_by_backend", "_loose", "all")
+
+    def __init__(self, texts: Iterable[str], *, loose: bool = False) -> None:
+        self.all = [Pattern(text, loose=loose) for text in texts]
+        if loose:
+            self.all += [Pattern(unquote(p.text), loose=True) for p in self.all if "%" in p.text]
+        self._loose = loose
+        self._by_backend: dict[tuple[str, str], list[Pattern]] = {}
+
+    def touching(self, kind: str, backend: str) -> list[Pattern]:
+        found = self._by_backend.get((kind, backend))
+        if found is None:
+            found = self._by_backend[kind, backend] = [
+                pattern for pattern in self.all if kind in pattern.kinds and pattern.touches(backend)
+            ]
+        return found
+
+    def cover(self, kind: str, backend: str) -> bool:
+        return any(pattern.whole for pattern in self.touching(kind, backend))
+
+    def match(self, target: Target) -> Pattern | None:
+        names: Iterable[str] = ()
+        for pattern in self.touching(target.kind, target.backend):
+            if pattern.whole:
+                return pattern
+            names = names or (target.loose_names() if self._loose else target.exact_names())
+            if any(map(pattern.matches, names)) and (self._loose or _stays_within(pattern, target)):
+                return pattern
+        return None
+
+
+def _stays_within(pattern: Pattern, target: Target) -> bool:
+    """`file:///public/../private` starts like an allowed URI and is not one."""
+    if target.kind != RESOURCE or ".." not in re.sub("[\t\r\n]", "", unquote(unquote(target.name))):
+        return True
+    return pattern.matches(f"{target.backend}__{resolved(target.name)}")

@@ -1,0 +1,135 @@
+"""Answers for admins: which rule decides a call, and what an apply would change."""
+
+import difflib
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+from google.protobuf.json_format import MessageToDict
+
+from toolway.catalog import Tool
+from toolway.errors import UserError
+from toolway.identity import ANONYMOUS, Caller, Unauthenticated
+from toolway.identity.claims import caller_from
+from toolway.identity.keys import caller_of
+from toolway.policy.access import Access
+from toolway.policy.conditions import caller_facts
+from toolway.policy.patterns import PROMPT, RESOURCE, Target
+from toolway.snapshot import Snapshot
+from toolway.v1.admin_pb2 import AccessChange, ExplainAccessRequest, ExplainAccessResponse, Verdict
+
+
+def _subjects(snapshot: Snapshot) -> Iterator[str]:
+    """Every identity, and whoever else a policy names. Only tokens can say who is in a JWT's groups."""
+    yield from (f"identity:{name}" for name in snapshot.identities)
+    for policy in snapshot.policies.values():
+        for subject in policy.subjects:
+            if subject == "anonymous" or (snapshot.issuers and not subject.startswith("identity:")):
+                yield subject
+
+
+def _caller(snapshot: Snapshot, subject: str, claims: dict[str, Any] | None = None) -> Caller | None:
+    """For a group or a scope, someone who has that and nothing else."""
+    kind, _, name = subject.partition(":")
+    if subject == "anonymous":
+        return ANONYMOUS
+    if kind == "identity":
+        return caller_of(snapshot.identities[name]) if name in snapshot.identities else None
+    if kind == "jwt":
+        if (issuer := snapshot.issuers.get(name.partition("/")[0])) is None:
+            return None
+        named = {issuer.subject_claim or "sub": name.partition("/")[2]}
+        return caller_from(issuer, (claims or {}) | named)
+    if kind in ("group", "scope") or subject == "authenticated":
+        groups, scopes = ((name,) if kind == wanted else () for wanted in ("group", "scope"))
+        return Caller("authenticated", groups=groups, scopes=scopes, claims=claims or {})
+    return None
+
+
+def _target(snapshot: Snapshot, name: str) -> Target:
+    kind, _, rest = name.partition(":")
+    backend, _, own = (rest if kind in (PROMPT, RESOURCE) else name).partition("__")
+    if kind in (PROMPT, RESOURCE) and backend in snapshot.backends:
+        return Target(kind, backend, own)
+    same = (tool for tool in snapshot.tools.values() if (tool.backend, tool.name) == (backend, own))
+    if tool := snapshot.tools.get(name) or next(same, None):
+        return Target.of(tool)
+    near = difflib.get_close_matches(name, snapshot.tools, 1)
+    raise UserError(f"There is no tool {name}." + (f" Did you mean {near[0]}?" if near else ""))
+
+
+def explain(
+    snapshot: Snapshot,
+    request: ExplainAccessRequest,
+    canonical: Callable[[Tool, bytes], dict[str, Any]] | None = None,
+) -> ExplainAccessResponse:
+    """`canonical` gives a tool's arguments as its backend would get them, or raises UserError."""
+    access, target = Access(snapshot), _target(snapshot, request.tool)
+    arguments = None
+    if request.arguments:
+        try:
+            arguments = msgspec.json.decode(request.arguments, type=dict[str, Any])
+        except msgspec.DecodeError as error:
+            raise UserError(f"The arguments are not a JSON object: {error}.") from None
+        if canonical and target.tool:
+            arguments = canonical(target.tool, request.arguments.encode())
+    response = ExplainAccessResponse(tool=target.tool.listed if target.tool else request.tool)
+    if not request.subject:
+        for subject in dict.fromkeys(_subjects(snapshot)):
+            caller = _caller(snapshot, subject)
+            if caller and (verdict := _verdict(access, subject, caller, target, arguments)).visible:
+                response.verdicts.append(verdict)
+        return response
+    subject = f"identity:{request.subject}" if request.subject in snapshot.identities else request.subject
+    try:
+        caller = _caller(snapshot, subject, MessageToDict(request.claims))
+    except Unauthenticated as error:
+        raise UserError(f"A token with these claims would be refused. {error}") from None
+    if caller is None:
+        raise UserError(f"{subject} names no identity, group or issuer.")
+    caller = replace(caller, groups=(*caller.groups, *request.groups))
+    response.verdicts.append(_verdict(access, subject, caller, target, arguments))
+    return response
+
+
+def _verdict(
+    access: Access, subject: str, caller: Caller, target: Target, arguments: dict[str, Any] | None
+) -> Verdict:
+    ruling = access.rights(caller).ruling_on(target)
+    decision = ruling.decide(caller_facts(caller), arguments)
+    reason = decision.reason
+    if arguments is None and ruling.needs_arguments:
+        names = ", ".join(rule.name for rule in (*ruling.denies, *ruling.allows) if rule.on_args)
+        reason = f"It depends on the arguments (policies: {names}). With none: {reason}"
+    return Verdict(
+        subject=subject,
+        visible=ruling.visible,
+        allowed=decision.allowed,
+        policy=decision.policy,
+        reason=reason,
+    )
+
+
+def changes(before: Snapshot, after: Snapshot) -> list[AccessChange]:
+    """Who gains or loses which tools. Subjects with the same change come together."""
+    accesses = Access(before), Access(after)
+    by_keys: dict[Hashable, AccessChange | None] = {}
+    by_change: dict[Hashable, AccessChange] = {}
+    for subject in dict.fromkeys((*_subjects(after), *_subjects(before))):
+        old, new = (
+            access.rights(caller) if (caller := _caller(access.snapshot, subject)) else None
+            for access in accesses
+        )
+        keys = old and old.key, new and new.key
+        if keys not in by_keys:
+            had, has = (
+                {tool.listed for tool in rights.visible()} if rights else set() for rights in (old, new)
+            )
+            gained, lost = tuple(sorted(has - had)), tuple(sorted(had - has))
+            by_keys[keys] = None
+            if gained or lost:
+                by_keys[keys] = by_change.setdefault((gained, lost), AccessChange(gained=gained, lost=lost))
+        if (change := by_keys[keys]) is not None:
+            change.subjects.append(subject)
+    return list(by_change.values())
