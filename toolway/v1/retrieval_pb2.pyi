@@ -28,6 +28,8 @@ class SearchRequest(_message.Message):
     TOOLSET_FIELD_NUMBER: _builtins.int
     EXCLUDE_BACKENDS_FIELD_NUMBER: _builtins.int
     EXPLAIN_FIELD_NUMBER: _builtins.int
+    AS_SUBJECT_FIELD_NUMBER: _builtins.int
+    AS_GROUPS_FIELD_NUMBER: _builtins.int
     query: _builtins.str
     limit: _builtins.int
     """15 if unset."""
@@ -37,9 +39,15 @@ class SearchRequest(_message.Message):
     """Search this toolset alone."""
     explain: _builtins.bool
     """Say how each score came about."""
+    as_subject: _builtins.str
+    """Search as `identity:NAME`, `jwt:ISSUER/SUB` or `anonymous`. It takes the retrieval token."""
     @_builtins.property
     def exclude_backends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Leave these backends out."""
+
+    @_builtins.property
+    def as_groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Groups of `as_subject`, beside those that its identity has."""
 
     def __init__(
         self,
@@ -50,10 +58,12 @@ class SearchRequest(_message.Message):
         toolset: _builtins.str = ...,
         exclude_backends: _abc.Iterable[_builtins.str] | None = ...,
         explain: _builtins.bool = ...,
+        as_subject: _builtins.str = ...,
+        as_groups: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "exclude_backends", b"exclude_backends", "explain", b"explain", "limit", b"limit", "query", b"query", "toolset", b"toolset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_groups", b"as_groups", "as_subject", b"as_subject", "backend", b"backend", "exclude_backends", b"exclude_backends", "explain", b"explain", "limit", b"limit", "query", b"query", "toolset", b"toolset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -97,13 +107,19 @@ class Hit(_message.Message):
     SCORE_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     REQUIRES_FIELD_NUMBER: _builtins.int
+    EXPLANATION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     score: _builtins.float
+    """The tool's share of all candidates, from 0 to 1. An exact name adds 1 or 2."""
     description: _builtins.str
     """A short description."""
     @_builtins.property
     def requires(self) -> _containers.RepeatedCompositeFieldContainer[Global___Step]:
         """The tools to call first, in calling order."""
+
+    @_builtins.property
+    def explanation(self) -> Global___Explanation:
+        """Only on request, and not for a tool that came in as a prerequisite alone."""
 
     def __init__(
         self,
@@ -112,14 +128,71 @@ class Hit(_message.Message):
         score: _builtins.float = ...,
         description: _builtins.str = ...,
         requires: _abc.Iterable[Global___Step] | None = ...,
+        explanation: Global___Explanation | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["explanation", b"explanation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "requires", b"requires", "score", b"score"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "explanation", b"explanation", "name", b"name", "requires", b"requires", "score", b"score"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hit: _TypeAlias = Hit  # noqa: Y015
+
+@_typing.final
+class Explanation(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class FeaturesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    EXACT_NAME_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    TERMS_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
+    exact_name: _builtins.bool
+    """The query is the tool's name, or holds it."""
+    task: _builtins.int
+    """In a query of several tasks, the one that the tool fits best, counted from 1. 0 is the whole query."""
+    @_builtins.property
+    def terms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The stems that the tool shares with the query."""
+
+    @_builtins.property
+    def features(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """What each feature adds to the logarithm of the tool's share for that task, up to a constant."""
+
+    def __init__(
+        self,
+        *,
+        exact_name: _builtins.bool = ...,
+        task: _builtins.int = ...,
+        terms: _abc.Iterable[_builtins.str] | None = ...,
+        features: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exact_name", b"exact_name", "features", b"features", "task", b"task", "terms", b"terms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Explanation: _TypeAlias = Explanation  # noqa: Y015
 
 @_typing.final
 class Step(_message.Message):
@@ -127,18 +200,26 @@ class Step(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     SUPPLIES_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    ALTERNATIVE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     supplies: _builtins.str
     """The argument that this step supplies."""
+    kind: _builtins.str
+    """`creates` makes a new one, `finds` looks an existing one up, `precedes` says neither."""
+    alternative: _builtins.str
+    """A tool that supplies the same the other way: it finds what this step creates, or the reverse."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         supplies: _builtins.str = ...,
+        kind: _builtins.str = ...,
+        alternative: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "supplies", b"supplies"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternative", b"alternative", "kind", b"kind", "name", b"name", "supplies", b"supplies"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from toolway.v1 import knowledge_pb2 as toolway_dot_v1_dot_knowledge__pb2
 from toolway.v1 import retrieval_pb2 as toolway_dot_v1_dot_retrieval__pb2
 
 GRPC_GENERATED_VERSION = '1.86.1'
@@ -40,6 +41,11 @@ class RetrievalStub:
                 request_serializer=toolway_dot_v1_dot_retrieval__pb2.SearchRequest.SerializeToString,
                 response_deserializer=toolway_dot_v1_dot_retrieval__pb2.SearchResponse.FromString,
                 _registered_method=True)
+        self.Explain = channel.unary_unary(
+                '/toolway.v1.Retrieval/Explain',
+                request_serializer=toolway_dot_v1_dot_knowledge__pb2.ExplainRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_knowledge__pb2.ExplainResponse.FromString,
+                _registered_method=True)
 
 
 class RetrievalServicer:
@@ -52,6 +58,13 @@ class RetrievalServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Explain(self, request, context):
+        """Gives a tool's prerequisites, with the evidence for each.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RetrievalServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -59,6 +72,11 @@ def add_RetrievalServicer_to_server(servicer, server):
                     servicer.Search,
                     request_deserializer=toolway_dot_v1_dot_retrieval__pb2.SearchRequest.FromString,
                     response_serializer=toolway_dot_v1_dot_retrieval__pb2.SearchResponse.SerializeToString,
+            ),
+            'Explain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Explain,
+                    request_deserializer=toolway_dot_v1_dot_knowledge__pb2.ExplainRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_knowledge__pb2.ExplainResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -89,6 +107,33 @@ class Retrieval:
             '/toolway.v1.Retrieval/Search',
             toolway_dot_v1_dot_retrieval__pb2.SearchRequest.SerializeToString,
             toolway_dot_v1_dot_retrieval__pb2.SearchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Explain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Retrieval/Explain',
+            toolway_dot_v1_dot_knowledge__pb2.ExplainRequest.SerializeToString,
+            toolway_dot_v1_dot_knowledge__pb2.ExplainResponse.FromString,
             options,
             channel_credentials,
             insecure,

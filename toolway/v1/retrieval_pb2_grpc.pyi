@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from grpc import aio as _aio
+from toolway.v1 import knowledge_pb2 as _knowledge_pb2
 from toolway.v1 import retrieval_pb2 as _retrieval_pb2
 import abc as _abc_1
 
@@ -17,6 +18,8 @@ class RetrievalStub:
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Search: _aio.UnaryUnaryMultiCallable[_retrieval_pb2.SearchRequest, _retrieval_pb2.SearchResponse]
+    Explain: _aio.UnaryUnaryMultiCallable[_knowledge_pb2.ExplainRequest, _knowledge_pb2.ExplainResponse]
+    """Gives a tool's prerequisites, with the evidence for each."""
 
 class RetrievalServicer(metaclass=_abc_1.ABCMeta):
     """Finds tools. A call carries the caller's own API key or JWT, and sees only what that caller may use."""
@@ -27,5 +30,13 @@ class RetrievalServicer(metaclass=_abc_1.ABCMeta):
         request: _retrieval_pb2.SearchRequest,
         context: _aio.ServicerContext[_retrieval_pb2.SearchRequest, _abc.Awaitable[_retrieval_pb2.SearchResponse]],
     ) -> _abc.Awaitable[_retrieval_pb2.SearchResponse]: ...
+
+    @_abc_1.abstractmethod
+    def Explain(
+        self,
+        request: _knowledge_pb2.ExplainRequest,
+        context: _aio.ServicerContext[_knowledge_pb2.ExplainRequest, _abc.Awaitable[_knowledge_pb2.ExplainResponse]],
+    ) -> _abc.Awaitable[_knowledge_pb2.ExplainResponse]:
+        """Gives a tool's prerequisites, with the evidence for each."""
 
 def add_RetrievalServicer_to_server(servicer: RetrievalServicer, server: _aio.Server) -> None: ...

@@ -1,0 +1,71 @@
+"""Loads a labelled data set: a folder with `tools.jsonl.gz` and `queries.jsonl`."""
+
+import functools
+import gzip
+import hashlib
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from retrieval_svc.download import open_model
+from retrieval_svc.embeddings import Embeddings
+from retrieval_svc.index import Index
+from toolway.catalog import Tool
+
+
+@dataclass(frozen=True)
+class DataSet:
+    tools: list[Tool]
+    # Each has `query`, and `relevant` by listed name.
+    queries: list[dict[str, Any]]
+    # The data set's name of a tool -> its listed name.
+    listed: dict[str, str]
+
+
+def load(folder: Path, queries: str = "queries.jsonl", *, hashed: bool = False) -> DataSet:
+    """Names the tools as the gateway would. With `hashed`, a tool's name says nothing of it."""
+    tools: dict[str, Tool] = {}
+    listed = {}
+    for line in gzip.open(folder / "tools.jsonl.gz"):
+        definition = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
+        label, source = (json.loads(bytes(definition.pop(key))) for key in ("name", "backend"))
+        backend = "-".join(re.findall("[a-z0-9]+", source.lower()))
+        backend = _cut(backend if backend[:1].isalpha() else f"x-{backend}", 32)
+        name = re.sub("[^A-Za-z0-9_-]+", "_", label.removeprefix(f"{source}__"))
+        name = "t" + _hash(label, 10) if hashed else _cut(name, 62 - len(backend))
+        if f"{backend}__{name}" in tools:
+            name = _cut(f"{name}-{_hash(label, 4)}", 62 - len(backend))
+        full = listed[label] = f"{backend}__{name}"
+        encoded = msgspec.json.encode(definition)
+        tools[full] = Tool(backend=backend, name=name, source=name, listed=full, definition=encoded)
+    rows = [json.loads(line) for line in (folder / queries).read_bytes().splitlines()]
+    rows = [row | {"relevant": [listed[name] for name in row["relevant"]]} for row in rows]
+    return DataSet(sorted(tools.values(), key=lambda tool: tool.backend), rows, listed)
+
+
+def is_for_tuning(query: dict[str, Any]) -> bool:
+    """Splits queries in two halves. Those for the same tools fall together, in whichever set they are."""
+    return int(_hash(" ".join(sorted(query["relevant"])), 8), 16) % 2 == 0
+
+
+def _cut(name: str, room: int) -> str:
+    return name if len(name) <= room else f"{name[: room - 5]}-{_hash(name, 4)}"
+
+
+def _hash(text: str, digits: int) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:digits]
+
+
+def index_of(tools: list[Tool]) -> Index:
+    """Embeddings are kept in the folder TOOLWAY_BENCHMARK_CACHE, or else in `.toolway/embeddings`."""
+    return Index.of(tools, embeddings=embeddings())
+
+
+@functools.cache
+def embeddings() -> Embeddings:
+    return Embeddings(open_model(), Path(os.environ.get("TOOLWAY_BENCHMARK_CACHE", ".toolway/embeddings")))

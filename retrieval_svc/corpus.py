@@ -1,0 +1,181 @@
+"""One version of the catalog as columns, from which any few tools can be scored exactly.
+
+The engines only propose candidates. Every score comes from these columns, so a result does not
+depend on which engines run, nor on the order in which tools were added and removed.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from retrieval_svc.document import MAX_NAME_WORDS, Field, content_hash, read
+from retrieval_svc.text import stem, words
+from toolway.catalog import Tool
+
+Rows = NDArray[np.intp]
+Floats = NDArray[np.float32]
+
+# Terms of removed tools stay in the vocabulary. Past this many, it is built afresh.
+MAX_UNUSED_TERMS = 200_000
+
+
+class Vocabulary(dict[str, int]):
+    """Numbers each string on first use. It only grows, so versions of a corpus share it. 0 is nothing."""
+
+    def __init__(self) -> None:
+        super().__init__({"": 0})
+        self.strings = [""]
+
+    def __missing__(self, string: str) -> int:
+        self.strings.append(string)
+        number = self[string] = len(self)
+        return number
+
+
+class Corpus:
+    """Never changed once built. Tools that `previous` holds unchanged are not read again."""
+
+    def __init__(
+        self, tools: Sequence[Tool], about: Mapping[str, str], previous: "Corpus | None" = None
+    ) -> None:
+        if previous and len(previous.terms) - np.count_nonzero(previous.frequency) > MAX_UNUSED_TERMS:
+            previous = None
+        self.about = about
+        self.terms: Vocabulary = previous.terms if previous else Vocabulary()
+        self.words: Vocabulary = previous.words if previous else Vocabulary()
+        # The words of names and summaries, towards which typos are corrected.
+        self.spellings: set[str] = previous.spellings if previous else set()
+        by_id = {self._id_of(tool, previous): tool for tool in tools}
+        old_ids = previous.ids.tolist() if previous else []
+        # The rows of `previous` that live on. They come first, in their order.
+        self.kept: Rows = np.flatnonzero([id in by_id for id in old_ids])
+        kept_ids = [id for id in old_ids if id in by_id]
+        new_ids = [id for id in by_id if not previous or id not in previous.row_of_id]
+        self.ids: NDArray[np.int64] = np.array(kept_ids + new_ids, np.int64)
+        self.row_of_id: dict[int, int] = {id: row for row, id in enumerate(kept_ids + new_ids)}
+        self.tools: list[Tool] = [by_id[id] for id in self.row_of_id]
+        self.row_of: dict[str, int] = {tool.listed: row for row, tool in enumerate(self.tools)}
+        self.summaries: list[str] = (
+            [previous.summaries[row] for row in self.kept.tolist()] if previous else []
+        )
+        chunks = [previous._columns(self.kept)] if previous else []
+        chunks += [self._read(self.tools[at : at + 256]) for at in range(len(kept_ids), len(by_id) + 1, 256)]
+        columns = [np.concatenate(column) for column in zip(*chunks, strict=True)]
+        # Each tool's distinct terms in a run of `sizes`, with how often each occurs in each field.
+        self.sizes: NDArray[np.int32] = columns[0]
+        self.entry_terms: NDArray[np.int32] = columns[1]
+        self.entry_counts: NDArray[np.uint8] = columns[2]
+        self.field_lengths: Floats = columns[3]
+        self.name_words: NDArray[np.int32] = columns[4]
+        self.starts = np.cumsum(self.sizes) - self.sizes
+        self._count_terms()
+        self._index_names()
+        self._count_backends()
+
+    def __len__(self) -> int:
+        return len(self.tools)
+
+    def _id_of(self, tool: Tool, previous: "Corpus | None") -> int:
+        about = self.about.get(tool.backend, "")
+        row = previous.row_of.get(tool.listed) if previous else None
+        if previous and row is not None and previous.tools[row] is tool:
+            if previous.about.get(tool.backend, "") == about:
+                return int(previous.ids[row])
+        return content_hash(tool, about)
+
+    def _columns(self, rows: Rows) -> tuple[NDArray[Any], ...]:
+        kept = np.zeros(len(self), bool)
+        kept[rows] = True
+        entries = np.repeat(kept, self.sizes)
+        counts = np.compress(entries, self.entry_counts, axis=0)
+        return (
+            self.sizes[rows],
+            self.entry_terms[entries],
+            counts,
+            self.field_lengths[rows],
+            self.name_words[rows],
+        )
+
+    def _read(self, tools: Sequence[Tool]) -> tuple[NDArray[Any], ...]:
+        documents = [read(tool, self.about.get(tool.backend, "")) for tool in tools]
+        name_words = np.zeros((len(tools), MAX_NAME_WORDS), np.int32)
+        for row, document in enumerate(documents):
+            name_words[row, : len(document.name_words)] = [self.words[word] for word in document.name_words]
+            self.summaries.append(document.summary)
+            self.spellings.update(document.name_words, document.summary.casefold().split())
+        fields = [field for document in documents for field in document.fields]
+        lengths = np.array([len(field) for field in fields], np.intp)
+        terms = np.fromiter(map(self.terms.__getitem__, chain.from_iterable(fields)), np.int64)
+        rows, field_of = np.divmod(np.repeat(np.arange(len(fields)), lengths), len(Field))
+        pairs, entry_of = np.unique(rows << 32 | terms, return_inverse=True)
+        counts = np.bincount(entry_of * len(Field) + field_of, minlength=len(pairs) * len(Field))
+        return (
+            np.bincount(pairs >> 32, minlength=len(tools)).astype(np.int32),
+            (pairs & 0xFFFFFFFF).astype(np.int32),
+            counts.clip(max=255).astype(np.uint8).reshape(-1, len(Field)),
+            lengths.astype(np.float32).reshape(-1, len(Field)),
+            name_words,
+        )
+
+    def _count_terms(self) -> None:
+        self.word_terms = np.array([self.terms[stem(word)] if word else 0 for word in self.words], np.int32)
+        # How many tools have each term.
+        self.frequency = np.bincount(self.entry_terms, minlength=len(self.terms))
+        self.idf: Floats = np.log1p((len(self) - self.frequency + 0.5) / (self.frequency + 0.5), dtype="f4")
+        self.idf[0] = 0
+        self.mean_lengths = (self.field_lengths.sum(axis=0, dtype="f8") / max(len(self), 1) + 1e-6).astype(
+            "f4"
+        )
+
+    def _index_names(self) -> None:
+        # The words that some name has now, and for each of their terms the first of them.
+        self.used_words = np.flatnonzero(np.bincount(self.name_words.ravel())[1:]) + 1
+        backwards = sorted(self.used_words.tolist(), key=self.words.strings.__getitem__, reverse=True)
+        self.word_of_term = dict(zip(self.word_terms[backwards].tolist(), backwards, strict=True))
+        # Each tool's place in the order of listed names, which breaks ties.
+        self.order = np.argsort([self.row_of[name] for name in sorted(self.row_of)])
+        self.rows_named: dict[str, list[int]] = {}
+        for row, tool in enumerate(self.tools):
+            for name in {tool.listed.casefold(), tool.name.casefold()}:
+                self.rows_named.setdefault(name, []).append(row)
+
+    def _count_backends(self) -> None:
+        self.backends = sorted({tool.backend for tool in self.tools})
+        number = {backend: index for index, backend in enumerate(self.backends)}
+        self.backend_of = np.array([number[tool.backend] for tool in self.tools], np.intp)
+        self.backend_sizes = np.bincount(self.backend_of, minlength=len(number))
+        # "route-53" is asked for as "Route 53" and as "route53".
+        self.backends_spelled: dict[str, list[int]] = {}
+        for index, backend in enumerate(self.backends):
+            self.backends_spelled.setdefault("".join(words(backend)), []).append(index)
+        # For each term, the backends whose tools speak of it, and the share of their tools that do.
+        counts = self.entry_counts
+        spoken = counts[:, Field.NAME] | counts[:, Field.BACKEND] | counts[:, Field.SUMMARY]
+        spoken = (spoken | counts[:, Field.DESCRIPTION]) > 0
+        backends = np.repeat(self.backend_of.astype(np.int32), self.sizes)[spoken]
+        pairs, tools = np.unique(
+            self.entry_terms[spoken].astype(np.int64) << 32 | backends, return_counts=True
+        )
+        self.topic_starts = np.searchsorted(pairs >> 32, np.arange(len(self.frequency) + 1))
+        self.topic_backends = (pairs & 0xFFFFFFFF).astype(np.int32)
+        self.topic_shares: Floats = (tools / (self.backend_sizes[self.topic_backends] + 1)).astype("f4")
+
+    def term_id(self, term: str) -> int:
+        """0 for a term that no tool has."""
+        number = self.terms.get(term, 0)
+        return number if number < len(self.frequency) and self.frequency[number] else 0
+
+    def texts(self, row: int) -> tuple[str, str]:
+        """A tool's terms for a lexical engine: its headline, and the rest."""
+        run = slice(self.starts[row], self.starts[row] + self.sizes[row])
+        headline, rest = [], []
+        for term, (name, backend, summary, *others) in zip(
+            self.entry_terms[run].tolist(), self.entry_counts[run].tolist(), strict=True
+        ):
+            if name or backend or summary:
+                headline += [self.terms.strings[term]] * (2 * (name + backend) + summary)
+            rest += [self.terms.strings[term]] * sum(others)
+        return " ".join(headline), " ".join(rest)

@@ -1,0 +1,67 @@
+"""Reads a query: corrects its typos, and splits it into the tasks that it holds."""
+
+import re
+import string
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from retrieval_svc.corpus import Corpus
+from retrieval_svc.text import keywords, sentences, stem
+
+# Each task costs a run of the model and a search of each engine. Further ones are joined to their neighbours.
+MAX_TASKS = 8
+# Bounds the tables of tools by terms that one search builds.
+MAX_TERMS = 128
+# A shorter word is one edit away from too many others.
+MIN_TYPO_CHARS = 4
+
+_CONJUNCTION = re.compile(r",? (?:and then|and also|as well as|along with|and|then) |, ")
+_PLAIN_WORD = re.compile(rf"(?<![\w./@-])[A-Za-z][a-z]{{{MIN_TYPO_CHARS - 1},23}}(?![\w/@-]|\.\w)")
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    # The whole query and then, if it holds several, each task.
+    texts: list[str]
+    # For each text, its words without stop words.
+    keywords: list[list[str]]
+
+
+def parse(text: str, added: str, corpus: Corpus, is_word: Callable[[str], bool]) -> Query:
+    """`added` holds words from rewrite rules, and `is_word` knows words that the catalog may lack."""
+    text = _PLAIN_WORD.sub(lambda match: _corrected(match[0], corpus, is_word), text)
+    tasks = _tasks(text)
+    texts = [f"{text} {added}".strip(), *(tasks if len(tasks) > 1 else [])]
+    return Query(texts, [keywords(text) for text in texts])
+
+
+def _tasks(text: str) -> list[str]:
+    tasks: list[str] = []
+    for sentence in sentences(text):
+        clauses: list[str] = []
+        for clause in _CONJUNCTION.split(sentence):
+            if clauses and min(len(keywords(clause)), len(keywords(clauses[-1]))) < 2:
+                clauses[-1] += f", {clause}"
+            else:
+                clauses.append(clause)
+        tasks += filter(keywords, clauses)
+    step = -(-len(tasks) // MAX_TASKS) or 1
+    return [" ".join(tasks[at : at + step]) for at in range(0, len(tasks), step)]
+
+
+def _corrected(written: str, corpus: Corpus, is_word: Callable[[str], bool]) -> str:
+    word = written.lower()
+    if corpus.term_id(stem(word)) or not keywords(word) or is_word(word):
+        return written
+    options = [(corpus.term_id(stem(edit)), edit) for edit in corpus.spellings.intersection(_edits(word))]
+    return max(((corpus.frequency[term], edit) for term, edit in options if term), default=(0, written))[1]
+
+
+def _edits(word: str) -> list[str]:
+    """Every word that one slip of the fingers turns into this one."""
+    edits = []
+    for at in range(len(word) + 1):
+        head, tail = word[:at], word[at:]
+        edits += [head + tail[1:], head + tail[1:2] + tail[:1] + tail[2:]]
+        edits += [head + letter + rest for letter in string.ascii_lowercase for rest in (tail, tail[1:])]
+    return edits

@@ -1,0 +1,39 @@
+"""Fusion: turns the features of candidates into one score each.
+
+A text gives each candidate a weighted sum of its features, and a softmax makes the sums shares of
+one. A tool's score is its mean share over the texts, so every task in a query gets its best tools
+near the top. The weights are fitted by `benchmarks/search/fit.py`.
+"""
+
+import json
+from collections.abc import Mapping
+from importlib.resources import files
+
+import numpy as np
+
+from retrieval_svc.corpus import Floats
+from retrieval_svc.features import Features
+
+# By set of features ("lexical", "hybrid"), by role, and by feature. The roles are `single`, for a query
+# of one task; and for one of several, `task` for each text and `context` for the whole query beside it.
+WEIGHTS: Mapping[str, Mapping[str, Mapping[str, float]]] = json.loads(
+    (files(__package__) / "weights.json").read_bytes()
+)
+
+
+def contributions(features: Features, kind: str) -> tuple[list[str], Floats]:
+    """The features' names, and what each adds to a sum: features by texts by candidates."""
+    roles = WEIGHTS[kind]
+    names = list(roles["single"])
+    table = np.array([features[name] for name in names], np.float32)
+    weights = {role: np.array([roles[role][name] for name in names], "f4")[:, None, None] for role in roles}
+    if table.shape[1] == 1:
+        return names, table * weights["single"]
+    return names, table * weights["task"] + table[:, :1] * weights["context"]
+
+
+def shares(sums: Floats) -> Floats:
+    """Texts by candidates."""
+    odds = np.exp(sums - sums.max(axis=1, keepdims=True), dtype=np.float64)
+    result: Floats = odds / odds.sum(axis=1, keepdims=True)
+    return result

@@ -1,0 +1,54 @@
+"""The embeddings of one corpus, which fill in the background while it is searched."""
+
+import threading
+
+import numpy as np
+
+from retrieval_svc.corpus import Corpus, Rows
+from retrieval_svc.document import texts_to_embed
+from retrieval_svc.embeddings import Embeddings, Packed
+from retrieval_svc.models import Vectors, unit
+
+
+class CorpusVectors:
+    """One thread fills it. A row is written before it is marked, so searches need no lock."""
+
+    def __init__(
+        self, corpus: Corpus, embeddings: Embeddings, previous: "CorpusVectors | None" = None
+    ) -> None:
+        """`previous` belongs to the corpus from which `corpus` was built."""
+        self.corpus, self.embeddings = corpus, embeddings
+        self.width = embeddings.width
+        # For each tool, its name and its name with its description.
+        self.tools: Packed = np.zeros((len(corpus), 2, self.width), np.int8)
+        self.scales: Vectors = np.zeros((len(corpus), 2), np.float32)
+        self.embedded = np.zeros(len(corpus), bool)
+        self.words: Vectors = np.zeros((len(corpus.word_terms), self.width), np.float32)
+        # Keeps the next version from copying a row that is half written.
+        self._writing = threading.Lock()
+        if previous and previous.corpus.words is corpus.words:
+            with previous._writing:
+                kept = len(corpus.kept)
+                self.embedded[:kept] = previous.embedded[corpus.kept]
+                self.tools[:kept] = previous.tools[corpus.kept]
+                self.scales[:kept] = previous.scales[corpus.kept]
+                self.words[: len(previous.words)] = previous.words
+
+    def fill(self, rows: Rows) -> None:
+        if not len(rows):
+            return
+        corpus = self.corpus
+        words = np.setdiff1d(corpus.name_words[rows], [0])
+        words = words[~self.words[words].any(axis=1)]
+        texts = [text for row in rows.tolist() for text in texts_to_embed(corpus.tools[row])]
+        packed = self.embeddings.get(texts + [corpus.words.strings[word] for word in words])
+        tools = packed[: len(texts)].reshape(len(rows), 2, self.width)
+        with self._writing:
+            self.words[words] = unit(packed[len(texts) :])
+            self.tools[rows] = tools
+            self.scales[rows] = 1 / (np.linalg.norm(tools.astype(np.float32), axis=2) + 1e-12)
+            self.embedded[rows] = True
+
+    def of(self, rows: Rows) -> Vectors:
+        """One vector a tool, for a dense engine."""
+        return unit(unit(self.tools[rows]).sum(axis=1))
