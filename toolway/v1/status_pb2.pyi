@@ -115,10 +115,13 @@ class MemberStatus(_message.Message):
     REJECTION_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
     REPORT_TIME_FIELD_NUMBER: _builtins.int
+    REJECTED_VERSION_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The config version that it serves."""
     rejection: _builtins.str
     """Why it refused a newer version."""
+    rejected_version: _builtins.str
+    """The version that `rejection` is about."""
     @_builtins.property
     def member(self) -> Global___Member: ...
     @_builtins.property
@@ -133,10 +136,11 @@ class MemberStatus(_message.Message):
         rejection: _builtins.str = ...,
         report: Global___Report | None = ...,
         report_time: _timestamp_pb2.Timestamp | None = ...,
+        rejected_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member", "report", b"report", "report_time", b"report_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["member", b"member", "rejection", b"rejection", "report", b"report", "report_time", b"report_time", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["member", b"member", "rejected_version", b"rejected_version", "rejection", b"rejection", "report", b"report", "report_time", b"report_time", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

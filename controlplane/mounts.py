@@ -1,0 +1,207 @@
+"""Keeps each backend's catalog in step with its settings and with its document or listing."""
+
+import asyncio
+import functools
+import importlib.metadata
+import os
+import time
+
+import anyio
+import anyio.to_process
+
+from controlplane import blobs, secrecy
+from controlplane.compiler import Built, Job, build, pack_document
+from controlplane.config import Config
+from controlplane.errors import Aborted, FailedPrecondition
+from controlplane.state import MOUNTS, Draft
+from controlplane.validation import has_document_url, kind_of
+from toolway.errors import UserError
+from toolway.v1.admin_pb2 import CatalogChange
+from toolway.v1.backend_pb2 import Backend
+from toolway.v1.stored_pb2 import Mount
+
+# A compressed source up to this size compiles in a thread, in less time than a process takes to start.
+# A larger one would hold the interpreter's lock long enough to delay pushes.
+THREAD_BYTES = 16 * 1024
+# Each process holds a whole parsed document in memory.
+MAX_PROCESSES = 4
+CHANGES_KEPT = 20
+
+# A change to these leaves the catalog as it is. Any other field is taken to shape it.
+_NOT_SHAPING = (
+    *("etag", "metadata", "files", "openapi_credential", "refresh", "env", "cwd", "discovery_credential"),
+    *("tls", "isolation", "timeout", "max_timeout", "idle_timeout", "max_calls", "max_queue"),
+    *("max_processes", "workers", "changes"),
+)
+
+# What one change has built so far, so that working it out again compiles nothing twice.
+Memo = dict[Job, Built]
+
+
+class Mounts:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._processes = anyio.CapacityLimiter(min(os.cpu_count() or 1, MAX_PROCESSES))
+        self._thread = anyio.CapacityLimiter(1)
+
+    async def apply(self, draft: Draft, backend: Backend, source: bytes | None, memo: Memo) -> Mount:
+        """Mount a backend that an admin wrote. Without `source` it keeps the one that it has, if any.
+
+        So no edit of the settings lets a backend's own changes slip past review or move its origins.
+        """
+        before = draft.base.mount(backend.name)
+        stored = draft.base.backends.get(backend.name)
+        mount = secrecy.copy_of(before)
+        if stored is None or (kind_of(stored), stored.openapi) != (kind_of(backend), backend.openapi):
+            mount = Mount(names=before.names)
+        if source is not None:
+            mount.source = draft.add_blob(source)
+        elif backend.openapi and not mount.source:
+            raise UserError(f"openapi: {backend.openapi!r} is not a URL, and `files` does not hold it.")
+        settings, inputs = _settings(backend)
+        is_built = draft.base.catalogs.get(mount.catalog) and (mount.source, inputs) == (
+            before.source,
+            before.inputs,
+        )
+        if mount.source and not is_built:
+            job = Job(settings, source or await self._read(mount.source), await self._read(mount.names))
+            _install(draft, mount, await self._build(job, memo), inputs)
+        if mount != before:
+            draft.records[MOUNTS, backend.name] = mount
+        return mount
+
+    def remove(self, draft: Draft, name: str) -> None:
+        names = draft.base.mount(name).names
+        draft.records[MOUNTS, name] = Mount(names=names) if names else None
+
+    async def refresh(self, backend: Backend, source: bytes) -> CatalogChange | None:
+        """Take what a backend offers now. Gives the change to its definitions, if there is a new one."""
+        memo: Memo = {}
+        change = None
+
+        async def edit(draft: Draft) -> None:
+            nonlocal change
+            if draft.base.backends.get(backend.name, Backend()).etag != backend.etag:
+                raise Aborted("the backend was changed meanwhile")
+            change = await self._take(draft, backend, source, memo, approved=backend.changes != "review")
+
+        await self._config.change(edit)
+        return change
+
+    async def accept(self, name: str, change_id: str) -> None:
+        memo: Memo = {}
+
+        async def edit(draft: Draft) -> None:
+            mount = draft.base.mount(name)
+            if not mount.pending_change:
+                raise FailedPrecondition(f"No change to {name} waits for review.")
+            if change_id and change_id != id_of(mount.pending_change):
+                raise Aborted(
+                    f"{name} has changed again: the change that waits is {id_of(mount.pending_change)}."
+                )
+            source = await self._read(mount.pending_source)
+            await self._take(draft, draft.base.backends[name], source, memo, approved=True)
+
+        await self._config.change(edit)
+
+    async def changes(self, mount: Mount) -> list[CatalogChange]:
+        found = []
+        for digest in filter(None, (mount.pending_change, *mount.changes)):
+            change = CatalogChange.FromString(await self._read(digest))
+            change.id, change.pending = id_of(digest), digest == mount.pending_change
+            found.append(change)
+        return found
+
+    async def _take(
+        self, draft: Draft, backend: Backend, source: bytes, memo: Memo, approved: bool
+    ) -> CatalogChange | None:
+        before = draft.base.mount(backend.name)
+        draft.reads = lambda table, name, _: (table, name) == ("backends", backend.name)
+        mount, change = secrecy.copy_of(before), None
+        digest = draft.add_blob(source)
+        settings, inputs = _settings(backend)
+        served = draft.base.catalogs.get(before.catalog, b"")
+        if digest == before.pending_source and not approved:
+            return None
+        if served and (digest, inputs) == (before.source, before.inputs):
+            mount.pending_source = mount.pending_change = ""
+        else:
+            built = await self._build(Job(settings, source, await self._read(before.names), served), memo)
+            record = ""
+            if built.change:
+                change = CatalogChange.FromString(built.change)
+                record = await self._record(draft, change, before.pending_change)
+            if change and not approved:
+                change.pending = True
+                mount.pending_source, mount.pending_change = digest, record
+            elif (blobs.digest_of(built.catalog), inputs, "") != (
+                before.catalog,
+                before.inputs,
+                before.pending_change,
+            ) or not served:
+                mount.source = digest
+                mount.changes[:] = [*filter(None, [record]), *before.changes][:CHANGES_KEPT]
+                _install(draft, mount, built, inputs)
+        if mount != before or not served:
+            draft.records[MOUNTS, backend.name] = mount
+        return change
+
+    async def _record(self, draft: Draft, change: CatalogChange, pending: str) -> str:
+        """Store a change. One that already waits keeps its id, which a reviewer may be about to accept."""
+        if pending and CatalogChange.FromString(await self._read(pending)).definitions == change.definitions:
+            return pending
+        change.time.FromNanoseconds(time.time_ns())
+        return draft.add_blob(change.SerializeToString())
+
+    async def _read(self, digest: str) -> bytes:
+        return await blobs.read(self._config.store, digest) if digest else b""
+
+    async def _build(self, job: Job, memo: Memo) -> Built:
+        if job not in memo:
+            if len(job.source) <= THREAD_BYTES:
+                memo[job] = await anyio.to_thread.run_sync(build, job, limiter=self._thread)
+            else:
+                try:
+                    memo[job] = await anyio.to_process.run_sync(
+                        build, job, cancellable=True, limiter=self._processes
+                    )
+                except anyio.BrokenWorkerProcess:
+                    raise FailedPrecondition(
+                        "the compiler's process died, perhaps for lack of memory."
+                    ) from None
+        return memo[job]
+
+
+async def fetch_document(plain: Backend) -> bytes:
+    from controlplane.openapi import fetch
+
+    assert has_document_url(plain)
+    try:
+        return await asyncio.to_thread(pack_document, *await fetch(plain))
+    except UserError as error:
+        raise UserError(secrecy.scrub(str(error), plain)) from None
+
+
+def id_of(change_blob: str) -> str:
+    return change_blob[:12]
+
+
+def _install(draft: Draft, mount: Mount, built: Built, inputs: str) -> None:
+    mount.catalog, mount.names = draft.add_blob(built.catalog), draft.add_blob(built.names)
+    mount.inputs, mount.tools = inputs, built.tools
+    mount.skipped[:] = built.skipped
+    mount.pending_source = mount.pending_change = ""
+
+
+def _settings(backend: Backend) -> tuple[bytes, str]:
+    """What the compiler is told of a backend, and a hash that changes whenever its output might."""
+    shaping = secrecy.blanked(backend)
+    for field in _NOT_SHAPING:
+        shaping.ClearField(field)  # type: ignore[arg-type]
+    settings = shaping.SerializeToString(deterministic=True)
+    return settings, blobs.digest_of(_release().encode() + settings)
+
+
+@functools.cache
+def _release() -> str:
+    return importlib.metadata.version("toolway")

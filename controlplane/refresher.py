@@ -1,0 +1,304 @@
+"""Reads each backend's document URL or tool list: at first, on a schedule, after a failure, and when told to.
+
+Of the control planes that could do it, the one that a hash picks keeps a backend's schedule. The outcome goes
+to the store, where every plane's status finds it.
+"""
+
+import asyncio
+import hashlib
+import logging
+import math
+import random
+import time
+from dataclasses import dataclass
+
+import anyio
+import anyio.abc
+
+from controlplane import secrecy
+from controlplane.cluster import Cluster
+from controlplane.config import Config
+from controlplane.deltas import Audience
+from controlplane.errors import Aborted, FailedPrecondition, TimedOut
+from controlplane.mounts import Mounts, fetch_document, id_of
+from controlplane.publisher import Link, Publisher
+from controlplane.store import Entry, Unavailable, follow
+from controlplane.validation import has_document_url, kind_of
+from controlplane.wakeup import Signal
+from toolway.audit import Audit
+from toolway.errors import UserError
+from toolway.subscriber import DISCOVERY_SECONDS
+from toolway.v1.backend_pb2 import Backend
+from toolway.v1.status_pb2 import BackendStatus
+from toolway.v1.stored_pb2 import RefreshOutcome
+
+log = logging.getLogger(__name__)
+
+OUTCOMES = "refreshes/"
+# Without `refresh`. A command is not started merely to be asked, and says when its tools change.
+DEFAULT_SECONDS = {"openapi": 3600.0, "mcp": 300.0, "command": math.inf}
+# After a failure the pause grows from the first to the second. A command costs more to try than a URL.
+RETRY_SECONDS = {"openapi": (2, 60), "mcp": (0.25, 10), "command": (1, 60)}
+# A backend that keeps saying that its tools changed is asked no more often than this.
+STALE_SECONDS = 0.25
+# After a restart, a backend whose stored catalog was good counts as untried for at most this long.
+RECHECK_SECONDS = 0.5
+# Bounds the child processes and connections that discovery opens on workers at one time.
+MAX_PARALLEL = 16
+MAX_ERROR_CHARACTERS = 2000
+
+
+@dataclass
+class _Job:
+    etag: str
+    due: float = 0
+    running: bool = False
+    failures: int = 0
+    # When the first attempt of this process began, and when the last one ended.
+    began: float = math.inf
+    ended: float = -math.inf
+    # Someone asked this plane, so the job runs here whoever keeps the schedule.
+    asked: bool = False
+    # The worker that saw the change, whose replica is sure to show it.
+    witness: Link | None = None
+
+
+class Refresher:
+    def __init__(
+        self, config: Config, mounts: Mounts, publisher: Publisher, cluster: Cluster, audit: Audit
+    ) -> None:
+        self.outcomes: dict[str, RefreshOutcome] = {}
+        self.changed = Signal()
+        self._config, self._mounts, self._publisher, self._cluster = config, mounts, publisher, cluster
+        self._audit = audit
+        self._jobs: dict[str, _Job] = {}
+        self._wake = asyncio.Event()
+        self._turns = anyio.Semaphore(MAX_PARALLEL)
+        publisher.on_stale = self._stale
+        cluster.listeners["refresh"] = lambda name: self._ask(name.decode())
+
+    async def run(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(follow, self._config.store, OUTCOMES, self._receive)
+            tasks.start_soon(self._wake_on, self._config.changed)
+            tasks.start_soon(self._wake_on, self._cluster.changed)
+            while True:
+                self._wake.clear()
+                with anyio.move_on_after(self._start_due(tasks)):
+                    await self._wake.wait()
+
+    async def refresh_now(self, backend: Backend) -> None:
+        if not _can_refresh(backend):
+            raise FailedPrecondition(f"The document of {backend.name} is a file. Apply it again instead.")
+        if not self._planes(backend):
+            raise FailedPrecondition(f"Cannot refresh {backend.name}: {_no_worker(backend)}.")
+        store = self._config.store
+        if self._cluster.id in self._planes(backend):
+            asked = time.monotonic()
+            self._ask(backend.name)
+            job = self._job(backend)
+            done = await self.changed.until(
+                lambda: self._jobs.get(backend.name) is not job or (job.ended > asked and not job.asked),
+                DISCOVERY_SECONDS,
+            )
+        else:
+            before = self.outcomes.get(backend.name)
+            await store.commit({}, self._cluster.note("refresh", backend.name.encode()))
+            done = await self.changed.until(
+                lambda: self.outcomes.get(backend.name) != before, DISCOVERY_SECONDS
+            )
+        if not done:
+            raise TimedOut(f"{backend.name} was not refreshed within {DISCOVERY_SECONDS} s.")
+
+    def status(self, backend: Backend) -> BackendStatus:
+        mount = self._config.state.mount(backend.name)
+        status = BackendStatus(
+            name=backend.name,
+            kind=kind_of(backend),
+            tools=mount.tools,
+            skipped=mount.skipped,
+            pending_change=id_of(mount.pending_change),
+            tried=bool(backend.openapi),
+        )
+        outcome = self.outcomes.get(backend.name)
+        if outcome and outcome.etag == backend.etag:
+            status.error, status.tried = (
+                outcome.error,
+                status.tried or not self._is_rechecking(backend, outcome),
+            )
+            status.refresh_time.CopyFrom(outcome.time)
+        elif backend.openapi:
+            status.refresh_time.CopyFrom(backend.metadata.update_time)
+        if not self._planes(backend):
+            status.error = _no_worker(backend)
+            status.tried = any(member.role == "worker" for member in self._cluster.members.values())
+        return status
+
+    def _is_rechecking(self, backend: Backend, outcome: RefreshOutcome) -> bool:
+        job = self._job(backend)
+        if job.ended > -math.inf or not self._is_mine(backend):
+            return False
+        return bool(outcome.error) or time.monotonic() - job.began < RECHECK_SECONDS
+
+    def _job(self, backend: Backend) -> _Job:
+        job = self._jobs.get(backend.name)
+        if job is None or job.etag != backend.etag:
+            job = self._jobs[backend.name] = _Job(backend.etag)
+            is_created = backend.metadata.create_time == backend.metadata.update_time
+            if backend.openapi and is_created:
+                # Its document was fetched for the apply, which may be moments ago.
+                age = time.time() - backend.metadata.create_time.ToNanoseconds() / 1e9
+                job.due = time.monotonic() + _interval(backend) if age < RETRY_SECONDS["openapi"][1] else 0
+            if backend.openapi and _interval(backend) == math.inf:
+                job.due = math.inf
+        return job
+
+    def _planes(self, backend: Backend) -> list[str]:
+        """The control planes that can refresh a backend."""
+        members = self._cluster.others | {
+            self._cluster.id: [link.member for link in self._publisher.links.values()]
+        }
+        return [
+            plane
+            for plane, connected in members.items()
+            if backend.openapi or any(Audience.of(member).serves(backend) for member in connected)
+        ]
+
+    def _is_mine(self, backend: Backend) -> bool:
+        def rank(plane: str) -> bytes:
+            return hashlib.sha256(f"{plane}/{backend.name}".encode()).digest()
+
+        return max(self._planes(backend), key=rank, default=None) == self._cluster.id
+
+    def _start_due(self, tasks: anyio.abc.TaskGroup) -> float:
+        """Gives the seconds until the next job is due."""
+        backends, now, wait = self._config.state.backends, time.monotonic(), math.inf
+        for name in self._jobs.keys() - backends.keys():
+            del self._jobs[name]
+            self.changed.fire()
+        for backend in filter(_can_refresh, backends.values()):
+            job = self._job(backend)
+            if job.running:
+                continue
+            if job.due > now:
+                wait = min(wait, job.due - now)
+            elif self._is_mine(backend) or (job.asked and self._cluster.id in self._planes(backend)):
+                job.running, job.asked, job.due, job.began = True, False, math.inf, min(job.began, now)
+                tasks.start_soon(self._attempt, backend, job)
+        return wait
+
+    async def _attempt(self, backend: Backend, job: _Job) -> None:
+        first, last = RETRY_SECONDS[kind_of(backend)]
+        try:
+            async with self._turns:
+                error = await self._refresh(backend, job)
+            outcome = RefreshOutcome(etag=backend.etag, error=error[:MAX_ERROR_CHARACTERS])
+            outcome.time.FromNanoseconds(time.time_ns())
+            if self._jobs.get(backend.name) is job:
+                await self._config.store.commit({}, {OUTCOMES + backend.name: outcome.SerializeToString()})
+                self.outcomes[backend.name] = outcome
+            if error and not job.failures:
+                log.warning(
+                    "Could not list the tools of %s, and will try again: %s", backend.name, outcome.error
+                )
+            job.failures = job.failures + 1 if error else 0
+            job.ended = time.monotonic()
+            pause = min(first * 1.5 ** min(job.failures - 1, 20), last) if error else math.inf
+            pause = min(pause, _interval(backend) * random.uniform(0.9, 1))
+        except (Aborted, Unavailable):
+            pause = first
+        job.due = time.monotonic() + (STALE_SECONDS if job.asked else pause)
+        job.running = False
+        self._wake.set()
+        self.changed.fire()
+
+    async def _refresh(self, backend: Backend, job: _Job) -> str:
+        """Gives the reason if it fails."""
+        plain = secrecy.opened(backend, self._config.state.ring)
+        try:
+            source = await (fetch_document(plain) if backend.openapi else self._discover(backend, job))
+            change = await self._mounts.refresh(backend, source)
+        except (Aborted, Unavailable):
+            raise
+        except UserError as error:
+            return secrecy.scrub(str(error), plain)
+        except Exception as error:
+            log.exception("Refreshing %s failed", backend.name)
+            return f"toolway failed on what the backend sent: {type(error).__name__}"
+        if change:
+            outcome = "pending" if change.pending else "accepted"
+            changed = [f"{entry.kind} {entry.name}" for entry in change.definitions]
+            self._audit.admin(
+                "backend", "ChangeDefinitions", f"backends/{backend.name}", outcome, changes=changed
+            )
+            if change.pending:
+                log.warning("%s changed %d definitions, which wait for review", backend.name, len(changed))
+        return ""
+
+    async def _discover(self, backend: Backend, job: _Job) -> bytes:
+        def ready() -> list[Link]:
+            held = (
+                (link, link.answered.backends.get(backend.name))
+                for link in self._publisher.links.values()
+                if link.answered
+            )
+            return [
+                link for link, has in held if has and has.etag == backend.etag and link.audience.serves(has)
+            ]
+
+        if not await self._publisher.heard.until(ready, RECHECK_SECONDS):
+            raise Aborted("no worker holds the backend yet")
+        links = [link for link in ready() if not link.status.report.draining] or ready()
+        link = job.witness if job.witness and job.witness in links else random.choice(links)
+        job.witness, answer = None, None
+        with anyio.move_on_after(DISCOVERY_SECONDS + 10):
+            answer = await self._publisher.discover(link, backend.name)
+        if answer is None:
+            raise Aborted("the worker left")
+        if answer.error:
+            raise UserError(answer.error)
+        return answer.listing
+
+    def _stale(self, name: str, link: Link) -> None:
+        backend = self._config.state.backends.get(name)
+        if backend and not backend.openapi and link.audience.serves(backend):
+            self._job(backend).witness = link
+            self._ask(name)
+
+    def _ask(self, name: str) -> None:
+        if backend := self._config.state.backends.get(name):
+            job = self._job(backend)
+            job.asked, job.due = True, min(job.due, job.ended + STALE_SECONDS)
+            self._wake.set()
+
+    def _receive(self, entries: list[Entry], whole: bool) -> None:
+        if whole:
+            self.outcomes = {}
+        for entry in entries:
+            name = entry.key.removeprefix(OUTCOMES)
+            if entry.deleted:
+                self.outcomes.pop(name, None)
+            else:
+                self.outcomes[name] = RefreshOutcome.FromString(entry.value)
+        self.changed.fire()
+
+    async def _wake_on(self, signal: Signal) -> None:
+        while True:
+            await signal.next().wait()
+            self._wake.set()
+
+
+def _can_refresh(backend: Backend) -> bool:
+    return not backend.openapi or has_document_url(backend)
+
+
+def _interval(backend: Backend) -> float:
+    if backend.HasField("refresh"):
+        return backend.refresh.ToNanoseconds() / 1e9 or math.inf
+    return DEFAULT_SECONDS[kind_of(backend)]
+
+
+def _no_worker(backend: Backend) -> str:
+    needs = [f"--label {name}={value}" for name, value in sorted(backend.workers.items())]
+    needs += ["--allow-commands"] if backend.command else []
+    return f"no worker with {' '.join(needs)} is connected" if needs else "no worker is connected"

@@ -1,0 +1,159 @@
+"""Puts the control plane together and runs it."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+
+import anyio
+
+from controlplane import collector
+from controlplane.admin import Admin
+from controlplane.cluster import Cluster
+from controlplane.config import Config
+from controlplane.mounts import Mounts
+from controlplane.publisher import Publisher
+from controlplane.refresher import Refresher
+from controlplane.serving import CLUSTER, RETRIEVAL, Door, Method
+from controlplane.sessions import Sessions
+from controlplane.status import Overview
+from controlplane.store import Refused, Store, Unavailable
+from controlplane.store.etcd import EtcdStore
+from controlplane.store.sqlite import SqliteStore
+from controlplane.vault import Vault
+from controlplane.writes import Writer
+from toolway import rpc
+from toolway.audit import Audit
+from toolway.errors import UserError
+from toolway.options import ControlOptions
+from toolway.tokens import REQUIRED, VARIABLES, Tokens, load_tokens, values
+from toolway.v1 import admin_pb2, config_pb2, sessions_pb2
+
+log = logging.getLogger(__name__)
+
+DATABASE = "toolway.db"
+SERVICES = tuple(f"toolway.v1.{name}" for name in ("Admin", "Config", "Sessions", "Credentials"))
+# An etcd that starts at the same time, as in a compose file, is up well within this.
+STORE_WAIT_SECONDS = 20
+# Lets a write that is under way send its reply.
+STOP_SECONDS = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class ControlPlane:
+    port: int
+    config: Config
+    sessions: Sessions
+
+
+async def serve(options: ControlOptions) -> None:
+    async with running(options) as plane:
+        host = options.listen.rpartition(":")[0]
+        log.info(
+            "Control plane on %s:%d, config %s in %s",
+            host,
+            plane.port,
+            plane.config.state.version,
+            plane.config.store.kind,
+        )
+        await anyio.sleep_forever()
+
+
+@contextlib.asynccontextmanager
+async def running(options: ControlOptions, tokens: Tokens | None = None) -> AsyncIterator[ControlPlane]:
+    """A control plane that serves while the block lasts."""
+    async with contextlib.AsyncExitStack() as stack:
+        # The port comes first, so that a second start fails before it touches anything.
+        server, port = rpc.server(options.listen, options.tls, SERVICES)
+        tokens = tokens or _tokens(options)
+        vault = Vault(tokens.secret_key)
+        audit = stack.enter_context(contextlib.closing(Audit(options.audit_log)))
+        door = Door(tokens, audit)
+        store = _store(options)
+        stack.push_async_callback(_shielded, store.close)
+        config = Config(store, vault)
+        mounts = Mounts(config)
+        writer = Writer(config, mounts)
+        await _open(config, writer, audit)
+
+        publisher = Publisher(config)
+        cluster = Cluster(store, publisher)
+        refresher = Refresher(config, mounts, publisher, cluster, audit)
+        sessions = Sessions(
+            store, cluster, publisher, options.session_idle_seconds, options.max_sessions_per_caller
+        )
+        admin = Admin(config, mounts, writer, refresher, Overview(config, publisher, cluster, refresher))
+        roles = {CLUSTER: "worker", RETRIEVAL: "retrieval"}
+        subscribe = Method(lambda _, call: publisher.subscribe(roles[call.role], call.context), roles)
+        session_methods = {
+            "GetSession": Method(lambda request, _: sessions.get(request.id), [CLUSTER]),
+            "PutSession": Method(lambda request, _: sessions.put(request), [CLUSTER]),
+            "RenewSessions": Method(lambda request, _: sessions.renew(request), [CLUSTER]),
+        }
+        server.add_generic_rpc_handlers(
+            [
+                door.handler(admin_pb2.DESCRIPTOR.services_by_name["Admin"], admin.methods()),
+                door.handler(config_pb2.DESCRIPTOR.services_by_name["Config"], {"Subscribe": subscribe}),
+                door.handler(sessions_pb2.DESCRIPTOR.services_by_name["Sessions"], session_methods),
+            ]
+        )
+        stack.push_async_callback(_shielded, cluster.leave)
+        try:
+            async with anyio.create_task_group() as tasks:
+                for part in (config, publisher, cluster, refresher, sessions):
+                    tasks.start_soon(part.run)
+                tasks.start_soon(collector.run, config)
+                await server.start()
+                try:
+                    yield ControlPlane(port, config, sessions)
+                finally:
+                    tasks.cancel_scope.cancel()
+                    await _shielded(server.stop, STOP_SECONDS)
+        except ExceptionGroup as group:
+            # Such as a UserError: another control plane moved the store to a key or format that this one lacks.
+            raise group.exceptions[0] from group.exceptions[0].__cause__
+
+
+def _tokens(options: ControlOptions) -> Tokens:
+    tokens = load_tokens(None if options.etcd else options.data_dir, generate=False)
+    if not (options.etcd or tokens.secret_key) and (options.data_dir / DATABASE).exists():
+        raise UserError(
+            f"The store in {options.data_dir} has no secret-key file beside it. Set TOOLWAY_SECRET_KEY."
+        )
+    if not options.etcd:
+        tokens = load_tokens(options.data_dir, generate=True)
+    if unset := [VARIABLES[field] for field in REQUIRED if not values(getattr(tokens, field))]:
+        raise UserError(
+            f"Set {', '.join(unset)}, each to the same value on every control plane. "
+            "Make one with `openssl rand -hex 32`."
+        )
+    return tokens
+
+
+def _store(options: ControlOptions) -> Store:
+    if not options.etcd:
+        return SqliteStore(options.data_dir / DATABASE)
+    return EtcdStore(
+        options.etcd, options.etcd_prefix, options.etcd_tls, options.etcd_user, options.etcd_password
+    )
+
+
+async def _open(config: Config, writer: Writer, audit: Audit) -> None:
+    deadline = anyio.current_time() + STORE_WAIT_SECONDS
+    while True:
+        try:
+            if (await config.latest()).root.key_fingerprint != config.vault.fingerprint:
+                audit.admin(
+                    "control plane", "RotateKeys", "keys", version=(await writer.rotate_keys()).version
+                )
+                log.warning("The store is now encrypted under the first key of TOOLWAY_SECRET_KEY")
+            return
+        except Unavailable as error:
+            if isinstance(error, Refused) or not config.store.shared or anyio.current_time() > deadline:
+                raise UserError(f"Cannot use the store: {error}") from None
+            log.warning("Waiting for the store: %s", error)
+
+
+async def _shielded(close: Callable[..., Awaitable[object]], *arguments: object) -> None:
+    with anyio.CancelScope(shield=True):
+        await close(*arguments)

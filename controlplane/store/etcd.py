@@ -1,0 +1,212 @@
+"""The store on etcd. This is the only module that knows etcd's API.
+
+One member is in use at a time. A call that fails or stalls moves everything to the next member, watches
+included. A frozen member breaks no connection, and etcd forbids pings frequent enough to notice it soon,
+so with several members a small read probes the one in use.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import grpc
+from google.protobuf.message import Message
+
+from controlplane.store import Compacted, Conflict, Entry, Refused, Unavailable, check_limits
+from toolway import rpc
+from toolway.errors import UserError
+from toolway.options import Tls
+from toolway.v1 import etcd_pb2 as etcd
+
+M = TypeVar("M", bound=Message)
+
+# How long a call keeps trying. It covers an election, which takes etcd one to three seconds.
+DEADLINE_SECONDS = 6
+# How long the first member asked may take. Each further attempt gets this much more, for a slow disk.
+ATTEMPT_SECONDS = 1.5
+PROBE_SECONDS = 0.5
+RETRY_SECONDS = 0.05
+# Entries in one reply. No scan covers values that are both large and many.
+PAGE_SIZE = 2000
+MAX_PREFIX_BYTES = 200
+COMPARE_MOD_REVISION = 2
+
+# etcd drops a client that pings more often than every five seconds.
+_PINGS = (("grpc.keepalive_time_ms", 10_000),)
+_Code = grpc.StatusCode
+
+
+class EtcdStore:
+    kind = "etcd"
+    shared = True
+
+    def __init__(
+        self,
+        urls: Sequence[str],
+        prefix: str = "/toolway/",
+        tls: Tls = Tls(),  # noqa: B008
+        user: str | None = None,
+        password: str | None = None,
+    ) -> None:
+        # Without the slash, a store at /a would hold the keys of one at /ab.
+        self._prefix = (prefix.rstrip("/") + "/").encode()
+        if len(self._prefix) > MAX_PREFIX_BYTES:
+            raise UserError(f"The etcd prefix may have at most {MAX_PREFIX_BYTES} bytes.")
+        self._urls = urls
+        self._channels = [_channel(url, tls) for url in urls]
+        self._current = 0
+        self._login = etcd.EtcdLogin(name=user, password=password or "") if user else None
+        self._token = ""
+        self._watches: set[grpc.aio.Call] = set()
+        self._prober = asyncio.create_task(self._probe()) if len(urls) > 1 else None
+
+    async def get(self, key: str) -> Entry | None:
+        reply = await self._call("KV/Range", etcd.EtcdRange(key=self._key(key)), etcd.EtcdRangeReply)
+        return self._entry(reply.entries[0]) if reply.entries else None
+
+    async def scan(self, prefix: str, *, keys_only: bool = False) -> tuple[int, list[Entry]]:
+        start = self._key(prefix)
+        request = etcd.EtcdRange(key=start, range_end=start + b"\xff", limit=PAGE_SIZE, keys_only=keys_only)
+        entries: list[Entry] = []
+        while True:
+            reply = await self._call("KV/Range", request, etcd.EtcdRangeReply)
+            request.revision = request.revision or reply.header.revision
+            entries += map(self._entry, reply.entries)
+            if not reply.more:
+                return request.revision, entries
+            request.key = reply.entries[-1].key + b"\0"
+
+    async def commit(
+        self, expect: Mapping[str, int], put: Mapping[str, bytes], delete: Collection[str] = ()
+    ) -> int:
+        check_limits(expect, put, delete)
+        request = etcd.EtcdTransaction()
+        for key, revision in expect.items():
+            request.compare.add(target=COMPARE_MOD_REVISION, key=self._key(key), mod_revision=revision)
+        for key, value in put.items():
+            request.success.add(put=etcd.EtcdPut(key=self._key(key), value=value))
+        for key in delete:
+            request.success.add(delete=etcd.EtcdRange(key=self._key(key)))
+        reply = await self._call("KV/Txn", request, etcd.EtcdTransactionReply)
+        if not reply.succeeded:
+            raise Conflict(", ".join(expect))
+        return reply.header.revision
+
+    async def watch(self, prefix: str, after: int) -> AsyncGenerator[list[Entry], None]:
+        start = self._key(prefix)
+        create = etcd.EtcdWatch.Create(key=start, range_end=start + b"\xff", start_revision=after + 1)
+        method: Any = self._channels[self._current].stream_stream(
+            "/etcdserverpb.Watch/Watch", etcd.EtcdWatch.SerializeToString, etcd.EtcdWatchReply.FromString
+        )
+        call = method(metadata=self._metadata())
+        self._watches.add(call)
+        try:
+            await call.write(etcd.EtcdWatch(create=create))
+            async for reply in call:
+                if reply.compact_revision:
+                    raise Compacted(f"history starts at revision {reply.compact_revision}")
+                if reply.canceled:
+                    raise Unavailable(f"etcd ended a watch: {reply.cancel_reason}")
+                if reply.events:
+                    yield [self._entry(event.entry, event.deleted) for event in reply.events]
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError) as error:
+            raise Unavailable("a watch on etcd broke") from error
+        except asyncio.CancelledError:
+            # gRPC reports a call that `_leave` cancelled as if the task had been.
+            task = asyncio.current_task()
+            if call in self._watches or (task and task.cancelling()):
+                raise
+        finally:
+            self._watches.discard(call)
+            call.cancel()
+        raise Unavailable("a watch on etcd ended")
+
+    async def close(self) -> None:
+        if self._prober:
+            self._prober.cancel()
+            await asyncio.wait([self._prober])
+        for channel in self._channels:
+            await channel.close()
+
+    def _key(self, key: str) -> bytes:
+        return self._prefix + key.encode()
+
+    def _entry(self, entry: etcd.EtcdEntry, deleted: bool = False) -> Entry:
+        return Entry(entry.key[len(self._prefix) :].decode(), entry.value, entry.mod_revision, deleted)
+
+    def _metadata(self) -> tuple[tuple[str, str], ...]:
+        # A member that has lost its quorum then refuses calls and ends watches, instead of staying silent.
+        leader = ("hasleader", "true")
+        return (leader, ("token", self._token)) if self._token else (leader,)
+
+    async def _call(self, method: str, request: Message, reply: type[M]) -> M:
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + DEADLINE_SECONDS
+        patience = ATTEMPT_SECONDS if len(self._channels) > 1 else DEADLINE_SECONDS
+        while True:
+            member = self._current
+            timeout = min(patience, max(deadline - clock(), RETRY_SECONDS))
+            try:
+                if self._login and not self._token:
+                    login = await self._send(
+                        member, "Auth/Authenticate", self._login, etcd.EtcdLoginReply, timeout
+                    )
+                    self._token = login.token
+                return await self._send(member, method, request, reply, timeout)
+            except grpc.aio.AioRpcError as error:
+                reason = f"etcd at {self._urls[member]}: {error.details()}"
+                if error.code() == _Code.OUT_OF_RANGE:
+                    raise Compacted(reason) from None
+                if self._token and (error.code() == _Code.UNAUTHENTICATED or "auth store" in reason):
+                    self._token = ""
+                elif error.code() in (
+                    _Code.INVALID_ARGUMENT,
+                    _Code.PERMISSION_DENIED,
+                    _Code.FAILED_PRECONDITION,
+                ):
+                    raise Refused(reason) from None
+                else:
+                    self._leave(member)
+                if error.code() == _Code.DEADLINE_EXCEEDED:
+                    patience += ATTEMPT_SECONDS
+                if clock() + RETRY_SECONDS >= deadline:
+                    raise Unavailable(reason) from None
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _send(self, member: int, method: str, request: Message, reply: type[M], timeout: float) -> M:
+        call: Any = self._channels[member].unary_unary(
+            f"/etcdserverpb.{method}", type(request).SerializeToString, reply.FromString
+        )
+        answer: M = await call(request, timeout=timeout, metadata=self._metadata())
+        return answer
+
+    def _leave(self, member: int) -> None:
+        if member == self._current:
+            self._current = (member + 1) % len(self._channels)
+            while self._watches:
+                self._watches.pop().cancel()
+
+    async def _probe(self) -> None:
+        while True:
+            await asyncio.sleep(PROBE_SECONDS)
+            with contextlib.suppress(Unavailable):
+                await self.get("probe")
+
+
+def _channel(url: str, tls: Tls) -> grpc.aio.Channel:
+    has_tls = bool(tls.ca or tls.cert)
+    try:
+        parts = urlsplit(url if "://" in url else f"{'https' if has_tls else 'http'}://{url}")
+        valid = parts.scheme in ("http", "https") and parts.hostname and "@" not in parts.netloc
+        address = parts.netloc if parts.port else f"{parts.netloc}:2379"
+    except ValueError:
+        valid = False
+    if not valid:
+        raise UserError("An etcd URL looks like http://HOST:2379 or https://HOST:2379, without a password.")
+    if parts.scheme == "https":
+        return rpc.secure_channel(address, tls, _PINGS)
+    if has_tls:
+        raise UserError(f"TLS files are given for etcd, so {url} must start with https://.")
+    return rpc.channel(address, Tls(plaintext=True), _PINGS)

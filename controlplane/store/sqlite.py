@@ -1,0 +1,140 @@
+"""The embedded store: one SQLite file, held by one control plane."""
+
+import asyncio
+import sqlite3
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
+from pathlib import Path
+from typing import TypeVar
+
+from controlplane.store import Compacted, Conflict, Entry, Unavailable, check_limits
+from toolway.errors import UserError
+
+T = TypeVar("T")
+
+# Watches are fed from memory. One that falls this far behind gets Compacted, and reads afresh.
+HISTORY_BYTES = 4 * 1024 * 1024
+# What an entry costs in memory beside its value.
+ENTRY_BYTES = 256
+
+SCHEMA = """
+CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, revision INTEGER NOT NULL, value BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS clock (id INTEGER PRIMARY KEY, revision INTEGER NOT NULL);
+INSERT OR IGNORE INTO clock VALUES (0, 1);
+"""
+
+
+class SqliteStore:
+    kind = "sqlite"
+    shared = False
+
+    def __init__(self, path: Path) -> None:
+        self._db = _open(path)
+        # One thread does all the reading and writing, which puts them in one order.
+        self._thread = ThreadPoolExecutor(1, "sqlite")
+        self._loop = asyncio.get_running_loop()
+        self._revision: int = self._db.execute("SELECT revision FROM clock").fetchone()[0]
+        self._history: deque[Entry] = deque()
+        self._history_bytes = 0
+        self._compacted = self._revision
+        self._written = asyncio.Event()
+
+    async def _run(self, job: Callable[[], T]) -> T:
+        try:
+            return await self._loop.run_in_executor(self._thread, job)
+        except sqlite3.Error as error:
+            raise Unavailable(f"SQLite: {error}") from error
+
+    async def get(self, key: str) -> Entry | None:
+        query = "SELECT key, value, revision FROM entries WHERE key = ?"
+        row = await self._run(lambda: self._db.execute(query, (key,)).fetchone())
+        return Entry(*row) if row else None
+
+    async def scan(self, prefix: str, *, keys_only: bool = False) -> tuple[int, list[Entry]]:
+        value = "x''" if keys_only else "value"
+        query = f"SELECT key, {value}, revision FROM entries WHERE key >= ? AND key < ? ORDER BY key"
+
+        def read() -> tuple[int, list[Entry]]:
+            rows = self._db.execute(query, (prefix, prefix + "\U0010ffff"))
+            return self._revision, [Entry(*row) for row in rows]
+
+        return await self._run(read)
+
+    async def commit(
+        self, expect: Mapping[str, int], put: Mapping[str, bytes], delete: Collection[str] = ()
+    ) -> int:
+        check_limits(expect, put, delete)
+        return await self._run(lambda: self._write(expect, put, delete))
+
+    def _write(self, expect: Mapping[str, int], put: Mapping[str, bytes], delete: Collection[str]) -> int:
+        db, revision = self._db, self._revision + 1
+        with db:
+            for key, expected in expect.items():
+                row = db.execute("SELECT revision FROM entries WHERE key = ?", (key,)).fetchone()
+                if (row[0] if row else 0) != expected:
+                    raise Conflict(key)
+            changes = [Entry(key, value, revision) for key, value in put.items()]
+            db.executemany(
+                "REPLACE INTO entries (key, value, revision) VALUES (?, ?, ?)", [c[:3] for c in changes]
+            )
+            for key in delete:
+                if db.execute("DELETE FROM entries WHERE key = ?", (key,)).rowcount:
+                    changes.append(Entry(key, b"", revision, deleted=True))
+            if not changes:
+                return self._revision
+            db.execute("UPDATE clock SET revision = ?", (revision,))
+        self._revision = revision
+        # From this thread, so that watchers hear of the write even if its caller was cancelled.
+        self._loop.call_soon_threadsafe(self._announce, changes)
+        return revision
+
+    def _announce(self, changes: list[Entry]) -> None:
+        self._history += changes
+        self._history_bytes += sum(len(entry.value) + ENTRY_BYTES for entry in changes)
+        while self._history_bytes > HISTORY_BYTES:
+            dropped = self._history.popleft()
+            self._history_bytes -= len(dropped.value) + ENTRY_BYTES
+            self._compacted = dropped.revision
+        self._written.set()
+        self._written = asyncio.Event()
+
+    async def watch(self, prefix: str, after: int) -> AsyncGenerator[list[Entry], None]:
+        while True:
+            if after < self._compacted:
+                raise Compacted(f"history starts at revision {self._compacted}")
+            written = self._written
+            news = list(takewhile(lambda entry: entry.revision > after, reversed(self._history)))  # noqa: B023
+            if news:
+                after = news[0].revision
+            if changes := [entry for entry in reversed(news) if entry.key.startswith(prefix)]:
+                yield changes
+            await written.wait()
+
+    async def close(self) -> None:
+        await self._run(self._db.close)
+        self._thread.shutdown()
+
+
+def _open(path: Path) -> sqlite3.Connection:
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.touch(0o600)
+    except OSError as error:
+        raise UserError(f"Cannot use {path}: {error.strerror}.") from None
+    db = sqlite3.connect(path, timeout=1, check_same_thread=False)
+    try:
+        # The exclusive lock lasts as long as the process, however that ends.
+        db.executescript(
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
+            f"PRAGMA secure_delete = ON; BEGIN EXCLUSIVE; {SCHEMA} COMMIT;"
+        )
+    except sqlite3.Error as error:
+        db.close()
+        if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+            raise UserError(
+                f"Another control plane is using {path}. Give each its own --data-dir, or share an etcd."
+            ) from None
+        raise UserError(f"Cannot open {path}: {error}.") from None
+    return db
