@@ -1,42 +1,72 @@
-"""Fits the prerequisites of the best hits into a search result."""
+"""Fits the prerequisites of the best hits into a search result.
+
+Each hit has a share of the chance of being the tool that the query means. A prerequisite earns a part
+of the share of every hit that needs it, and the result is the tools with the most. So the chain of a
+clear winner displaces hits that had next to no chance, and a doubtful hit's chain displaces nothing.
+"""
 
 import re
 from collections.abc import Sequence
 
+from retrieval_svc import text
 from retrieval_svc.chains.graph import Edge, Graph, Intent, Sees
-from retrieval_svc.chains.words import singular, split
+from retrieval_svc.chains.words import singular
 from toolway.v1.retrieval_pb2 import Step
 
-GOALS = 3
-_OWNED = re.compile(r"\b(?:my|our)((?: [\w'&]+){1,3})", re.IGNORECASE)
+# What a step earns of its goal's share, and what the other way to take that step earns.
+STEP_SHARE = 0.3
+ALTERNATIVE_SHARE = 0.02
+# Only this many hits are likely enough to be worth a chain that is fitted to the query's words.
+FITTED_HITS = 4
+# Bounds the time spent on a very long query.
+MAX_QUERY_CHARS = 1000
+
+_OWNED = re.compile(r"\b(?:my|our)((?: \S+){1,3})", re.IGNORECASE)
 
 
 def intent_of(query: str) -> Intent:
+    query = query[:MAX_QUERY_CHARS]
     owned = " ".join(_OWNED.findall(query))
-    return Intent(frozenset(map(singular, split(query))), frozenset(map(singular, split(owned))))
-
-
-def steps_of(edges: list[Edge]) -> list[Step]:
-    steps: dict[str, Step] = {}
-    for edge in edges:
-        if edge.supplier.tool not in steps:
-            steps[edge.supplier.tool] = Step(name=edge.supplier.tool, supplies=edge.need.argument)
-    return list(steps.values())
+    return Intent(frozenset(map(singular, text.words(query))), frozenset(map(singular, text.words(owned))))
 
 
 def complete(
     graph: Graph, query: str, ranked: list[str], limit: int, sees: Sees, scores: Sequence[float] | None = None
 ) -> list[tuple[str, list[Step]]]:
-    intent = intent_of(query)
+    """At most `limit` tools, each with its steps. Hits keep their order, and added prerequisites follow.
+
+    `scores` are the hits' shares. Without them, a share falls with the square of the rank.
+    """
     ranked = ranked[:limit]
-    chosen = dict.fromkeys(ranked[:1])
-    for goal in ranked[:GOALS]:
-        chosen[goal] = None
-        for edge in graph.chain(goal, sees, intent):
-            if len(chosen) < limit * 0.6:
-                chosen[edge.supplier.tool] = None
-    for name in ranked:
-        if len(chosen) < limit:
-            chosen[name] = None
-    names = [name for name in ranked if name in chosen] + [name for name in chosen if name not in ranked]
-    return [(name, steps_of(graph.chain(name, sees, intent))) for name in names]
+    if graph.needs.keys().isdisjoint(ranked):
+        return [(name, []) for name in ranked]
+    shares = scores or [1 / rank**2 for rank in range(1, len(ranked) + 1)]
+    worth = dict(zip(ranked, shares, strict=False))
+    intent = intent_of(query)
+    chains = {name: graph.chain(name, sees, intent) for name in ranked[:FITTED_HITS]}
+    chains.update((name, graph.usual_chain(name, sees)) for name in ranked[FITTED_HITS:])
+    for share, chain in zip(shares, chains.values(), strict=False):
+        for edge in chain:
+            worth[edge.supplier.tool] = worth.get(edge.supplier.tool, 0) + STEP_SHARE * share
+            if other := edge.alternative:
+                worth[other.tool] = worth.get(other.tool, 0) + ALTERNATIVE_SHARE * share
+    others = sorted(list(worth)[1:], key=worth.__getitem__, reverse=True)[: limit - 1]
+    kept = {ranked[0], *others}
+    names = [name for name in ranked if name in kept] + [name for name in others if name not in chains]
+    return [
+        (name, _steps(chains[name] if name in chains else graph.usual_chain(name, sees))) for name in names
+    ]
+
+
+def _steps(chain: Sequence[Edge]) -> list[Step]:
+    """One step for each tool, with the first argument that it supplies."""
+    steps: dict[str, Step] = {}
+    for edge in chain:
+        if edge.supplier.tool not in steps:
+            steps[edge.supplier.tool] = Step(
+                name=edge.supplier.tool,
+                supplies=edge.need.argument,
+                kind=edge.supplier.kind,
+                alternative=edge.alternative.tool if edge.alternative else "",
+            )
+    return list(steps.values())

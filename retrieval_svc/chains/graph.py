@@ -49,6 +49,7 @@ class Graph:
             profile = known.get(tool.listed)
             self.profiles[tool.listed] = profile if profile and profile.tool == tool else read_profile(tool)
         self.needs = derive_needs(list(self.profiles.values()))
+        self._usual: dict[str, tuple[list[Edge], set[str]]] = {}
         for edge in sorted(edges, key=lambda edge: (edge.remove, edge.name)):
             if edge.tool in self.profiles and edge.requires in self.profiles and edge.tool != edge.requires:
                 self.needs[edge.tool] = self._without(edge) if edge.remove else self._with(edge)
@@ -75,7 +76,18 @@ class Graph:
                 kept.append(msgspec.structs.replace(need, suppliers=others))
         return tuple(kept)
 
-    def chain(self, goal: str, sees: Sees, intent: Intent = Intent()) -> list[Edge]:  # noqa: B008
+    def usual_chain(self, goal: str, sees: Sees) -> list[Edge]:
+        """The chain that no query has shaped. Callers who see all of it share one, so do not change it."""
+        if goal not in self.needs:
+            return []
+        if goal not in self._usual:
+            chain = self.chain(goal, lambda _: True, Intent())
+            names = {one.tool for edge in chain for one in (edge.supplier, edge.alternative) if one}
+            self._usual[goal] = chain, names
+        chain, names = self._usual[goal]
+        return chain if all(map(sees, names)) else self.chain(goal, sees, Intent())
+
+    def chain(self, goal: str, sees: Sees, intent: Intent) -> list[Edge]:
         """The edges that lead to `goal`, in the calling order of their suppliers."""
         edges: list[Edge] = []
         # True once a tool has all that it needs, False while the walk is still inside it.

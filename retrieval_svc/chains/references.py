@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from retrieval_svc.chains.profile import Argument, Profile
-from retrieval_svc.chains.words import sentences
+from retrieval_svc.text import sentences
 
 MAX_QUOTE = 160
 

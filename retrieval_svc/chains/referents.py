@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import dropwhile, takewhile
 
+from retrieval_svc import text
 from retrieval_svc.chains.profile import Argument, Profile
 from retrieval_svc.chains.suppliers import MAX_SUPPLIERS, Noun, Suppliers
 from retrieval_svc.chains.words import (
@@ -16,7 +17,6 @@ from retrieval_svc.chains.words import (
     NAMES,
     Words,
     ends_with,
-    split,
     suffixes,
     words_of,
 )
@@ -29,15 +29,15 @@ MAX_PHRASE_WORDS = 6
 class Referents:
     def __init__(self, profiles: Sequence[Profile], suppliers: Suppliers) -> None:
         self._suppliers = suppliers
-        self._backends = {"".join(split(one.tool.backend)): one.tool.backend for one in profiles}
+        self._backends = {"".join(text.words(one.tool.backend)): one.tool.backend for one in profiles}
         # The backends that each one's descriptions speak of. Only they can supply its arguments.
         self._speaks_of: dict[str, set[str]] = defaultdict(set)
         # How many arguments take each noun: where several backends create it, the busiest owns it.
         self._uses: Counter[tuple[str, Words]] = Counter()
         for profile in profiles:
             backend = profile.tool.backend
-            text = " ".join([profile.description, *(one.summary for one in profile.arguments)])
-            names = {name.lower() for name in _PROPER_NAME.findall(text)}
+            said = " ".join([profile.description, *(one.summary for one in profile.arguments)])
+            names = {name.lower() for name in _PROPER_NAME.findall(said)}
             self._speaks_of[backend].update(self._backends[name] for name in names if name in self._backends)
             self._uses.update((backend, one.words[:-1]) for one in profile.arguments if one.required)
         self._foreign: dict[tuple[str, Words, str], Noun | None] = {}
@@ -49,8 +49,8 @@ class Referents:
         base, key = _base_and_key(argument.words, keys)
         whole = self._suppliers.noun(backend, argument.words)
         own = whole and _makes(profile) and ends_with(profile.noun, whole.words)
-        if whole and whole.created and key and base and not own:
-            return whole, _says("its name", whole.words)
+        if whole and whole.created and key and base:
+            return None if own else (whole, _says("its name", whole.words))
         if not key and not argument.required and not self._suppliers.noun(backend, base[-1:]):
             return None
         if (
@@ -67,14 +67,14 @@ class Referents:
             return (whole, _says("its name", base)) if whole and plain else None
         if not key:
             key = next((word for word in summary[:MAX_PHRASE_WORDS] if word in keys - NAMES), "")
-        text = (*argument.words, *summary)
+        said = (*argument.words, *summary)
         for words, source in self._readings(profile, argument, base, key, described):
-            noun = self._named_elsewhere(backend, words, text) or self._suppliers.noun(backend, words)
+            noun = self._named_elsewhere(backend, words, said) or self._suppliers.noun(backend, words)
             if words == base and not (noun and noun.created):
                 noun = self._longer(profile, base, key) or noun
             if noun:
                 return noun, _says(source, words)
-        for words in suffixes(base) if argument.words[-1] == key else ():
+        for words in suffixes(base) if key else ():
             if noun := self._elsewhere(backend, words, key):
                 return noun, _says("its name", words)
         for words in suffixes(described[0]) if key and described and argument.required else ():
@@ -125,12 +125,12 @@ class Referents:
             return max(kinds, key=fit)
         return self._elsewhere(backend, base, key) if key and len(base) > 1 else None
 
-    def _named_elsewhere(self, backend: str, words: Words, text: Words) -> Noun | None:
+    def _named_elsewhere(self, backend: str, words: Words, said: Words) -> Noun | None:
         """The noun in a backend whose name comes right before it, as in "the IAM role"."""
-        for at in range(1, len(text)):
-            if text[at : at + len(words)] == words:
+        for at in range(1, len(said)):
+            if said[at : at + len(words)] == words:
                 for start in (at - 1, max(at - 2, 0)):
-                    joined = "".join(text[start:at])
+                    joined = "".join(said[start:at])
                     other = self._backends.get(joined) or self._backends.get(joined + "s")
                     if other and other != backend:
                         noun = self._suppliers.noun(other, words)

@@ -10,7 +10,7 @@ def explain_chain(graph: Graph, tool: str, sees: Sees) -> ExplainResponse | None
     """None for a tool that is hidden, exactly as for one that is missing."""
     if tool not in graph.profiles or not sees(tool):
         return None
-    chain = graph.chain(tool, sees)
+    chain = graph.usual_chain(tool, sees)
     response = ExplainResponse(tool=tool, order=dict.fromkeys(edge.supplier.tool for edge in chain))
     for edge in chain:
         response.edges.extend(_edges(edge.tool, edge.need, edge.supplier, edge.alternative))

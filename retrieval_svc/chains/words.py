@@ -3,20 +3,18 @@
 The ranker's stems will not do here: nouns are shown to people and added to queries, so they stay words.
 """
 
-import re
 from functools import lru_cache
+
+from retrieval_svc import text
 
 Words = tuple[str, ...]
 
 # The catalog's distinct names and words fit many times over; queries cannot grow the caches past it.
 CACHED_WORDS = 1 << 16
 
-_WORD = re.compile(r"[A-Z]{2,}s(?![a-z])|[A-Z]+\d*(?![a-z])|[A-Z]?[a-z]+\d*|\d+|[^\W\d_A-Za-z]+")
-_SENTENCE_END = re.compile(r"(?<=[a-z0-9)`]{2}[.!?])\s+|\n\s*\n")
 
-
-def _set(text: str) -> frozenset[str]:
-    return frozenset(text.split())
+def _set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
 
 
 CREATING = _set("create new")
@@ -59,23 +57,10 @@ def singular(word: str) -> str:
     return word[:-1]
 
 
-def split(text: str) -> list[str]:
-    """Lower-case words, with camelCase taken apart."""
-    return [word.lower() for word in _WORD.findall(text)]
-
-
 @lru_cache(CACHED_WORDS)
 def words_of(name: str) -> Words:
     """The words of a short, often repeated text, each in the singular."""
-    return tuple(map(singular, split(name)))
-
-
-def sentences(text: str) -> list[str]:
-    return _SENTENCE_END.split(text)
-
-
-def first_sentence(text: str) -> str:
-    return _SENTENCE_END.split(text, 1)[0]
+    return tuple(map(singular, text.words(name)))
 
 
 def ends_with(words: Words, end: Words) -> bool:

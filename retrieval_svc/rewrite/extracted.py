@@ -1,40 +1,59 @@
-"""Reads the ids and short forms in a query by the catalog's lexicon."""
+"""Reads the ids and short forms in a query by the catalog's lexicon.
+
+A short form usually fits several phrases. Each gets a score from how much the catalog uses it, how
+naturally it is cut down, and whether some tool's name joins it with the query's other words.
+"""
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
+from typing import Literal
 
 import msgspec
 
+from retrieval_svc.chains.graph import Sees
 from retrieval_svc.chains.words import FILLERS, VERBS, singular
-from retrieval_svc.rewrite.lexicon import Lexicon, Phrase
+from retrieval_svc.rewrite.lexicon import SAME_VERB, Lexicon, Meanings, Phrase
 from retrieval_svc.rewrite.shortening import Shortenings
 
 # These bound the time of one query, and the memory of the short forms that queries have brought.
 MAX_TOKENS = 200
-MAX_GUESSES = 6
+MAX_SHORT_FORMS = 8
 CACHED_SHORT_FORMS = 4096
-CANDIDATES = 16
-# A guess is kept with its closest rivals, since the ranker can tell them apart by the rest of the query.
+CANDIDATES = 24
+# A guess keeps its closest rival, since the ranker can tell them apart by the rest of the query.
 READINGS = 2
-RIVAL_MARGIN = 0.7
+RIVAL_MARGIN = 1.0
 # People abbreviate in lower case only when they are terse. In a longer query, an unknown word is a word.
 TERSE_WORDS = 7
-COMPANY_BONUS = 1.5
+# Scores are on the scale of the logarithm of a phrase's use.
+STATED_SCORE = 5.0
+COMPANY_SCORE = 1.5
 SPARE_LETTER_COST = 2.0
 
+Form = Literal["id", "capitals", "lower"]
+
 _TOKEN = re.compile(r"(?<![\w-])[A-Za-z][\w-]{0,80}", re.ASCII)
-_ID = re.compile(r"([a-z]{1,12}(?:[-_][a-z]{1,12}){0,2}?[-_])(?=[A-Za-z]{0,24}\d)[A-Za-z0-9]{6,}(?:[-_]\w+)*")
+_ID = re.compile(r"([a-z]{1,12}(?:[-_][a-z]{1,12}){0,2}?[-_])(?=[A-Za-z]{0,24}\d)[A-Za-z0-9]{6,}[\w-]*")
 _CAPITALS = re.compile(r"([A-Z][a-z]?[A-Z0-9][A-Z0-9]{0,7})(?:e?s)?")
 _SEPARATOR = re.compile(r"[-_]")
 
 
 class Addition(msgspec.Struct, frozen=True):
-    # The part of the query that it is for.
+    # The part of the query, or the pattern, that it is for.
     token: str
     words: str
     origin: str
+
+
+class Candidate(msgspec.Struct, frozen=True):
+    score: float
+    phrase: Phrase
+    company: set[str]
+    stated: bool = False
+    # It is too odd a cut to stand unless the query's other words bear it out.
+    needs_company: bool = False
 
 
 class Extracted:
@@ -43,97 +62,100 @@ class Extracted:
         self._shortenings = Shortenings(lexicon.phrases.values())
         self._candidates = lru_cache(CACHED_SHORT_FORMS)(self._find_candidates)
 
-    def additions(self, query: str, sees: Callable[[str], bool]) -> Iterator[Addition]:
+    def additions(self, query: str, sees: Sees) -> Iterator[Addition]:
         tokens = _TOKEN.findall(query)[:MAX_TOKENS]
-        context = {singular(token.lower()) for token in tokens} - FILLERS
-        guesses = 0
+        context: set[str] = set()
+        tried = 0
         for token in dict.fromkeys(tokens):
-            if stated := _best(self._stated_id(token), sees):
-                yield Addition(token, stated.text, f"an id shape in {_source(stated, sees)}")
+            shaped = [one for one in self._shaped(token).values() if any(map(sees, one.tools))]
+            if phrase := max(shaped, key=lambda one: one.weight, default=None):
+                yield Addition(token, phrase.text, f"an id shape in {_source(phrase, sees)}")
                 continue
-            for short, form in self._short_forms(token, len(tokens) <= TERSE_WORDS):
-                if stated := _best(self.lexicon.defined.get(short), sees):
-                    if not self.lexicon.named[short]:
-                        yield Addition(token, stated.text, f"spelled out in {_source(stated, sees)}")
-                elif not self._is_word(short, form) and (guesses := guesses + 1) <= MAX_GUESSES:
-                    for phrase in self._guess(short, form, context - {short}, sees):
-                        yield Addition(token, phrase.text, f"short for a noun of {_source(phrase, sees)}")
+            for short, form in self._short_forms(token, terse=len(tokens) <= TERSE_WORDS):
+                if (tried := tried + 1) > MAX_SHORT_FORMS:
+                    return
+                if candidates := self._candidates(short, form):
+                    context = context or _context(tokens)
+                    for one in _likeliest(candidates, context - {short}, sees):
+                        origin = "spelled out in" if one.stated else "short for a noun of"
+                        yield Addition(token, one.phrase.text, f"{origin} {_source(one.phrase, sees)}")
 
-    def _stated_id(self, token: str) -> dict[str, Phrase] | None:
+    def _shaped(self, token: str) -> Meanings:
         if len(token) < 8 or token.isalpha():
-            return None
-        prefixes = self.lexicon.prefixes
-        if (match := _ID.fullmatch(token)) and (found := prefixes.get((match[1], 0))):
-            return found
-        return next(filter(None, (prefixes.get((token[:end], len(token))) for end in (4, 3, 2, 1))), None)
+            return {}
+        match = _ID.fullmatch(token)
+        keys = [(match[1], 0)] if match else [(token[:end], len(token)) for end in (4, 3, 2, 1)]
+        return next(filter(None, map(self.lexicon.prefixes.get, keys)), {})
 
-    def _short_forms(self, token: str, terse: bool) -> Iterator[tuple[str, str]]:
+    def _short_forms(self, token: str, terse: bool) -> Iterator[tuple[str, Form]]:
         if match := _ID.fullmatch(token):
             yield from ((part, "id") for part in _SEPARATOR.split(match[1][:-1]))
         elif match := _CAPITALS.fullmatch(token):
-            yield match[1].lower(), "capitals"
+            if not self.lexicon.named[singular(match[1].lower())]:
+                yield match[1].lower(), "capitals"
         elif terse and token.islower() and token.isalnum() and 2 <= len(token) <= 7:
-            if token not in FILLERS and token not in VERBS:
-                yield (
-                    (
-                        token[:-1]
-                        if len(token) == 3 and token.endswith("s") and not token[1].isdigit()
-                        else singular(token)
-                        if token.isalpha()
-                        else token
-                    ),
-                    "lower",
-                )
+            known = token in FILLERS or token in VERBS or self.lexicon.named[singular(token)]
+            if not known:
+                yield token, "lower"
 
-    def _is_word(self, short: str, form: str) -> bool:
-        """Whether the catalog uses it as it stands, so that it needs no help."""
-        named, written = self.lexicon.named, self.lexicon.written
-        if named[short] or named[short + "s"] or short in FILLERS - {"a"}:
-            return True
-        return (
-            form == "lower" and written[short] + written[short + "s"] > 3 + len(self.lexicon.phrases) / 1000
+    def _find_candidates(self, short: str, form: Form) -> list[Candidate]:
+        lexicon = self.lexicon
+        spellings = (
+            [short, short[:-1]] if form == "lower" and len(short) > 2 and short[-1] == "s" else [short]
         )
-
-    def _guess(self, short: str, form: str, context: set[str], sees: Callable[[str], bool]) -> list[Phrase]:
-        scored = []
-        for score, phrase in self._candidates(short, form):
-            company = len(context.intersection(phrase.company).difference(phrase.words))
-            if (company or form != "lower") and any(map(sees, phrase.tools)):
-                scored.append((score + COMPANY_BONUS * min(company, 2), phrase))
-        scored.sort(key=lambda pair: -pair[0])
-        return [
-            phrase
-            for score, phrase in scored[:READINGS]
-            if score >= scored[0][0] - RIVAL_MARGIN and score > 0
-        ]
-
-    def _find_candidates(self, short: str, form: str) -> list[tuple[float, Phrase]]:
-        fits = list(self._shortenings.matches(short))
-        if form != "lower" and len(short) > 2:
-            # A letter or two often stand for words that the catalog leaves out: "ENI", "fsap".
-            spare = [(short[1:], 1), (short[:-1], 1.25)] + [(short[2:], 1.25)] * (len(short) > 3)
-            for part, letters in spare:
-                fits += [
-                    (cost + SPARE_LETTER_COST * letters, phrase)
-                    for cost, phrase in self._shortenings.matches(part)
-                    if len(phrase.words) > 1
-                ]
-        best: dict[Phrase, float] = {}
-        for cost, phrase in fits:
-            if len(short) < 3 and len(phrase.words) == 1 and form == "capitals":
-                cost += 1
+        # What the catalog itself often writes is a word, unless it is plainly some phrase's initials.
+        common = max(lexicon.written[one] for one in spellings) > 3 + len(lexicon.phrases) / 1000
+        own = lexicon.phrases.get((singular(short),))
+        best: dict[tuple[str, ...], Candidate] = {}
+        for cost, phrase in (fit for one in spellings for fit in self._fits(one, form)):
+            if common and (form == "lower" or (cost and form == "capitals")):
+                continue
+            # An id's prefix that is a word of the catalog's names may still be short for a commoner one.
+            if lexicon.named[singular(short)] and (not own or phrase.weight < 4 * own.weight or cost > 1):
+                continue
             use = phrase.weight + (phrase.ids if form == "id" else 0)
             score = math.log(use) + 0.5 * len(phrase.words) - 2 * cost + (form == "id" and phrase.ids > 0)
-            best[phrase] = max(score, best.get(phrase, score))
-        return sorted(((score, phrase) for phrase, score in best.items()), key=lambda pair: -pair[0])[
-            :CANDIDATES
-        ]
+            if phrase.words not in best or score > best[phrase.words].score:
+                doubtful = (form == "lower" and short.isalpha()) or cost >= SPARE_LETTER_COST
+                best[phrase.words] = Candidate(score, phrase, phrase.company, needs_company=doubtful)
+        if not lexicon.named[singular(short)] and not (common and form == "lower" and len(short) < 3):
+            for words, phrase in (pair for one in spellings for pair in lexicon.defined.get(one, {}).items()):
+                company = noun.company if (noun := lexicon.phrases.get(words)) else set()
+                best[words] = Candidate(STATED_SCORE + math.log(phrase.weight), phrase, company, stated=True)
+        return sorted(best.values(), key=lambda one: (-one.score, one.phrase.words))[:CANDIDATES]
+
+    def _fits(self, short: str, form: Form) -> Iterator[tuple[float, Phrase]]:
+        yield from self._shortenings.matches(short)
+        if form != "lower" and len(short) > 2:
+            # A letter or two may stand for words that the catalog leaves out, or for nothing at all.
+            for part in {short[1:], short[:-1], short[2:]}:
+                for cost, phrase in self._shortenings.matches(part) if len(part) > 1 else ():
+                    if len(phrase.words) > 1:
+                        yield cost + SPARE_LETTER_COST, phrase
 
 
-def _best(meanings: dict[str, Phrase] | None, sees: Callable[[str], bool]) -> Phrase | None:
-    visible = (phrase for phrase in meanings.values() if any(map(sees, phrase.tools))) if meanings else ()
-    return max(visible, key=lambda phrase: phrase.weight, default=None)
+def _context(tokens: list[str]) -> set[str]:
+    words = {singular(token.lower()) for token in tokens} - FILLERS
+    return {SAME_VERB.get(word, word) for word in words}
 
 
-def _source(phrase: Phrase, sees: Callable[[str], bool]) -> str:
+def _likeliest(candidates: list[Candidate], context: set[str], sees: Sees) -> list[Candidate]:
+    scored = []
+    for one in candidates:
+        company = len(context.intersection(one.company).difference(one.phrase.words))
+        score = one.score + COMPANY_SCORE * min(company, 2)
+        if score > 0 and (company or not one.needs_company):
+            scored.append((score, one))
+    kept: list[Candidate] = []
+    least = 0.0
+    for score, one in sorted(scored, key=lambda pair: -pair[0]):
+        if len(kept) == READINGS or score < least:
+            break
+        if any(map(sees, one.phrase.tools)):
+            least = least or score - RIVAL_MARGIN
+            kept.append(one)
+    return kept
+
+
+def _source(phrase: Phrase, sees: Sees) -> str:
     return next(filter(sees, phrase.tools))

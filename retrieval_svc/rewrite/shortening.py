@@ -10,12 +10,16 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from retrieval_svc.chains.words import FILLERS, Words
 from retrieval_svc.rewrite.lexicon import Phrase
 
 # Keeps a look-up's time the same in any catalog. The least used phrases give way.
 MAX_PER_INITIALS = 400
 MAX_SHORT_CHARS = 10
+SKIPPED_WORD_COST = 1.0
+NEVER = float("inf")
 
+_RUN = re.compile(r"\d+|\D+")
 _VOWELS = frozenset("aeiou")
 # "k8s": a word's first letter, the count of those between, and its last.
 _NUMERONYM = re.compile(r"([a-z])(\d\d?)([a-z])")
@@ -25,13 +29,24 @@ def _letters(text: str) -> int:
     return sum(1 << (ord(letter) & 63) for letter in set(text))
 
 
+def _spellings(phrase: Phrase) -> Iterator[tuple[Words, float]]:
+    """The words that a short form may be cut from, with digits apart so that "R53" fits "route53"."""
+    words = tuple(run for word in phrase.words for run in _RUN.findall(word))
+    yield words, 0
+    if phrase.company:
+        for at in range(1, len(words) - 1):
+            yield words[:at] + words[at + 1 :], 0 if words[at] in FILLERS else SKIPPED_WORD_COST
+
+
 class Shortenings:
     def __init__(self, phrases: Iterable[Phrase]) -> None:
-        self._by_initials: dict[str, list[tuple[int, Phrase]]] = defaultdict(list)
-        for phrase in sorted(phrases, key=lambda phrase: (-phrase.weight, phrase.text)):
-            peers = self._by_initials["".join(word[0] for word in phrase.words)]
-            if len(peers) < MAX_PER_INITIALS:
-                peers.append((_letters(phrase.text), phrase))
+        self._by_initials: dict[str, list[tuple[int, Words, float, Phrase]]] = defaultdict(list)
+        for phrase in sorted(phrases, key=lambda phrase: (-phrase.weight, phrase.words)):
+            letters = _letters("".join(phrase.words))
+            for words, cost in _spellings(phrase):
+                peers = self._by_initials["".join(word[0] for word in words)]
+                if len(peers) < MAX_PER_INITIALS:
+                    peers.append((letters, words, cost, phrase))
         self._starts = {key[:end] for key in self._by_initials for end in range(1, len(key) + 1)}
 
     def matches(self, short: str) -> Iterator[tuple[float, Phrase]]:
@@ -39,23 +54,17 @@ class Shortenings:
         if len(short) > MAX_SHORT_CHARS:
             return
         if match := _NUMERONYM.fullmatch(short):
-            for _, phrase in self._by_initials.get(match[1], ()):
+            for _, (word,), _, phrase in self._by_initials.get(match[1], ()):
                 # Words are held in the singular, which "kubernetes" only seems not to be.
-                for word in (phrase.text, phrase.text + "s"):
-                    if len(word) == int(match[2]) + 2 and word[-1] == match[3]:
-                        yield 0, phrase
+                if any(len(one) == int(match[2]) + 2 and one[-1] == match[3] for one in (word, word + "s")):
+                    yield 0, phrase
         letters = _letters(short)
         for pieces in self._cuts(short, ""):
-            for held, phrase in self._by_initials.get("".join(piece[0] for piece in pieces), ()):
-                if held & letters == letters:
-                    cost = 0.0
-                    for piece, word in zip(pieces, phrase.words, strict=True):
-                        cost += _cost(piece, word)
-                        if cost == NEVER:
-                            break
-                    else:
-                        if short != "".join(phrase.words):
-                            yield cost, phrase
+            for held, words, cost, phrase in self._by_initials.get("".join(one[0] for one in pieces), ()):
+                if held & letters == letters and pieces != words:
+                    cost += sum(map(_cost, pieces, words))
+                    if cost < NEVER:
+                        yield cost, phrase
 
     def _cuts(self, rest: str, initials: str) -> Iterator[tuple[str, ...]]:
         initials += rest[0]
@@ -63,9 +72,6 @@ class Shortenings:
             yield (rest,)
             for end in range(1, len(rest)):
                 yield from ((rest[:end], *more) for more in self._cuts(rest[end:], initials))
-
-
-NEVER = float("inf")
 
 
 def _cost(piece: str, word: str) -> float:

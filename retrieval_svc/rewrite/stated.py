@@ -18,8 +18,8 @@ _LONG_IN_BRACKETS = re.compile(r" \(([A-Za-z]+(?:[ -][A-Za-z]+){1,5})\)")
 _PLAIN_WORD = re.compile(r"[A-Za-z0-9]+")
 # An example id: a prefix, then a long run of digits mixed with letters, or of placeholders.
 _EXAMPLE = re.compile(
-    r"(?<![\w.-])([a-z]{1,12}(?:[-_][a-z]{1,12}){0,2}[-_]|[A-Z]{1,4}(?=\d))"
-    r"(x{6,40}|X{6,40}|(?=[A-Za-z]{0,24}\d)[A-Za-z0-9]{8,64})(?![\w-])"
+    r"(?<![\w.-])([a-z]{1,12}(?:[-_][a-z]{1,12}){0,2}[-_]|[A-Z]{1,4}(?=(?:[A-Z]*\d){4}))"
+    r"(x{6,40}|X{6,40}|(?=[A-Za-z]{0,24}\d|[a-z]*(?:[A-Z]+[a-z]+){3})[A-Za-z0-9]{8,64})(?![\w-])"
 )
 _PATTERN = re.compile(r"\^?\(?([A-Za-z]{1,12}(?:\\?[-_][a-z]{1,12}){0,2}(?:\\?[-_])?)\)?(?:\[|\\[dw])")
 _PATTERN_LENGTH = re.compile(r"\{(\d{1,3})[,}]")
@@ -29,7 +29,7 @@ class Shape(msgspec.Struct, frozen=True):
     prefix: str
     # How long a whole id is. Only a prefix that no separator ends needs it, to be told from a word.
     length: int
-    noun: Words
+    field: Words
 
 
 def abbreviations(text: str) -> Iterator[tuple[str, str]]:
