@@ -33,7 +33,7 @@ _WORDS: dict[str, Any] = {
     **dict.fromkeys(("true", "True", "TRUE"), True),
     **dict.fromkeys(("false", "False", "FALSE"), False),
 }
-# Digits after a leading zero stay text, as in JSON: they are postal codes and ids far more often than numbers.
+# Digits after a leading zero are no number in JSON. They stay text: a postal code or an id.
 _NUMBER = re.compile(
     r"(?P<integer>[-+]?(?:0|[1-9][0-9]{0,999})|0x[0-9a-fA-F]{1,99}|0o[0-7]{1,99})"
     r"|[-+]?(?:\.[0-9]+|(?:0|[1-9][0-9]{0,99})(?:\.[0-9]*)?)(?:[eE][-+]?[0-9]{1,2})?"
@@ -90,7 +90,7 @@ def line_of(data: bytes, path: Sequence[str | int]) -> int:
 
 
 def gather(path: Path) -> tuple[str, dict[str, bytes]]:
-    """A local document's key, and its content with that of each file in its folder that a `$ref` reaches.
+    """A local document's key, and its content with that of each file in its folder that a `$ref` names.
 
     A file that is missing or lies outside is left out, which costs only the operations that need it.
     """
@@ -120,7 +120,7 @@ def check_size(name: str, size: int, files: int = 1) -> None:
 
 
 def named_files(key: str, data: bytes) -> set[str]:
-    """The keys of the other files that this one refers to. What cannot be read is reported when it is used."""
+    """The keys of the other files that this one refers to. A broken file is reported when it is used."""
     with suppress(UserError):
         if _OUTSIDE_REFERENCE.search(_decode(data, key)):
             found = (each.get("$ref") for each in mappings(parse(data, key, last_key_wins=True)))
