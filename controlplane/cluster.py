@@ -1,13 +1,11 @@
 """What the control planes of one store tell each other, through keys under `live/`.
 
-    live/beats/<plane>     rewritten as a sign of life
     live/members/<plane>   the members that are connected to it
     live/ask               asks all planes for their members' reports
     live/reports/<plane>   the answer
     live/notes/<topic>     a message for whoever listens now
 
-No clocks are compared: a plane is gone once another has beaten a few times without hearing from it. So
-while the store is down, nobody is.
+A plane's own keys vanish with it. Reports travel only when asked for, so an idle cluster writes nothing.
 """
 
 import asyncio
@@ -19,26 +17,21 @@ import anyio
 import zstandard
 
 from controlplane.publisher import Publisher
-from controlplane.store import MAX_TRANSACTION_BYTES, Entry, Store, Unavailable, follow
+from controlplane.store import MAX_TRANSACTION_BYTES, Entry, SharedStore, Store, Unavailable, follow
 from controlplane.wakeup import Signal
 from toolway.v1.config_pb2 import Membership
 from toolway.v1.status_pb2 import Member, MemberStatus, Status
 
 BEAT_SECONDS = 1
-BEATS_MISSED = 5
 # A beat that takes longer marks this plane as cut off from the store.
-CUT_OFF_SECONDS = 3
+CUT_OFF_SECONDS = 2
+# The members of a plane that vanished stay listed this long. After a stall of the store it is soon back.
+VANISH_SECONDS = 1.5
 # Gathers members that arrive together into one announcement. It grows with the cluster, as the cost does.
 ROSTER_SECONDS_PER_MEMBER = 0.002
 ANSWER_SECONDS = 1
 
-BEATS, MEMBERS, REPORTS, NOTES, ASK = (
-    "live/beats/",
-    "live/members/",
-    "live/reports/",
-    "live/notes/",
-    "live/ask",
-)
+MEMBERS, REPORTS, NOTES, ASK = "live/members/", "live/reports/", "live/notes/", "live/ask"
 
 
 class Cluster:
@@ -48,15 +41,15 @@ class Cluster:
         self.others: dict[str, list[Member]] = {}
         # Every member, by id.
         self.members: dict[str, Member] = {}
-        self.cut_off = False
         self.changed = Signal()
         self.listeners: dict[str, Callable[[bytes], None]] = {}
         self._store = store
         self._publisher = publisher
-        self._missed: dict[str, int] = {}
+        self._cut_off = False
+        self._vanishing: dict[str, asyncio.TimerHandle] = {}
         self._stored_roster: bytes | None = None
         self._beat_due = asyncio.Event()
-        # The revision of the latest ask, and each plane's reports with the ask that they answer.
+        # The revision of the latest ask. A plane's reports carry the one that they answer as their version.
         self._asked = 0
         self._answer_due = asyncio.Event()
         self._reports: dict[str, Status] = {}
@@ -64,10 +57,10 @@ class Cluster:
 
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:
-            if self._store.shared:
+            if isinstance(self._store, SharedStore):
                 tasks.start_soon(follow, self._store, "live/", self._receive)
-                tasks.start_soon(self._beat)
-                tasks.start_soon(self._answer)
+                tasks.start_soon(self._beat, self._store)
+                tasks.start_soon(self._answer, self._store)
             while True:
                 changed = self._publisher.roster_changed.next()
                 self._announce()
@@ -76,9 +69,8 @@ class Cluster:
                 await changed.wait()
 
     async def leave(self) -> None:
-        if self._store.shared:
-            with contextlib.suppress(Unavailable), anyio.move_on_after(ANSWER_SECONDS):
-                await self._store.commit({}, {}, _keys_of(self.id))
+        with contextlib.suppress(Unavailable), anyio.move_on_after(ANSWER_SECONDS):
+            await self._store.commit({}, {}, [MEMBERS + self.id, REPORTS + self.id])
 
     def note(self, topic: str, payload: bytes) -> dict[str, bytes]:
         """The write that tells every plane's listener, this one's too. Empty if no other plane can exist."""
@@ -88,23 +80,20 @@ class Cluster:
         """What every member last said, and how many planes gave no answer."""
         asked = 0
 
+        def has_answered(plane: str) -> bool:
+            return 0 < asked <= int(self._reports.get(plane, Status()).version or 0)
+
         def silent() -> list[str]:
-            planes = (plane for plane, members in self.others.items() if members)
-            return [
-                plane
-                for plane in planes
-                if not asked or int(self._reports.get(plane, Status()).version or 0) < asked
-            ]
+            return [plane for plane, members in self.others.items() if members and not has_answered(plane)]
 
         if silent():
             with contextlib.suppress(Unavailable), anyio.move_on_after(ANSWER_SECONDS):
                 asked = await self._store.commit({}, {ASK: self.id.encode()})
-                await self._answered.until(lambda: not silent())
+                await self._answered.until(lambda: not silent() or set(silent()) <= self._vanishing.keys())
         unheard = silent()
         found = {member.id: MemberStatus(member=member) for plane in unheard for member in self.others[plane]}
-        for plane, members in self.others.items():
-            if members and plane not in unheard:
-                found |= {status.member.id: status for status in self._reports[plane].members}
+        for plane in filter(has_answered, self.others):
+            found |= {status.member.id: status for status in self._reports[plane].members}
         found |= {id: link.status for id, link in self._publisher.links.items()}
         return sorted(found.values(), key=lambda status: (status.member.role, status.member.id)), len(unheard)
 
@@ -112,91 +101,87 @@ class Cluster:
         members = {member.id: member for members in self.others.values() for member in members}
         members |= {id: link.member for id, link in self._publisher.links.items()}
         self.members = dict(sorted(members.items()))
-        self._publisher.announce(Membership(members=self.members.values(), cut_off=self.cut_off))
+        self._publisher.announce(Membership(members=self.members.values(), cut_off=self._cut_off))
         self.changed.fire()
 
-    async def _beat(self) -> None:
-        clock = asyncio.get_running_loop()
-        counted = clock.time()
+    async def _beat(self, store: SharedStore) -> None:
         while True:
             self._beat_due.clear()
             own = Membership(members=[link.member for link in self._publisher.links.values()])
             roster = zstandard.compress(own.SerializeToString(deterministic=True))
-            put = {BEATS + self.id: b""} | (
-                {} if roster == self._stored_roster else {MEMBERS + self.id: roster}
-            )
-            gone = [plane for plane, missed in self._missed.items() if missed >= BEATS_MISSED][:20]
-            overdue = clock.call_later(CUT_OFF_SECONDS, self._set_cut_off, True)
+            overdue = asyncio.get_running_loop().call_later(CUT_OFF_SECONDS, self._set_cut_off, True)
             try:
-                self._stored_roster = roster
-                await self._store.commit({}, put, [key for plane in gone for key in _keys_of(plane)])
+                if not await store.beat() or roster != self._stored_roster:
+                    self._stored_roster = roster
+                    await store.hold(MEMBERS + self.id, roster)
+                self._set_cut_off(False)
             except Unavailable:
                 self._stored_roster = None
                 self._set_cut_off(True)
-            else:
-                self._set_cut_off(False)
-                if clock.time() - counted >= BEAT_SECONDS:
-                    counted = clock.time()
-                    self._missed = {plane: n + 1 for plane, n in self._missed.items() if plane not in gone}
             finally:
                 overdue.cancel()
             with anyio.move_on_after(BEAT_SECONDS):
                 await self._beat_due.wait()
 
     def _set_cut_off(self, cut_off: bool) -> None:
-        if cut_off:
-            self._missed = dict.fromkeys(self._missed, 0)
-        if cut_off != self.cut_off:
-            self.cut_off = cut_off
+        if cut_off != self._cut_off:
+            self._cut_off = cut_off
             self._announce()
 
-    async def _answer(self) -> None:
+    async def _answer(self, store: SharedStore) -> None:
         while True:
             await self._answer_due.wait()
             self._answer_due.clear()
-            answer = Status(
-                version=str(self._asked), members=[link.status for link in self._publisher.links.values()]
-            )
+            statuses = [link.status for link in self._publisher.links.values()]
+            answer = Status(version=str(self._asked), members=statuses)
             data = zstandard.compress(answer.SerializeToString())
             if len(data) > MAX_TRANSACTION_BYTES // 2:
                 for status in answer.members:
                     status.report.ClearField("backends")
                 data = zstandard.compress(answer.SerializeToString())
             with contextlib.suppress(Unavailable):
-                await self._store.commit({}, {REPORTS + self.id: data})
+                await store.hold(REPORTS + self.id, data)
 
     def _receive(self, entries: list[Entry], whole: bool) -> None:
         before = dict(self.others)
         if whole:
-            self.others, self._reports, self._stored_roster = {}, {}, None
+            self._reports, self._stored_roster = {}, None
+            for plane in self.others:
+                self._start_vanishing(plane)
         for entry in entries:
             folder, _, name = entry.key.rpartition("/")
-            folder += "/"
-            if name == self.id:
-                # Others took this plane for dead, as they do when it was frozen.
-                if entry.deleted:
-                    self._stored_roster = None
-                    self._beat_due.set()
-            elif folder in (BEATS, MEMBERS) and entry.deleted:
-                for known in (self.others, self._missed, self._reports):
-                    known.pop(name, None)
-            elif folder in (BEATS, MEMBERS):
-                self._missed[name] = 0
-                if folder == MEMBERS:
-                    self.others[name] = list(Membership.FromString(zstandard.decompress(entry.value)).members)
-            elif whole or entry.deleted:
+            if folder + "/" == MEMBERS:
+                self._receive_members(name, entry)
+            elif whole or entry.deleted or name == self.id:
                 continue
-            elif folder == REPORTS:
+            elif folder + "/" == REPORTS:
                 self._reports[name] = Status.FromString(zstandard.decompress(entry.value))
-            elif folder == NOTES and name in self.listeners:
+            elif folder + "/" == NOTES and name in self.listeners:
                 self.listeners[name](entry.value)
-            elif entry.key == ASK and entry.value != self.id.encode() and self._publisher.links:
+            elif entry.key == ASK and entry.value != self.id.encode():
                 self._asked = entry.revision
                 self._answer_due.set()
         self._answered.fire()
         if self.others != before:
             self._announce()
 
+    def _receive_members(self, plane: str, entry: Entry) -> None:
+        if plane == self.id:
+            if entry.deleted:
+                self._stored_roster = None
+                self._beat_due.set()
+        elif entry.deleted:
+            self._start_vanishing(plane)
+        else:
+            if timer := self._vanishing.pop(plane, None):
+                timer.cancel()
+            self.others[plane] = list(Membership.FromString(zstandard.decompress(entry.value)).members)
 
-def _keys_of(plane: str) -> list[str]:
-    return [BEATS + plane, MEMBERS + plane, REPORTS + plane]
+    def _start_vanishing(self, plane: str) -> None:
+        def vanish() -> None:
+            for known in (self.others, self._reports, self._vanishing):
+                known.pop(plane, None)
+            self._announce()
+
+        if plane not in self._vanishing:
+            self._vanishing[plane] = asyncio.get_running_loop().call_later(VANISH_SECONDS, vanish)

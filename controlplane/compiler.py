@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from controlplane.shaping import catalog_of
 from toolway.catalog import Catalog, decode_catalog, decode_listing, encode_catalog, pack, unpack
 from toolway.names import assign_names
 from toolway.per_user import with_connect_tool
+from toolway.shaping import catalog_of
 from toolway.v1.admin_pb2 import CatalogChange
 from toolway.v1.backend_pb2 import Backend
 

@@ -86,15 +86,14 @@ class Config:
                 return draft, draft.base
             if dry_run:
                 return draft, (await _onto(draft, draft.base))[0]
-            # A blob that the base does not name is written even if the store has it, to keep it from collection.
-            await blobs.write(self.store, {k: v for k, v in draft.blobs.items() if k not in draft.base.blobs})
+            await blobs.write(self.store, draft.new_blobs())
             if state := await self._commit(draft):
                 return draft, state
             await asyncio.sleep(random.uniform(0, 0.005 * attempt))
         raise Aborted("Other changes to the same resources kept coming first. Try again.")
 
     async def replace(self, state: State, over: State) -> State:
-        """Make `state`, whose blobs are stored, the config of a new store, provided `over` is still current."""
+        """Make `state`, whose blobs are stored, the config of a new store, if `over` is still current."""
         async with self._lock:
             if not await self._swap(self._renamed(state), over.revision):
                 raise Aborted("The config changed meanwhile. Try again.")
@@ -125,7 +124,7 @@ class Config:
         return None
 
     async def _swap(self, state: State, over: int) -> bool:
-        """Write `state`'s root if the stored one is at revision `over`. Either way, the store's latest is adopted."""
+        """Write `state`'s root if the stored one is at revision `over`. Either way, the latest is adopted."""
         write_id = random.getrandbits(64)
         state.root.write_ids[:] = [write_id, *self.state.root.write_ids][:WRITE_IDS_KEPT]
         try:

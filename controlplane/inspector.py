@@ -1,4 +1,4 @@
-"""Answers admins' questions about tools and access. The work is done in threads, so that it delays no push."""
+"""Answers admins' questions about tools and access. The work runs in threads, where it delays no push."""
 
 import asyncio
 from collections.abc import Iterable, Mapping
@@ -10,11 +10,11 @@ import msgspec
 from controlplane.config import Config
 from controlplane.errors import NotFound
 from controlplane.paging import page
-from controlplane.shaping import nearest
 from controlplane.state import State
 from toolway import policy
 from toolway.catalog import Catalog, Outline, Tool
 from toolway.replica import index_tools, load_in_steps
+from toolway.shaping import nearest
 from toolway.snapshot import Snapshot
 from toolway.v1 import admin_pb2 as pb
 

@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import os
 import time
+from dataclasses import dataclass, field
 
 import anyio
 import anyio.to_process
@@ -34,8 +35,13 @@ _NOT_SHAPING = (
     *("max_processes", "workers", "changes"),
 )
 
-# What one change has built so far, so that working it out again compiles nothing twice.
-Memo = dict[Job, Built]
+
+@dataclass
+class Memo:
+    """What one change has fetched and built so far, so that working it out again does nothing twice."""
+
+    documents: dict[str, bytes] = field(default_factory=dict)
+    built: dict[Job, Built] = field(default_factory=dict)
 
 
 class Mounts:
@@ -44,31 +50,47 @@ class Mounts:
         self._processes = anyio.CapacityLimiter(min(os.cpu_count() or 1, MAX_PROCESSES))
         self._thread = anyio.CapacityLimiter(1)
 
-    async def apply(self, draft: Draft, backend: Backend, source: bytes | None, memo: Memo) -> Mount:
-        """Mount a backend that an admin wrote. Without `source` it keeps the one that it has, if any.
+    async def apply(self, draft: Draft, backend: Backend, files: dict[str, bytes], memo: Memo) -> Mount:
+        """Mount a backend that an admin wrote. Unless its document is new, it keeps the source that it has.
 
         So no edit of the settings lets a backend's own changes slip past review or move its origins.
         """
-        before = draft.base.mount(backend.name)
-        stored = draft.base.backends.get(backend.name)
-        mount = secrecy.copy_of(before)
-        if stored is None or (kind_of(stored), stored.openapi) != (kind_of(backend), backend.openapi):
-            mount = Mount(names=before.names)
-        if source is not None:
+        name, before = backend.name, draft.base.mount(backend.name)
+        stored = draft.base.backends.get(name)
+        is_same = stored and (kind_of(stored), stored.openapi) == (kind_of(backend), backend.openapi)
+        mount = secrecy.copy_of(before) if is_same else Mount(names=before.names)
+        source = b""
+        if files or (backend.openapi and not is_same):
+            source = await self._document(draft, backend, files, memo)
             mount.source = draft.add_blob(source)
-        elif backend.openapi and not mount.source:
-            raise UserError(f"openapi: {backend.openapi!r} is not a URL, and `files` does not hold it.")
         settings, inputs = _settings(backend)
-        is_built = draft.base.catalogs.get(mount.catalog) and (mount.source, inputs) == (
-            before.source,
-            before.inputs,
-        )
-        if mount.source and not is_built:
+        served = draft.base.catalogs.get(mount.catalog, b"")
+        if mount.source and not (served and mount.source == before.source and inputs == before.inputs):
             job = Job(settings, source or await self._read(mount.source), await self._read(mount.names))
-            _install(draft, mount, await self._build(job, memo), inputs)
-        if mount != before:
-            draft.records[MOUNTS, backend.name] = mount
+            try:
+                built = await self._build(job, memo)
+            except UserError:
+                if source or not has_document_url(backend) or backend.changes == "review":
+                    raise
+                # The new settings may name something that only a newer document has.
+                source = await self._document(draft, backend, files, memo)
+                mount.source = draft.add_blob(source)
+                built = await self._build(Job(settings, source, job.names, served), memo)
+            _install(draft, mount, built, inputs)
+        if mount != before or (mount.catalog and not served):
+            draft.records[MOUNTS, name] = mount
         return mount
+
+    async def _document(self, draft: Draft, backend: Backend, files: dict[str, bytes], memo: Memo) -> bytes:
+        if backend.name not in memo.documents:
+            if files:
+                document = await asyncio.to_thread(pack_document, backend.openapi, files)
+            elif has_document_url(backend):
+                document = await fetch_document(secrecy.opened(backend, draft.base.ring))
+            else:
+                raise UserError(f"openapi: {backend.openapi!r} is not a URL, and `files` does not hold it.")
+            memo.documents[backend.name] = document
+        return memo.documents[backend.name]
 
     def remove(self, draft: Draft, name: str) -> None:
         names = draft.base.mount(name).names
@@ -76,7 +98,7 @@ class Mounts:
 
     async def refresh(self, backend: Backend, source: bytes) -> CatalogChange | None:
         """Take what a backend offers now. Gives the change to its definitions, if there is a new one."""
-        memo: Memo = {}
+        memo = Memo()
         change = None
 
         async def edit(draft: Draft) -> None:
@@ -89,7 +111,7 @@ class Mounts:
         return change
 
     async def accept(self, name: str, change_id: str) -> None:
-        memo: Memo = {}
+        memo = Memo()
 
         async def edit(draft: Draft) -> None:
             mount = draft.base.mount(name)
@@ -134,11 +156,7 @@ class Mounts:
             if change and not approved:
                 change.pending = True
                 mount.pending_source, mount.pending_change = digest, record
-            elif (blobs.digest_of(built.catalog), inputs, "") != (
-                before.catalog,
-                before.inputs,
-                before.pending_change,
-            ) or not served:
+            elif built.catalog != served or inputs != before.inputs or before.pending_change:
                 mount.source = digest
                 mount.changes[:] = [*filter(None, [record]), *before.changes][:CHANGES_KEPT]
                 _install(draft, mount, built, inputs)
@@ -157,25 +175,24 @@ class Mounts:
         return await blobs.read(self._config.store, digest) if digest else b""
 
     async def _build(self, job: Job, memo: Memo) -> Built:
-        if job not in memo:
+        if job not in memo.built:
             if len(job.source) <= THREAD_BYTES:
-                memo[job] = await anyio.to_thread.run_sync(build, job, limiter=self._thread)
+                memo.built[job] = await anyio.to_thread.run_sync(build, job, limiter=self._thread)
             else:
                 try:
-                    memo[job] = await anyio.to_process.run_sync(
+                    memo.built[job] = await anyio.to_process.run_sync(
                         build, job, cancellable=True, limiter=self._processes
                     )
                 except anyio.BrokenWorkerProcess:
                     raise FailedPrecondition(
                         "the compiler's process died, perhaps for lack of memory."
                     ) from None
-        return memo[job]
+        return memo.built[job]
 
 
 async def fetch_document(plain: Backend) -> bytes:
     from controlplane.openapi import fetch
 
-    assert has_document_url(plain)
     try:
         return await asyncio.to_thread(pack_document, *await fetch(plain))
     except UserError as error:
@@ -196,8 +213,8 @@ def _install(draft: Draft, mount: Mount, built: Built, inputs: str) -> None:
 def _settings(backend: Backend) -> tuple[bytes, str]:
     """What the compiler is told of a backend, and a hash that changes whenever its output might."""
     shaping = secrecy.blanked(backend)
-    for field in _NOT_SHAPING:
-        shaping.ClearField(field)  # type: ignore[arg-type]
+    for name in _NOT_SHAPING:
+        shaping.ClearField(name)  # type: ignore[arg-type]
     settings = shaping.SerializeToString(deterministic=True)
     return settings, blobs.digest_of(_release().encode() + settings)
 

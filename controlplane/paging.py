@@ -1,4 +1,4 @@
-"""Pages of a list that is ordered by name. A token holds the last name, so writes between pages skip nothing."""
+"""Pages of a sorted list. A token holds the last name, so a write between two pages skips nothing."""
 
 import base64
 import bisect

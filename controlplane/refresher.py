@@ -43,8 +43,8 @@ RETRY_SECONDS = {"openapi": (2, 60), "mcp": (0.25, 10), "command": (1, 60)}
 STALE_SECONDS = 0.25
 # After a restart, a backend whose stored catalog was good counts as untried for at most this long.
 RECHECK_SECONDS = 0.5
-# Bounds the child processes and connections that discovery opens on workers at one time.
-MAX_PARALLEL = 16
+# Bounds the documents in memory, and the connections and child processes on workers, at one time.
+MAX_PARALLEL = {"openapi": 8, "mcp": 100, "command": 16}
 MAX_ERROR_CHARACTERS = 2000
 
 
@@ -52,15 +52,17 @@ MAX_ERROR_CHARACTERS = 2000
 class _Job:
     etag: str
     due: float = 0
-    running: bool = False
     failures: int = 0
-    # When the first attempt of this process began, and when the last one ended.
-    began: float = math.inf
+    # When the first attempt of this process began, and when the last finished one began and ended.
+    first_began: float = math.inf
+    began: float = -math.inf
     ended: float = -math.inf
     # Someone asked this plane, so the job runs here whoever keeps the schedule.
     asked: bool = False
     # The worker that saw the change, whose replica is sure to show it.
     witness: Link | None = None
+    # Set while it runs.
+    scope: anyio.CancelScope | None = None
 
 
 class Refresher:
@@ -73,7 +75,9 @@ class Refresher:
         self._audit = audit
         self._jobs: dict[str, _Job] = {}
         self._wake = asyncio.Event()
-        self._turns = anyio.Semaphore(MAX_PARALLEL)
+        self._turns = {kind: anyio.Semaphore(count) for kind, count in MAX_PARALLEL.items()}
+        # The backends that this process found in the store, which may have changed while nobody looked.
+        self._inherited = {backend.etag for backend in config.state.backends.values()}
         publisher.on_stale = self._stale
         cluster.listeners["refresh"] = lambda name: self._ask(name.decode())
 
@@ -98,7 +102,7 @@ class Refresher:
             self._ask(backend.name)
             job = self._job(backend)
             done = await self.changed.until(
-                lambda: self._jobs.get(backend.name) is not job or (job.ended > asked and not job.asked),
+                lambda: self._jobs.get(backend.name) is not job or job.began >= asked,
                 DISCOVERY_SECONDS,
             )
         else:
@@ -118,40 +122,48 @@ class Refresher:
             tools=mount.tools,
             skipped=mount.skipped,
             pending_change=id_of(mount.pending_change),
-            tried=bool(backend.openapi),
         )
         outcome = self.outcomes.get(backend.name)
         if outcome and outcome.etag == backend.etag:
-            status.error, status.tried = (
-                outcome.error,
-                status.tried or not self._is_rechecking(backend, outcome),
-            )
+            status.error = outcome.error
             status.refresh_time.CopyFrom(outcome.time)
         elif backend.openapi:
             status.refresh_time.CopyFrom(backend.metadata.update_time)
+        status.tried = status.HasField("refresh_time") and not self._is_rechecking(backend, status)
         if not self._planes(backend):
             status.error = _no_worker(backend)
             status.tried = any(member.role == "worker" for member in self._cluster.members.values())
         return status
 
-    def _is_rechecking(self, backend: Backend, outcome: RefreshOutcome) -> bool:
-        job = self._job(backend)
-        if job.ended > -math.inf or not self._is_mine(backend):
+    def _is_rechecking(self, backend: Backend, status: BackendStatus) -> bool:
+        if not (backend.etag in self._inherited and _can_refresh(backend) and self._is_mine(backend)):
             return False
-        return bool(outcome.error) or time.monotonic() - job.began < RECHECK_SECONDS
+        job = self._job(backend)
+        if job.ended > -math.inf or job.due == math.inf:
+            return False
+        return (
+            bool(status.error) and not status.tools
+        ) or time.monotonic() - job.first_began < RECHECK_SECONDS
 
     def _job(self, backend: Backend) -> _Job:
         job = self._jobs.get(backend.name)
         if job is None or job.etag != backend.etag:
+            self._drop(backend.name)
             job = self._jobs[backend.name] = _Job(backend.etag)
-            is_created = backend.metadata.create_time == backend.metadata.update_time
-            if backend.openapi and is_created:
-                # Its document was fetched for the apply, which may be moments ago.
-                age = time.time() - backend.metadata.create_time.ToNanoseconds() / 1e9
-                job.due = time.monotonic() + _interval(backend) if age < RETRY_SECONDS["openapi"][1] else 0
-            if backend.openapi and _interval(backend) == math.inf:
-                job.due = math.inf
+            is_new = (
+                backend.etag not in self._inherited
+                and backend.metadata.create_time == backend.metadata.update_time
+            )
+            # The apply that made a backend fetched its document.
+            if backend.openapi and (is_new or _interval(backend) == math.inf):
+                job.due = time.monotonic() + _interval(backend)
         return job
+
+    def _drop(self, name: str) -> None:
+        if job := self._jobs.pop(name, None):
+            if job.scope:
+                job.scope.cancel()
+            self.changed.fire()
 
     def _planes(self, backend: Backend) -> list[str]:
         """The control planes that can refresh a backend."""
@@ -174,43 +186,50 @@ class Refresher:
         """Gives the seconds until the next job is due."""
         backends, now, wait = self._config.state.backends, time.monotonic(), math.inf
         for name in self._jobs.keys() - backends.keys():
-            del self._jobs[name]
-            self.changed.fire()
+            self._drop(name)
         for backend in filter(_can_refresh, backends.values()):
             job = self._job(backend)
-            if job.running:
+            if job.scope:
                 continue
             if job.due > now:
                 wait = min(wait, job.due - now)
             elif self._is_mine(backend) or (job.asked and self._cluster.id in self._planes(backend)):
-                job.running, job.asked, job.due, job.began = True, False, math.inf, min(job.began, now)
-                tasks.start_soon(self._attempt, backend, job)
+                job.scope, job.first_began = anyio.CancelScope(), min(job.first_began, now)
+                tasks.start_soon(self._run_job, backend, job, job.scope)
         return wait
 
-    async def _attempt(self, backend: Backend, job: _Job) -> None:
+    async def _run_job(self, backend: Backend, job: _Job, scope: anyio.CancelScope) -> None:
         first, last = RETRY_SECONDS[kind_of(backend)]
-        try:
-            async with self._turns:
-                error = await self._refresh(backend, job)
-            outcome = RefreshOutcome(etag=backend.etag, error=error[:MAX_ERROR_CHARACTERS])
-            outcome.time.FromNanoseconds(time.time_ns())
-            if self._jobs.get(backend.name) is job:
-                await self._config.store.commit({}, {OUTCOMES + backend.name: outcome.SerializeToString()})
-                self.outcomes[backend.name] = outcome
-            if error and not job.failures:
-                log.warning(
-                    "Could not list the tools of %s, and will try again: %s", backend.name, outcome.error
+        began, was_asked, job.asked = time.monotonic(), job.asked, False
+        with scope:
+            try:
+                async with self._turns[kind_of(backend)]:
+                    error = (await self._refresh(backend, job))[:MAX_ERROR_CHARACTERS]
+                await self._record(backend, error, is_news=was_asked or not job.failures)
+            except (Aborted, Unavailable):
+                job.asked |= was_asked
+                pause = first
+            else:
+                job.failures = job.failures + 1 if error else 0
+                job.began, job.ended = began, time.monotonic()
+                pause = min(first * 1.5 ** min(job.failures - 1, 20), last) if error else math.inf
+                pause = (
+                    STALE_SECONDS if job.asked else min(pause, _interval(backend) * random.uniform(0.9, 1))
                 )
-            job.failures = job.failures + 1 if error else 0
-            job.ended = time.monotonic()
-            pause = min(first * 1.5 ** min(job.failures - 1, 20), last) if error else math.inf
-            pause = min(pause, _interval(backend) * random.uniform(0.9, 1))
-        except (Aborted, Unavailable):
-            pause = first
-        job.due = time.monotonic() + (STALE_SECONDS if job.asked else pause)
-        job.running = False
-        self._wake.set()
-        self.changed.fire()
+            job.due, job.scope = time.monotonic() + pause, None
+            self._wake.set()
+            self.changed.fire()
+
+    async def _record(self, backend: Backend, error: str, is_news: bool) -> None:
+        """A backend that keeps failing in the same way writes nothing more."""
+        before = self.outcomes.get(backend.name, RefreshOutcome())
+        if is_news or (before.etag, before.error) != (backend.etag, error):
+            outcome = RefreshOutcome(etag=backend.etag, error=error)
+            outcome.time.FromNanoseconds(time.time_ns())
+            await self._config.store.commit({}, {OUTCOMES + backend.name: outcome.SerializeToString()})
+            self.outcomes[backend.name] = outcome
+            if error:
+                log.warning("Could not list the tools of %s, and will try again: %s", backend.name, error)
 
     async def _refresh(self, backend: Backend, job: _Job) -> str:
         """Gives the reason if it fails."""

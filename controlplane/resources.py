@@ -12,10 +12,10 @@ from controlplane.errors import Aborted, AlreadyExists, FailedPrecondition, NotF
 from controlplane.inspector import Inspector
 from controlplane.paging import page
 from controlplane.serving import Call
-from controlplane.shaping import nearest
 from controlplane.state import KINDS, State
 from controlplane.writes import Key, Write, Writer
 from toolway.errors import UserError
+from toolway.shaping import nearest
 from toolway.v1 import admin_pb2
 from toolway.v1.admin_pb2 import ApplyRequest, ApplyResponse, DeleteRequest, GetRequest, ListRequest
 

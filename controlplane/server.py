@@ -110,7 +110,7 @@ async def running(options: ControlOptions, tokens: Tokens | None = None) -> Asyn
                     tasks.cancel_scope.cancel()
                     await _shielded(server.stop, STOP_SECONDS)
         except ExceptionGroup as group:
-            # Such as a UserError: another control plane moved the store to a key or format that this one lacks.
+            # Such as a UserError: another plane moved the store to a key or format that this one lacks.
             raise group.exceptions[0] from group.exceptions[0].__cause__
 
 

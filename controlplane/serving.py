@@ -48,8 +48,10 @@ class Door:
         self._audit = audit
         # By hash, so that the time a lookup takes says nothing about a token.
         self._roles: dict[bytes, str] = {}
+        self._subjects: dict[bytes, str] = {}
         for role in (*ROLES, "secret_key"):
-            for token in values(getattr(tokens, role)):
+            for place, token in enumerate(values(getattr(tokens, role)), 1):
+                self._subjects[_hashed(token)] = f"{role}#{place}"
                 other = self._roles.setdefault(_hashed(token), role)
                 if other != role:
                     raise UserError(f"{VARIABLES[other]} and {VARIABLES[role]} must differ.")
@@ -98,9 +100,7 @@ class Door:
         return make(handle, GetMessageClass(descriptor.input_type).FromString, _encode)
 
     def _record(self, method: str, call: Call, code: grpc.StatusCode) -> None:
-        digest = _hashed(rpc.token_of(call.context) or "")
-        role = self._roles.get(digest)
-        subject = f"{role}:{digest.hex()[:8]}" if role in ROLES else "unknown"
+        subject = self._subjects.get(_hashed(rpc.token_of(call.context) or ""), "unknown")
         self._audit.admin(
             subject, method, call.name or "", code.name.lower(), peer=call.context.peer(), **call.details
         )

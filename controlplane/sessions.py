@@ -139,7 +139,7 @@ class Sessions:
                     revisions[PREFIX + id] = revision
                     writes.append((PREFIX + id, stored.SerializeToString()))
             for batch in batches(writes):
-                # After a conflict the others of the batch stay due, and the next renewal comes long before expiry.
+                # After a conflict the batch stays due, and the next renewal comes long before expiry.
                 with contextlib.suppress(Conflict):
                     await self._store.commit({key: revisions[key] for key in batch}, batch)
         return response

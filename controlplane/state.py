@@ -72,7 +72,8 @@ class State:
 
     def snapshot(self, **parts: Any) -> Snapshot:
         """For the policy module. Its secrets stay in their stored form."""
-        return Snapshot(self.version, **{kind: self.tables[kind] for kind in KINDS} | parts)
+        fields: dict[str, Any] = {kind: self.tables[kind] for kind in KINDS} | parts
+        return Snapshot(self.version, **fields)
 
     @cached_property
     def blobs(self) -> set[str]:
@@ -112,6 +113,11 @@ class Draft:
         digest = digest_of(data)
         self.blobs[digest] = data
         return digest
+
+    def new_blobs(self) -> dict[str, bytes]:
+        """Those that the base lacks or has lost. Writing one again saves it from collection."""
+        held = self.base.blobs - {digest for digest, data in self.base.catalogs.items() if not data}
+        return {digest: data for digest, data in self.blobs.items() if digest not in held}
 
     def fits(self, state: State) -> bool:
         if (state.root.store_id, state.keys) != (self.base.root.store_id, self.base.keys):
@@ -173,7 +179,7 @@ def parse_root(data: bytes, what: str = "store") -> Root:
 async def load_tables(root: Root, before: State, read: ReadBlob) -> State:
     """The records that `root` names, reading only the shards that differ from `before`."""
     manifest = unpack(await read(root.manifest), dict[str, str])
-    edited = {}
+    edited: dict[str, dict[str, Any]] = {}
     for shard, digest in manifest.items():
         if before.manifest.get(shard) != digest:
             kind, held = TABLES[shard.partition("/")[0]], before.shards.get(shard, {})

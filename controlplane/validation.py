@@ -9,9 +9,9 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
 from controlplane.secrecy import children, secrets_in
-from controlplane.shaping import nearest
 from toolway import policy
 from toolway.errors import UserError
+from toolway.shaping import nearest
 from toolway.v1 import common_pb2
 from toolway.v1.backend_pb2 import Backend, BackendTls
 from toolway.v1.credential_pb2 import Credential, OAuthClient

@@ -1,4 +1,4 @@
-"""Every admin write: an apply, a create, an update and a delete are the same steps on more or fewer resources."""
+"""Every admin write. Apply, create, update and delete are the same steps on more or fewer resources."""
 
 import asyncio
 import secrets
@@ -11,9 +11,8 @@ from typing import Any
 import anyio
 
 from controlplane import secrecy, validation
-from controlplane.compiler import pack_document
 from controlplane.config import INLINE_RECORDS, Config
-from controlplane.mounts import Memo, Mounts, fetch_document
+from controlplane.mounts import Memo, Mounts
 from controlplane.state import MOUNTS, Draft, State
 from controlplane.vault import rotated
 from toolway import policy
@@ -60,8 +59,7 @@ class Writer:
         _refuse(
             [(key, "two resources have this name.") for key, count in keys.items() if count > 1 and key[1]]
         )
-        memo: Memo = {}
-        sources: dict[str, bytes] = {}
+        memo = Memo()
         outcomes: list[Outcome] = []
 
         def reads(table: str, name: str, record: Any) -> bool:
@@ -82,7 +80,7 @@ class Writer:
                 draft.records[kind, name] = None
                 if kind == "backends":
                     self._mounts.remove(draft, name)
-            await self._mount(backends, outcome, sources, memo)
+            await self._mount(backends, outcome, memo)
 
         _, state = await self._config.change(edit, write.dry_run)
         return outcomes[0], state
@@ -102,28 +100,16 @@ class Writer:
         return (await self._config.change(edit))[1]
 
     async def _mount(
-        self,
-        backends: list[tuple[Backend, dict[str, bytes]]],
-        outcome: Outcome,
-        sources: dict[str, bytes],
-        memo: Memo,
+        self, backends: list[tuple[Backend, dict[str, bytes]]], outcome: Outcome, memo: Memo
     ) -> None:
         draft, faults = outcome.draft, []
         turns = anyio.Semaphore(MAX_PARALLEL_MOUNTS)
 
         async def mount(backend: Backend, files: dict[str, bytes]) -> None:
             name, key = backend.name, ("backends", backend.name)
-            stored = draft.base.backends.get(name)
-            is_new_url = validation.has_document_url(backend) and (
-                not stored or stored.openapi != backend.openapi
-            )
             try:
                 async with turns:
-                    if files and name not in sources:
-                        sources[name] = await asyncio.to_thread(pack_document, backend.openapi, files)
-                    elif is_new_url and name not in sources:
-                        sources[name] = await fetch_document(secrecy.opened(backend, draft.base.ring))
-                    mounted = await self._mounts.apply(draft, backend, sources.get(name), memo)
+                    mounted = await self._mounts.apply(draft, backend, files, memo)
             except UserError as error:
                 faults.append((key, str(error)))
                 return
@@ -131,20 +117,11 @@ class Writer:
             if key not in draft.records and mounted.source != draft.base.mount(name).source:
                 outcome.unchanged.remove(key)
                 outcome.updated.append(key)
-                draft.records[key] = _stamped(secrecy.copy_of(backend), stored)
+                draft.records[key] = _stamped(secrecy.copy_of(backend), backend)
 
-        async def caught(backend: Backend, files: dict[str, bytes]) -> None:
-            try:
-                await mount(backend, files)
-            except Exception as error:
-                failures.append(error)
-
-        failures: list[Exception] = []
         async with anyio.create_task_group() as tasks:
             for backend, files in backends:
-                tasks.start_soon(caught, backend, files)
-        if failures:
-            raise failures[0]
+                tasks.start_soon(mount, backend, files)
         _refuse(sorted(faults))
         outcome.warnings.sort(key=lambda warning: warning.partition(":")[0])
 

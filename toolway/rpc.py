@@ -127,7 +127,8 @@ def server(
             return made, made.add_secure_port(listen, credentials)
         return made, made.add_insecure_port(listen)
     except (OSError, RuntimeError) as error:
-        cause = os.strerror(error.errno) if isinstance(error, OSError) and (error.errno or 0) > 0 else error
+        number = getattr(error, "errno", None) or 0
+        cause = os.strerror(number) if number > 0 else error
         raise UserError(f"Cannot listen on {listen}: {cause}.") from None
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator, Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 # etcd's default limits. SQLite enforces them too, so that what works on one store works on the other.
 MAX_OPERATIONS = 128
@@ -60,6 +60,17 @@ class Store(Protocol):
         """Every change under `prefix` since revision `after`, in order. Ends only by raising."""
 
     async def close(self) -> None: ...
+
+
+@runtime_checkable
+class SharedStore(Store, Protocol):
+    """Also tells control planes which of them are alive."""
+
+    async def hold(self, key: str, value: bytes) -> None:
+        """Write a key that vanishes a few seconds after this process last calls `beat`."""
+
+    async def beat(self) -> bool:
+        """False if the keys that were held have vanished already."""
 
 
 def check_limits(expect: Mapping[str, int], put: Mapping[str, bytes], delete: Collection[str]) -> None:

@@ -28,6 +28,8 @@ DEADLINE_SECONDS = 6
 ATTEMPT_SECONDS = 1.5
 PROBE_SECONDS = 0.5
 RETRY_SECONDS = 0.05
+# How long a dead control plane's members stay listed. It outlasts a move to another member of etcd.
+LEASE_SECONDS = 4
 # Entries in one reply. No scan covers values that are both large and many.
 PAGE_SIZE = 2000
 MAX_PREFIX_BYTES = 200
@@ -36,6 +38,8 @@ COMPARE_MOD_REVISION = 2
 # etcd drops a client that pings more often than every five seconds.
 _PINGS = (("grpc.keepalive_time_ms", 10_000),)
 _Code = grpc.StatusCode
+# Asking again, or asking another member, would get the same answer.
+_FINAL = (_Code.INVALID_ARGUMENT, _Code.PERMISSION_DENIED, _Code.FAILED_PRECONDITION, _Code.NOT_FOUND)
 
 
 class EtcdStore:
@@ -59,6 +63,7 @@ class EtcdStore:
         self._current = 0
         self._login = etcd.EtcdLogin(name=user, password=password or "") if user else None
         self._token = ""
+        self._lease = 0
         self._watches: set[grpc.aio.Call] = set()
         self._prober = asyncio.create_task(self._probe()) if len(urls) > 1 else None
 
@@ -123,6 +128,23 @@ class EtcdStore:
             call.cancel()
         raise Unavailable("a watch on etcd ended")
 
+    async def hold(self, key: str, value: bytes) -> None:
+        put = etcd.EtcdPut(key=self._key(key), value=value, lease=self._lease or await self._grant())
+        await self._call("KV/Put", put, etcd.EtcdTransactionReply)
+
+    async def beat(self) -> bool:
+        # The method takes a stream, and one request is a stream too.
+        lease = await self._call("Lease/LeaseKeepAlive", etcd.EtcdKeepAlive(id=self._lease), etcd.EtcdLease)
+        if lease.seconds <= 0:
+            await self._grant()
+        return lease.seconds > 0
+
+    async def _grant(self) -> int:
+        self._lease = (
+            await self._call("Lease/LeaseGrant", etcd.EtcdGrant(seconds=LEASE_SECONDS), etcd.EtcdLease)
+        ).id
+        return self._lease
+
     async def close(self) -> None:
         if self._prober:
             self._prober.cancel()
@@ -161,11 +183,7 @@ class EtcdStore:
                     raise Compacted(reason) from None
                 if self._token and (error.code() == _Code.UNAUTHENTICATED or "auth store" in reason):
                     self._token = ""
-                elif error.code() in (
-                    _Code.INVALID_ARGUMENT,
-                    _Code.PERMISSION_DENIED,
-                    _Code.FAILED_PRECONDITION,
-                ):
+                elif error.code() in _FINAL:
                     raise Refused(reason) from None
                 else:
                     self._leave(member)

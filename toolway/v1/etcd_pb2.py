@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15toolway/v1/etcd.proto\x12\ntoolway.v1\"\x1e\n\nEtcdHeader\x12\x10\n\x08revision\x18\x03 \x01(\x03\"=\n\tEtcdEntry\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x14\n\x0cmod_revision\x18\x03 \x01(\x03\x12\r\n\x05value\x18\x05 \x01(\x0c\"_\n\tEtcdRange\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x11\n\trange_end\x18\x02 \x01(\x0c\x12\r\n\x05limit\x18\x03 \x01(\x03\x12\x10\n\x08revision\x18\x04 \x01(\x03\x12\x11\n\tkeys_only\x18\x08 \x01(\x08\"n\n\x0e\x45tcdRangeReply\x12&\n\x06header\x18\x01 \x01(\x0b\x32\x16.toolway.v1.EtcdHeader\x12&\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x15.toolway.v1.EtcdEntry\x12\x0c\n\x04more\x18\x03 \x01(\x08\"V\n\x0b\x45tcdCompare\x12\x0e\n\x06target\x18\x02 \x01(\x05\x12\x0b\n\x03key\x18\x03 \x01(\x0c\x12\x19\n\x0cmod_revision\x18\x06 \x01(\x03H\x00\x88\x01\x01\x42\x0f\n\r_mod_revision\"%\n\x07\x45tcdPut\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\"d\n\rEtcdOperation\x12\"\n\x03put\x18\x02 \x01(\x0b\x32\x13.toolway.v1.EtcdPutH\x00\x12\'\n\x06\x64\x65lete\x18\x03 \x01(\x0b\x32\x15.toolway.v1.EtcdRangeH\x00\x42\x06\n\x04kind\"g\n\x0f\x45tcdTransaction\x12(\n\x07\x63ompare\x18\x01 \x03(\x0b\x32\x17.toolway.v1.EtcdCompare\x12*\n\x07success\x18\x02 \x03(\x0b\x32\x19.toolway.v1.EtcdOperation\"Q\n\x14\x45tcdTransactionReply\x12&\n\x06header\x18\x01 \x01(\x0b\x32\x16.toolway.v1.EtcdHeader\x12\x11\n\tsucceeded\x18\x02 \x01(\x08\"{\n\tEtcdWatch\x12,\n\x06\x63reate\x18\x01 \x01(\x0b\x32\x1c.toolway.v1.EtcdWatch.Create\x1a@\n\x06\x43reate\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x11\n\trange_end\x18\x02 \x01(\x0c\x12\x16\n\x0estart_revision\x18\x03 \x01(\x03\"\xc5\x01\n\x0e\x45tcdWatchReply\x12\x10\n\x08\x63\x61nceled\x18\x04 \x01(\x08\x12\x18\n\x10\x63ompact_revision\x18\x05 \x01(\x03\x12\x15\n\rcancel_reason\x18\x06 \x01(\t\x12\x30\n\x06\x65vents\x18\x0b \x03(\x0b\x32 .toolway.v1.EtcdWatchReply.Event\x1a>\n\x05\x45vent\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\x08\x12$\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x15.toolway.v1.EtcdEntry\"+\n\tEtcdLogin\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08password\x18\x02 \x01(\t\"\x1f\n\x0e\x45tcdLoginReply\x12\r\n\x05token\x18\x02 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15toolway/v1/etcd.proto\x12\ntoolway.v1\"\x1e\n\nEtcdHeader\x12\x10\n\x08revision\x18\x03 \x01(\x03\"=\n\tEtcdEntry\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x14\n\x0cmod_revision\x18\x03 \x01(\x03\x12\r\n\x05value\x18\x05 \x01(\x0c\"_\n\tEtcdRange\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x11\n\trange_end\x18\x02 \x01(\x0c\x12\r\n\x05limit\x18\x03 \x01(\x03\x12\x10\n\x08revision\x18\x04 \x01(\x03\x12\x11\n\tkeys_only\x18\x08 \x01(\x08\"n\n\x0e\x45tcdRangeReply\x12&\n\x06header\x18\x01 \x01(\x0b\x32\x16.toolway.v1.EtcdHeader\x12&\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x15.toolway.v1.EtcdEntry\x12\x0c\n\x04more\x18\x03 \x01(\x08\"V\n\x0b\x45tcdCompare\x12\x0e\n\x06target\x18\x02 \x01(\x05\x12\x0b\n\x03key\x18\x03 \x01(\x0c\x12\x19\n\x0cmod_revision\x18\x06 \x01(\x03H\x00\x88\x01\x01\x42\x0f\n\r_mod_revision\"4\n\x07\x45tcdPut\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\x12\r\n\x05lease\x18\x03 \x01(\x03\"d\n\rEtcdOperation\x12\"\n\x03put\x18\x02 \x01(\x0b\x32\x13.toolway.v1.EtcdPutH\x00\x12\'\n\x06\x64\x65lete\x18\x03 \x01(\x0b\x32\x15.toolway.v1.EtcdRangeH\x00\x42\x06\n\x04kind\"g\n\x0f\x45tcdTransaction\x12(\n\x07\x63ompare\x18\x01 \x03(\x0b\x32\x17.toolway.v1.EtcdCompare\x12*\n\x07success\x18\x02 \x03(\x0b\x32\x19.toolway.v1.EtcdOperation\"Q\n\x14\x45tcdTransactionReply\x12&\n\x06header\x18\x01 \x01(\x0b\x32\x16.toolway.v1.EtcdHeader\x12\x11\n\tsucceeded\x18\x02 \x01(\x08\"{\n\tEtcdWatch\x12,\n\x06\x63reate\x18\x01 \x01(\x0b\x32\x1c.toolway.v1.EtcdWatch.Create\x1a@\n\x06\x43reate\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x11\n\trange_end\x18\x02 \x01(\x0c\x12\x16\n\x0estart_revision\x18\x03 \x01(\x03\"\xc5\x01\n\x0e\x45tcdWatchReply\x12\x10\n\x08\x63\x61nceled\x18\x04 \x01(\x08\x12\x18\n\x10\x63ompact_revision\x18\x05 \x01(\x03\x12\x15\n\rcancel_reason\x18\x06 \x01(\t\x12\x30\n\x06\x65vents\x18\x0b \x03(\x0b\x32 .toolway.v1.EtcdWatchReply.Event\x1a>\n\x05\x45vent\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\x08\x12$\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x15.toolway.v1.EtcdEntry\"+\n\tEtcdLogin\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08password\x18\x02 \x01(\t\"\x1f\n\x0e\x45tcdLoginReply\x12\r\n\x05token\x18\x02 \x01(\t\"\x1c\n\tEtcdGrant\x12\x0f\n\x07seconds\x18\x01 \x01(\x03\"\x1b\n\rEtcdKeepAlive\x12\n\n\x02id\x18\x01 \x01(\x03\"(\n\tEtcdLease\x12\n\n\x02id\x18\x02 \x01(\x03\x12\x0f\n\x07seconds\x18\x03 \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,23 +42,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ETCDCOMPARE']._serialized_start=341
   _globals['_ETCDCOMPARE']._serialized_end=427
   _globals['_ETCDPUT']._serialized_start=429
-  _globals['_ETCDPUT']._serialized_end=466
-  _globals['_ETCDOPERATION']._serialized_start=468
-  _globals['_ETCDOPERATION']._serialized_end=568
-  _globals['_ETCDTRANSACTION']._serialized_start=570
-  _globals['_ETCDTRANSACTION']._serialized_end=673
-  _globals['_ETCDTRANSACTIONREPLY']._serialized_start=675
-  _globals['_ETCDTRANSACTIONREPLY']._serialized_end=756
-  _globals['_ETCDWATCH']._serialized_start=758
-  _globals['_ETCDWATCH']._serialized_end=881
-  _globals['_ETCDWATCH_CREATE']._serialized_start=817
-  _globals['_ETCDWATCH_CREATE']._serialized_end=881
-  _globals['_ETCDWATCHREPLY']._serialized_start=884
-  _globals['_ETCDWATCHREPLY']._serialized_end=1081
-  _globals['_ETCDWATCHREPLY_EVENT']._serialized_start=1019
-  _globals['_ETCDWATCHREPLY_EVENT']._serialized_end=1081
-  _globals['_ETCDLOGIN']._serialized_start=1083
-  _globals['_ETCDLOGIN']._serialized_end=1126
-  _globals['_ETCDLOGINREPLY']._serialized_start=1128
-  _globals['_ETCDLOGINREPLY']._serialized_end=1159
+  _globals['_ETCDPUT']._serialized_end=481
+  _globals['_ETCDOPERATION']._serialized_start=483
+  _globals['_ETCDOPERATION']._serialized_end=583
+  _globals['_ETCDTRANSACTION']._serialized_start=585
+  _globals['_ETCDTRANSACTION']._serialized_end=688
+  _globals['_ETCDTRANSACTIONREPLY']._serialized_start=690
+  _globals['_ETCDTRANSACTIONREPLY']._serialized_end=771
+  _globals['_ETCDWATCH']._serialized_start=773
+  _globals['_ETCDWATCH']._serialized_end=896
+  _globals['_ETCDWATCH_CREATE']._serialized_start=832
+  _globals['_ETCDWATCH_CREATE']._serialized_end=896
+  _globals['_ETCDWATCHREPLY']._serialized_start=899
+  _globals['_ETCDWATCHREPLY']._serialized_end=1096
+  _globals['_ETCDWATCHREPLY_EVENT']._serialized_start=1034
+  _globals['_ETCDWATCHREPLY_EVENT']._serialized_end=1096
+  _globals['_ETCDLOGIN']._serialized_start=1098
+  _globals['_ETCDLOGIN']._serialized_end=1141
+  _globals['_ETCDLOGINREPLY']._serialized_start=1143
+  _globals['_ETCDLOGINREPLY']._serialized_end=1174
+  _globals['_ETCDGRANT']._serialized_start=1176
+  _globals['_ETCDGRANT']._serialized_end=1204
+  _globals['_ETCDKEEPALIVE']._serialized_start=1206
+  _globals['_ETCDKEEPALIVE']._serialized_end=1233
+  _globals['_ETCDLEASE']._serialized_start=1235
+  _globals['_ETCDLEASE']._serialized_end=1275
 # @@protoc_insertion_point(module_scope)
