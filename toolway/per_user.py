@@ -1,23 +1,29 @@
 """Backends whose credential differs by user: what workers and control planes agree on."""
 
 from collections.abc import Iterable
-from urllib.parse import urlsplit
 
 import msgspec
 
+from toolway.addresses import origin_of
 from toolway.catalog import Catalog, Tool
+from toolway.errors import UserError
 from toolway.v1.backend_pb2 import Backend
+from toolway.v1.credential_pb2 import UserSecret
 
 # Kinds of credential that a user hands in once, and the control plane keeps.
 STORED_KINDS = ("user_secret", "oauth")
 PER_USER_KINDS = (*STORED_KINDS, "token_exchange")
 # How long a link to connect an account works, and then the code that confirms it.
 CONNECT_SECONDS = 600
+# Servers refuse longer headers.
+MAX_SECRET_CHARACTERS = 8192
 
 
 class Grant(msgspec.Struct, kw_only=True, omit_defaults=True):
     """One user's credential for one backend. Part of the stored format, in MessagePack."""
 
+    # Stays the same while the token is renewed.
+    id: str
     # The access token, or the user's secret.
     token: str
     # Where it may be sent: see `origins_of`.
@@ -44,10 +50,23 @@ def kind_of(backend: Backend) -> str | None:
     return backend.credential.WhichOneof("kind")
 
 
+def clean_secret(text: str, config: UserSecret) -> str:
+    """A user's secret as it was pasted or saved, without the space around it."""
+    secret = text.strip().removeprefix("\ufeff")
+    if not secret or len(secret) > MAX_SECRET_CHARACTERS:
+        raise UserError(f"A secret has 1 to {MAX_SECRET_CHARACTERS} characters.")
+    basic = config.send_as == "basic" and not config.header
+    if not secret.isprintable() or not (basic or secret.isascii()):
+        raise UserError("The secret holds a line break or another character that a header cannot carry.")
+    if basic and ":" not in secret:
+        raise UserError("Give the secret as username:password.")
+    return secret
+
+
 def origins_of(backend: Backend, catalog: Catalog | None) -> list[str]:
     """A grant serves a backend only while they share an origin, so a name that is reused inherits nothing."""
     urls: Iterable[str] = backend.urls or (catalog.urls if catalog else ())
-    return sorted({f"{parts.scheme}://{parts.netloc}".lower() for parts in map(urlsplit, urls)})
+    return sorted(set(map(origin_of, urls)))
 
 
 def with_connect_tool(backend: Backend, catalog: Catalog) -> Catalog:

@@ -94,7 +94,7 @@ def caller_facts(caller: Caller) -> dict[str, Any]:
 
 
 def target_facts(target: Target) -> dict[str, Any]:
-    """Prompts and resources count as read-only, so that a rule against destructive tools leaves them alone."""
+    """Prompts and resources count as read-only, so a rule against destructive tools spares them."""
     tool = target.tool
     return {
         "kind": target.kind,

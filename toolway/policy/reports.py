@@ -98,16 +98,13 @@ def _verdict(
 ) -> Verdict:
     ruling = access.rights(caller).ruling_on(target)
     decision = ruling.decide(caller_facts(caller), arguments)
-    reason = decision.reason
-    if arguments is None and ruling.needs_arguments:
-        names = ", ".join(rule.name for rule in (*ruling.denies, *ruling.allows) if rule.on_args)
-        reason = f"It depends on the arguments (policies: {names}). With none: {reason}"
     return Verdict(
         subject=subject,
         visible=ruling.visible,
         allowed=decision.allowed,
         policy=decision.policy,
-        reason=reason,
+        reason=decision.reason,
+        depends_on_arguments=ruling.needs_arguments,
     )
 
 

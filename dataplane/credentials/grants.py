@@ -1,0 +1,154 @@
+"""Users' own credentials, as this worker holds them.
+
+The control plane is asked once for each, and then says when one changes. While it cannot be
+reached, those that are held go on working.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import grpc
+import msgspec
+from google.protobuf.empty_pb2 import Empty
+
+from dataplane.credentials.proof import Proof
+from dataplane.errors import BackendError
+from toolway.bounded import remember
+from toolway.per_user import Grant
+from toolway.v1.credentials_pb2 import UserCredential, UserCredentialName
+from toolway.v1.credentials_pb2_grpc import CredentialsStub
+
+# A call is waiting, so a control plane that is frozen must fail soon.
+RPC_SECONDS = 3
+REWATCH_SECONDS = 0.2
+# Bounds memory. One that was dropped is fetched again.
+MAX_GRANTS = 100_000
+
+# A backend and a subject.
+Key = tuple[str, str]
+
+
+class ControlLink(Protocol):
+    metadata: tuple[tuple[str, str], ...]
+
+    @property
+    def channel(self) -> grpc.aio.Channel: ...
+
+
+class Outdated(Exception):
+    """Someone else wrote first."""
+
+
+@dataclass(slots=True, eq=False)
+class Held:
+    grant: Grant | None
+    revision: int
+    # From then on it may have changed, and the control plane is asked again.
+    check: float = math.inf
+    # The backend answered 401 to it.
+    rejected: bool = False
+    # Until then a 401 is not taken as a reason for a new token.
+    trusted_until: float = 0
+    # Until then a renewal that is due is not tried again.
+    rest_until: float = 0
+    # What a source made of it, and that source.
+    proof: Proof | None = None
+    source: object = None
+
+
+class Grants:
+    """Its methods raise BackendError if the control plane or its store does not answer."""
+
+    def __init__(self, link: ControlLink, on_removed: Callable[[str, str], None]) -> None:
+        self.held: dict[Key, Held] = {}
+        self._link, self._on_removed = link, on_removed
+        # For each request in flight, the latest revision that its key was meanwhile said to have.
+        self._heard: dict[Key, list[list[float]]] = {}
+
+    async def get(self, key: Key, pending: bool = False) -> Held:
+        name = UserCredentialName(backend=key[0], subject=key[1], pending=pending)
+        return await self._call("GetUserCredential", name, key, pending)
+
+    async def put(self, key: Key, grant: Grant | None, revision: int, pending: bool = False) -> Held:
+        """None deletes. Raises Outdated unless the stored one is at `revision`."""
+        name = UserCredentialName(backend=key[0], subject=key[1], pending=pending)
+        request = UserCredential(name=name, revision=revision, grant=grant and msgspec.msgpack.encode(grant))
+        return await self._call("PutUserCredential", request, key, pending)
+
+    async def replace(self, key: Key, grant: Grant | None, pending: bool = False) -> Grant | None:
+        """Writes over whatever is stored, and gives that."""
+        while True:
+            old = await self.get(key, pending)
+            try:
+                await self.put(key, grant, old.revision, pending)
+            except Outdated:
+                continue
+            return old.grant
+
+    async def _call(self, method: str, request: object, key: Key, pending: bool) -> Held:
+        heard = [0.0]
+        self._heard.setdefault(key, []).append(heard)
+        try:
+            call = getattr(CredentialsStub(self._link.channel), method)
+            reply: UserCredential = await call(request, metadata=self._link.metadata, timeout=RPC_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.ABORTED:
+                raise Outdated from None
+            raise BackendError("The store of users' credentials cannot be reached.", sent=False) from None
+        finally:
+            self._heard[key] = [other for other in self._heard[key] if other is not heard]
+            if not self._heard[key]:
+                del self._heard[key]
+        grant = msgspec.msgpack.decode(reply.grant, type=Grant) if reply.grant else None
+        held, old = Held(grant, reply.revision), self.held.get(key)
+        if pending:
+            return held
+        if grant is None:
+            self._drop(key)
+            return held
+        if old and old.revision == held.revision:
+            # It may hold a renewed token that is not stored yet.
+            held = old
+        elif old and old.grant and old.grant.token == grant.token:
+            held.rejected, held.rest_until = old.rejected, old.rest_until
+        elif old and old.grant and old.grant.id != grant.id:
+            self._on_removed(*key)
+        held.check = 0 if heard[0] > held.revision else math.inf
+        return remember(self.held, key, held, MAX_GRANTS)
+
+    def _drop(self, key: Key) -> None:
+        if self.held.pop(key, None):
+            self._on_removed(*key)
+
+    async def watch(self) -> None:
+        while True:
+            call = CredentialsStub(self._link.channel).WatchUserCredentials(
+                Empty(), metadata=self._link.metadata
+            )
+            try:
+                async for change in call:
+                    self._changed(change)
+            except grpc.aio.AioRpcError:
+                pass
+            finally:
+                call.cancel()
+            await asyncio.sleep(REWATCH_SECONDS)
+
+    def _changed(self, change: UserCredential) -> None:
+        if not change.HasField("name"):
+            for one in self.held.values():
+                one.check = 0
+            for waiting in self._heard.values():
+                for heard in waiting:
+                    heard[0] = math.inf
+            return
+        key = change.name.backend, change.name.subject
+        for heard in self._heard.get(key, ()):
+            heard[0] = max(heard[0], change.revision)
+        if (held := self.held.get(key)) and change.revision > held.revision:
+            held.check = 0
+            if not change.update_time:
+                self._drop(key)
