@@ -81,10 +81,9 @@ class Corpus:
     def _id_of(self, tool: Tool, previous: "Corpus | None") -> int:
         about = self.about.get(tool.backend, "")
         row = previous.row_of.get(tool.listed) if previous else None
-        if previous and row is not None and previous.tools[row] is tool:
-            if previous.about.get(tool.backend, "") == about:
-                return int(previous.ids[row])
-        return content_hash(tool, about)
+        if not previous or row is None or previous.about.get(tool.backend, "") != about:
+            return content_hash(tool, about)
+        return int(previous.ids[row]) if previous.tools[row] is tool else content_hash(tool, about)
 
     def _columns(self, rows: Rows) -> tuple[NDArray[Any], ...]:
         kept = np.zeros(len(self), bool)

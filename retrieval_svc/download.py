@@ -21,11 +21,12 @@ def check_model(name: str | None, url: str | None) -> None:
         raise UserError(f"--embedding-url must start with http:// or https://, and {url!r} does not.")
     if url and not name:
         raise UserError("--embedding-url needs --model, the name of the model at that endpoint.")
-    if not url and name and name != NO_MODEL and not Path(name).expanduser().is_dir():
-        if name.startswith((".", "/", "~")) or name.count("/") != 1:
-            raise UserError(
-                f"--model {name} is neither a folder nor a Hugging Face name such as {DEFAULT_MODEL}."
-            )
+    if url or not name or name == NO_MODEL or Path(name).expanduser().is_dir():
+        return
+    if name.startswith((".", "/", "~")) or name.count("/") != 1:
+        raise UserError(
+            f"--model {name} is neither a folder nor a Hugging Face name such as {DEFAULT_MODEL}."
+        )
 
 
 def open_model(

@@ -80,7 +80,7 @@ class Index:
     def sync_lexical(self, corpus: Corpus) -> None:
         engine = self.ranker.lexical
         with self.faults.guard(LEXICAL):
-            for rows in _to_write(engine, corpus, np.ones(len(corpus), bool)):
+            for rows in _to_write(engine, corpus, np.ones(len(corpus), bool), prune=True):
                 texts = [corpus.texts(row) for row in rows.tolist()]
                 engine.add(corpus.ids[rows].tolist(), [corpus.tools[row].backend for row in rows], texts)
             self.faults.mend(LEXICAL)
@@ -118,7 +118,9 @@ class Index:
             return
         corpus, embedded = ranker.corpus, ranker.vectors.embedded.copy()
         with self.faults.guard(DENSE):
-            for rows in _to_write(ranker.dense, corpus, embedded):
+            # Only news of the catalog removes anything. A replica that is cut off from the control plane
+            # would otherwise keep removing the newer tools of those that share its engine.
+            for rows in _to_write(ranker.dense, corpus, embedded, prune=self._complete is not corpus):
                 backends = [corpus.tools[row].backend for row in rows]
                 ranker.dense.add(corpus.ids[rows].tolist(), backends, ranker.vectors.of(rows))
             self.faults.mend(DENSE)
@@ -130,10 +132,10 @@ class Index:
             self.ranker.dense.close()
 
 
-def _to_write(engine: Engine, corpus: Corpus, ready: np.ndarray) -> list[Rows]:
-    """Removes from the engine what the corpus lacks, and gives the ready rows that the engine lacks."""
+def _to_write(engine: Engine, corpus: Corpus, ready: np.ndarray, *, prune: bool) -> list[Rows]:
+    """The ready rows that the engine lacks. With `prune`, it first removes what the corpus lacks."""
     held = engine.ids()
-    if gone := held - corpus.row_of_id.keys():
+    if prune and (gone := held - corpus.row_of_id.keys()):
         engine.remove(gone)
     rows = np.flatnonzero(ready & np.array([id not in held for id in corpus.row_of_id], bool))
     return [rows[at : at + WRITE_SIZE] for at in range(0, len(rows), WRITE_SIZE)]

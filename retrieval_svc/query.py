@@ -38,13 +38,16 @@ def parse(text: str, added: str, corpus: Corpus, is_word: Callable[[str], bool])
 def _tasks(text: str) -> list[str]:
     tasks: list[str] = []
     for sentence in sentences(text):
-        clauses: list[str] = []
+        # A clause of one word, as in "start and stop a server", is no task of its own.
+        said = 0
         for clause in _CONJUNCTION.split(sentence):
-            if clauses and min(len(keywords(clause)), len(keywords(clauses[-1]))) < 2:
-                clauses[-1] += f", {clause}"
-            else:
-                clauses.append(clause)
-        tasks += filter(keywords, clauses)
+            size = len(keywords(clause))
+            if said and min(size, said) < 2:
+                tasks[-1] += f", {clause}"
+                said += size
+            elif size:
+                tasks.append(clause)
+                said = size
     step = -(-len(tasks) // MAX_TASKS) or 1
     return [" ".join(tasks[at : at + step]) for at in range(0, len(tasks), step)]
 

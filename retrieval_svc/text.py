@@ -16,8 +16,8 @@ STOP_WORDS = frozenset(
     """
     a about additionally also am an and any are as at be been being but by can could did do does for from had
     has have he her his how i if in into is it its let like ll m may me might must my need of on or our please
-    re s shall she should so some specified such t than that the their them then there these they this those to
-    us ve want was we were what when where whether which while who whose why will with would you your
+    re s shall she should so some specified such t than that the their them then there these they this those
+    to us ve want was we were what when where whether which while who whose why will with would you your
     """.split()  # noqa: SIM905
 )
 

@@ -31,7 +31,7 @@ def load(folder: Path, queries: str = "queries.jsonl", *, hashed: bool = False) 
     """Names the tools as the gateway would. With `hashed`, a tool's name says nothing of it."""
     tools: dict[str, Tool] = {}
     listed = {}
-    for line in gzip.open(folder / "tools.jsonl.gz"):
+    for line in gzip.decompress((folder / "tools.jsonl.gz").read_bytes()).splitlines():
         definition = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
         label, source = (json.loads(bytes(definition.pop(key))) for key in ("name", "backend"))
         backend = "-".join(re.findall("[a-z0-9]+", source.lower()))

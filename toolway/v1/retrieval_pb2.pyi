@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from toolway.v1 import status_pb2 as _status_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -26,7 +27,7 @@ class SearchRequest(_message.Message):
     LIMIT_FIELD_NUMBER: _builtins.int
     BACKEND_FIELD_NUMBER: _builtins.int
     TOOLSET_FIELD_NUMBER: _builtins.int
-    EXCLUDE_BACKENDS_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
     EXPLAIN_FIELD_NUMBER: _builtins.int
     AS_SUBJECT_FIELD_NUMBER: _builtins.int
     AS_GROUPS_FIELD_NUMBER: _builtins.int
@@ -42,8 +43,8 @@ class SearchRequest(_message.Message):
     as_subject: _builtins.str
     """Search as `identity:NAME`, `jwt:ISSUER/SUB` or `anonymous`. It takes the retrieval token."""
     @_builtins.property
-    def exclude_backends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Leave these backends out."""
+    def worker(self) -> _status_pb2.Member:
+        """Search only the backends that such a worker is offered. It reads `labels` and `allow_commands`."""
 
     @_builtins.property
     def as_groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -56,14 +57,14 @@ class SearchRequest(_message.Message):
         limit: _builtins.int = ...,
         backend: _builtins.str = ...,
         toolset: _builtins.str = ...,
-        exclude_backends: _abc.Iterable[_builtins.str] | None = ...,
+        worker: _status_pb2.Member | None = ...,
         explain: _builtins.bool = ...,
         as_subject: _builtins.str = ...,
         as_groups: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_groups", b"as_groups", "as_subject", b"as_subject", "backend", b"backend", "exclude_backends", b"exclude_backends", "explain", b"explain", "limit", b"limit", "query", b"query", "toolset", b"toolset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_groups", b"as_groups", "as_subject", b"as_subject", "backend", b"backend", "explain", b"explain", "limit", b"limit", "query", b"query", "toolset", b"toolset", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

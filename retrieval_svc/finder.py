@@ -1,0 +1,72 @@
+"""A whole search: rewrite the query, rank the tools, and add their prerequisites."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from retrieval_svc.chains import Graph, complete
+from retrieval_svc.ranker import Ranker
+from retrieval_svc.rewrite import Rewriter
+from retrieval_svc.scope import Scope
+from toolway.snapshot import Snapshot
+from toolway.v1.retrieval_pb2 import Explanation, Hit
+
+# Each of a backend's tools is indexed with this much of what is said of the backend.
+MAX_ABOUT_CHARS = 400
+
+
+def about_backends(snapshot: Snapshot) -> Mapping[str, str]:
+    """What the config and each catalog say of a backend."""
+    about = {}
+    for name, catalog in snapshot.catalogs.items():
+        configured = snapshot.backends[name].description if name in snapshot.backends else ""
+        about[name] = f"{configured} {catalog.title} {catalog.description}".strip()[:MAX_ABOUT_CHARS]
+    return about
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Knowledge:
+    """What is derived from the catalog as a whole."""
+
+    snapshot: Snapshot
+    graph: Graph
+    rewriter: Rewriter
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, previous: "Knowledge | None" = None) -> "Knowledge":
+        tools = list(snapshot.tools.values())
+        graph = Graph(tools, snapshot.prerequisites.values(), previous=previous.graph if previous else None)
+        rules = snapshot.rewrite_rules.values()
+        rewriter = Rewriter(tools, snapshot.catalogs, rules, previous=previous.rewriter if previous else None)
+        return cls(snapshot, graph, rewriter)
+
+    def holds_for(self, snapshot: Snapshot) -> bool:
+        own = self.snapshot
+        return (
+            own.tools is snapshot.tools
+            and own.rewrite_rules is snapshot.rewrite_rules
+            and own.prerequisites is snapshot.prerequisites
+        )
+
+
+def find(
+    ranker: Ranker, knowledge: Knowledge, query: str, limit: int, scope: Scope, explain: bool = False
+) -> list[Hit]:
+    corpus = ranker.corpus
+    ranking = ranker.rank(query, limit, scope, knowledge.rewriter.expand(query, scope.holds), explain)
+    scores = dict(zip(ranking.names, ranking.scores, strict=True))
+    explanations = {
+        name: Explanation(
+            exact_name=why.exact_name, task=why.text, terms=why.terms, features=why.contributions
+        )
+        for name, why in zip(ranking.names, ranking.reasons, strict=False)
+    }
+    return [
+        Hit(
+            name=name,
+            score=scores.get(name),
+            description=corpus.summaries[corpus.row_of[name]],
+            requires=steps,
+            explanation=explanations.get(name),
+        )
+        for name, steps in complete(knowledge.graph, query, ranking.names, limit, scope.holds, ranking.scores)
+    ]

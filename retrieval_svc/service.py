@@ -1,0 +1,190 @@
+"""The Retrieval API: who is asking, what they may see, and the cache of their searches."""
+
+import asyncio
+import hmac
+from collections import OrderedDict
+from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+
+from retrieval_svc.chains.service import explain_chain
+from retrieval_svc.finder import Knowledge, find
+from retrieval_svc.indexer import Indexer
+from retrieval_svc.ranker import Ranker
+from retrieval_svc.scope import Scope
+from toolway import rpc
+from toolway.bounded import remember
+from toolway.identity import Authenticator, Caller, IssuerUnavailable, Unauthenticated
+from toolway.members import is_offered
+from toolway.options import RetrievalOptions
+from toolway.policy import Access
+from toolway.snapshot import Snapshot
+from toolway.tokens import values
+from toolway.v1.knowledge_pb2 import ExplainRequest, ExplainResponse
+from toolway.v1.retrieval_pb2 import SearchRequest, SearchResponse
+from toolway.v1.retrieval_pb2_grpc import RetrievalServicer
+from toolway.v1.status_pb2 import Report
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+DEFAULT_LIMIT = 15
+# A greater limit gives this many. It bounds the candidates scored, and the size of a reply.
+MAX_LIMIT = 200
+# Several paragraphs. It bounds the time that one search takes.
+MAX_QUERY_CHARS = 8192
+# These bound the memory of the caches: some 30 MB of results, and 9 bytes a tool for each scope.
+MAX_CACHED_HITS = 60_000
+MAX_SCOPES = 256
+# More than a machine has cores, since a search may wait for Milvus or an embedding endpoint.
+SEARCH_THREADS = 16
+
+
+@dataclass(slots=True, eq=False)
+class _Version:
+    """All that a result depends on. Its caches go when any of that changes, so they are never stale."""
+
+    access: Access
+    ranker: Ranker
+    knowledge: Knowledge
+    scopes: dict[Hashable, Scope] = field(default_factory=dict)
+    # Least recently used first.
+    results: OrderedDict[Hashable, SearchResponse] = field(default_factory=OrderedDict)
+    cached_hits: int = 0
+
+    def keep(self, key: Hashable, response: SearchResponse) -> None:
+        if self.results.setdefault(key, response) is response:
+            self.cached_hits += _weight(response)
+        while self.cached_hits > MAX_CACHED_HITS:
+            self.cached_hits -= _weight(self.results.popitem(last=False)[1])
+
+
+def _weight(response: SearchResponse) -> int:
+    """Its key, which may be a long query, counts as a result of the usual size."""
+    return DEFAULT_LIMIT + len(response.tools)
+
+
+class Retrieval(RetrievalServicer):
+    """Also the handlers of the config subscriber."""
+
+    def __init__(self, options: RetrievalOptions, indexer: Indexer) -> None:
+        self._options, self._indexer = options, indexer
+        self._access = Access(Snapshot())
+        self._authenticator = Authenticator(Snapshot(), options.public_url)
+        self._version = _Version(self._access, indexer.index.ranker, indexer.knowledge)
+        self._threads = ThreadPoolExecutor(SEARCH_THREADS, "search")
+
+    async def apply(self, snapshot: Snapshot) -> None:
+        """Rights change here and now. The index follows."""
+        authenticator = Authenticator(snapshot, self._options.public_url, self._authenticator)
+        self._access, self._authenticator = Access(snapshot, self._access), authenticator
+        self._indexer.follow(snapshot)
+
+    def report(self) -> Report:
+        return Report(index=self._indexer.report())
+
+    async def Search(self, request: SearchRequest, context: Context) -> SearchResponse:
+        caller = await self._caller(request, context)
+        query, limit = request.query, min(request.limit or DEFAULT_LIMIT, MAX_LIMIT)
+        if len(query) > MAX_QUERY_CHARS:
+            message = f"The query has {len(query):,} characters, and the limit is {MAX_QUERY_CHARS:,}."
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, message)
+        # Read before the version, so that neither claims more than the version holds.
+        degraded, indexed = self._indexer.degraded(), self._indexer.indexed
+        version = self._current()
+        scope_key, scope = self._scope(version, caller, request)
+        key = (scope_key, query, limit, request.explain)
+        if not degraded and (cached := version.results.get(key)):
+            version.results.move_to_end(key)
+            return cached
+        hits = await asyncio.get_running_loop().run_in_executor(
+            self._threads, find, version.ranker, version.knowledge, query, limit, scope, request.explain
+        )
+        snapshot = version.access.snapshot
+        response = SearchResponse(
+            tools=hits,
+            # An engine may have failed during this very search.
+            degraded=self._indexer.degraded() or degraded,
+            version=(snapshot if indexed.tools is snapshot.tools else indexed).version,
+        )
+        if not response.degraded:
+            version.keep(key, response)
+        return response
+
+    async def Explain(self, request: ExplainRequest, context: Context) -> ExplainResponse:
+        everything = SearchRequest()
+        caller = await self._caller(everything, context)
+        version = self._current()
+        _, scope = self._scope(version, caller, everything)
+        chain = explain_chain(version.knowledge.graph, request.tool, scope.holds)
+        return chain or await context.abort(
+            grpc.StatusCode.NOT_FOUND, f"There is no tool {request.tool[:200]!r}."
+        )
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    async def _caller(self, request: SearchRequest, context: Context) -> Caller:
+        if not self._access.snapshot.version:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "This retrieval service has no config yet.")
+        token = rpc.token_of(context)
+        if request.as_subject or request.as_groups:
+            given = (token or "").encode(errors="replace")
+            if not any(hmac.compare_digest(given, own.encode()) for own in values(self._options.token)):
+                await context.abort(
+                    grpc.StatusCode.PERMISSION_DENIED, "as_subject takes the retrieval token."
+                )
+            return await self._stand_in(request, context)
+        try:
+            return await self._authenticator.authenticate(token)
+        except IssuerUnavailable as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        except Unauthenticated as error:
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
+
+    async def _stand_in(self, request: SearchRequest, context: Context) -> Caller:
+        subject, groups = request.as_subject, tuple(request.as_groups)
+        kind, _, name = subject.partition(":")
+        if kind == "identity":
+            if (identity := self._access.snapshot.identities.get(name)) is None:
+                await context.abort(grpc.StatusCode.NOT_FOUND, f"There is no identity {name!r}.")
+            return Caller(subject, (*identity.groups, *groups))
+        if subject != "anonymous" and not (kind == "jwt" and "/" in name):
+            message = f"as_subject is identity:NAME, jwt:ISSUER/SUB or anonymous; not {subject!r}."
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, message)
+        return Caller(subject, groups)
+
+    def _current(self) -> _Version:
+        version, ranker, knowledge = self._version, self._indexer.index.ranker, self._indexer.knowledge
+        if (
+            version.access is not self._access
+            or version.ranker is not ranker
+            or version.knowledge is not knowledge
+        ):
+            version = self._version = _Version(self._access, ranker, knowledge)
+        return version
+
+    @staticmethod
+    def _scope(version: _Version, caller: Caller, request: SearchRequest) -> tuple[Hashable, Scope]:
+        access, backend, toolset = version.access, request.backend, request.toolset
+        rights = access.rights(caller)
+        # Every name that the config lacks has the same, empty scope. None of them is kept as a key.
+        if (backend and backend not in access.snapshot.backends) or (
+            toolset and toolset not in access.snapshot.toolsets
+        ):
+            return None, Scope(version.ranker.corpus, ())
+        worker = request.worker if request.HasField("worker") else None
+        placement = (frozenset(worker.labels.items()), worker.allow_commands) if worker else None
+        key = (rights.key, backend, toolset, placement)
+        if (scope := version.scopes.get(key)) is None:
+            tools = rights.visible_of(backend) if backend else rights.visible()
+            names = {tool.listed for tool in access.toolset(toolset)} if toolset else None
+            backends = access.snapshot.backends
+            offered = {name for name in backends if not placement or is_offered(backends[name], *placement)}
+            listed = [
+                t.listed for t in tools if t.backend in offered and (names is None or t.listed in names)
+            ]
+            scope = remember(version.scopes, key, Scope(version.ranker.corpus, listed), MAX_SCOPES)
+        return key, scope
