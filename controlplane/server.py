@@ -11,6 +11,7 @@ from controlplane import collector
 from controlplane.admin import Admin
 from controlplane.cluster import Cluster
 from controlplane.config import Config
+from controlplane.credentials import Credentials
 from controlplane.mounts import Mounts
 from controlplane.publisher import Publisher
 from controlplane.refresher import Refresher
@@ -27,7 +28,7 @@ from toolway.audit import Audit
 from toolway.errors import UserError
 from toolway.options import ControlOptions
 from toolway.tokens import REQUIRED, VARIABLES, Tokens, load_tokens, values
-from toolway.v1 import admin_pb2, config_pb2, sessions_pb2
+from toolway.v1 import admin_pb2, config_pb2, credentials_pb2, sessions_pb2
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +84,7 @@ async def running(options: ControlOptions, tokens: Tokens | None = None) -> Asyn
             store, cluster, publisher, options.session_idle_seconds, options.max_sessions_per_caller
         )
         admin = Admin(config, mounts, writer, refresher, Overview(config, publisher, cluster, refresher))
+        credentials = Credentials(config)
         roles = {CLUSTER: "worker", RETRIEVAL: "retrieval"}
         subscribe = Method(lambda _, call: publisher.subscribe(roles[call.role], call.context), roles)
         session_methods = {
@@ -95,12 +97,15 @@ async def running(options: ControlOptions, tokens: Tokens | None = None) -> Asyn
                 door.handler(admin_pb2.DESCRIPTOR.services_by_name["Admin"], admin.methods()),
                 door.handler(config_pb2.DESCRIPTOR.services_by_name["Config"], {"Subscribe": subscribe}),
                 door.handler(sessions_pb2.DESCRIPTOR.services_by_name["Sessions"], session_methods),
+                door.handler(
+                    credentials_pb2.DESCRIPTOR.services_by_name["Credentials"], credentials.methods()
+                ),
             ]
         )
         stack.push_async_callback(_shielded, cluster.leave)
         try:
             async with anyio.create_task_group() as tasks:
-                for part in (config, publisher, cluster, refresher, sessions):
+                for part in (config, publisher, cluster, refresher, sessions, credentials):
                     tasks.start_soon(part.run)
                 tasks.start_soon(collector.run, config)
                 await server.start()

@@ -46,7 +46,7 @@ class Vault:
 
 
 def rotated(keys: Keys) -> Keys:
-    """Old data keys all stay, because users' own credentials are sealed anew only when next written."""
+    """Old data keys all stay, because users' own credentials are sealed anew only by a later sweep."""
     return Keys(
         data=[os.urandom(KEY_BYTES), *keys.data],
         sealing=[os.urandom(KEY_BYTES), *keys.sealing][:SEALING_KEYS_KEPT],

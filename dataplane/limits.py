@@ -82,7 +82,7 @@ class Limits:
         self._workers, self._recount = 1, -math.inf
 
     def admit(self, caller: Caller, tool: Tool) -> Callable[[], None] | None:
-        """Count one call, or raise Overloaded and count nothing. Call what it gives, once, when the call ends."""
+        """Count one call, or raise Overloaded and count nothing. Call what it gives when the call ends."""
         if not self._limits:
             return None
         meters = self._covering.get((caller, tool.backend, tool.name))

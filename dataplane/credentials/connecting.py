@@ -72,8 +72,8 @@ class Connecting:
         url = self._link(backend, subject)
         return NeedsConnection(
             f"The user must connect their {backend} account first. Ask them to open this link, which works "
-            f"for {CONNECT_SECONDS // 60} minutes:\n{url}\nIt ends with a code. Call {tool} with that code as "
-            "`code`, then try again.",
+            f"for {CONNECT_SECONDS // 60} minutes:\n{url}\nThere they will be given a code. Call {tool} "
+            "with it as `code`, then try again.",
             url,
         )
 
@@ -106,7 +106,7 @@ class Connecting:
             return False, str(invitation)
         return True, (
             f"The user's {name} account is connected. To use another, they can open this link and give you "
-            f"the code that it ends with:\n{self._link(name, caller.subject)}"
+            f"the code that they get there:\n{self._link(name, caller.subject)}"
         )
 
     async def serve(self, method: str, path: str, query: str, body: bytes) -> Response:

@@ -31,8 +31,8 @@ def _page(status: int, title: str, body: str) -> Response:
 
 def _warning(backend: str, subject: str) -> str:
     return (
-        f"<p>This lets <strong>{escape(subject)}</strong> use your {escape(backend)} account through toolway. "
-        "If that is not you, or someone else sent you here, close this page.</p>"
+        f"<p>This lets <strong>{escape(subject)}</strong> use your {escape(backend)} account through "
+        "toolway. If that is not you, or someone else sent you here, close this page.</p>"
     )
 
 

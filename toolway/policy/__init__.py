@@ -2,7 +2,17 @@
 
 from toolway.policy.access import Access, Rights
 from toolway.policy.checks import check, check_config, warnings
-from toolway.policy.reports import changes, explain
+from toolway.policy.reports import caller_named, changes, explain
 from toolway.policy.rules import Decision
 
-__all__ = ["Access", "Decision", "Rights", "changes", "check", "check_config", "explain", "warnings"]
+__all__ = [
+    "Access",
+    "Decision",
+    "Rights",
+    "caller_named",
+    "changes",
+    "check",
+    "check_config",
+    "explain",
+    "warnings",
+]

@@ -47,6 +47,19 @@ def _caller(snapshot: Snapshot, subject: str, claims: dict[str, Any] | None = No
     return None
 
 
+def caller_named(snapshot: Snapshot, subject: str, claims: dict[str, Any] | None = None) -> Caller:
+    """The caller that an admin means by a subject, or by an identity's bare name."""
+    if subject in snapshot.identities and subject != "anonymous":
+        subject = f"identity:{subject}"
+    try:
+        caller = _caller(snapshot, subject, claims)
+    except Unauthenticated as error:
+        raise UserError(f"A token with these claims would be refused. {error}") from None
+    if caller is None:
+        raise UserError(f"{subject[:100]} names no identity, group or issuer.")
+    return caller
+
+
 def _target(snapshot: Snapshot, name: str) -> Target:
     kind, _, rest = name.partition(":")
     backend, _, own = (rest if kind in (PROMPT, RESOURCE) else name).partition("__")
@@ -81,13 +94,8 @@ def explain(
             if caller and (verdict := _verdict(access, subject, caller, target, arguments)).visible:
                 response.verdicts.append(verdict)
         return response
-    subject = f"identity:{request.subject}" if request.subject in snapshot.identities else request.subject
-    try:
-        caller = _caller(snapshot, subject, MessageToDict(request.claims))
-    except Unauthenticated as error:
-        raise UserError(f"A token with these claims would be refused. {error}") from None
-    if caller is None:
-        raise UserError(f"{subject} names no identity, group or issuer.")
+    caller = caller_named(snapshot, request.subject, MessageToDict(request.claims))
+    subject = caller.subject if request.subject in snapshot.identities else request.subject
     caller = replace(caller, groups=(*caller.groups, *request.groups))
     response.verdicts.append(_verdict(access, subject, caller, target, arguments))
     return response

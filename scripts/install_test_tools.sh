@@ -1,0 +1,60 @@
+#!/usr/bin/env bash
+# Installs the MCP software that the tests run against into .tools/. Needs uv, and Node 24 or micromamba.
+# Each part is installed again only when its command changes.
+set -euo pipefail
+mkdir -p "$(dirname "$0")/../.tools"
+cd "$(dirname "$0")/../.tools"
+export PATH="$PWD/node/bin:$PATH"
+
+part() {
+    local name=$1
+    shift
+    local recipe
+    recipe="$(declare -f "$1") $*"
+    [[ -f $name/.installed && $(<"$name/.installed") == "$recipe" ]] && return
+    echo "Installing $name"
+    rm -rf "$name"
+    "$1" "$name" "${@:2}"
+    echo "$recipe" >"$name/.installed"
+}
+
+node_24() {
+    if node -e 'process.exit(parseInt(process.versions.node) < 24 ? 1 : 0)' 2>/dev/null; then
+        mkdir -p "$1/bin"
+        ln -s "$(node -p process.execPath)" "$(command -v npm)" "$1/bin/"
+    else
+        micromamba create --quiet --yes --prefix "$PWD/$1" --channel conda-forge 'nodejs>=24' >/dev/null
+    fi
+    hash -r
+}
+
+npm_packages() {
+    mkdir "$1"
+    npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$1" "${@:2}"
+}
+
+python_packages() {
+    uv venv --quiet --no-project "$1"
+    uv pip install --quiet --compile-bytecode --python "$1" "${@:2}"
+}
+
+# The server that the conformance suite is written for ships only in the SDK's source distribution.
+reference_server() {
+    python_packages "$1" "mcp==$2"
+    uvx --quiet pip download --quiet --no-deps --no-binary mcp --dest "$1" "mcp==$2"
+    tar -xzf "$1/mcp-$2.tar.gz" -C "$1"
+    uv pip install --quiet --no-sources --python "$1" "mcp==$2" "./$1/mcp-$2/examples/servers/everything-server"
+}
+
+part node node_24
+part npm npm_packages \
+    @modelcontextprotocol/conformance@0.2.0-alpha.12 \
+    @modelcontextprotocol/server-everything@2026.8.31
+part reference reference_server 2.3.0
+
+# The last Python SDK whose newest revision is the one named. The project's own environment has 2026-07-28.
+part sdk-2024-11-05 python_packages mcp==1.8.1 'pydantic<2.12' 'pydantic-settings<2.11'
+part sdk-2025-03-26 python_packages mcp==1.9.4 'pydantic<2.12' 'pydantic-settings<2.11'
+part sdk-2025-06-18 python_packages mcp==1.22.0
+part sdk-2025-11-25 python_packages mcp==1.30.0
+part oidc npm_packages oidc-provider@9.16.1
