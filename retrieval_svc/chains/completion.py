@@ -10,12 +10,15 @@ from collections.abc import Sequence
 
 from retrieval_svc import text
 from retrieval_svc.chains.graph import Edge, Graph, Intent, Sees
-from retrieval_svc.chains.words import singular
+from retrieval_svc.chains.words import ID, singular
 from toolway.v1.retrieval_pb2 import Step
 
-# What a step earns of its goal's share, and what the other way to take that step earns.
-STEP_SHARE = 0.3
-ALTERNATIVE_SHARE = 0.02
+# What a step earns of its goal's share. A thing that could be created has often been created already,
+# while one that can only be looked up has to be. The other way to take a step earns least.
+STEP_SHARE = {"creates": 0.04, "precedes": 0.3, "finds": 1.0}
+ALTERNATIVE_SHARE = 0.01
+# A task may span backends, so each one's best hit is harder to displace than its share suggests.
+BACKEND_LEAD = 3
 # Only this many hits are likely enough to be worth a chain that is fitted to the query's words.
 FITTED_HITS = 4
 # Bounds the time spent on a very long query.
@@ -45,11 +48,18 @@ def complete(
     intent = intent_of(query)
     chains = {name: graph.chain(name, sees, intent) for name in ranked[:FITTED_HITS]}
     chains.update((name, graph.usual_chain(name, sees)) for name in ranked[FITTED_HITS:])
-    for share, chain in zip(shares, chains.values(), strict=False):
+    # A query that gives an id is about something that exists, and its places are better spent on hits.
+    for share, chain in (
+        () if ID.search(query, 0, MAX_QUERY_CHARS) else zip(shares, chains.values(), strict=False)
+    ):
         for edge in chain:
-            worth[edge.supplier.tool] = worth.get(edge.supplier.tool, 0) + STEP_SHARE * share
+            worth[edge.supplier.tool] = (
+                worth.get(edge.supplier.tool, 0) + STEP_SHARE[edge.supplier.kind] * share
+            )
             if other := edge.alternative:
                 worth[other.tool] = worth.get(other.tool, 0) + ALTERNATIVE_SHARE * share
+    for name in {name.partition("__")[0]: name for name in reversed(ranked)}.values():
+        worth[name] *= BACKEND_LEAD
     others = sorted(list(worth)[1:], key=worth.__getitem__, reverse=True)[: limit - 1]
     kept = {ranked[0], *others}
     names = [name for name in ranked if name in kept] + [name for name in others if name not in chains]

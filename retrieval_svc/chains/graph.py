@@ -19,6 +19,9 @@ MAX_STEPS = 32
 # A supplier that scores less is too doubtful for a query to choose it.
 CUED_SCORE = 0.45
 
+# How the name of a tool says that it finds the caller's own things.
+ONES_OWN = frozenset(("me", "current", "user", "own", "authenticated"))
+
 Sees = Callable[[str], bool]
 
 
@@ -34,8 +37,8 @@ class Intent(msgspec.Struct, frozen=True):
     """What a query says about the chain that it needs."""
 
     words: frozenset[str] = frozenset()
-    # It speaks of things that exist already, such as "my playlist".
-    existing: frozenset[str] = frozenset()
+    # The words after "my" or "our". Such things exist already, and are to be found rather than made.
+    owned: frozenset[str] = frozenset()
 
 
 class Graph:
@@ -116,16 +119,18 @@ class Graph:
 def choose(need: Need, usable: list[Supplier], intent: Intent) -> tuple[Supplier, Supplier | None]:
     """The best supplier, and the best of the other kind. Creating comes first, as it works from nothing."""
     makers = [one for one in usable if one.kind != "finds"]
-    maker, finder = _cued(makers, intent), _cued(usable[len(makers) :], intent)
-    if maker and finder and need.noun and need.noun[-1] in intent.existing:
-        return finder, maker
-    return (maker, finder) if maker else (finder or usable[0], None)
+    finders = usable[len(makers) :]
+    owned = bool(need.noun) and need.noun[-1] in intent.owned
+    if not finders:
+        return _cued(makers, intent.words), None
+    finder = _cued(finders, intent.words | ONES_OWN if owned else intent.words)
+    if not makers:
+        return finder, None
+    maker = _cued(makers, intent.words)
+    return (finder, maker) if owned and "new" not in intent.owned else (maker, finder)
 
 
-def _cued(suppliers: list[Supplier], intent: Intent) -> Supplier | None:
+def _cued(suppliers: list[Supplier], words: frozenset[str]) -> Supplier:
     """The first, unless the query spells out what sets another apart."""
-    best = suppliers[0] if suppliers else None
-    for one in suppliers[1:]:
-        if best and one.score > CUED_SCORE and one.cues <= intent.words and not one.cues <= best.cues:
-            return one if not best.cues or not best.cues <= intent.words else best
-    return best
+    cued = (one for one in suppliers if one.cues and one.score > CUED_SCORE and one.cues <= words)
+    return next(cued, suppliers[0])

@@ -8,8 +8,8 @@ import msgspec
 from retrieval_svc.chains import references
 from retrieval_svc.chains.profile import Argument, Profile
 from retrieval_svc.chains.referents import Referents
-from retrieval_svc.chains.suppliers import NAMED, RETURNED, Kind, Noun, Supplier, Suppliers
-from retrieval_svc.chains.words import CHANGING, IDS, Words, words_of
+from retrieval_svc.chains.suppliers import INCIDENTAL, NAMED, RETURNED, Kind, Noun, Supplier, Suppliers
+from retrieval_svc.chains.words import CHANGING, CREATING, IDS, Words, words_of
 
 # Of each kind. The spares serve a caller who may not use the best, and a query that asks for another.
 SUPPLIERS_PER_NEED = 6
@@ -33,6 +33,13 @@ def kind_of(profile: Profile) -> Kind:
     return "finds" if profile.reads else "precedes" if profile.verb in CHANGING else "creates"
 
 
+def _burden(supplier: Supplier, takes: int) -> float:
+    """The less that a supplier needs, the better. But a part is best found through its whole."""
+    if supplier.kind != "finds":
+        return 0.02 * takes
+    return 0.1 * abs(takes - (supplier.score <= INCIDENTAL))
+
+
 def derive_needs(profiles: Sequence[Profile]) -> dict[str, tuple[Need, ...]]:
     return _Derivation(profiles).needs()
 
@@ -45,6 +52,7 @@ class _Derivation:
         self._named = {
             (one.tool.backend, name): one for one in profiles for name in (one.tool.source, one.tool.name)
         }
+        self._nouns = {one.tool.listed: one.noun for one in profiles}
         self._links: dict[str, dict[str, list[Supplier]]] = defaultdict(lambda: defaultdict(list))
         # The nouns that each tool cannot be called without.
         self._takes: dict[str, set[Noun]] = defaultdict(set)
@@ -96,10 +104,19 @@ class _Derivation:
             if not named:
                 return None
             return named, f'its name says "{" ".join(named.words)}"'
+        if (
+            outline.method.upper() == "PUT"
+            and not rest
+            and not self._suppliers.route(backend, "POST", collection)
+        ):
+            # This is how one adds to the collection, so the value comes from somewhere else.
+            found = self._referents.of(profile, argument)
+            return found if found and found[0] is not noun else (None, "")
         for method, path in (("POST", collection), ("GET", f"{collection}/search"), ("GET", collection)):
             other = self._suppliers.route(backend, method, path)
-            if other and other is not profile and (other.reads or other.verb not in CHANGING):
-                stated.append(Supplier(other.tool.listed, kind_of(other), NESTED, f"{method} {path}"))
+            if other and other is not profile and (other.reads or CHANGING.isdisjoint(other.words)):
+                kind: Kind = "finds" if other.reads else "creates"
+                stated.append(Supplier(other.tool.listed, kind, NESTED, f"{method} {path}"))
         if stated:
             return noun, f"its path is nested in {collection}"
         return self._referents.of(profile, argument) or (
@@ -118,9 +135,8 @@ class _Derivation:
             required = argument.required or any(one.evidence == "an OpenAPI link" for one in stated)
             if not required and noun in self._takes[listed]:
                 continue
-            for phrase in () if required else (*demanded, *references.demands(argument.description)):
-                if words_of(phrase)[: len(argument.words)] == argument.words:
-                    required, evidence = True, f'a description says that one must give a "{phrase.strip()}"'
+            if not required and (quote := references.demand_for(argument, demanded)):
+                required, evidence = True, f'a description says "{quote}"'
             # To list things, one need not have made one.
             filters = not required and profile.reads and profile.many and words[-1:] == profile.noun[-1:]
             if suppliers and not filters:
@@ -146,23 +162,23 @@ class _Derivation:
         # The same id is often returned by many tools, and belongs to the one that is named like this one.
         ranked = sorted(
             [*stated, *(self._usable_for(noun) if noun else ())],
-            key=lambda one: -one.score - (0.03 * len(one.cues & words) if one.score < NAMED else 0),
+            key=lambda one: -one.score - 0.03 * min(len(one.cues & words), 3),
         )
         kept: dict[str, dict[str, Supplier]] = {"creates": {}, "precedes": {}, "finds": {}}
         for one in ranked:
-            if one.tool != profile.tool.listed and len(kept[one.kind]) < SUPPLIERS_PER_NEED:
+            # What a tool is about to create cannot be listed beforehand.
+            own = profile.verb in CREATING and self._nouns[one.tool] == profile.noun and one.score < NESTED
+            if one.tool != profile.tool.listed and not own and len(kept[one.kind]) < SUPPLIERS_PER_NEED:
                 kept[one.kind].setdefault(one.tool, one)
         if kept["finds"] and all(one.score < RETURNED - 0.05 for one in kept["creates"].values()):
             kept["creates"].clear()
         return tuple(one for kind in kept.values() for one in kind.values())
 
     def _usable_for(self, noun: Noun) -> list[Supplier]:
-        """A tool that takes a noun is no way to get one, and one that takes less is a better way."""
+        """A tool that takes a noun is no way to get one."""
         if noun not in self._usable:
             self._usable[noun] = [
-                msgspec.structs.replace(one, score=one.score - 0.1 * len(takes))
-                if one.kind == "finds"
-                else one
+                msgspec.structs.replace(one, score=one.score - _burden(one, len(takes)))
                 for one in noun.suppliers
                 if noun not in (takes := self._takes.get(one.tool, set()))
             ]

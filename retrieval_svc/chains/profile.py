@@ -33,6 +33,9 @@ MAX_TEXT = 2000
 MAX_SENTENCE = 200
 MAX_NOUN_WORDS = 8
 
+# Fields that only hold a page of things, and say nothing of what they are.
+WRAPPERS = frozenset((word,) for word in ("item", "result", "data", "entry", "value"))
+
 _PARAMETER = re.compile(r"\{([^{}/]*)\}")
 _SEARCH_ARGUMENTS = frozenset(("q", "query", "search", "keyword", "term"))
 
@@ -59,6 +62,8 @@ class Profile(msgspec.Struct, frozen=True, gc=False):
     many: bool
     reads: bool
     searches: bool
+    # Its output schema is a page of a list.
+    paged: bool
     arguments: tuple[Argument, ...]
     # The reply's fields, each as the words of its holder and of its own name: (("role",), ("arn",)).
     returns: frozenset[tuple[Words, Words]]
@@ -67,7 +72,7 @@ class Profile(msgspec.Struct, frozen=True, gc=False):
 
 def shape_of(path: str) -> str:
     """A path without the names of its parameters, which differ between the operations on one resource."""
-    return _PARAMETER.sub("{}", path).rstrip("/")
+    return _PARAMETER.sub("{}", path).rstrip("/").removesuffix(".json")
 
 
 def read_profile(tool: Tool) -> Profile:
@@ -105,6 +110,7 @@ def read_profile(tool: Tool) -> Profile:
         many,
         reads,
         searches,
+        _is_paged(definition.get("outputSchema")),
         arguments,
         frozenset(returns),
         outline,
@@ -143,7 +149,7 @@ def _rest_verb_and_noun(outline: Outline, verb: str, phrase: list[str]) -> tuple
         return verb, phrase
     if outline.method.upper() == "POST" and verb not in READING:
         collection = singular(last[-1]) != last[-1] and last[0] not in ("add", "remove", "set")
-        verb = "create" if collection or verb in CREATING else "update"
+        verb = "create" if collection or verb in CREATING or (verb, *last) == ("add", *phrase) else "update"
     return verb, last[-MAX_NOUN_WORDS:]
 
 
@@ -206,7 +212,7 @@ def _arguments(schema: Any) -> Iterator[Argument]:
                 summary = "".join(text.sentences(description[:MAX_SENTENCE])[:1])
                 if words := words_of(name):
                     yield Argument(path, words[-MAX_NOUN_WORDS:], required, summary, description)
-            elif (required or path == "body") and depth < MAX_ARGUMENT_DEPTH:
+            elif (required or path in ("body", "body.data")) and depth < MAX_ARGUMENT_DEPTH:
                 pending.append((field, f"{path}.", depth + 1))
 
 
@@ -223,5 +229,5 @@ def _returns(schema: Any) -> Iterator[tuple[Words, Words]]:
                 pending.append((field, holder_words if words in WRAPPERS else words, depth + 1))
 
 
-# Fields that only hold a page of things, and say nothing of what they are.
-WRAPPERS = frozenset((word,) for word in ("item", "result", "data", "entry", "value"))
+def _is_paged(schema: Any) -> bool:
+    return any("items" in field and words_of(name) in WRAPPERS for name, field, _ in _fields(schema, schema))

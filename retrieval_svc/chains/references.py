@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from retrieval_svc.chains.profile import Argument, Profile
+from retrieval_svc.chains.words import IDS, words_of
 from retrieval_svc.text import sentences
 
 MAX_QUOTE = 160
@@ -27,7 +28,8 @@ _FIRST_BEFORE = re.compile(
 )
 _FIRST_AFTER = re.compile(r"\W?(?: (?:tool|function|operation))? (?:first\b|before (?:\w+ ){0,2}this\b)")
 _NOT_ALWAYS = re.compile(r"\b(?:if|not|instead|unless|either|otherwise)\b", re.IGNORECASE)
-_MUST_GIVE = re.compile(r"ou must (?:specify|provide|supply|pass) (?:an?|the) ([\w ]{3,40})")
+_REQUIRED = re.compile(r"(?<=\. )Required(?: (?:for|unless) [\w ]{3,60})?(?=\.)")
+_MUST_GIVE = re.compile(r"[Yy]ou must (?:specify|provide|supply|pass) (?:an?|the) ([\w ]{3,40})")
 
 
 def _mentions(
@@ -63,6 +65,15 @@ def called_first(profile: Profile, tools: Mapping[tuple[str, str], Profile]) -> 
             yield other, sentence
 
 
-def demands(text: str) -> list[str]:
-    """What a description says that one must give, whatever the schema leaves optional."""
-    return [demanded for demanded in _MUST_GIVE.findall(text) if " or " not in demanded]
+def demands(text: str) -> list[re.Match[str]]:
+    """Where a description says that one must give something, with no other choice."""
+    return [match for match in _MUST_GIVE.finditer(text) if " or " not in match[1]]
+
+
+def demand_for(argument: Argument, tool_demands: list[re.Match[str]]) -> str:
+    """The words by which a description asks for an argument that its schema leaves optional, if any."""
+    for match in (*tool_demands, *demands(argument.description)):
+        if words_of(match[1])[: len(argument.words)] == argument.words:
+            return match[0]
+    required = argument.words[-1] in IDS and _REQUIRED.search(argument.description)
+    return required[0] if required else ""

@@ -7,7 +7,7 @@ from itertools import dropwhile, takewhile
 
 from retrieval_svc import text
 from retrieval_svc.chains.profile import Argument, Profile
-from retrieval_svc.chains.suppliers import MAX_SUPPLIERS, Noun, Suppliers
+from retrieval_svc.chains.suppliers import MAX_SUPPLIERS, NAMED, Noun, Suppliers
 from retrieval_svc.chains.words import (
     ARTICLES,
     CREATING,
@@ -15,6 +15,7 @@ from retrieval_svc.chains.words import (
     IDS,
     MAYBE_CREATING,
     NAMES,
+    WEAK_KEYS,
     Words,
     ends_with,
     suffixes,
@@ -46,6 +47,8 @@ class Referents:
         """The noun, and the reason to think so."""
         backend = profile.tool.backend
         keys = self._suppliers.keys[backend]
+        if argument.words[-1] in WEAK_KEYS and (noun := self._beside(profile, argument)):
+            return noun, _says("its name" if argument.words[1:] else "its description", noun.words)
         base, key = _base_and_key(argument.words, keys)
         whole = self._suppliers.noun(backend, argument.words)
         own = whole and _makes(profile) and ends_with(profile.noun, whole.words)
@@ -53,24 +56,25 @@ class Referents:
             return None if own else (whole, _says("its name", whole.words))
         if not key and not argument.required and not self._suppliers.noun(backend, base[-1:]):
             return None
+        summary = words_of(argument.summary)
+        described = _described(summary, keys)
         if (
             _makes(profile)
             and (key in NAMES or profile.verb in CREATING)
             and _is_own(profile.noun, base, key)
         ):
-            return None
-        summary = words_of(argument.summary)
-        described = _described(summary, keys)
+            return None if base or not argument.required else self._other_than_own(profile, described)
         if not key and not described and (backend, base) not in self._suppliers.bare:
             # With no key anywhere, "stage" is a reference, but the "policy" of PutBucketPolicy is its content.
-            plain = whole and whole.created and not ends_with(profile.noun, base)
+            listed = whole and whole.suppliers[0].score >= NAMED and summary[1 : 1 + len(base)] == base
+            plain = whole and (whole.created or listed) and not ends_with(profile.noun, base)
             return (whole, _says("its name", base)) if whole and plain else None
         if not key:
             key = next((word for word in summary[:MAX_PHRASE_WORDS] if word in keys - NAMES), "")
         said = (*argument.words, *summary)
         for words, source in self._readings(profile, argument, base, key, described):
             noun = self._named_elsewhere(backend, words, said) or self._suppliers.noun(backend, words)
-            if words == base and not (noun and noun.created):
+            if base and words == base and not (noun and noun.created):
                 noun = self._longer(profile, base, key) or noun
             if noun:
                 return noun, _says(source, words)
@@ -80,6 +84,26 @@ class Referents:
         for words in suffixes(described[0]) if key and described and argument.required else ():
             if not ends_with(words, base) and (noun := self._elsewhere(backend, words, key)):
                 return noun, _says("its description", words)
+        return None
+
+    def _beside(self, profile: Profile, argument: Argument) -> Noun | None:
+        """The noun of an "issue_number", or of a "key" that is described as "the object key"."""
+        backend, summary = profile.tool.backend, words_of(argument.summary)
+        if not argument.required or "." in argument.path or self._suppliers.noun(backend, argument.words):
+            return None
+        words = argument.words[:-1]
+        if not words and argument.words[0] in summary:
+            words = summary[: summary.index(argument.words[0])][-1:]
+        noun = self._suppliers.noun(backend, words)
+        return None if _makes(profile) and ends_with(profile.noun, words) else noun
+
+    def _other_than_own(self, profile: Profile, described: list[Words]) -> tuple[Noun, str] | None:
+        """A creating tool's "name" is the new thing's, unless its description names something else."""
+        if described and set(profile.noun).isdisjoint(described[0]):
+            for words in suffixes(described[0]):
+                noun = self._suppliers.noun(profile.tool.backend, words)
+                if noun and noun.created and not "".join(profile.noun).endswith("".join(words)):
+                    return noun, _says("its description", words)
         return None
 
     def _readings(
@@ -105,7 +129,11 @@ class Referents:
         yield from ((words, "its description") for phrase in described for words in suffixes(phrase))
         if not base and "." not in argument.path:
             if key in IDS:
-                yield from ((words, "the tool") for words in _parts(profile.noun))
+                # The id of "get album tracks" is the album's.
+                owners = (profile.noun[:end] for end in range(len(profile.noun) - 1, 0, -1))
+                whole = () if profile.many and profile.reads and profile.noun[1:] else (profile.noun,)
+                for words in (*whole, *owners, *_parts(profile.noun)):
+                    yield words, "the tool"
             elif argument.required:
                 yield from ((words, "the tool") for words in suffixes(profile.noun))
 
@@ -113,9 +141,13 @@ class Referents:
         """A created noun that `base` is short for, or else another backend's."""
         backend = profile.tool.backend
         kinds = list(self._suppliers.returning(backend, (*base, key)))
-        if len(base) > 1:
-            heads = self._suppliers.created_with_head(backend, base[-1])
-            kinds += [noun for noun in heads if set(base) < set(noun.words)]
+        heads = [
+            noun
+            for noun in self._suppliers.created_with_head(backend, base[-1])
+            if set(base) < set(noun.words) and not (_makes(profile) and noun.words == profile.noun)
+        ]
+        if len(base) > 1 or (len(heads) == 1 and key in IDS):
+            kinds += heads
 
         def fit(noun: Noun) -> tuple[int, int, int]:
             extra = tuple(word for word in noun.words if word not in base)

@@ -30,6 +30,8 @@ MIN_NOUNS_PER_KEY = 2
 NAMED = 0.7
 # Up to this score, all that speaks for a creator is an id in its reply.
 RETURNED = 0.5
+# The score of a tool that returns the noun as a part of something else.
+INCIDENTAL = 0.4
 
 
 class Supplier(msgspec.Struct, frozen=True, gc=False):
@@ -54,7 +56,9 @@ class Noun(msgspec.Struct, eq=False):
 def _deleted_by(profiles: Sequence[Profile]) -> Iterator[tuple[Profile, Words]]:
     for profile in profiles:
         if profile.verb in DELETING and profile.noun:
-            yield from ((profile, argument.words) for argument in profile.arguments if argument.required)
+            yield from (
+                (profile, one.words) for one in profile.arguments if one.required and "." not in one.path
+            )
 
 
 def learn_keys(profiles: Sequence[Profile]) -> dict[str, frozenset[str]]:
@@ -92,6 +96,8 @@ class Suppliers:
         self._by_field: dict[tuple[str, Words], list[Noun]] = defaultdict(list)
         self._created: dict[str, list[Noun]] = defaultdict(list)
         self._routes: dict[tuple[str, str, str], Profile] = {}
+        # A part of a reply, such as an "owner", is a noun only if some tool is about it.
+        subjects = {(one.tool.backend, words) for one in profiles for words in (one.noun, one.noun[:1])}
         for profile in profiles:
             backend = profile.tool.backend
             if profile.outline:
@@ -101,6 +107,8 @@ class Suppliers:
             offers = self._finds(profile) if profile.reads else self._creates(profile)
             kind: Kind = "finds" if profile.reads else "creates"
             for words, score, evidence in offers:
+                if score == INCIDENTAL and kind == "finds" and (backend, words) not in subjects:
+                    continue
                 cues = frozenset(profile.words).difference(words, VERBS, FILLERS)
                 supplier = Supplier(profile.tool.listed, kind, score - 0.01 * len(cues), evidence, cues)
                 key = backend, "".join(words)
@@ -182,9 +190,7 @@ class Suppliers:
         how, base = ("searches for", 1.0) if profile.searches else ("lists", 0.85)
         offered = set()
         holders = {holder for holder, leaf in profile.returns if len(leaf) == 1 and leaf[0] in keys}
-        paged = not holders.isdisjoint(WRAPPERS) or any(
-            not top and leaf in WRAPPERS for top, leaf in profile.returns
-        )
+        paged = profile.paged or (profile.outline is not None and not holders.isdisjoint(WRAPPERS))
         if noun and profile.many:
             for at, words in enumerate(suffixes(noun)):
                 offered.add(words)
@@ -192,7 +198,8 @@ class Suppliers:
                     yield words, base - 0.25 * bool(at), f"it {how} them"
         if not profile.outline and (paged or () in holders):
             # "movie popular" and "current user profile" do not end in their noun.
-            for word in profile.words:
+            joined = profile.words[profile.words.index("and") + 1 :] if "and" in profile.words else ()
+            for word in joined if profile.many and not profile.searches else profile.words:
                 if (word,) not in offered and word not in VERBS and word not in FILLERS:
                     offered.add((word,))
                     yield (word,), 0.55 if paged else 0.5, f'its name says "{word}" and it returns ids'
@@ -203,7 +210,7 @@ class Suppliers:
                     offered.add(words)
                     yield (
                         words,
-                        base - (0.1 if profile.searches else 0.45),
+                        0.9 if profile.searches else INCIDENTAL,
                         f'it returns "{" ".join(holder)}"',
                     )
 

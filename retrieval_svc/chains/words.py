@@ -3,6 +3,7 @@
 The ranker's stems will not do here: nouns are shown to people and added to queries, so they stay words.
 """
 
+import re
 from functools import lru_cache
 
 from retrieval_svc import text
@@ -11,6 +12,11 @@ Words = tuple[str, ...]
 
 # The catalog's distinct names and words fit many times over; queries cannot grow the caches past it.
 CACHED_WORDS = 1 << 16
+
+# An id such as "vol-04a9c1e7" or "cus_N4f9rFeU". The group is its prefix.
+ID = re.compile(
+    r"\b([a-z]{1,12}(?:[-_][a-z]{1,12}){0,2}?[-_])(?=(?:[A-Za-z]{0,24}\d)|[a-z]{0,9}(?:[A-Z]{1,9}[a-z]{1,9}){3})[A-Za-z0-9]{8}[\w-]*"
+)
 
 
 def _set(words: str) -> frozenset[str]:
@@ -42,6 +48,8 @@ FILLERS = ARTICLES | PREPOSITIONS | CLAUSE_WORDS
 # Last words by which an argument refers to a thing. A catalog adds its own: see `Suppliers.keys`.
 IDS = _set("id identifier uuid guid uid uri")
 NAMES = _set("name slug")
+# These refer to a thing only beside its noun: "issue_number" does, and "the number of issues" does not.
+WEAK_KEYS = _set("number key")
 
 
 @lru_cache(CACHED_WORDS)

@@ -13,7 +13,7 @@ from typing import Literal
 import msgspec
 
 from retrieval_svc.chains.graph import Sees
-from retrieval_svc.chains.words import FILLERS, VERBS, singular
+from retrieval_svc.chains.words import FILLERS, ID, VERBS, singular
 from retrieval_svc.rewrite.lexicon import SAME_VERB, Lexicon, Meanings, Phrase
 from retrieval_svc.rewrite.shortening import Shortenings
 
@@ -24,7 +24,7 @@ CACHED_SHORT_FORMS = 4096
 CANDIDATES = 24
 # A guess keeps its closest rival, since the ranker can tell them apart by the rest of the query.
 READINGS = 2
-RIVAL_MARGIN = 1.0
+RIVAL_MARGIN = 1.3
 # People abbreviate in lower case only when they are terse. In a longer query, an unknown word is a word.
 TERSE_WORDS = 7
 # Scores are on the scale of the logarithm of a phrase's use.
@@ -35,7 +35,6 @@ SPARE_LETTER_COST = 2.0
 Form = Literal["id", "capitals", "lower"]
 
 _TOKEN = re.compile(r"(?<![\w-])[A-Za-z][\w-]{0,80}", re.ASCII)
-_ID = re.compile(r"([a-z]{1,12}(?:[-_][a-z]{1,12}){0,2}?[-_])(?=[A-Za-z]{0,24}\d)[A-Za-z0-9]{6,}[\w-]*")
 _CAPITALS = re.compile(r"([A-Z][a-z]?[A-Z0-9][A-Z0-9]{0,7})(?:e?s)?")
 _SEPARATOR = re.compile(r"[-_]")
 
@@ -83,12 +82,12 @@ class Extracted:
     def _shaped(self, token: str) -> Meanings:
         if len(token) < 8 or token.isalpha():
             return {}
-        match = _ID.fullmatch(token)
+        match = ID.fullmatch(token)
         keys = [(match[1], 0)] if match else [(token[:end], len(token)) for end in (4, 3, 2, 1)]
         return next(filter(None, map(self.lexicon.prefixes.get, keys)), {})
 
     def _short_forms(self, token: str, terse: bool) -> Iterator[tuple[str, Form]]:
-        if match := _ID.fullmatch(token):
+        if match := ID.fullmatch(token):
             yield from ((part, "id") for part in _SEPARATOR.split(match[1][:-1]))
         elif match := _CAPITALS.fullmatch(token):
             if not self.lexicon.named[singular(match[1].lower())]:
@@ -104,17 +103,21 @@ class Extracted:
             [short, short[:-1]] if form == "lower" and len(short) > 2 and short[-1] == "s" else [short]
         )
         # What the catalog itself often writes is a word, unless it is plainly some phrase's initials.
-        common = max(lexicon.written[one] for one in spellings) > 3 + len(lexicon.phrases) / 1000
+        written = max(lexicon.written[one] for one in spellings)
+        common = written > 3 + len(lexicon.phrases) / 1000
         own = lexicon.phrases.get((singular(short),))
         best: dict[tuple[str, ...], Candidate] = {}
         for cost, phrase in (fit for one in spellings for fit in self._fits(one, form)):
-            if common and (form == "lower" or (cost and form == "capitals")):
+            if (common and form == "lower") or (written > 2 and cost and form == "capitals"):
                 continue
             # An id's prefix that is a word of the catalog's names may still be short for a commoner one.
             if lexicon.named[singular(short)] and (not own or phrase.weight < 4 * own.weight or cost > 1):
                 continue
             use = phrase.weight + (phrase.ids if form == "id" else 0)
-            score = math.log(use) + 0.5 * len(phrase.words) - 2 * cost + (form == "id" and phrase.ids > 0)
+            score = 0.8 * math.log(use) + 0.5 * len(phrase.words) - 2 * cost
+            if form == "id":
+                # An id is some noun's for certain, and most likely of one that arguments take ids of.
+                score += 2 + (phrase.ids > 0)
             if phrase.words not in best or score > best[phrase.words].score:
                 doubtful = (form == "lower" and short.isalpha()) or cost >= SPARE_LETTER_COST
                 best[phrase.words] = Candidate(score, phrase, phrase.company, needs_company=doubtful)

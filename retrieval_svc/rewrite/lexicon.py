@@ -76,7 +76,10 @@ def read_tool(profile: Profile) -> Reading:
     mentions.update(one.words for one in profile.arguments if len(one.words) > 1)
     noun = profile.words[1:] if profile.qualified and profile.words[0] == profile.verb else profile.noun
     noun = noun[: 2 * MAX_PHRASE_WORDS]
-    nouns = {noun[start:end] for end in range(len(noun) + 1) for start in range(end)} | {profile.noun}
+    nouns = {noun[start:end] for end in range(len(noun) + 1) for start in range(end)} | {
+        profile.noun,
+        (profile.verb,),
+    }
     return Reading(
         profile,
         tuple(filter(_is_phrase, nouns)),
@@ -88,7 +91,12 @@ def read_tool(profile: Profile) -> Reading:
 
 
 def _is_phrase(words: Words) -> bool:
-    return 0 < len(words) <= MAX_PHRASE_WORDS and words[0] not in FILLERS and words[-1] not in FILLERS
+    return (
+        0 < len(words) <= MAX_PHRASE_WORDS
+        and all(words)
+        and words[0] not in FILLERS
+        and words[-1] not in FILLERS
+    )
 
 
 class Lexicon:

@@ -26,7 +26,7 @@ _NUMERONYM = re.compile(r"([a-z])(\d\d?)([a-z])")
 
 
 def _letters(text: str) -> int:
-    return sum(1 << (ord(letter) & 63) for letter in set(text))
+    return sum({1 << (ord(letter) & 127) for letter in text})
 
 
 def _spellings(phrase: Phrase) -> Iterator[tuple[Words, float]]:
