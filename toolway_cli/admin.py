@@ -11,10 +11,11 @@ from toolway.options import Tls
 from toolway.tokens import load_tokens
 from toolway.v1 import admin_pb2
 from toolway.v1.admin_pb2_grpc import AdminStub
+from toolway.v1.credentials_pb2_grpc import CredentialsStub
 from toolway.v1.resources_pb2 import Resources
 from toolway_cli import local
 from toolway_cli.exits import Exit, Failure
-from toolway_cli.flags import CONTROL_ADDRESS, Target, split
+from toolway_cli.flags import CONTROL_ADDRESS, DATA_DIR, Target, split
 from toolway_cli.ports import Address
 
 # isort: split
@@ -41,13 +42,15 @@ class Admin:
 
     def __init__(self, channel: grpc.aio.Channel, address: str, token: str) -> None:
         self.stub: Any = AdminStub(channel)
+        self._credentials = CredentialsStub(channel)
         self.address = address
         self.metadata = rpc.bearer(token)
 
     async def call(self, method: str, request: Any) -> Any:
         seconds = READ_SECONDS if method.startswith(("Get", "List", "Explain")) else WRITE_SECONDS
         with self.failures():
-            return await getattr(self.stub, method)(request, metadata=self.metadata, timeout=seconds)
+            stub = self.stub if hasattr(self.stub, method) else self._credentials
+            return await getattr(stub, method)(request, metadata=self.metadata, timeout=seconds)
 
     async def pages(self, method: str, request: Any, field: str) -> list[Any]:
         found: list[Any] = []
@@ -117,7 +120,7 @@ def run(target: Target, work: Callable[[Admin], Awaitable[T]]) -> T:
     if not addresses:
         raise UserError("--control needs an address.")
     # The demo's token is for the demo alone.
-    tokens = load_tokens(target.data_dir or (local.DATA_DIR if target.control else data_dir), generate=False)
+    tokens = load_tokens(target.data_dir or (DATA_DIR if target.control else data_dir), generate=False)
     token = tokens.admin or tokens.read_only
     if not token:
         raise Failure(

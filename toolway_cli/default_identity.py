@@ -4,7 +4,6 @@ Its key file records its life: absent in a new data folder, the key while it liv
 So taking the last policy away never opens the gateway again.
 """
 
-import secrets
 from pathlib import Path
 
 from toolway.v1.access_pb2 import Identity, Policy
@@ -13,6 +12,7 @@ from toolway.v1.common_pb2 import Secret
 from toolway.v1.resources_pb2 import Resources
 from toolway_cli import local
 from toolway_cli.admin import Admin
+from toolway_cli.commands.keys import new_key
 from toolway_cli.output import say
 
 NAME = "default"
@@ -25,15 +25,16 @@ class DefaultIdentity:
         self._data_dir = data_dir
         self.key = local.default_key(data_dir)
 
-    async def make_if_new(self, file: Resources) -> None:
-        """Call this before the file is applied, while a new store is still empty."""
+    async def is_due(self, file: Resources) -> bool:
+        """Ask this before the file is applied, while a new store is still empty."""
         if (self._data_dir / local.DEFAULT_KEY).exists():
-            return
+            return False
         if file.policies or any(identity.name == NAME for identity in file.identities):
-            return
-        if any([await self._admin.list(kind) for kind in ("policies", "identities", "backends")]):
-            return
-        key = f"tw_{secrets.token_urlsafe(32)}"
+            return False
+        return not any([await self._admin.list(kind) for kind in ("policies", "identities", "backends")])
+
+    async def make(self) -> None:
+        key = new_key()
         resources = Resources(
             identities=[Identity(name=NAME, api_key=Secret(value=key))],
             policies=[Policy(name=NAME, subjects=[f"identity:{NAME}"], allow=["*"])],
@@ -46,13 +47,12 @@ class DefaultIdentity:
             return
         policies = await self._admin.list("policies")
         others = [policy.name for policy in policies if policy.metadata.source != SOURCE]
-        if others or not policies:
-            await self.retire(f"the policy {others[0]!r} decides now" if others else "its policy was deleted")
-
-    async def retire(self, reason: str) -> None:
+        if self.key and policies and not others:
+            return
         if self.key:
             await self._admin.call("Apply", ApplyRequest(resources=Resources(), source=SOURCE, prune=True))
-            say(f"Removed the identity {NAME!r}, and its key no longer works: {reason}.")
+            reason = f"the policy {others[0]!r} decides now" if others else "its policy was deleted"
+            say(f"Removed the identity {NAME!r} that could use every tool: {reason}.")
         self._record("")
 
     def _record(self, key: str) -> None:

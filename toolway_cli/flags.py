@@ -14,6 +14,7 @@ from toolway.errors import UserError
 from toolway.options import Tls
 
 DATA_DIR = Path(".toolway")
+CONFIG_FILES = ("toolway.yaml", "toolway.yml", "toolway.json")
 MCP_ADDRESS = "127.0.0.1:8400"
 CONTROL_ADDRESS = "127.0.0.1:8401"
 RETRIEVAL_ADDRESS = "127.0.0.1:8402"
@@ -31,6 +32,7 @@ Json = Annotated[bool, flag("Print JSON, for scripts.", None, "--json")]
 DryRun = Annotated[bool, flag("Check and show the changes, but store nothing.", None, "--dry-run")]
 Listen = Annotated[str, flag("The address to serve on.", "HOST:PORT")]
 DataDir = Annotated[Path, flag("Holds the embedded store, generated tokens and indexes.", "DIR")]
+LocalDataDir = Annotated[Path | None, flag("The data folder of a local gateway. [default: .toolway]", "DIR")]
 Controls = Annotated[str, flag("The control planes.", "HOST:PORT,...")]
 Advertise = Annotated[str | None, flag("Where other members reach this one.", "HOST[:PORT]")]
 PublicUrl = Annotated[str | None, flag("Where clients reach the gateway.", "URL")]
@@ -60,9 +62,20 @@ class Target(TlsFlags):
     control: Annotated[
         str | None, flag("The control planes. [default: that of the local `toolway up`]", "HOST:PORT,...")
     ] = None
-    data_dir: Annotated[
-        Path | None, flag("The data folder of a local gateway. [default: .toolway]", "DIR")
-    ] = None
+    data_dir: LocalDataDir = None
+
+
+@dataclass(frozen=True)
+class CallerFlags:
+    """Who calls which gateway, as an agent would."""
+
+    url: Annotated[str | None, flag("The MCP endpoint. [default: the local gateway's]", "URL")] = None
+    key: Annotated[str | None, flag("An API key or JWT. [default: the local gateway's]", "KEY")] = None
+    identity: Annotated[str | None, flag("Use this identity's key from the config file.", "NAME", "--as")] = (
+        None
+    )
+    data_dir: LocalDataDir = None
+    ca: Annotated[Path | None, pem("Trust this authority for HTTPS.")] = None
 
 
 @dataclass(frozen=True)
@@ -132,6 +145,10 @@ class ServingFlags:
         }
 
 
+def config_file_here() -> Path | None:
+    return next((Path(name) for name in CONFIG_FILES if Path(name).exists()), None)
+
+
 def key_pair(prefix: str, tls: Tls) -> Tls:
     if (tls.cert is None) != (tls.key is None):
         raise UserError(f"{prefix}-cert and {prefix}-key go together: give both or neither.")
@@ -161,17 +178,19 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
         for name, given in declared.items()
         if dataclasses.is_dataclass(given.annotation)
     }
-    parameters = [given for name, given in declared.items() if name not in groups]
-    for group in groups.values():
-        parameters += inspect.signature(group).parameters.values()
+    # A flag that two groups have is shown once, and both get it.
+    flags = {
+        name: given
+        for group in groups.values()
+        for name, given in inspect.signature(group).parameters.items()
+    }
+    parameters = [given for name, given in declared.items() if name not in groups] + list(flags.values())
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
         for name, group in groups.items():
-            values[name] = group(
-                **{field.name: values.pop(field.name) for field in dataclasses.fields(group)}
-            )
-        command(**values)
+            values[name] = group(**{field.name: values[field.name] for field in dataclasses.fields(group)})
+        command(**{name: values[name] for name in declared})
 
     run.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
         [given.replace(kind=inspect.Parameter.KEYWORD_ONLY) for given in parameters]

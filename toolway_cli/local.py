@@ -5,6 +5,7 @@ import dataclasses
 import fcntl
 import json
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -45,13 +46,17 @@ def running(data_dir: Path) -> Running | None:
     return None
 
 
+def make_data_dir(data_dir: Path) -> None:
+    if not data_dir.exists():
+        data_dir.mkdir(mode=0o700, parents=True)
+        (data_dir / ".gitignore").write_text("*\n")
+
+
 @contextlib.contextmanager
 def claim(data_dir: Path, gateway: Running) -> Iterator[None]:
     """Record the gateway under a lock, which ends with this process however it dies."""
     try:
-        if not data_dir.exists():
-            data_dir.mkdir(mode=0o700, parents=True)
-            (data_dir / ".gitignore").write_text("*\n")
+        make_data_dir(data_dir)
         record = (data_dir / RECORD).open("a")
     except OSError as error:
         raise UserError(f"Cannot use {data_dir} as the data folder: {error.strerror}.") from None
@@ -70,8 +75,6 @@ def claim(data_dir: Path, gateway: Running) -> Iterator[None]:
 
 def write_private(path: Path, data: bytes) -> None:
     """Replace the file in one step, readable by its owner alone."""
-    import tempfile
-
     with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.", delete=False) as draft:
         draft.write(data)
     os.replace(draft.name, path)

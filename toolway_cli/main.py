@@ -1,12 +1,13 @@
 """The `toolway` command."""
 
 import sys
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
 from toolway.errors import UserError
-from toolway_cli.commands import manage, serve
+from toolway_cli.commands import backup, definitions, keys, manage, mount, serve, use
 from toolway_cli.exits import Exit, Failure
 from toolway_cli.flags import grouped
 
@@ -40,15 +41,33 @@ def _root(
     """
 
 
-for name, function in {
+COMMANDS: dict[str, Callable[..., None]] = {
     "demo": serve.demo,
     "up": serve.up,
+    "add": mount.add,
+    "import": mount.import_,
     "apply": manage.apply,
+    "get": manage.get,
+    "delete": manage.delete,
+    "status": manage.status,
+    "search": use.search,
+    "call": use.call,
+    "explain": use.explain,
+    "refresh": definitions.refresh,
+    "changes": definitions.changes,
+    "accept": definitions.accept,
+    "export": backup.export,
+    "restore": backup.restore,
+    "keygen": keys.keygen,
+    "rotate-keys": keys.rotate_keys,
+    "schema": manage.schema,
     "control": serve.control,
     "worker": serve.worker,
     "retrieval": serve.retrieval,
-}.items():
-    app.command(name)(grouped(function))
+}
+for name, function in COMMANDS.items():
+    app.command(name, cls=mount.AddCommand if name == "add" else None)(grouped(function))
+app.add_typer(keys.credentials, name="credentials")
 
 
 def command() -> Any:

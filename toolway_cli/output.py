@@ -27,6 +27,17 @@ def say_json(value: Any) -> None:
     say(json.dumps(value, indent=2, ensure_ascii=not sys.stdout.isatty()))
 
 
+def say_result(text: str) -> None:
+    """Exactly as it is for a pipe. On a terminal, JSON is indented."""
+    if not sys.stdout.isatty():
+        print(text)
+        return
+    try:
+        say_json(json.loads(text))
+    except ValueError:
+        say(text)
+
+
 def as_dict(message: Any, *, complete: bool = False) -> dict[str, Any]:
     """Protobuf's JSON form under the config file's keys; `complete` adds the fields at their defaults."""
     from google.protobuf.json_format import MessageToDict
@@ -40,7 +51,7 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, cut: bool = True) -> None:
     """One line a row, so that grep works. On a terminal, the last column is cut at its edge."""
     import shutil
 
@@ -50,7 +61,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     # Some of the last column always shows, even where the line has to wrap for it.
     room = max(shutil.get_terminal_size().columns - sum(widths[:-1]) - 2 * len(widths[:-1]), 24)
     for line in lines:
-        if sys.stdout.isatty() and len(line[-1]) > room:
+        if cut and sys.stdout.isatty() and len(line[-1]) > room:
             line[-1] = line[-1][: room - 1] + "…"
     say("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
 

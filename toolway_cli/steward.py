@@ -37,11 +37,13 @@ class Steward:
             while not self._watch.settled():
                 await asyncio.sleep(POLL_SECONDS)
             self._load()
-        await default.make_if_new(self._resources)
+        is_new = await default.is_due(self._resources)
         if self.file:
             response = await self._apply(admin)
             if response.created or response.updated or response.deleted or response.warnings:
                 report(response)
+        if is_new:
+            await default.make()
         await default.retire_if_superseded()
 
     async def keep_applied(self, admin: Admin, default: DefaultIdentity) -> None:

@@ -6,7 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from toolway.errors import UserError
+from toolway_cli.exits import Exit
 from toolway_cli.flags import DryRun, Json, Target, flag
+
+KINDS = "backends, identities, policies, issuers, toolsets, limits, rewrite-rules or prerequisites"
 
 
 def apply(
@@ -46,3 +49,97 @@ def apply(
         output.say_json(output.as_dict(response, complete=True))
     else:
         report(response, dry_run=dry_run)
+
+
+def get(
+    kind: Annotated[str, typer.Argument(help=f"tools, {KINDS}.", metavar="KIND")],
+    name: Annotated[str | None, typer.Argument(help="Show this one whole.", metavar="NAME")] = None,
+    *,
+    backend: Annotated[str, flag("Only this backend's tools.", "NAME")] = "",
+    match: Annotated[str, flag("Only tools with these words, or a name pattern with *.", "TEXT")] = "",
+    subject: Annotated[str, flag("Only the tools that this subject sees.", "SUBJECT")] = "",
+    as_json: Json = False,
+    target: Target,
+) -> None:
+    """List resources or tools, or show one. Secrets are never shown."""
+    import json
+
+    from toolway.v1.admin_pb2 import GetRequest, ListToolsRequest
+    from toolway_cli import admin, listing, output
+
+    kind = listing.kind_of(kind, "tools")
+    if name:
+        method = "GetTool" if kind == "tools" else f"Get{admin.type_name(kind)}"
+        found = admin.run(target, lambda api: api.call(method, GetRequest(name=name)))
+        if kind == "tools":
+            output.say_json(json.loads(found.definition))
+        elif as_json:
+            output.say_json(output.as_dict(found))
+        else:
+            listing.show_one(kind, found)
+        return
+    request = ListToolsRequest(backend=backend, filter=match, subject=subject)
+    every = admin.run(
+        target, lambda api: api.pages("ListTools", request, kind) if kind == "tools" else api.list(kind)
+    )
+    if as_json:
+        output.say_json([output.as_dict(each) for each in every])
+    elif not every:
+        output.note(f"There are no {kind.replace('_', ' ')}.")
+    elif kind == "tools":
+        output.table(("tool", "description"), [(tool.name, tool.description) for tool in every])
+    else:
+        listing.show_table(kind, every)
+
+
+def delete(
+    kind: Annotated[str, typer.Argument(help=f"{KINDS}.", metavar="KIND")],
+    names: Annotated[list[str], typer.Argument(help="Which ones.", metavar="NAME")],
+    *,
+    dry_run: DryRun = False,
+    target: Target,
+) -> None:
+    """Delete resources. If one of the names is unknown, none is deleted."""
+    from toolway.v1.admin_pb2 import DeleteRequest, GetRequest
+    from toolway_cli import admin, listing, output
+
+    kind = listing.kind_of(kind)
+    single = admin.type_name(kind)
+
+    async def work(api: admin.Admin) -> None:
+        for found in [await api.call(f"Get{single}", GetRequest(name=name)) for name in dict.fromkeys(names)]:
+            await api.call(
+                f"Delete{single}", DeleteRequest(name=found.name, etag=found.etag, validate_only=dry_run)
+            )
+            output.say(f"{'Would delete' if dry_run else 'Deleted'} {kind}/{found.name}")
+            if Path(found.metadata.source).is_absolute():
+                output.note(f"It comes back if {found.metadata.source} still holds it when next applied.")
+
+    admin.run(target, work)
+
+
+def status(*, as_json: Json = False, target: Target) -> None:
+    """Show backends, members and problems. Exits with 6 if there is a problem."""
+    import dataclasses
+
+    from toolway_cli import admin, output
+    from toolway_cli.status import problems, show
+
+    state = admin.run(target, admin.Admin.status)
+    found = list(problems(state))
+    if as_json:
+        output.say_json(
+            output.as_dict(state, complete=True) | {"problems": [*map(dataclasses.asdict, found)]}
+        )
+    else:
+        show(state, found)
+    if any(problem.serious for problem in found):
+        raise typer.Exit(Exit.UNHEALTHY)
+
+
+def schema() -> None:
+    """Print the JSON Schema of the config file, for editors."""
+    from toolway_cli import output
+    from toolway_cli.config.schema import json_schema
+
+    output.say_json(json_schema())

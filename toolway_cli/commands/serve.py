@@ -26,6 +26,7 @@ from toolway_cli.flags import (
     ServingFlags,
     StoreFlags,
     TlsFlags,
+    config_file_here,
     flag,
     split,
 )
@@ -33,8 +34,6 @@ from toolway_cli.ports import Address
 
 if TYPE_CHECKING:
     from toolway_cli.up import Plan
-
-CONFIG_FILES = ("toolway.yaml", "toolway.yml", "toolway.json")
 
 
 def _plan(
@@ -68,7 +67,8 @@ def _plan(
             control=(control,),
             token="",
             data_dir=data_dir,
-            public_url=public_url,
+            # The audience of JWTs, which must be the workers'.
+            public_url=public_url or f"{'https' if serving.listen_cert else 'http'}://{address}",
             **engines.options(),
         ),
         worker=WorkerOptions(
@@ -108,7 +108,7 @@ def up(
     """
     from toolway_cli.up import up as run
 
-    file = file or next((Path(name) for name in CONFIG_FILES if os.path.exists(name)), None)
+    file = file or config_file_here()
     run(
         _plan(
             file, listen, data_dir, log_level, store, engines, serving, public_url, metrics_listen, audit_log

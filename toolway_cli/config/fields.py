@@ -9,9 +9,12 @@ from toolway.v1 import common_pb2
 
 SECRET = "toolway.v1.Secret"
 DURATION = "google.protobuf.Duration"
-TIMESTAMP = "google.protobuf.Timestamp"
 STRUCT = "google.protobuf.Struct"
 COMMAND = "toolway.v1.Backend.command"
+# Text that may hold variables.
+EXPANDED = {f"toolway.v1.Backend.{name}" for name in ("urls", "openapi", "command", "cwd")}
+# Plain text in the API, but a file names it as it does any other certificate.
+ISSUER_CA = "toolway.v1.Issuer.ca"
 # Filled from `openapi` by the command line.
 FILES = "toolway.v1.Backend.files"
 

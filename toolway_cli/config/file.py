@@ -13,7 +13,7 @@ from toolway import documents
 from toolway.errors import UserError
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.resources_pb2 import Resources
-from toolway_cli.config.reader import Fault, Place, Reader
+from toolway_cli.config.reader import Fault, Place, Reader, nearest
 
 # How the control plane starts each line of a refusal.
 RESOURCE_FAULT = re.compile(r"^(\w+)/(\S+): ", re.MULTILINE)
@@ -69,6 +69,25 @@ class ConfigFile:
         finally:
             self.inputs |= reader.secret_files
         return resources
+
+    def names(self, kind: str) -> list[str]:
+        return list(self._entries(kind))
+
+    def key_of(self, identity: str) -> str:
+        """Needs none of the file's other secrets."""
+        entries = self._entries("identities")
+        if identity not in entries:
+            raise UserError(f"{self.path} has no identity {identity!r}. {nearest(identity, entries)}")
+        [found] = self.resolve({"identities": {identity: entries[identity]}}).identities
+        keys = (found.api_key, *(extra.key for extra in found.api_keys))
+        return next((key.value for key in keys if key.value), "")
+
+    def _entries(self, kind: str) -> dict[str, Any]:
+        listed = self.parse().get(kind)
+        if isinstance(listed, dict) and "name" not in listed:
+            return listed
+        listed = listed if isinstance(listed, list) else [listed]
+        return {str(entry.get("name")): entry for entry in listed if isinstance(entry, dict)}
 
     def locate(self, refusal: str) -> str:
         """Put the file and line before each resource that the control plane found fault with."""

@@ -8,17 +8,18 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
+from toolway.v1.common_pb2 import Secret
 from toolway_cli.config import fields
 
 Place = tuple[str | int, ...]
 
 VARIABLE = re.compile(r"\$\{(?:env:)?([A-Za-z_]\w*)(?::-([^}]*))?\}")
+PREFIXED_VARIABLE = re.compile(VARIABLE.pattern.replace("(?:env:)?", "env:"))
 UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "hr": 3600, "d": 86400, "w": 604800}
 UNITS |= {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
 DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) *([a-z]+) *")
@@ -47,11 +48,10 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 
 class Reader:
-    def __init__(self, folder: Path, spelling: Callable[[Place], str], environ: Any = os.environ) -> None:
+    def __init__(self, folder: Path, spelling: Callable[[Place], str]) -> None:
         self._folder = folder
         # Gives a number or truth value as it was typed: 1.10 as text is not "1.1".
         self._spelling = spelling
-        self._environ = environ
         self.secret_files: set[Path] = set()
 
     def message(self, value: Any, message: Descriptor, place: Place) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class Reader:
             return [self._single(item, field, (*place, index)) for index, item in enumerate(value)]
         if field.full_name == fields.COMMAND and isinstance(value, str):
             try:
-                return shlex.split(value)
+                return [self._expanded(word, place) for word in shlex.split(value)]
             except ValueError as error:
                 raise Fault(place, f"{str(error).lower()}. Write the command as a list of words.") from None
         if isinstance(value, dict) and len(place) == 1 and "name" not in value:
@@ -100,21 +100,23 @@ class Reader:
         if message := field.message_type:
             match message.full_name:
                 case fields.SECRET:
+                    if isinstance(value, dict) and list(value) == ["redacted"]:
+                        return self.message(value, message, place)
                     return {"value": self._secret(value, field, place)}
                 case fields.DURATION:
                     return f"{_seconds(self._text(value, place), place):.9f}s"
-                case fields.TIMESTAMP:
-                    return _timestamp(self._text(value, place), place)
                 case fields.STRUCT if isinstance(value, dict):
                     return _exact(value, place)
                 case fields.STRUCT:
                     raise Fault(place, f"expected `NAME: value` pairs, but found {_kind(value)}.")
             return self.message(value, message, place)
+        if field.full_name == fields.ISSUER_CA:
+            return self._secret(value, field, place)
         if field.cpp_type == FieldDescriptor.CPPTYPE_STRING:
             text, choices = self._text(value, place), fields.choices(field)
             if choices and text not in choices:
                 raise Fault(place, f"unknown value {text!r}. {nearest(text, choices)}")
-            return text
+            return self._expanded(text, place) if field.full_name in fields.EXPANDED else text
         if field.cpp_type == FieldDescriptor.CPPTYPE_BOOL:
             if str(value).lower() not in TRUTHS:
                 raise Fault(place, f"expected true or false, but found {_kind(value)}.")
@@ -129,8 +131,12 @@ class Reader:
         hint = " If it holds a colon, put it in quotes." if isinstance(value, dict) else ""
         raise Fault(place, f"expected text, but found {_kind(value)}.{hint}")
 
+    def _expanded(self, text: str, place: Place) -> str:
+        """A command may hold `${NAME}` for its own shell, so only `${env:NAME}` is ours there."""
+        pattern = PREFIXED_VARIABLE if "command" in place[-2:] else VARIABLE
+        return pattern.sub(lambda found: self._variable(found[1], place, found[2]), text)
+
     def _secret(self, value: Any, field: FieldDescriptor, place: Place) -> str:
-        assert field.message_type
         if not isinstance(value, dict):
             text = self._text(value, place)
             if re.fullmatch(r"\$[A-Z_][A-Z0-9_]*", text):
@@ -138,9 +144,9 @@ class Reader:
                     place, f"write {{env: {text[1:]}}} for the variable, or {{value: ...}} for this text."
                 )
             text = VARIABLE.sub(lambda found: self._variable(found[1], place, found[2]), text)
-            is_path = place[-2] == "tls" and "-----BEGIN" not in text
+            is_path = (field.name == "ca" or place[-2] == "tls") and "-----BEGIN" not in text
             return self._secret_file(text, place) if is_path else text
-        match self.message(value, field.message_type, place):
+        match self.message(value, Secret.DESCRIPTOR, place):
             case {"env": name}:
                 return self._variable(name, place)
             case {"file": name}:
@@ -150,10 +156,10 @@ class Reader:
         raise Fault(place, "a secret is {env: NAME} or {file: PATH}.")
 
     def _variable(self, name: str, place: Place, default: str | None = None) -> str:
-        if text := self._environ.get(name, "").strip("\r\n"):
-            return str(text)
+        if text := os.environ.get(name, "").strip("\r\n"):
+            return text
         if default is None:
-            state = "empty" if name in self._environ else "not set"
+            state = "empty" if name in os.environ else "not set"
             raise Fault(place, f"the environment variable {name} is {state}.")
         return default
 
@@ -213,16 +219,6 @@ def _seconds(text: str, place: Place) -> float:
     if seconds > MAX_SECONDS:
         raise Fault(place, f"{text} is longer than ten years.")
     return seconds
-
-
-def _timestamp(text: str, place: Place) -> str:
-    try:
-        moment = datetime.fromisoformat(text.strip())
-        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).isoformat().replace("+00:00", "Z")
-    except (ValueError, OverflowError):
-        raise Fault(
-            place, f"{text!r} is not a time. Write such as 2030-01-31 or 2030-01-31T12:00:00Z."
-        ) from None
 
 
 def _exact(value: Any, place: Place) -> Any:

@@ -1,0 +1,102 @@
+"""The commands that look at the gateway from an agent's side."""
+
+from typing import Annotated, Any
+
+import typer
+
+from toolway_cli.exits import Exit, Failure
+from toolway_cli.flags import CallerFlags, Json, Target, flag
+
+Tool = Annotated[str, typer.Argument(help="The tool, such as pets__addPet.", metavar="TOOL")]
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        help="NAME=VALUE, NAME:=JSON, one JSON object, or - for standard input.", metavar="ARGUMENT"
+    ),
+]
+
+
+def search(
+    query: Annotated[list[str], typer.Argument(help="The task, in plain words.", metavar="WORDS")],
+    *,
+    limit: Annotated[int, typer.Option(help="The most tools to show.", metavar="N", min=1)] = 15,
+    backend: Annotated[str | None, flag("Search this backend alone.", "NAME")] = None,
+    as_json: Json = False,
+    who: CallerFlags,
+) -> None:
+    """Find tools for a task, as an agent would."""
+    from toolway_cli import caller, output
+
+    arguments = {"query": " ".join(query), "limit": limit} | ({"backend": backend} if backend else {})
+    with caller.session(caller.resolve(who)) as session:
+        result = session.call("search_tools", arguments)
+    if result.get("isError"):
+        raise Failure(caller.text_of(result), Exit.FAILED)
+    found = result["structuredContent"]
+    if as_json:
+        output.say_json(found)
+    elif found["tools"]:
+        output.table(("tool", "description"), [(tool["name"], _about(tool)) for tool in found["tools"]])
+    if "degraded" in found:
+        output.note(f"Search is not at its best: {found['degraded']}")
+    if not found["tools"]:
+        raise Failure("No tool that this caller may use matches.", Exit.NOT_FOUND)
+
+
+def _about(tool: dict[str, Any]) -> str:
+    steps = [step["name"] if isinstance(step, dict) else step for step in tool.get("requires", [])]
+    return str(tool.get("description", "")) + (f" (after {', '.join(steps)})" if steps else "")
+
+
+def call(
+    tool: Tool,
+    arguments: Arguments = None,
+    *,
+    select: Annotated[str | None, flag("Keep this part of a JSON result.", "JMESPATH")] = None,
+    as_json: Json = False,
+    who: CallerFlags,
+) -> None:
+    """Call a tool, as an agent would. Exits with 1 if it answers with an error."""
+    from toolway_cli import call_arguments, caller, output
+
+    with caller.session(caller.resolve(who)) as session:
+        given = call_arguments.parse(arguments or (), lambda: session.input_schema(tool))
+        if select:
+            tool, given = "call_tool", {"name": tool, "arguments": given, "select": select}
+        result = session.call(tool, given)
+    if as_json:
+        output.say_json(result)
+    elif result.get("isError"):
+        output.note(caller.text_of(result))
+    else:
+        output.say_result(caller.text_of(result))
+    if result.get("isError"):
+        raise typer.Exit(Exit.FAILED)
+
+
+def explain(
+    tool: Tool,
+    arguments: Arguments = None,
+    *,
+    subject: Annotated[
+        str | None,
+        flag("Ask about one caller: identity:NAME, group:NAME, jwt:ISSUER/SUB, anonymous.", "SUBJECT"),
+    ] = None,
+    group: Annotated[list[str] | None, flag("A group that the subject's JWT would carry.", "NAME")] = None,
+    claim: Annotated[list[str] | None, flag("A claim that it would carry.", "NAME=VALUE")] = None,
+    retrieval: Annotated[str | None, flag("A retrieval service. [default: any]", "HOST:PORT")] = None,
+    as_json: Json = False,
+    who: CallerFlags,
+    target: Target,
+) -> None:
+    """Show who may use a tool, by which policy, and what to call before it.
+
+    With a subject, exits with 4 if the call would be refused.
+    """
+    from toolway_cli import admin, explaining
+
+    question = explaining.Question(tool, arguments or [], subject or who.identity, group or [], claim or [])
+    answer = admin.run(target, lambda api: explaining.ask(api, question, who, retrieval, target.tls))
+    explaining.show(answer, as_json)
+    if question.subject and not all(verdict.allowed for verdict in answer.access.verdicts):
+        raise typer.Exit(Exit.DENIED)

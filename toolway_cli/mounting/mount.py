@@ -1,0 +1,95 @@
+"""Puts new backends into a running gateway or, where none runs, into a config file."""
+
+import shutil
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from toolway.errors import UserError
+from toolway.v1.admin_pb2 import ApplyRequest
+from toolway_cli import admin, local, output
+from toolway_cli.applying import report, served
+from toolway_cli.config.file import ConfigFile
+from toolway_cli.exits import Exit, Failure
+from toolway_cli.flags import CONFIG_FILES, Target, config_file_here
+from toolway_cli.mounting.append import append
+
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Mount:
+    target: Target
+    file: Path | None
+    dry_run: bool
+    replace: bool
+    # Whether a name that is taken is passed over with a note, or is an error.
+    skip_taken: bool
+
+    def run(self, backends: list[Entry]) -> None:
+        gateway = local.running(local.find_data_dir(self.target.data_dir))
+        for backend in backends:
+            if gateway and gateway.url in (*backend.get("urls", ()), *backend.get("command", ())):
+                raise UserError(f"{backend['name']} is this gateway itself. Leave it out with --only.")
+        if not self.file and (gateway or self.target.control):
+            admin.run(
+                self.target, lambda api: self._into_gateway(api, backends, is_local=not self.target.control)
+            )
+        else:
+            self._into_file(self.file or config_file_here() or Path(CONFIG_FILES[0]), backends, gateway)
+
+    def _new(self, backends: list[Entry], taken: Collection[str], advice: str) -> list[Entry]:
+        for name in (backend["name"] for backend in backends if backend["name"] in taken):
+            if not self.skip_taken:
+                raise UserError(
+                    f"There is a backend {name!r} already. Choose another with --name, or {advice}."
+                )
+            output.note(f"Left out {name!r}, which exists. To change it, {advice}.")
+        return [backend for backend in backends if backend["name"] not in taken]
+
+    def _check_programs(self, backends: list[Entry]) -> None:
+        for backend in backends:
+            program = backend.get("command", ["/"])[0]
+            if "/" not in program and not shutil.which(program):
+                problem = f"{program!r} is not a URL, a document or an installed program."
+                if not self.skip_taken:
+                    raise UserError(problem)
+                output.note(f"Warning: {backend['name']}: {problem}")
+
+    async def _into_gateway(self, api: admin.Admin, backends: list[Entry], is_local: bool) -> None:
+        if is_local:
+            self._check_programs(backends)
+        taken = () if self.replace else [backend.name for backend in await api.list("backends")]
+        backends = self._new(backends, taken, "give --replace")
+        if not backends:
+            return
+        resources = ConfigFile(Path(CONFIG_FILES[0])).resolve(
+            {"backends": {each["name"]: each for each in backends}}
+        )
+        with output.working("Mounting"):
+            response = await api.call("Apply", ApplyRequest(resources=resources, validate_only=self.dry_run))
+            status = None if self.dry_run else await served(api)
+        report(response, dry_run=self.dry_run)
+        added = {backend["name"] for backend in backends}
+        states = [state for state in status.backends if state.name in added] if status else []
+        for state in states:
+            if not state.error:
+                output.say(f"{state.name} serves {output.count(state.tools, 'tool')}.")
+        if failed := [f"{state.name} is added, but fails: {state.error}" for state in states if state.error]:
+            raise Failure("\n".join(failed), Exit.UNHEALTHY)
+
+    def _into_file(self, path: Path, backends: list[Entry], gateway: local.Running | None) -> None:
+        self._check_programs(backends)
+        file = ConfigFile(path)
+        backends = self._new(backends, file.names("backends") if path.exists() else (), f"edit {path}")
+        if not backends:
+            return
+        names = ", ".join(backend["name"] for backend in backends)
+        if self.dry_run:
+            output.say(f"Would add {names} to {path}.")
+            return
+        append(path, backends)
+        output.say(f"Added {names} to {path}.")
+        if not (gateway and gateway.file == file.source):
+            output.say(f"To serve it: toolway {'apply' if gateway or self.target.control else 'up'} {path}")
