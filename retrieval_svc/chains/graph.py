@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 import msgspec
 
 from retrieval_svc.chains.needs import STATED, Need, derive_needs, kind_of
-from retrieval_svc.chains.profile import Profile, read_profile
+from retrieval_svc.chains.profile import read_profiles
 from retrieval_svc.chains.suppliers import Supplier
 from toolway.catalog import Tool
 from toolway.v1.knowledge_pb2 import Prerequisite
@@ -23,6 +23,10 @@ CUED_SCORE = 0.45
 ONES_OWN = frozenset(("me", "current", "user", "own", "authenticated"))
 
 Sees = Callable[[str], bool]
+
+
+def sees_all(_tool: str) -> bool:
+    return True
 
 
 class Edge(msgspec.Struct, frozen=True, gc=False):
@@ -46,11 +50,7 @@ class Graph:
         self, tools: Sequence[Tool], edges: Iterable[Prerequisite] = (), previous: "Graph | None" = None
     ) -> None:
         """With `previous`, only the tools that changed are read again."""
-        known = previous.profiles if previous else {}
-        self.profiles: dict[str, Profile] = {}
-        for tool in tools:
-            profile = known.get(tool.listed)
-            self.profiles[tool.listed] = profile if profile and profile.tool == tool else read_profile(tool)
+        self.profiles = read_profiles(tools, previous.profiles if previous else {})
         self.needs = derive_needs(list(self.profiles.values()))
         self._usual: dict[str, tuple[list[Edge], set[str]]] = {}
         for edge in sorted(edges, key=lambda edge: (edge.remove, edge.name)):
@@ -84,7 +84,7 @@ class Graph:
         if goal not in self.needs:
             return []
         if goal not in self._usual:
-            chain = self.chain(goal, lambda _: True, Intent())
+            chain = self.chain(goal, sees_all, Intent())
             names = {one.tool for edge in chain for one in (edge.supplier, edge.alternative) if one}
             self._usual[goal] = chain, names
         chain, names = self._usual[goal]

@@ -8,7 +8,7 @@ import msgspec
 from retrieval_svc.chains import references
 from retrieval_svc.chains.profile import Argument, Profile
 from retrieval_svc.chains.referents import Referents
-from retrieval_svc.chains.suppliers import INCIDENTAL, NAMED, RETURNED, Kind, Noun, Supplier, Suppliers
+from retrieval_svc.chains.suppliers import INCIDENTAL, RETURNED, Kind, Noun, Supplier, Suppliers
 from retrieval_svc.chains.words import CHANGING, CREATING, IDS, Words, words_of
 
 # Of each kind. The spares serve a caller who may not use the best, and a query that asks for another.
@@ -117,11 +117,8 @@ class _Derivation:
             if other and other is not profile and (other.reads or CHANGING.isdisjoint(other.words)):
                 kind: Kind = "finds" if other.reads else "creates"
                 stated.append(Supplier(other.tool.listed, kind, NESTED, f"{method} {path}"))
-        if stated:
-            return noun, f"its path is nested in {collection}"
-        return self._referents.of(profile, argument) or (
-            noun and (noun, f"its path is nested in {collection}")
-        )
+        nested = noun, f"its path is nested in {collection}"
+        return nested if stated else self._referents.of(profile, argument) or nested
 
     def _needs(
         self, profile: Profile, referring: list[tuple[Argument, Noun | None, str, list[Supplier]]]

@@ -5,7 +5,7 @@ A profile depends on nothing but its tool, so it is kept from one version of the
 
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import takewhile
 from typing import Any
 
@@ -75,7 +75,15 @@ def shape_of(path: str) -> str:
     return _PARAMETER.sub("{}", path).rstrip("/").removesuffix(".json")
 
 
-def read_profile(tool: Tool) -> Profile:
+def read_profiles(tools: Iterable[Tool], known: Mapping[str, Profile]) -> dict[str, Profile]:
+    """By listed name, with the known profile of each tool that has not changed."""
+    return {
+        tool.listed: old if (old := known.get(tool.listed)) and old.tool == tool else _read(tool)
+        for tool in tools
+    }
+
+
+def _read(tool: Tool) -> Profile:
     definition = msgspec.json.decode(tool.definition)
     description = _text(definition.get("description"))
     outline = msgspec.msgpack.decode(tool.outline, type=Outline) if tool.outline else None
@@ -195,7 +203,7 @@ def _may_refer(field: dict[str, Any]) -> bool:
 
 
 def _arguments(schema: Any) -> Iterator[Argument]:
-    """Optional objects are left closed, except a request body, whose fields are a REST tool's real arguments."""
+    """Optional objects stay closed, except a request body: its fields are a REST tool's real arguments."""
     seen: set[str] = set()
     pending = deque([(schema, "", 1)])
     while pending:

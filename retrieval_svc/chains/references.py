@@ -14,7 +14,8 @@ _TOOL_NAME = re.compile(r"`([\w.-]+)`|\b([A-Za-z][a-z0-9]*(?:[A-Z][a-z0-9]*|[_-]
 _CALL = r"(?:call|calling|use|using|run|running|invoke|with)(?: the)?(?: tool)? \W?"
 _GIVES = re.compile(
     r"\b(?:(?:returned|obtained|retrieved|received|created|generated|provided|found|comes?|get\w*|response|output)"
-    r" (?:\w+ ){0,5}?(?:by|from|of|with|using|via|through|calling|called)|from)(?: an?| the)?(?: call to)? \W?$"
+    r" (?:\w+ ){0,5}?(?:by|from|of|with|using|via|through|calling|called)|from)"
+    r"(?: an?| the)?(?: call to)? \W?$"
     rf"|\bto (?:get|find|obtain|retrieve|list|look up|create)\b[^.]{{0,80}}\b{_CALL}$",
     re.IGNORECASE,
 )

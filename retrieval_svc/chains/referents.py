@@ -65,7 +65,7 @@ class Referents:
         ):
             return None if base or not argument.required else self._other_than_own(profile, described)
         if not key and not described and (backend, base) not in self._suppliers.bare:
-            # With no key anywhere, "stage" is a reference, but the "policy" of PutBucketPolicy is its content.
+            # A plain "stage" is a reference, but the "policy" of "put bucket policy" is its content.
             listed = whole and whole.suppliers[0].score >= NAMED and summary[1 : 1 + len(base)] == base
             plain = whole and (whole.created or listed) and not ends_with(profile.noun, base)
             return (whole, _says("its name", base)) if whole and plain else None

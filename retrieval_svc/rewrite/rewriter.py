@@ -1,8 +1,9 @@
-"""Adds words to a query: those of an admin's rules, and those that the catalog gives its ids and short forms."""
+"""Adds words to a query: those of an admin's rules, and the catalog's own for its ids and short forms."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from retrieval_svc.chains.profile import read_profile
+from retrieval_svc.chains.graph import Sees, sees_all
+from retrieval_svc.chains.profile import Profile, read_profiles
 from retrieval_svc.rewrite.extracted import Addition, Extracted
 from retrieval_svc.rewrite.lexicon import Lexicon, Reading, read_tool
 from retrieval_svc.rewrite.rules import RuleSet
@@ -13,10 +14,6 @@ from toolway.v1.knowledge_pb2 import RewriteRule
 MAX_ADDITIONS = 12
 
 
-def _everything(_name: str) -> bool:
-    return True
-
-
 class Rewriter:
     def __init__(
         self,
@@ -24,24 +21,23 @@ class Rewriter:
         catalogs: Mapping[str, Catalog],
         rules: Iterable[RewriteRule] = (),
         previous: "Rewriter | None" = None,
+        profiles: Mapping[str, Profile] | None = None,
     ) -> None:
-        """With `previous`, only the tools that changed are read again."""
+        """With `previous`, only the tools that changed are read again. A graph can lend its `profiles`."""
         known = previous._readings if previous else {}
-        self._readings: dict[str, Reading] = {}
-        for tool in tools:
-            reading = known.get(tool.listed)
-            unchanged = reading and reading.profile.tool == tool
-            self._readings[tool.listed] = reading if reading and unchanged else read_tool(read_profile(tool))
+        current = read_profiles(tools, profiles or {name: one.profile for name, one in known.items()})
+        self._readings: dict[str, Reading] = {
+            name: known[name] if name in known and known[name].profile is profile else read_tool(profile)
+            for name, profile in current.items()
+        }
         self.extracted = Extracted(Lexicon(list(self._readings.values()), catalogs))
-        self._rules = RuleSet(rules)
+        self.rules = RuleSet(rules)
 
-    def additions(self, query: str, sees: Callable[[str], bool] = _everything) -> list[Addition]:
-        ruled = [
-            Addition(rule.pattern, rule.words, f'the rule "{rule.name}"')
-            for rule in self._rules.matching(query)
-        ]
+    def additions(self, query: str, sees: Sees = sees_all) -> list[Addition]:
+        rules = self.rules.matching(query)
+        ruled = [Addition(rule.pattern, rule.words, f'the rule "{rule.name}"') for rule in rules]
         return [*ruled, *self.extracted.additions(query, sees)][:MAX_ADDITIONS]
 
-    def expand(self, query: str, sees: Callable[[str], bool] = _everything) -> str:
+    def expand(self, query: str, sees: Sees = sees_all) -> str:
         """The words to add. What is extracted comes only from tools that the caller sees."""
         return " ".join(dict.fromkeys(addition.words for addition in self.additions(query, sees)))
