@@ -16,7 +16,7 @@ WHOLE_SCHEMAS = 3
 SCHEMA_BUDGET_BYTES = 5000
 # The best hit is the one that is called four times in five, so its schema may be this large.
 FIRST_SCHEMA_BYTES = 16 * 1024
-# These keep every other hit to about 80 tokens. Required arguments have more room, as no call works without them.
+# These keep any other hit to about 80 tokens. Required arguments get more room: no call works without them.
 DESCRIPTION_CHARS = 160
 BEST_DESCRIPTION_CHARS = 480
 OPTIONAL_CHARS = 160
@@ -128,9 +128,11 @@ def _type(schema: Any, root: Any, *, spell_out: bool, depth: int = 0) -> str:
         return _type(
             shared.get(reference.removeprefix("#/$defs/")), root, spell_out=spell_out, depth=depth + 1
         )
-    if isinstance(values := schema.get("enum"), list) and 0 < len(values) < ENUM_CHARS:
-        if len(spelled := "|".join(msgspec.json.encode(v).decode().strip('"') for v in values)) <= ENUM_CHARS:
-            return spelled
+    values = schema.get("enum")
+    values = values[:ENUM_CHARS] if isinstance(values, list) else []
+    spelled = "|".join(one if isinstance(one, str) else msgspec.json.encode(one).decode() for one in values)
+    if 0 < len(spelled) <= ENUM_CHARS:
+        return spelled
     if spell_out and (members := _members(schema, root, nested=True)):
         return f"{{{members}}}"
     kind = schema.get("type")

@@ -63,7 +63,7 @@ def find(
     return [
         Hit(
             name=name,
-            score=scores.get(name),
+            score=scores.get(name, 0),
             description=corpus.summaries[corpus.row_of[name]],
             requires=steps,
             explanation=explanations.get(name),

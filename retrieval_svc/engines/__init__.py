@@ -25,8 +25,6 @@ class Filter:
 
 
 class Engine(Protocol):
-    name: str
-
     def ids(self) -> set[int]: ...
 
     def remove(self, ids: Collection[int]) -> None: ...

@@ -19,8 +19,6 @@ class _Table:
 
 
 class NumpyEngine:
-    name = "NumPy"
-
     def __init__(self) -> None:
         self._table = _Table(np.empty(0, np.int64), np.empty(0, np.int32), np.empty((0, 0), np.float32))
         self._backends: dict[str, int] = {}

@@ -12,8 +12,6 @@ WRITER_BYTES = 64 << 20
 
 
 class TantivyEngine:
-    name = "Tantivy"
-
     def __init__(self) -> None:
         builder = SchemaBuilder()
         builder.add_integer_field("id", indexed=True, fast=True)

@@ -1,0 +1,122 @@
+"""Milvus as the dense engine: a server, which replicas may share, or Milvus Lite in a local folder."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from retrieval_svc.engines import Filter
+from retrieval_svc.models import Vectors
+from toolway.errors import UserError
+
+# A search waits this long, and then goes on without Milvus.
+SEARCH_SECONDS = 2
+# Bounds every other request, so that a frozen Milvus is noticed and tried again.
+WRITE_SECONDS = 30
+# Milvus gives at most 16,384 rows at a time.
+PAGE_ROWS = 16_000
+
+
+def check_uri(uri: str) -> None:
+    if uri.endswith(".db") and "://" not in uri:
+        if not Path(uri).parent.is_dir():
+            raise UserError(f"--milvus {uri}: there is no folder {Path(uri).parent}.")
+    elif not uri.startswith(("http://", "https://")):
+        raise UserError("--milvus takes a URL such as http://localhost:19530, or a path that ends in .db.")
+
+
+class MilvusEngine:
+    """It connects on first use, and again after any failure."""
+
+    def __init__(self, uri: str, space: str, width: int) -> None:
+        self._uri, self._width = uri, width
+        self.collection = "toolway_" + hashlib.sha256(space.encode()).hexdigest()[:16]
+        self._client: Any = None
+        self._is_lite = False
+
+    def ids(self) -> set[int]:
+        with self._connected() as client:
+            pages = client.query_iterator(
+                self.collection, PAGE_ROWS, filter="id >= 0", output_fields=["id"], timeout=WRITE_SECONDS
+            )
+            with contextlib.closing(pages):
+                return {row["id"] for page in iter(lambda: pages.next() or None, None) for row in page}
+
+    def add(self, ids: Sequence[int], backends: Sequence[str], vectors: Vectors) -> None:
+        rows = [
+            {"id": id, "backend": b, "vector": v} for id, b, v in zip(ids, backends, vectors, strict=True)
+        ]
+        with self._connected() as client:
+            # Not an insert, since another replica may have added the same tool.
+            client.upsert(self.collection, rows, timeout=WRITE_SECONDS)
+            # Lite searches rows that are not flushed thirty times slower. A server limits flushes instead.
+            if self._is_lite:
+                client.flush(self.collection, timeout=WRITE_SECONDS)
+
+    def remove(self, ids: Collection[int]) -> None:
+        with self._connected() as client:
+            client.delete(self.collection, ids=list(ids), timeout=WRITE_SECONDS)
+
+    def search(self, vectors: Vectors, limit: int, within: Filter | None) -> list[list[int]]:
+        if within and not within.ids and not within.backends:
+            return [[] for _ in vectors]
+        if within and self not in within.compiled:
+            parts = {"backend": within.backends, "id": within.ids}
+            tests = [f"{field} in {json.dumps(list(values))}" for field, values in parts.items() if values]
+            within.compiled[self] = " or ".join(tests)
+        with self._connected() as client:
+            found = client.search(
+                self.collection,
+                list(vectors),
+                filter=within.compiled[self] if within else "",
+                limit=limit,
+                output_fields=["id"],
+                timeout=SEARCH_SECONDS,
+            )
+            return [list(hits.ids) for hits in found]
+
+    def close(self) -> None:
+        client, self._client = self._client, None
+        if client:
+            client.close()
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[Any]:
+        try:
+            yield self._client or self._connect()
+        except Exception as error:
+            with contextlib.suppress(Exception):
+                self.close()
+            cause = getattr(error, "message", None) or str(error) or type(error).__name__
+            # The URI may hold a password.
+            raise UserError(f"Milvus: {cause.replace(self._uri, 'its URI').splitlines()[0]}") from error
+
+    def _connect(self) -> Any:
+        # pymilvus would read a .env file into this process.
+        os.environ.setdefault("PYTHON_DOTENV_DISABLED", "1")
+        from pymilvus import DataType, MilvusClient
+
+        # They log each failed request with its stack, and the caller reports it once.
+        for library in ("pymilvus", "faiss", "milvus_lite"):
+            logging.getLogger(library).setLevel(logging.CRITICAL)
+        client = self._client = MilvusClient(self._uri, timeout=SEARCH_SECONDS, dedicated=True)
+        self._is_lite = "lite" in client.get_server_version(timeout=SEARCH_SECONDS).lower()
+        if not client.has_collection(self.collection, timeout=WRITE_SECONDS):
+            schema = client.create_schema()
+            schema.add_field("id", DataType.INT64, is_primary=True)
+            schema.add_field("backend", DataType.VARCHAR, max_length=64)
+            schema.add_field("vector", DataType.FLOAT_VECTOR, dim=self._width)
+            client.create_collection(
+                self.collection, schema=schema, consistency_level="Session", timeout=WRITE_SECONDS
+            )
+        if not client.list_indexes(self.collection, timeout=WRITE_SECONDS):
+            indexes = client.prepare_index_params()
+            # Exact: under a narrow access filter, a graph index loses most of the best tools.
+            indexes.add_index("vector", index_type="FLAT", metric_type="IP")
+            client.create_index(self.collection, indexes, timeout=WRITE_SECONDS)
+        client.load_collection(self.collection, timeout=WRITE_SECONDS)
+        return client
