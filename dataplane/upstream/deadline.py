@@ -8,6 +8,8 @@ One timer per backend looks over the calls in flight, and cancels the tasks of t
 """
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 from time import monotonic
 from types import TracebackType
 from typing import Self
@@ -45,7 +47,7 @@ class Timeouts:
         for deadline in list(self._running):
             if now - deadline._started >= self.total:
                 deadline._expire(f"The backend did not finish within {self.total:g} s (max_timeout)")
-            elif now - deadline._heard >= self.silence and not deadline.questions:
+            elif now - deadline._heard >= self.silence and not deadline._pauses:
                 deadline._expire(f"The backend did not answer within {self.silence:g} s (timeout)")
         self._timer = None
         if self._running:
@@ -53,18 +55,27 @@ class Timeouts:
 
 
 class Deadline:
-    __slots__ = ("_heard", "_reason", "_started", "_task", "_timeouts", "questions")
+    __slots__ = ("_heard", "_pauses", "_reason", "_started", "_task", "_timeouts")
 
     def __init__(self, timeouts: Timeouts) -> None:
         self._timeouts = timeouts
         self._task = asyncio.current_task()
         self._started = self._heard = monotonic()
         self._reason = ""
-        # While the backend waits for an answer from the caller, its silence is no fault.
-        self.questions = 0
+        self._pauses = 0
 
     def extend(self) -> None:
         self._heard = monotonic()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """While the backend waits for an answer from the caller, its silence is no fault."""
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+            self.extend()
 
     def _expire(self, reason: str) -> None:
         assert self._task

@@ -1,6 +1,6 @@
 """The failures of a backend that its own client code tells apart."""
 
-from dataplane.errors import BackendError
+from dataplane.errors import BackendError, RpcError
 
 
 class Unreachable(BackendError):
@@ -17,12 +17,19 @@ class TooLarge(BackendError):
         super().__init__(f"The backend's reply is larger than {limit >> 20} MiB", sent=True)
 
 
-class TurnedAway(BackendError):
-    """The backend refused the request before running it, with an HTTP status and no MCP answer."""
-
+class Unauthorized(BackendError):
     def __init__(self, status: int) -> None:
-        super().__init__(f"The backend answered with HTTP status {status}", sent=False)
-        self.status = status
+        message = f"The backend refused the credential that the gateway holds for it (HTTP status {status})"
+        super().__init__(message, sent=False)
+
+
+class TurnedAway(BackendError):
+    """The backend did not run the request, and may no longer speak the revision or transport that it did."""
+
+    def __init__(self, status: int, error: RpcError | None = None) -> None:
+        detail = f": {error.message}" if error else ""
+        super().__init__(f"The backend answered with HTTP status {status}{detail}", sent=False)
+        self.status, self.error = status, error
 
 
 class SessionGone(BackendError):
@@ -30,3 +37,12 @@ class SessionGone(BackendError):
 
     def __init__(self) -> None:
         super().__init__("The backend has ended its session", sent=False)
+
+
+class StateLost(BackendError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The backend's session has ended, and whatever earlier calls left in it is lost. "
+            "This call did not run; call again to start a new session",
+            sent=False,
+        )

@@ -12,12 +12,12 @@ from collections.abc import Mapping
 from urllib.parse import quote, urljoin
 
 from dataplane.errors import BackendError, Refused
-from dataplane.upstream.connection import Connection, Response
+from dataplane.upstream.connection import MAX_REPLY_BYTES, Connection, Response
 from dataplane.upstream.dialer import Dialer, Origin, proxy_for, same_origin
 from dataplane.upstream.errors import Unreachable
 from toolway.v1.backend_pb2 import Backend
 
-__all__ = ["UNAVAILABLE", "HttpClient", "Response"]
+__all__ = ["MAX_REPLY_BYTES", "UNAVAILABLE", "HttpClient", "Response", "same_origin"]
 
 # A request that crosses the backend's closing of an idle connection is lost, and cannot be repeated.
 # uvicorn, Node and Apache close after 5 s, so a connection is given up before that.

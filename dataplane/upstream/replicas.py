@@ -27,12 +27,14 @@ RETRIES_PER_CALL, RETRIES_PER_SECOND, RETRY_RESERVE = 0.2, 10.0, 256.0
 
 
 class Replica:
-    __slots__ = ("ejected", "failures", "load", "url")
+    __slots__ = ("down", "ejected", "failures", "load", "url")
 
     def __init__(self, url: str) -> None:
         self.url = url
         self.load = self.failures = 0
         self.ejected = False
+        # It did not answer its last probe either, so it is more than a few slow calls.
+        self.down = False
 
 
 class Replicas:
@@ -101,7 +103,7 @@ class Replicas:
                 if safe and not only and len(tried) < len(self.all) and self._may_retry():
                     continue
             elif replica.failures:
-                replica.failures, replica.ejected = 0, False
+                replica.failures, replica.ejected, replica.down = 0, False, False
             return result
 
     def failed(self, replica: Replica, reason: str, *, at_once: bool = False) -> None:
@@ -133,6 +135,7 @@ class Replicas:
                     async with asyncio.timeout(PROBE_TIMEOUT_SECONDS):
                         if replica.ejected and await probe(replica.url):
                             replica.ejected = False
+                replica.down = replica.ejected
         finally:
             del self._probes[replica]
 

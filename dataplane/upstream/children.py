@@ -1,0 +1,77 @@
+"""Bounds the child processes of one backend, and spaces out the starts of one that keeps failing."""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+from typing import Protocol
+
+from dataplane.errors import BackendError, Overloaded
+from dataplane.upstream.backoff import Backoff
+from dataplane.upstream.deadline import DEFAULT_TIMEOUT, seconds
+from dataplane.upstream.stdio import StdioLink
+from toolway.v1.backend_pb2 import Backend
+
+# Protects the host's memory: a Node or Python server takes 50 to 100 MB.
+DEFAULT_MAX_PROCESSES = 32
+# At the limit, a child unused for this long gives way to a new caller. Many clients never end a session.
+EVICTABLE_SECONDS = 60.0
+# How long a caller waits for a place that only the end of another's session can free.
+PLACE_SECONDS = 5.0
+# A call waits out a pause this short, and is refused during a longer one.
+MAX_PAUSE_SECONDS = 2.0
+
+
+class Tenant(Protocol):
+    @property
+    def idle_since(self) -> float | None: ...
+
+    def evict(self) -> None: ...
+
+
+async def wait_out(backoff: Backoff, reason: str) -> None:
+    pause = backoff.remaining()
+    if pause > MAX_PAUSE_SECONDS:
+        raise BackendError(f"{reason}. It keeps failing, and is started again in {pause:.0f} s", sent=False)
+    if pause:
+        await asyncio.sleep(pause)
+
+
+class Children:
+    def __init__(self, config: Backend) -> None:
+        self._name, self._limit = config.name, config.max_processes or DEFAULT_MAX_PROCESSES
+        self._places = asyncio.Semaphore(self._limit)
+        self._tenants: dict[StdioLink, Tenant] = {}
+        by_call = config.isolation == "call"
+        self._patience = seconds(config.timeout, DEFAULT_TIMEOUT) if by_call else PLACE_SECONDS
+        self._patience = min(self._patience, seconds(config.timeout, DEFAULT_TIMEOUT) / 2)
+        self.backoff = Backoff()
+
+    async def start(self, tenant: Tenant, new: Callable[[], StdioLink]) -> StdioLink:
+        if self._places.locked():
+            self._evict_one()
+        try:
+            async with asyncio.timeout(self._patience):
+                await self._places.acquire()
+        except TimeoutError:
+            message = f"All {self._limit} processes of the backend {self._name} are in use (max_processes)"
+            raise Overloaded(message, PLACE_SECONDS) from None
+        link = new()
+        self._tenants[link] = tenant
+        link.life.add_done_callback(lambda _: self._free(link))
+        return link
+
+    def _evict_one(self) -> None:
+        idle = {
+            since: tenant
+            for link, tenant in self._tenants.items()
+            if not link.ended.is_set() and (since := tenant.idle_since) is not None
+        }
+        if idle and monotonic() - min(idle) >= EVICTABLE_SECONDS:
+            idle[min(idle)].evict()
+
+    def _free(self, link: StdioLink) -> None:
+        del self._tenants[link]
+        self._places.release()
+
+    async def close(self) -> None:
+        await asyncio.gather(*(link.release(end_state=True) for link in self._tenants))

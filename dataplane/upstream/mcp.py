@@ -1,0 +1,144 @@
+"""An MCP server as a backend, whatever its transport and revision."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from msgspec import Raw
+
+from dataplane.background import spawn
+from dataplane.credentials import CredentialSource
+from dataplane.errors import BackendError, RpcError
+from dataplane.exchange import Binding, ClientProfile, Listener, Params
+from dataplane.protocol.revisions import LATEST_LEGACY, MODERN, is_modern
+from dataplane.upstream.calls import OwnExchange
+from dataplane.upstream.connector import Connector
+from dataplane.upstream.deadline import Deadline
+from dataplane.upstream.endpoint import Endpoint
+from dataplane.upstream.errors import Unreachable
+from dataplane.upstream.http import HttpClient
+from dataplane.upstream.link import Link
+from dataplane.upstream.listing import read_list
+from dataplane.upstream.negotiation import EVERY_CAPABILITY
+from dataplane.upstream.replicas import Replicas
+from dataplane.upstream.session import BackendSession, Reply
+from dataplane.upstream.shared import Shared
+from toolway.catalog import Listing
+from toolway.identity import Caller
+from toolway.v1.backend_pb2 import Backend
+
+__all__ = ["BackendSession", "McpBackend", "Reply"]
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class McpBackend:
+    def __init__(
+        self,
+        config: Backend,
+        http: HttpClient,
+        replicas: Replicas,
+        credentials: CredentialSource,
+        on_stale: Callable[[], None],
+    ) -> None:
+        self._connector = Connector(config, Endpoint(http, credentials))
+        self._shared = Shared(config, self._connector, replicas, on_stale)
+        self._per_user = credentials.per_user and not config.HasField("discovery_credential")
+        self._probes: dict[bool, asyncio.Task[BackendError | None]] = {}
+
+    def session(
+        self,
+        key: str,
+        caller: Caller,
+        client: ClientProfile,
+        listener: Listener,
+        binding: Binding | None = None,
+    ) -> BackendSession:
+        return BackendSession(self._shared, key, caller, client, listener, binding)
+
+    async def stateful(self, client: ClientProfile, caller: Caller | None = None) -> bool:
+        """Whether serving this client takes a backend session. Raises BackendError if the backend is down.
+
+        Where a credential stands in the way of finding out, the answer is yes, which is always safe.
+        """
+        known = self._connector.stateful(client)
+        if known is None:
+            modern = is_modern(client.revision)
+            if modern not in self._probes:
+                self._probes[modern] = probe = spawn(self._probe(client, caller))
+                probe.add_done_callback(lambda _: self._probes.pop(modern))
+            if failure := await asyncio.shield(self._probes[modern]):
+                raise BackendError(str(failure), sent=False)
+            known = self._connector.stateful(client)
+        return known is not False
+
+    async def _probe(self, client: ClientProfile, caller: Caller | None) -> BackendError | None:
+        try:
+            await self._visit(caller, ClientProfile(client.revision), lambda *_: asyncio.sleep(0))
+        except Unreachable as error:
+            return error
+        except Exception as error:
+            log.debug("%s could not be probed: %r", self._shared.config.name, error)
+        return None
+
+    async def discover(self, caller: Caller | None = None) -> Listing:
+        """What the server offers: to `caller`, or else to the gateway's own credential."""
+        if self._per_user and caller is None:
+            return Listing(per_user=True)
+        # Probing a child for the modern era costs a process of its own, and old ones never answer.
+        client = ClientProfile(LATEST_LEGACY if self._connector.children else MODERN, EVERY_CAPABILITY)
+
+        async def read(link: Link, deadline: Deadline) -> Listing:
+            async def request(method: str, params: Params) -> Raw:
+                deadline.extend()
+                return await link.request(method, params, OwnExchange(caller, client))
+
+            said = link.greeting
+            listing = Listing(
+                server_info=said.info, instructions=said.instructions, capabilities=said.capabilities
+            )
+            # Some servers have tools without saying so.
+            try:
+                listing.tools = await read_list(request, "tools")
+            except RpcError:
+                if "tools" in said.capabilities:
+                    raise
+            if "prompts" in said.capabilities:
+                listing.prompts = await read_list(request, "prompts")
+            if link.modern and link.has_headers:
+                self._drop_unmirrorable(listing)
+            return listing
+
+        try:
+            return await self._visit(caller, client, read)
+        except RpcError as error:
+            raise BackendError(f"The backend's lists cannot be read: {error}", sent=True) from None
+
+    def _drop_unmirrorable(self, listing: Listing) -> None:
+        faults = self._shared.mirroring.learn(listing.tools)
+        for name, fault in faults.items():
+            log.warning("%s: the tool %s is left out: %s", self._shared.config.name, name, fault)
+        bad = list(faults)
+        listing.tools = [
+            tool for tool in listing.tools if not isinstance(tool, dict) or tool.get("name") not in bad
+        ]
+
+    async def _visit(
+        self, caller: Caller | None, client: ClientProfile, work: Callable[[Link, Deadline], Awaitable[T]]
+    ) -> T:
+        session = BackendSession(self._shared, secrets.token_hex(8), caller, client, None)
+        try:
+            return await session.on_link(work, safe=True)
+        finally:
+            spawn(session.close())
+
+    async def close(self) -> None:
+        """End children and streams. Sessions on Streamable HTTP stay open for whoever has their binding."""
+        for probe in self._probes.values():
+            probe.cancel()
+        await asyncio.gather(*(session.detach() for session in list(self._shared.sessions)))
+        if self._connector.children:
+            await self._connector.children.close()

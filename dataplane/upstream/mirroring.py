@@ -1,0 +1,54 @@
+"""The `Mcp-Name` and `Mcp-Param-*` headers of a request to a modern server."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from dataplane.exchange import Params
+from dataplane.protocol.jsonrpc import read
+from dataplane.protocol.mirrors import NAMED_BY, Mirror, encode_header, mirrors_of
+from toolway.catalog import Tool
+
+
+@functools.lru_cache(maxsize=1024)
+def _mirrors_in(definition: bytes) -> list[Mirror]:
+    try:
+        return mirrors_of(msgspec.json.decode(definition).get("inputSchema"))
+    except ValueError:
+        return []
+
+
+class Mirroring:
+    def __init__(self) -> None:
+        # From the server's own list, which is newer than the catalog and has the arguments that it hides.
+        self._listed: dict[str, list[Mirror]] = {}
+
+    def learn(self, tools: Iterable[Any]) -> dict[str, str]:
+        """Take in a server's tools. Gives the fault of each that a client must leave out, by name."""
+        self._listed, faults = {}, {}
+        for tool in tools:
+            if isinstance(tool, dict) and isinstance(name := tool.get("name"), str):
+                try:
+                    self._listed[name] = mirrors_of(tool.get("inputSchema"))
+                except (ValueError, RecursionError) as fault:
+                    faults[name] = str(fault)
+        return faults
+
+    def headers(self, method: str, params: Params, tool: Tool | None) -> dict[str, str]:
+        name = params.get(NAMED_BY.get(method, ""))
+        if name is None:
+            return {}
+        if not isinstance(name, str):
+            name = read(name, str, "name")
+        headers = {"Mcp-Name": encode_header(name)}
+        mirrors = self._listed.get(name) if method == "tools/call" else None
+        if mirrors is None and tool and b"x-mcp-header" in tool.definition:
+            mirrors = _mirrors_in(tool.definition)
+        if mirrors:
+            arguments = read(params.get("arguments"), Any, "arguments")
+            for mirror in mirrors:
+                if (value := mirror.value(arguments)) is not None:
+                    headers[mirror.header] = encode_header(value)
+        return headers

@@ -1,0 +1,385 @@
+"""What one client session, or a group of callers, has open at one MCP backend.
+
+While the backend keeps no state there is a link to each replica, and every request goes to the
+least loaded. Once a replica gives a session id, or is a child or an HTTP+SSE stream, its link is
+the session's home and takes every request. A home that ends is opened again by the next request;
+if tools had run in it, the next tool call fails once to say that their state is gone.
+"""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable
+from time import monotonic
+from typing import Any, TypeVar
+
+import msgspec
+
+from dataplane.background import spawn
+from dataplane.errors import HEADER_MISMATCH, BackendError, Overloaded, RpcError
+from dataplane.exchange import Binding, ClientProfile, Exchange, Listener, Params
+from dataplane.protocol import jsonrpc
+from dataplane.protocol.revisions import LOG_LEVELS, is_modern
+from dataplane.upstream.backoff import Backoff
+from dataplane.upstream.calls import ASKING, OwnExchange
+from dataplane.upstream.children import wait_out
+from dataplane.upstream.deadline import Deadline
+from dataplane.upstream.errors import SessionGone, StateLost, TurnedAway, Unreachable
+from dataplane.upstream.link import Link, errand
+from dataplane.upstream.listing import read_list
+from dataplane.upstream.negotiation import takes_questions
+from dataplane.upstream.replicas import Replica
+from dataplane.upstream.shared import Shared
+from dataplane.upstream.watch import Watch
+from toolway.catalog import Tool
+from toolway.identity import Caller
+
+T = TypeVar("T")
+
+_CATALOG_CHANGES = ("notifications/tools/list_changed", "notifications/prompts/list_changed")
+# These change nothing at the backend, so they may be sent twice.
+_SAFE = frozenset(
+    {
+        "tools/list",
+        "prompts/list",
+        "resources/list",
+        "resources/templates/list",
+        "completion/complete",
+        "ping",
+    }
+)
+
+
+class Reply(msgspec.Struct, gc=False):
+    result: msgspec.Raw
+    replica: str
+
+
+class BackendSession:
+    def __init__(
+        self,
+        shared: Shared,
+        key: str,
+        caller: Caller | None,
+        client: ClientProfile,
+        listener: Listener | None,
+        binding: Binding | None = None,
+    ) -> None:
+        self._shared, self._key, self._listener = shared, key, listener
+        self.caller, self.client = caller, client
+        # Made for a backend that kept no state, so strangers may be sharing it.
+        self._pooled = listener is not None and shared.connector.stateful(client) is False and not binding
+        self._home: Link | None = None
+        self._links: dict[str, Link] = {}
+        self._opening: dict[str, asyncio.Lock] = {}
+        self._turn = asyncio.Lock()
+        self._asked = takes_questions(client)
+        self._takes_turns = self._asked and (
+            is_modern(client.revision) or shared.config.isolation == "shared"
+        )
+        self._has_state = self._state_lost = self._closed = False
+        self._crashes = Backoff()
+        self._busy, self._used = 0, monotonic()
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._watch: Watch | None = None
+        if binding and binding.movable and binding.session_id and shared.replicas.find(binding.replica):
+            self._home, self._has_state = shared.connector.reattach(self, binding), True
+            self._keep()
+        elif binding:
+            self._state_lost = True
+
+    async def request(
+        self,
+        method: str,
+        params: Params,
+        exchange: Exchange,
+        *,
+        tool: Tool | None = None,
+        replica: str | None = None,
+    ) -> Reply:
+        async def send(link: Link, deadline: Deadline) -> Reply:
+            if method == "tools/call":
+                if self._state_lost:
+                    self._state_lost = False
+                    raise StateLost
+                self._has_state = link.stateful
+            if link.modern and link.has_headers:
+                return Reply(
+                    await self._mirrored(link, method, params, exchange, tool, deadline), link.replica
+                )
+            if not link.modern and (exchange.log_level or exchange.wants_progress):
+                await self._prepare(link, exchange)
+            if self._takes_turns and link.untied and not link.modern and method in ASKING:
+                return Reply(await self._in_turn(link, method, params, exchange, deadline), link.replica)
+            return Reply(await link.request(method, params, exchange, deadline), link.replica)
+
+        self.caller = exchange.caller
+        safe = method in _SAFE or (tool is not None and tool.trusted_read_only)
+        return await self.on_link(send, safe=safe, replica=replica)
+
+    async def _mirrored(
+        self,
+        link: Link,
+        method: str,
+        params: Params,
+        exchange: Exchange,
+        tool: Tool | None,
+        deadline: Deadline,
+    ) -> msgspec.Raw:
+        mirroring = self._shared.mirroring
+        try:
+            return await link.request(
+                method, params, exchange, deadline, mirroring.headers(method, params, tool)
+            )
+        except RpcError as error:
+            if error.code != HEADER_MISMATCH or method != "tools/call":
+                raise
+        # The tool's schema is not the one that the gateway holds, and the call did not run.
+        own = OwnExchange(exchange.caller, exchange.client)
+        mirroring.learn(await read_list(functools.partial(link.request, exchange=own), "tools"))
+        self._shared.stale()
+        return await link.request(method, params, exchange, deadline, mirroring.headers(method, params, tool))
+
+    async def _prepare(self, link: Link, exchange: Exchange) -> None:
+        """Let a legacy server's logs and progress arrive. Many send them on the GET stream."""
+        if link.stateful:
+            await link.hear_all()
+        level = exchange.log_level
+        if level not in LOG_LEVELS or level == link.log_level or "logging" not in link.greeting.capabilities:
+            return
+        # The level is the whole session's, so it must not rise while another call may want more.
+        if link.log_level and link.calls and LOG_LEVELS.index(level) > LOG_LEVELS.index(link.log_level):
+            return
+        with contextlib.suppress(RpcError):
+            await link.request(
+                "logging/setLevel", {"level": level}, OwnExchange(exchange.caller, self.client)
+            )
+        link.log_level = level
+
+    async def _in_turn(
+        self, link: Link, method: str, params: Params, exchange: Exchange, deadline: Deadline
+    ) -> msgspec.Raw:
+        """One call at a time, so that a question which names no call can only be this one's."""
+        if self._turn.locked():
+            with deadline.paused():
+                try:
+                    async with asyncio.timeout(self._shared.timeouts.silence):
+                        await self._turn.acquire()
+                except TimeoutError:
+                    raise Overloaded("An earlier call to this backend is still running", 1) from None
+        else:
+            await self._turn.acquire()
+        try:
+            return await link.request(method, params, exchange, deadline)
+        finally:
+            self._turn.release()
+
+    async def on_link(
+        self, work: Callable[[Link, Deadline], Awaitable[T]], *, safe: bool, replica: str | None = None
+    ) -> T:
+        """Do something on a link within the backend's timeouts, on a new link if the old one is gone."""
+        shared, replicas = self._shared, self._shared.replicas
+
+        async def attempt(chosen: Replica | None = None) -> T:
+            url, link = chosen.url if chosen else "", None
+            try:
+                with Deadline(shared.timeouts) as deadline:
+                    link = self._home or self._links.get(url) or await self._open(url, deadline)
+                    try:
+                        return await work(link, deadline)
+                    finally:
+                        if self._pooled and link.stateful:
+                            spawn(link.close())
+            except BackendError as error:
+                error.sent = error.sent and link is not None
+                if isinstance(error, TurnedAway) and link and not link.stateful:
+                    self._links.pop(url, None)
+                    shared.connector.forget(url)
+                    spawn(link.close())
+                raise
+
+        self._busy += 1
+        try:
+            for last in (False, True):
+                home = self._home
+                wanted = home.replica if home else replica
+                only = replicas.find(wanted) if wanted else None
+                key = None if shared.connector.stateful(self.client) is False else self._key
+                try:
+                    if shared.connector.children:
+                        return await attempt()
+                    return await replicas.call(attempt, safe=safe, key=key, only=only)
+                except (SessionGone, TurnedAway) as refusal:
+                    if last or (home and isinstance(refusal, TurnedAway)):
+                        raise
+                except Unreachable as error:
+                    if not only:
+                        replicas.last_error = str(error)
+                    # A session leaves its replica only for one that works, since its state stays behind.
+                    if last or not only or not replicas.healthy or (error.sent and not only.down):
+                        raise
+                    if home:
+                        home.lose(error)
+                    if error.sent and not safe:
+                        self._state_lost = False
+                        raise
+                    replica = None
+            raise AssertionError("the last attempt returns or raises")
+        finally:
+            self._busy -= 1
+            self._used = monotonic()
+
+    async def _open(self, url: str, deadline: Deadline) -> Link:
+        connector = self._shared.connector
+        async with self._opening.setdefault(url if self._pooled else "", asyncio.Lock()):
+            if link := self._home or self._links.get(url):
+                return link
+            if self._closed:
+                raise BackendError("The backend's session is closed", sent=False)
+            if connector.children:
+                await wait_out(self._crashes, "The backend's process has exited")
+            link = await connector.open(self, url)
+            try:
+                await self._settle(link)
+            except BaseException:
+                spawn(link.close())
+                raise
+            deadline.extend()
+            return link
+
+    async def _settle(self, link: Link) -> None:
+        # Servers send questions on the GET stream unless their authors took care to name the call.
+        if link.stateful and self._asked and self._listener:
+            await link.hear_all()
+        if self._pooled and link.stateful:
+            # The backend now keeps state, which strangers must not share: this link serves one request.
+            return
+        if self._watch:
+            await self._watch.replay(link)
+        if link.stateful and self._listener:
+            await self._listener.bound(
+                Binding(link.replica, link.greeting.revision, link.session_id, link.movable)
+            )
+        if self._closed or link.ended.is_set():
+            raise BackendError("The backend's session ended as soon as it was opened", sent=False)
+        if link.stateful:
+            self._home = link
+        else:
+            self._links[link.replica] = link
+        self._keep()
+        if self._watch:
+            self._watch.resume()
+
+    # What a link tells its owner.
+
+    def heard(self, method: str, params: Params) -> None:
+        if self._listener:
+            if method in _CATALOG_CHANGES:
+                self._shared.stale()
+            self._listener.notify(method, params)
+
+    async def ask(self, method: str, params: Params) -> Any:
+        if self._listener:
+            return await self._listener.ask(method, params)
+        return (
+            {"roots": []}
+            if method == "roots/list"
+            else await OwnExchange(None, self.client).ask(method, params)
+        )
+
+    def lost(self, link: Link) -> None:
+        if link is self._home:
+            # A tool call that is cut off tells its caller by itself.
+            told = any(call.method == "tools/call" and call.reply for call in link.calls.values())
+            self._state_lost |= self._has_state and not told
+            self._crashes.fail()
+            self._leave_home()
+            if self._listener:
+                self._shared.stale()
+
+    def _leave_home(self) -> None:
+        self._home, self._has_state = None, False
+        if self._listener:
+            spawn(self._listener.bound(None))
+
+    # Change events.
+
+    def _watching(self) -> Watch:
+        self._watch = self._watch or Watch(self, lazy=self._shared.connector.children is not None)
+        self._keep()
+        return self._watch
+
+    async def listen(self) -> None:
+        """Start feeding the listener. It never fails, and keeps trying while the backend is down."""
+        await self._watching().start()
+
+    def unlisten(self) -> None:
+        """Nobody is listening any more, so the session may go idle."""
+        if self._watch and not self._watch.uris:
+            self._watch.stop()
+            self._watch = None
+
+    async def subscribe(self, uri: str) -> None:
+        await self._watching().subscribe(uri)
+
+    async def unsubscribe(self, uri: str) -> None:
+        await self._watching().unsubscribe(uri)
+
+    async def notify(self, method: str, params: Params) -> None:
+        """Only a legacy server with a session has a use for a client's notification."""
+        if self._home and not self._home.modern:
+            await errand(self._home.send(jsonrpc.notification(method, params or None), self.caller))
+
+    # The end of a session.
+
+    @property
+    def is_open(self) -> bool:
+        return self._home is not None
+
+    @property
+    def idle_since(self) -> float | None:
+        return None if self._busy else self._used
+
+    def _keep(self) -> None:
+        self._shared.sessions.add(self)
+        if self._idle_timer is None:
+            self._idle_timer = asyncio.get_running_loop().call_later(
+                self._shared.idle_timeout, self._check_idle
+            )
+
+    def _check_idle(self) -> None:
+        held = self._busy or (self._watch and self._watch.holds_open)
+        left = self._shared.idle_timeout - (0 if held else monotonic() - self._used)
+        if left > 0:
+            self._idle_timer = asyncio.get_running_loop().call_later(left, self._check_idle)
+        else:
+            self._rest()
+
+    def evict(self) -> None:
+        self._state_lost |= self._has_state
+        self._rest()
+
+    def _rest(self) -> None:
+        had_home = self._home is not None
+        for link in self._let_go():
+            spawn(link.close())
+        if had_home:
+            self._leave_home()
+
+    def _let_go(self) -> list[Link]:
+        links = [*self._links.values(), *filter(None, [self._home])]
+        self._home, self._links = None, {}
+        self._shared.sessions.discard(self)
+        if self._idle_timer:
+            self._idle_timer.cancel()
+            self._idle_timer = None
+        if self._watch:
+            self._watch.stop()
+        return links
+
+    async def close(self, *, end_state: bool = True) -> None:
+        self._closed = True
+        await asyncio.gather(*(spawn(link.close(end_state=end_state)) for link in self._let_go()))
+
+    async def detach(self) -> None:
+        await self.close(end_state=False)
