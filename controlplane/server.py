@@ -71,7 +71,7 @@ async def running(options: ControlOptions, tokens: Tokens | None = None) -> Asyn
         audit = stack.enter_context(contextlib.closing(Audit(options.audit_log)))
         door = Door(tokens, audit)
         store = _store(options)
-        stack.push_async_callback(_shielded, store.close)
+        stack.push_async_callback(_shielded, store.aclose)
         config = Config(store, vault)
         mounts = Mounts(config)
         writer = Writer(config, mounts)

@@ -59,7 +59,7 @@ class Store(Protocol):
     def watch(self, prefix: str, after: int) -> AsyncGenerator[list[Entry], None]:
         """Every change under `prefix` since revision `after`, in order. Ends only by raising."""
 
-    async def close(self) -> None: ...
+    async def aclose(self) -> None: ...
 
 
 @runtime_checkable

@@ -145,7 +145,7 @@ class EtcdStore:
         ).id
         return self._lease
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         if self._prober:
             self._prober.cancel()
             await asyncio.wait([self._prober])

@@ -112,7 +112,7 @@ class SqliteStore:
                 yield changes
             await written.wait()
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._run(self._db.close)
         self._thread.shutdown()
 

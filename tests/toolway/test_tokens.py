@@ -1,0 +1,40 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from toolway.errors import UserError
+from toolway.tokens import VARIABLES, Tokens, load_tokens
+
+
+@pytest.fixture(autouse=True)
+def no_variables(monkeypatch):
+    for variable in VARIABLES.values():
+        monkeypatch.delenv(variable, raising=False)
+
+
+def test_unset_tokens_are_made_once_and_only_their_owner_can_read_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOOLWAY_ADMIN_TOKEN", "given\n")
+    folder = tmp_path / "data"
+    with ThreadPoolExecutor(8) as pool:
+        (tokens,) = set(pool.map(lambda _: load_tokens(folder, generate=True), range(8)))
+    assert (tokens.admin, tokens.read_only) == ("given", "")
+    assert len({tokens.cluster, tokens.retrieval, tokens.secret_key}) == 3
+    modes = {path.name: path.stat().st_mode & 0o777 for path in folder.iterdir()}
+    assert modes == dict.fromkeys(("cluster-token", "retrieval-token", "secret-key"), 0o600)
+    assert tokens.secret_key not in repr(tokens)
+
+
+def test_reading_makes_nothing(tmp_path):
+    assert load_tokens(tmp_path / "absent", generate=False) == Tokens()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_file_saved_by_an_editor_gives_the_same_token(tmp_path):
+    (tmp_path / "admin-token").write_bytes(b"\xef\xbb\xbftoken\r\n")
+    assert load_tokens(tmp_path, generate=False).admin == "token"
+
+
+def test_a_token_that_cannot_go_in_a_header_is_refused(monkeypatch):
+    monkeypatch.setenv("TOOLWAY_CLUSTER_TOKEN", "two\nlines")
+    with pytest.raises(UserError, match="TOOLWAY_CLUSTER_TOKEN"):
+        load_tokens(None, generate=False)
