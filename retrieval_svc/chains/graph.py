@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 import msgspec
 
 from retrieval_svc.chains.needs import STATED, Need, derive_needs, kind_of
-from retrieval_svc.chains.profile import read_profiles
+from retrieval_svc.chains.profile import Profile, read_profiles
 from retrieval_svc.chains.suppliers import Supplier
 from toolway.catalog import Tool
 from toolway.v1.knowledge_pb2 import Prerequisite
@@ -50,7 +50,7 @@ class Graph:
         self, tools: Sequence[Tool], edges: Iterable[Prerequisite] = (), previous: "Graph | None" = None
     ) -> None:
         """With `previous`, only the tools that changed are read again."""
-        self.profiles = read_profiles(tools, previous.profiles if previous else {})
+        self.profiles: dict[str, Profile] = read_profiles(tools, previous.profiles if previous else {})
         self.needs = derive_needs(list(self.profiles.values()))
         self._usual: dict[str, tuple[list[Edge], set[str]]] = {}
         for edge in sorted(edges, key=lambda edge: (edge.remove, edge.name)):

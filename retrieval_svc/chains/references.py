@@ -43,10 +43,18 @@ def _mentions(
         return
     for sentence in sentences(text):
         for match in _TOOL_NAME.finditer(sentence):
-            other = tools.get((profile.tool.backend, match[1] or match[2]))
+            other = tools.get((backend, match[1] or match[2]))
             if other and other is not profile:
                 before = sentence[: match.start()][-MAX_QUOTE:]
-                yield other, sentence[:MAX_QUOTE], before, sentence[match.end() :]
+                yield other, _quote(sentence, match[0], backend, tools), before, sentence[match.end() :]
+
+
+def _quote(sentence: str, kept: str, backend: str, tools: Mapping[tuple[str, str], Profile]) -> str:
+    """Without the names of further tools, which may be hidden from whoever reads it."""
+    return _TOOL_NAME.sub(
+        lambda one: "…" if one[0] != kept and (backend, one[1] or one[2]) in tools else one[0],
+        sentence[: 2 * MAX_QUOTE],
+    )[:MAX_QUOTE]
 
 
 def sources_of(

@@ -13,7 +13,7 @@ from typing import Literal
 import msgspec
 
 from retrieval_svc.chains.graph import Sees
-from retrieval_svc.chains.words import FILLERS, ID, VERBS, singular
+from retrieval_svc.chains.words import FILLERS, ID, VERBS, singular, words_of
 from retrieval_svc.rewrite.lexicon import SAME_VERB, Lexicon, Meanings, Phrase
 from retrieval_svc.rewrite.shortening import Shortenings
 
@@ -114,7 +114,7 @@ class Extracted:
             if lexicon.named[singular(short)] and (not own or phrase.weight < 4 * own.weight or cost > 1):
                 continue
             use = phrase.weight + (phrase.ids if form == "id" else 0)
-            score = 0.8 * math.log(use) + 0.5 * len(phrase.words) - 2 * cost
+            score = 0.8 * math.log(use + 0.2) + 0.5 * len(phrase.words) - 2 * cost
             if form == "id":
                 # An id is some noun's for certain, and most likely of one that arguments take ids of.
                 score += 2 + (phrase.ids > 0)
@@ -122,7 +122,8 @@ class Extracted:
                 doubtful = (form == "lower" and short.isalpha()) or cost >= SPARE_LETTER_COST
                 best[phrase.words] = Candidate(score, phrase, phrase.company, needs_company=doubtful)
         if not lexicon.named[singular(short)] and not (common and form == "lower" and len(short) < 3):
-            for words, phrase in (pair for one in spellings for pair in lexicon.defined.get(one, {}).items()):
+            for phrase in (phrase for one in spellings for phrase in lexicon.defined.get(one, {}).values()):
+                words = words_of(phrase.text)
                 company = noun.company if (noun := lexicon.phrases.get(words)) else set()
                 best[words] = Candidate(STATED_SCORE + math.log(phrase.weight), phrase, company, stated=True)
         return sorted(best.values(), key=lambda one: (-one.score, one.phrase.words))[:CANDIDATES]

@@ -133,7 +133,7 @@ class Lexicon:
     def _add_stated(self, reading: Reading, titled: set[tuple[str, str]]) -> None:
         profile = reading.profile
         for short, long in titled.union(reading.abbreviations):
-            _note(self.defined[short], words_of(long), profile, WHOLE)
+            _note(self.defined[short], tuple(long.split()), profile, WHOLE)
         for argument in profile.arguments:
             if argument.words[-1] in IDS and (phrase := self._identified(argument.words, profile)):
                 phrase.ids += 1

@@ -41,9 +41,10 @@ def about_catalog(backend: str, profiles: Sequence[Profile]) -> Iterator[Message
     """One question for each page of the backend's nouns."""
     nouns = sorted({" ".join(profile.noun) for profile in profiles if profile.noun})
     for start in range(0, len(nouns), NOUNS_PER_PROMPT):
+        page = ", ".join(nouns[start : start + NOUNS_PER_PROMPT])
         yield _ask(
-            f'The tools of the service "{backend}" act on: {", ".join(nouns[start : start + NOUNS_PER_PROMPT])}.'
-            "\nWhich abbreviations, id prefixes and other names do people use for these? Write a rule for each."
+            f'The tools of the service "{backend}" act on: {page}.\n'
+            "Which abbreviations, id prefixes and other names do people use for these? Write a rule for each."
         )
 
 

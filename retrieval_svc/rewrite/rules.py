@@ -1,10 +1,13 @@
-"""An admin's rewrite rules. All their patterns run as one RE2 automaton, in time linear in the query."""
+"""An admin's rewrite rules. All their patterns run together in RE2, in time linear in the query."""
 
+import logging
 from collections.abc import Iterable
 
 import re2
 
 from toolway.v1.knowledge_pb2 import RewriteRule
+
+logger = logging.getLogger(__name__)
 
 # Each automaton has its own memory budget, which a few hundred ordinary patterns stay well inside.
 RULES_PER_SET = 256
@@ -26,17 +29,26 @@ def compiles(pattern: str) -> bool:
     return True
 
 
+def _automata(rules: list[RewriteRule]) -> list[tuple[re2.Set, list[RewriteRule]]]:
+    """As few as there is memory for: patterns that each compile may still be too large together."""
+    if len(rules) <= RULES_PER_SET:
+        patterns = re2.Set.SearchSet(_options())
+        try:
+            for rule in rules:
+                patterns.Add(rule.pattern)
+            patterns.Compile()
+            return [(patterns, rules)]
+        except re2.error:
+            if len(rules) == 1:
+                logger.warning("The pattern of the rewrite rule %s is too large to use.", rules[0].name)
+                return []
+    return _automata(rules[: len(rules) // 2]) + _automata(rules[len(rules) // 2 :])
+
+
 class RuleSet:
     def __init__(self, rules: Iterable[RewriteRule]) -> None:
         ordered = sorted(rules, key=lambda rule: rule.name)
-        self._sets = []
-        for start in range(0, len(ordered), RULES_PER_SET):
-            members = ordered[start : start + RULES_PER_SET]
-            patterns = re2.Set.SearchSet(_options())
-            for rule in members:
-                patterns.Add(rule.pattern)
-            patterns.Compile()
-            self._sets.append((patterns, members))
+        self._sets = _automata(ordered) if ordered else []
 
     def matching(self, query: str) -> list[RewriteRule]:
-        return [members[at] for patterns, members in self._sets for at in sorted(patterns.Match(query) or ())]
+        return [rules[at] for patterns, rules in self._sets for at in sorted(patterns.Match(query) or ())]

@@ -10,6 +10,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+import msgspec
+
 from retrieval_svc.chains.words import FILLERS, Words
 from retrieval_svc.rewrite.lexicon import Phrase
 
@@ -56,8 +58,9 @@ class Shortenings:
         if match := _NUMERONYM.fullmatch(short):
             for _, (word,), _, phrase in self._by_initials.get(match[1], ()):
                 # Words are held in the singular, which "kubernetes" only seems not to be.
-                if any(len(one) == int(match[2]) + 2 and one[-1] == match[3] for one in (word, word + "s")):
-                    yield 0, phrase
+                for spelled in (word, word + "s"):
+                    if len(spelled) == int(match[2]) + 2 and spelled[-1] == match[3]:
+                        yield 0, msgspec.structs.replace(phrase, words=(spelled,))
         letters = _letters(short)
         for pieces in self._cuts(short, ""):
             for held, words, cost, phrase in self._by_initials.get("".join(one[0] for one in pieces), ()):

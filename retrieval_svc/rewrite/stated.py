@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from retrieval_svc.chains.profile import Profile
-from retrieval_svc.chains.words import FILLERS, Words, words_of
+from retrieval_svc.chains.words import FILLERS, Words, singular, words_of
 
 # Bounds the work on one tool.
 MAX_NODES = 1000
@@ -40,13 +40,19 @@ def abbreviations(text: str) -> Iterator[tuple[str, str]]:
         if short[1:] != short[1:].lower():
             for count in range(1, min(len(before), len(short) + 2) + 1):
                 if _spells(short, before[-count:]):
-                    yield short.lower(), " ".join(before[-count:]).lower()
+                    long = " ".join(before[-count:]).lower()
+                    yield short.lower(), long if short == match[1] else singular(long)
                     break
     for match in _LONG_IN_BRACKETS.finditer(text):
         short = text[max(0, match.start() - 9) : match.start()].rpartition(" ")[2]
-        long = _PLAIN_WORD.findall(match[1])
-        if 2 <= len(short) <= 8 and short.isalnum() and short.lower() not in FILLERS and _spells(short, long):
-            yield short.lower(), " ".join(long).lower()
+        words = _PLAIN_WORD.findall(match[1])
+        if (
+            2 <= len(short) <= 8
+            and short.isalnum()
+            and short.lower() not in FILLERS
+            and _spells(short, words)
+        ):
+            yield short.lower(), " ".join(words).lower()
 
 
 def _spells(short: str, words: list[str]) -> bool:

@@ -1,0 +1,108 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from retrieval_svc.rewrite import Rewriter
+from retrieval_svc.rewrite.rewriter import MAX_ADDITIONS
+from retrieval_svc.rewrite.rules import RULES_PER_SET
+from tests.support.toy_tools import FARM, tool
+from toolway.catalog import Catalog
+from toolway.v1.knowledge_pb2 import RewriteRule
+
+TOOLS = [
+    *FARM,
+    tool("farm__ListGreenSheds", about="Lists sheds. Each has a Combine Harvester Unit inside."),
+    tool("farm__PaintGreenShed", "GreenShedId"),
+    tool(
+        "farm__ListTractors",
+        about="Lists tractors with a power take-off (PTO) or a ROPS (roll over bar set).",
+    ),
+    tool("farm__SellTractor", ("TractorId", {"type": "string", "pattern": "^zq-[0-9a-f]{8}$"})),
+    tool("farm__FeedGoat", ("id", {"type": "string", "examples": ["an_9f8e7d6c5b"]})),
+    tool("farm__ShearSheep", "SheepId: For example, W0123456789."),
+    tool("farm__ListIrrigationGateways"),
+    tool("farm__DeleteFertilization"),
+    tool("route66__ListStops"),
+]
+REWRITER = Rewriter(TOOLS, {"route66": Catalog(description="The Mother Road Atlas (MRA).")})
+
+
+@pytest.mark.parametrize(
+    ("query", "words"),
+    [
+        ("which have a PTO", "power take off"),
+        ("list PTOs", "power take off"),
+        ("open the MRA", "mother road atlas"),
+        ("scrap zq-0a1b2c3d", "tractor"),
+        ("weigh an_11aa22bb33", "goat"),
+        ("weigh W9876543210", "sheep"),
+        ("remove barn-0a1b2c3d", ""),
+        ("empty f-0a1b2c3d4e5f", "field"),
+        ("close igw-0a1b2c3d4e5f", "irrigation gateway"),
+        ("list IGs", "irrigation gateway"),
+        ("list igs", "irrigation gateway"),
+        ("sell trac", "tractor"),
+        ("sell trctr", "tractor"),
+        ("undo the f11n", "fertilization"),
+        ("R66 stops", "route66"),
+        ("start the CHU", "combine harvester unit"),
+    ],
+)
+def test_ids_and_short_forms_get_the_catalogs_words(query, words):
+    assert REWRITER.expand(query).split()[: len(words.split()) or None] == words.split()
+
+
+def test_the_rest_of_the_query_decides_between_two_meanings():
+    assert REWRITER.expand("attach gs-0a1b2c3d4e").startswith("grain silo")
+    assert REWRITER.expand("paint gs-0a1b2c3d4e").startswith("green shed")
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "list the barns",
+        "LIST THE BARNS",
+        "what is the weather like on the far side of the big fie today",
+        "a bar in town",
+        "weigh W98765",
+        "トラクターを売る",
+        "",
+    ],
+)
+def test_plain_words_are_left_alone(query):
+    assert REWRITER.expand(query) == ""
+
+
+@pytest.mark.parametrize(
+    "query", ["list PTOs", "scrap zq-0a1b2c3d", "sell trctr", "list IGs", "open the MRA"]
+)
+def test_nothing_is_added_from_tools_that_the_caller_cannot_see(query):
+    assert REWRITER.expand(query)
+    assert REWRITER.expand(query, lambda name: name == "farm__GetWeather") == ""
+
+
+def test_an_admins_rule_adds_its_words_beside_the_extracted_ones():
+    rules = [RewriteRule(name="rain", pattern=r"(?i)\bwill it rain\b", words="weather forecast")]
+    rewriter = Rewriter(TOOLS, {}, rules, previous=REWRITER)
+    assert rewriter.expand("Will it rain on the PTO") == "weather forecast power take off"
+    assert rewriter.expand("will it rainbow") == ""
+
+
+def test_every_one_of_many_rules_applies():
+    rules = [RewriteRule(name=f"r{n}", pattern=rf"\bx{n}\b", words=f"w{n}") for n in range(3 * RULES_PER_SET)]
+    rewriter = Rewriter([], {}, rules)
+    assert all(rewriter.expand(f"see x{n}") == f"w{n}" for n in range(len(rules)))
+    assert len(rewriter.expand(" ".join(f"x{n}" for n in range(99))).split()) == MAX_ADDITIONS
+
+
+def test_a_pattern_that_would_backtrack_for_ever_still_ends():
+    rewriter = Rewriter([], {}, [RewriteRule(name="r", pattern="^(a+)+$", words="all")])
+    assert rewriter.expand("a" * 50_000 + "!") == ""
+    assert rewriter.expand("a" * 50_000) == "all"
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.lists(st.text("gsiwfGSIW0169-_é", min_size=1, max_size=14), max_size=8).map(" ".join))
+def test_any_query_gets_only_words_from_the_catalog(query):
+    catalog = " ".join(f"{one.listed} {one.definition}" for one in TOOLS).lower()
+    assert all(word in catalog for word in REWRITER.expand(query).split())
