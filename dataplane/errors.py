@@ -46,3 +46,7 @@ class BackendError(Exception):
         super().__init__(message)
         # Whether the request may have run. If so it is repeated only where that is known to be safe.
         self.sent = sent
+
+
+# All that a request to a backend can raise.
+BACKEND_FAULTS = (RpcError, Refused, Overloaded, BackendError)

@@ -1,0 +1,54 @@
+"""All that a worker derives from one snapshot. A request keeps the `Config` that it began with."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from dataplane.limits import Limits
+from dataplane.mount import Mount, Upstream
+from toolway.identity import Authenticator
+from toolway.policy import Access
+from toolway.sealing import KeyRing
+from toolway.snapshot import Snapshot
+from toolway.v1.backend_pb2 import Backend
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Config:
+    snapshot: Snapshot
+    authenticator: Authenticator
+    access: Access
+    limits: Limits
+    keys: KeyRing
+    mounts: dict[str, Mount]
+    # Those that show each user a catalog of their own.
+    per_user: list[Mount]
+    # What views work out once for all callers with the same rights.
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+
+async def build_config(
+    snapshot: Snapshot,
+    previous: Config | None,
+    audience: str | None,
+    workers: Callable[[], int],
+    connect: Callable[[Backend, list[str]], Upstream],
+) -> Config:
+    """Reuses what has not changed, and lets calls run between its steps."""
+    mounts = {}
+    for name, backend in sorted(snapshot.backends.items()):
+        catalog = snapshot.catalogs.get(name)
+        mount = previous.mounts.get(name) if previous else None
+        if mount is None or mount.config is not backend or mount.catalog is not catalog:
+            urls = list(backend.urls or (catalog.urls if catalog else ()))
+            kept = mount.upstream if mount and mount.upstream.serves(backend, urls) else None
+            mount = Mount(backend, catalog, kept or connect(backend, urls))
+            await asyncio.sleep(0)
+        mounts[name] = mount
+    authenticator = Authenticator(snapshot, audience, previous and previous.authenticator)
+    await asyncio.sleep(0)
+    access = Access(snapshot, previous and previous.access)
+    limits = Limits(snapshot, previous and previous.limits, workers)
+    per_user = [mount for mount in mounts.values() if mount.catalog and mount.catalog.per_user]
+    return Config(snapshot, authenticator, access, limits, KeyRing(snapshot.sealing_keys), mounts, per_user)

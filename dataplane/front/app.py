@@ -1,0 +1,187 @@
+"""The ASGI app. A request passes its steps in this order, the cheapest refusals first:
+
+1. its path, `Host` and `Origin`;
+2. who is calling, before any of the body is read;
+3. the worker's own limits, and the body;
+4. the transport, which may find that another worker must serve it.
+"""
+
+import functools
+import math
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+from urllib.parse import parse_qs
+
+from dataplane import credentials
+from dataplane.config import Config
+from dataplane.errors import BACKEND_FAILED, OVERLOADED, Overloaded, RpcError
+from dataplane.front import sse, streamable
+from dataplane.front.asgi import Event, HttpError, Receive, Request, Response, Send
+from dataplane.front.bodies import Bodies
+from dataplane.front.origins import Origins
+from dataplane.gateway import Gateway
+from dataplane.oauth_resource import OAuthResource
+from dataplane.protocol.jsonrpc import Message, failure, parse
+from dataplane.sessions.directory import Elsewhere, unavailable
+from dataplane.sessions.frames import DECLINED
+from dataplane.sessions.peers import PeerLost
+from dataplane.view import Endpoint, View
+from toolway.identity import IssuerUnavailable, Unauthenticated
+
+# Room for a 20 MB upload in base64. Past it a request gets 413.
+MAX_BODY_BYTES = 32 * 1024 * 1024
+# An open stream takes about 20 KB. Past this another gets 503.
+MAX_STREAMS = 50_000
+# The forms of the pages where users connect their accounts, which take no token.
+MAX_FORM_BYTES = 64 * 1024
+# A session moves at most once in a request's time, unless several workers fail together.
+MAX_FORWARDS = 6
+
+_TEXT = [(b"content-type", b"text/plain; charset=utf-8")]
+_PREFLIGHT = [
+    (b"access-control-allow-methods", b"GET, POST, DELETE"),
+    (b"access-control-max-age", b"600"),
+]
+_TRANSPORTS = {"mcp": streamable.serve, "sse": sse.serve}
+_WORKER_LOST = RpcError(BACKEND_FAILED, "The worker that held the call failed. The call may have run.")
+
+
+class _Route(NamedTuple):
+    serve: Callable[[Gateway, View, Request, Response], Awaitable[None]]
+    endpoint: Endpoint
+
+
+def _route(path: str, query: bytes) -> _Route | None:
+    transport, _, name = path.strip("/").partition("/")
+    if transport not in _TRANSPORTS:
+        return None
+    mode = parse_qs(query.decode("latin-1")).get("tools", [""])[-1]
+    if mode not in ("", "all", "search"):
+        raise HttpError(400, "?tools= takes all or search")
+    return _Route(_TRANSPORTS[transport], Endpoint(name, mode))
+
+
+_known_route = functools.lru_cache(maxsize=512)(_route)
+
+
+class App:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._origins = Origins(gateway.options)
+        self._bodies = Bodies()
+        self._released = gateway.options.ready_file is None
+
+    async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
+        request = Request(scope["method"], scope["path"], scope["query_string"], dict(scope["headers"]))
+        await self.handle(request, Response(receive, send))
+
+    async def handle(self, request: Request, response: Response) -> None:
+        gateway = self._gateway
+        try:
+            route = _known_route(request.path, request.query)
+            if route is None:
+                return await self._other_page(request, response)
+            response.headers = self._origins.check(request.headers)
+            if request.method == "OPTIONS" and response.headers:
+                wanted = request.headers.get(b"access-control-request-headers", b"")
+                return await response.whole(
+                    200, b"", [*_PREFLIGHT, (b"access-control-allow-headers", wanted)]
+                )
+            view = await self._view(request, route.endpoint)
+            if request.method == "POST" and not request.forwarded:
+                if request.headers.get(b"content-type", b"")[:16].lower() != b"application/json":
+                    raise HttpError(415, "The Content-Type must be application/json")
+                await self._bodies.read(request, response.receive, MAX_BODY_BYTES)
+            elif request.method == "GET" and len(gateway.feeds) >= MAX_STREAMS:
+                raise unavailable("This worker holds too many streams")
+            while True:
+                # A body can be sent slowly, and a worker be slow to fail. The config in force now decides.
+                if view.config is not gateway.config:
+                    view = await self._view(request, route.endpoint)
+                try:
+                    return await route.serve(gateway, view, request, response)
+                except Elsewhere as elsewhere:
+                    if await self._forward(elsewhere, request, response):
+                        return None
+        except RpcError as error:
+            await response.refuse(HttpError(400, error))
+        except Overloaded as error:
+            wait = [(b"retry-after", b"%d" % math.ceil(error.retry_after))]
+            await response.refuse(HttpError(429, RpcError(OVERLOADED, str(error)), wait))
+        except HttpError as error:
+            await response.refuse(error)
+        finally:
+            self._bodies.held -= request.held
+
+    def _config(self) -> Config:
+        if self._gateway.config is None:
+            raise unavailable("This worker has no config yet")
+        return self._gateway.config
+
+    async def _view(self, request: Request, endpoint: Endpoint) -> View:
+        config = self._config()
+        try:
+            view = View(config, await config.authenticator.authenticate(request.token), endpoint)
+        except Unauthenticated as refusal:
+            raise self._challenge(config, request, refusal) from None
+        if endpoint.name and not view.exists():
+            raise HttpError(404, f"There is no backend or toolset named {endpoint.name[:100]!r}")
+        return view
+
+    def _challenge(self, config: Config, request: Request, refusal: Unauthenticated) -> HttpError:
+        if isinstance(refusal, IssuerUnavailable):
+            return unavailable(str(refusal).rstrip("."))
+        self._gateway.audit.call(None, request.method, request.path, None, "unauthenticated", 0)
+        resource = OAuthResource(config.snapshot, self._gateway.base_url)
+        challenge = resource.challenge(request.path, None if request.token is None else refusal, request.host)
+        return HttpError(401, str(refusal), [(b"www-authenticate", challenge.encode())])
+
+    async def _forward(self, elsewhere: Elsewhere, request: Request, response: Response) -> bool:
+        """False if the request had no effect there, and its owner must be looked for again."""
+        if request.forwarded:
+            await response.whole(DECLINED)
+            return True
+        if len(request.avoid) >= MAX_FORWARDS:
+            raise unavailable("No worker took the session")
+        request.avoid += (elsewhere.owner.id,)
+        try:
+            return await self._gateway.peers.forward(elsewhere.owner, request, response)
+        except PeerLost:
+            message = parse(request.body) if request.method == "POST" else Message()
+            if isinstance(message, Message) and message.method != "tools/call" and not response.streaming:
+                return response.left
+            request_id = getattr(message, "id", None)
+            lost = failure(request_id, _WORKER_LOST) if isinstance(request_id, str | int) else None
+            await response.finish(lost)
+            return True
+
+    async def _other_page(self, request: Request, response: Response) -> None:
+        gateway, path = self._gateway, request.path
+        if path == "/healthz":
+            return await response.whole(200, b"alive\n", _TEXT)
+        if path == "/readyz":
+            reason = self._why_not_ready()
+            return await response.whole(503 if reason else 200, f"{reason or 'ready'}\n".encode(), _TEXT)
+        self._origins.check({b"host": request.headers.get(b"host", b"")})
+        if document := OAuthResource(self._config().snapshot, gateway.base_url).document(path, request.host):
+            anyone = [(b"content-type", b"application/json"), (b"access-control-allow-origin", b"*")]
+            return await response.whole(200, document, anyone)
+        if credentials.serves(path):
+            headers = {
+                name.decode("latin-1"): value.decode("latin-1") for name, value in request.headers.items()
+            }
+            await self._bodies.read(request, response.receive, MAX_FORM_BYTES)
+            page = await gateway.credentials.route(
+                request.method, path, request.query.decode("latin-1"), headers, request.body
+            )
+            if page:
+                status, head, body = page
+                return await response.whole(status, body, head)
+        raise HttpError(404, "Nothing is here. MCP is served at /mcp.")
+
+    def _why_not_ready(self) -> str:
+        ready_file = self._gateway.options.ready_file
+        self._released = self._released or bool(ready_file and ready_file.exists())
+        if self._gateway.draining:
+            return "draining"
+        return "" if self._gateway.config and self._released else "starting"

@@ -1,0 +1,116 @@
+"""One HTTP request and its response, over ASGI."""
+
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from typing import Any
+
+from dataplane.errors import INVALID_REQUEST, RpcError
+from dataplane.protocol.events import KEEP_ALIVE, event
+from dataplane.protocol.jsonrpc import RequestId, failure
+
+Event = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Event]]
+Send = Callable[[Event], Awaitable[None]]
+Headers = Iterable[tuple[bytes, bytes]]
+
+_JSON = (b"content-type", b"application/json")
+_STREAM = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-store"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class HttpError(Exception):
+    """A refusal by the transport. Its body is a JSON-RPC error, which clients show."""
+
+    def __init__(
+        self,
+        status: int,
+        error: RpcError | str,
+        headers: Headers = (),
+        request_id: RequestId | None = None,
+    ) -> None:
+        error = RpcError(INVALID_REQUEST, error) if isinstance(error, str) else error
+        super().__init__(error.message)
+        self.status, self.headers, self.body = status, headers, failure(request_id, error)
+
+
+class Request:
+    __slots__ = ("avoid", "body", "forwarded", "headers", "held", "method", "path", "query")
+
+    def __init__(self, method: str, path: str, query: bytes, headers: dict[bytes, bytes]) -> None:
+        self.method, self.path, self.query, self.headers = method, path, query, headers
+        self.body = b""
+        # Its share of the worker's memory budget.
+        self.held = 0
+        # It came from another worker, so it goes no further.
+        self.forwarded = False
+        # The ids of the workers that could not be reached with it, or would not take it.
+        self.avoid: tuple[str, ...] = ()
+
+    @property
+    def host(self) -> str:
+        return self.headers.get(b"host", b"").decode("latin-1")
+
+    @property
+    def token(self) -> str | None:
+        """The bearer token. Any other `Authorization` gives one that matches nobody."""
+        value = self.headers.get(b"authorization")
+        if value is None:
+            return None
+        return value[7:].strip().decode("latin-1") if value[:7].lower() == b"bearer " else ""
+
+
+class Response:
+    """Plain JSON unless something is sent ahead of the reply: some clients refuse large events."""
+
+    __slots__ = ("done", "headers", "left", "may_stream", "receive", "send", "streaming")
+
+    def __init__(self, receive: Receive, send: Send) -> None:
+        self.receive, self.send = receive, send
+        # Added to whatever is sent.
+        self.headers: tuple[tuple[bytes, bytes], ...] = ()
+        self.may_stream = True
+        self.streaming = False
+        self.done = False
+        # The client hung up first. Known only once `abandoned` has said so.
+        self.left = False
+
+    async def whole(self, status: int, body: bytes = b"", headers: Headers = (_JSON,)) -> None:
+        self.done = True
+        head = [(b"content-length", b"%d" % len(body)), *headers, *self.headers]
+        await self.send({"type": "http.response.start", "status": status, "headers": head})
+        await self.send({"type": "http.response.body", "body": body})
+
+    async def refuse(self, error: HttpError) -> None:
+        await self.whole(error.status, error.body, (_JSON, *error.headers))
+
+    async def write(self, chunk: bytes, *, last: bool = False) -> None:
+        """Add to the event stream, which the first chunk opens. Waits while the client is slow."""
+        if self.done:
+            return
+        self.done = last
+        if not self.streaming:
+            self.streaming = True
+            await self.send(
+                {"type": "http.response.start", "status": 200, "headers": [*_STREAM, *self.headers]}
+            )
+        await self.send({"type": "http.response.body", "body": chunk, "more_body": not last})
+
+    async def emit(self, message: bytes) -> bool:
+        if self.may_stream:
+            await self.write(event(message))
+        return self.may_stream
+
+    async def finish(self, reply: bytes | None, status: int = 200) -> None:
+        if reply is None or self.streaming:
+            await self.write(event(reply) if reply else KEEP_ALIVE, last=True)
+        else:
+            await self.whole(status, reply)
+
+    async def abandoned(self) -> bool:
+        """Wait for the response to end, and say whether the client left before it did."""
+        while (await self.receive())["type"] != "http.disconnect":
+            pass
+        self.left = not self.done
+        return self.left

@@ -1,0 +1,113 @@
+"""The messages of a legacy session, on whichever transport they came."""
+
+import asyncio
+from typing import Any
+
+from msgspec import UNSET, Raw
+
+from dataplane.background import spawn
+from dataplane.call import Call, Outlet
+from dataplane.errors import INVALID_REQUEST, RpcError
+from dataplane.front.asgi import HttpError, Request
+from dataplane.gateway import Gateway
+from dataplane.methods.dispatch import dispatch
+from dataplane.protocol.envelope import unwrap
+from dataplane.protocol.jsonrpc import Message, failure, parse, read
+from dataplane.sessions.directory import Elsewhere
+from dataplane.sessions.session import Session
+from dataplane.view import View
+
+# The members of a batch run at once.
+MAX_BATCH = 100
+# Batches came and went with this revision, though the SDKs of the one before also send them.
+LAST_WITH_BATCHES = "2025-03-26"
+_ROOTS_CHANGED = "notifications/roots/list_changed"
+
+
+def is_request(message: Message) -> bool:
+    return bool(message.method) and message.id is not UNSET
+
+
+def route_answer(gateway: Gateway, session_id: str, reply: Message, request: Request) -> bool:
+    """Hand a reply to the worker that asked, whether or not it still owns the session."""
+    asker = gateway.questions.asked_by(reply)
+    if asker == gateway.table.me.id:
+        gateway.questions.answer(session_id, reply)
+        return True
+    if not request.forwarded and asker not in request.avoid and (worker := gateway.directory.worker(asker)):
+        raise Elsewhere(worker)
+    return False
+
+
+async def take(
+    gateway: Gateway, session: Session, view: View, request: Request, message: Message, outlet: Outlet
+) -> None:
+    """Run a request, and end its outlet."""
+    request_id = message.id if isinstance(message.id, str | int) else None
+    try:
+        if request_id is None:
+            raise RpcError(INVALID_REQUEST, "A request's id must be a string or an integer")
+        if message.method == "initialize":
+            raise RpcError(INVALID_REQUEST, "The session is initialized already")
+        envelope = unwrap(message)
+    except RpcError as error:
+        return await outlet.finish(failure(request_id, error), 400 if request_id is None else 200)
+    level, asker = session.state.log_level, gateway.questions
+    await dispatch(
+        gateway,
+        Call(
+            request_id, message.method, envelope, request, outlet, view, session.client, asker, session, level
+        ),
+    )
+
+
+def note(gateway: Gateway, session: Session, message: Message) -> None:
+    """Take a notification or a reply."""
+    if not message.method:
+        gateway.questions.answer(session.id, message)
+    elif message.method == "notifications/cancelled":
+        request_id = read((message.params or {}).get("requestId"), Any)
+        if isinstance(request_id, str | int) and (call := session.calls.get(request_id)):
+            call.stop()
+    elif message.method == _ROOTS_CHANGED:
+        for link in session.links.values():
+            spawn(link.tell(_ROOTS_CHANGED))
+
+
+def check_batch(session: Session, members: list[Raw]) -> None:
+    if session.client.revision > LAST_WITH_BATCHES:
+        raise HttpError(400, f"MCP {session.client.revision} has no batches")
+    if not 0 < len(members) <= MAX_BATCH:
+        raise HttpError(400, f"A batch must hold 1 to {MAX_BATCH} messages")
+
+
+class _Joined:
+    """The outlet of each member of a batch."""
+
+    def __init__(self, outlet: Outlet) -> None:
+        self.emit = outlet.emit
+        self.replies: list[bytes] = []
+
+    async def finish(self, reply: bytes | None, status: int = 200) -> None:
+        if reply:
+            self.replies.append(reply)
+
+
+async def take_batch(
+    gateway: Gateway, session: Session, view: View, request: Request, members: list[Raw], outlet: Outlet
+) -> list[bytes]:
+    """Run a batch, and give its replies."""
+    joined: Any = _Joined(outlet)
+    async with asyncio.TaskGroup() as tasks:
+        for member in members:
+            try:
+                message = parse(member)
+                if isinstance(message, list):
+                    raise RpcError(INVALID_REQUEST, "A batch cannot hold a batch")
+                if is_request(message):
+                    tasks.create_task(take(gateway, session, view, request, message, joined))
+                else:
+                    note(gateway, session, message)
+            except RpcError as error:
+                await joined.finish(failure(None, error))
+    return list(joined.replies)

@@ -1,0 +1,57 @@
+"""Keeps web pages from using a gateway that their visitor can reach."""
+
+import functools
+import ipaddress
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+from dataplane.front.asgi import HttpError
+from toolway.options import WorkerOptions
+from toolway.rpc import is_loopback, split_address
+
+
+class Origins:
+    """DNS rebinding needs a name that the page's author controls, so an address is always a fine `Host`."""
+
+    def __init__(self, options: WorkerOptions) -> None:
+        public = urlsplit(options.public_url or "")
+        self._names = {"localhost", public.hostname, split_address(options.listen)[0].lower()}
+        self._own = f"{public.scheme}://{public.netloc}".lower()
+        self._others = {origin.rstrip("/").lower() for origin in options.allowed_origins}
+        self._check = functools.lru_cache(maxsize=256)(self._cors_headers)
+
+    def check(self, headers: Mapping[bytes, bytes]) -> tuple[tuple[bytes, bytes], ...]:
+        """Raises HttpError, or gives the CORS headers that the response needs."""
+        return self._check(headers.get(b"host", b""), headers.get(b"origin"))
+
+    def _cors_headers(self, host: bytes, origin: bytes | None) -> tuple[tuple[bytes, bytes], ...]:
+        name = _hostname(b"//" + host)
+        if not (name in self._names or _is_address(name)):
+            raise HttpError(403, f"This gateway does not serve the host {name!r}. Name it in --public-url.")
+        if origin is None:
+            return ()
+        page = origin.decode("latin-1").lower()
+        if page in self._others:
+            return (
+                (b"access-control-allow-origin", origin),
+                (b"access-control-expose-headers", b"mcp-session-id, www-authenticate, retry-after"),
+                (b"vary", b"origin"),
+            )
+        if page != self._own and not (is_loopback(_hostname(origin)) and is_loopback(name)):
+            raise HttpError(403, f"Pages from {page} may not use this gateway. Name it in --allow-origin.")
+        return ()
+
+
+def _hostname(url: bytes) -> str:
+    try:
+        return urlsplit(url.decode("latin-1")).hostname or ""
+    except ValueError:
+        return ""
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True

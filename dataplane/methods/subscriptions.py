@@ -1,0 +1,166 @@
+"""Change events: `resources/subscribe` and the GET stream for legacy clients, `subscriptions/listen` for modern."""
+
+import asyncio
+import contextlib
+
+import msgspec
+
+from dataplane.background import spawn
+from dataplane.call import Call
+from dataplane.errors import INVALID_PARAMS, INVALID_REQUEST, Refused, RpcError
+from dataplane.feed import PROMPTS_CHANGED, TOOLS_CHANGED, Feed, Stream
+from dataplane.front.asgi import Response
+from dataplane.gateway import Gateway
+from dataplane.methods.links import own_link, session_of
+from dataplane.methods.resources import MERGE_SECONDS, find_resource
+from dataplane.mount import Upstream
+from dataplane.protocol.envelope import text_param
+from dataplane.protocol.jsonrpc import Json, encode, read
+from dataplane.protocol.revisions import SUBSCRIPTION_KEY
+from dataplane.sessions.link import RESOURCE_UPDATED, RESOURCES_CHANGED, Link
+from dataplane.sessions.session import Session
+from dataplane.view import View
+
+# Each is kept in the session's record, and renewed on every backend session that it opens.
+MAX_SUBSCRIPTIONS = 1000
+MAX_URI_CHARACTERS = 2048
+_ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
+
+
+class _Filter(msgspec.Struct, rename="camel", omit_defaults=True):
+    tools_list_changed: bool = False
+    prompts_list_changed: bool = False
+    resources_list_changed: bool = False
+    resource_subscriptions: list[str] = []
+
+
+def _check_room(count: int, uris: list[str]) -> None:
+    if count > MAX_SUBSCRIPTIONS or any(len(uri) > MAX_URI_CHARACTERS for uri in uris):
+        limits = f"{MAX_SUBSCRIPTIONS} subscriptions, to URIs of {MAX_URI_CHARACTERS} characters"
+        raise RpcError(INVALID_PARAMS, f"A client may hold at most {limits}")
+
+
+def _link(feed: Feed, session: Session, upstream: Upstream) -> Link:
+    """The link that a legacy session listens on. It stays the same while the backend's config does."""
+    link = feed.links.get(upstream.name)
+    if link is None or link.ended or link.mcp is not upstream.mcp:
+        link = own_link(session.caller, session.client, upstream, session)
+    return link
+
+
+async def subscribe(gateway: Gateway, call: Call) -> Json:
+    mount, uri = find_resource(call, text_param(call.params, "uri"))
+    assert call.session
+    feed = call.session.feed_for(call.view)
+    _check_room(len(feed.subscriptions) + 1, [uri])
+    link = feed.links[mount.name] = _link(feed, call.session, mount.upstream)
+    await link.subscribe(uri, feed)
+    feed.subscriptions.add((mount.name, uri))
+    await feed.follow(link)
+    await call.session.save()
+    return b"{}"
+
+
+async def unsubscribe(gateway: Gateway, call: Call) -> Json:
+    assert call.session
+    feed, found = call.session.feed_for(call.view), call.view.resource(text_param(call.params, "uri"))
+    if found and (subscription := (found[0].name, found[1])) in feed.subscriptions:
+        feed.subscriptions.remove(subscription)
+        await call.session.save()
+        if link := feed.links.get(found[0].name):
+            await link.unsubscribe(found[1], feed)
+    return b"{}"
+
+
+async def stream_session(gateway: Gateway, session: Session, view: View, stream: Stream) -> None:
+    """Serve a legacy session's stream until it ends. A newer stream replaces an older one."""
+    # The first stream after a takeover cannot know what changed while the client had none.
+    taken_over = session.feed is None and session.epoch > 0
+    feed = session.feed_for(view)
+    if feed.stream:
+        feed.stream.end()
+    feed.stream = stream
+
+    def follow_backends() -> None:
+        for name in {*session.links, *(backend for backend, _ in feed.subscriptions)}:
+            if mount := feed.view.config.mounts.get(name):
+                link = _link(feed, session, mount.upstream)
+                if feed.links.get(name) is not link or feed not in link.audience:
+                    feed.links[name] = link
+                    spawn(feed.follow(link))
+
+    feed.on_look = follow_backends
+    feed.look(view, missed_changes=taken_over)
+    await _serve(gateway, feed, stream)
+
+
+async def _serve(gateway: Gateway, feed: Feed, stream: Stream) -> None:
+    gateway.feeds.add(feed)
+    if feed.view.config is not gateway.config:
+        gateway.review_soon()
+    try:
+        await stream.run()
+    finally:
+        if feed.stream is stream:
+            feed.stream = None
+            gateway.feeds.discard(feed)
+            for link in feed.links.values():
+                link.unlisten(feed)
+
+
+async def listen(gateway: Gateway, call: Call) -> Json:
+    asked = read(call.params.get("notifications"), _Filter, "notifications")
+    _check_room(len(asked.resource_subscriptions), asked.resource_subscriptions)
+    if not (isinstance(call.outlet, Response) and call.outlet.may_stream):
+        raise RpcError(INVALID_REQUEST, "subscriptions/listen needs Accept: text/event-stream")
+    wishes = {
+        TOOLS_CHANGED: asked.tools_list_changed,
+        PROMPTS_CHANGED: asked.prompts_list_changed,
+        RESOURCES_CHANGED: asked.resources_list_changed,
+    }
+    feed = Feed(call.view, {_ACKNOWLEDGED, RESOURCE_UPDATED, *filter(wishes.__getitem__, wishes)}, call.id)
+    accepted = []
+    for uri in asked.resource_subscriptions:
+        with contextlib.suppress(RpcError, Refused):
+            mount, own = find_resource(call, uri)
+            if mount.offers("resources", "subscribe"):
+                feed.subscriptions.add((mount.name, own))
+                accepted.append(uri)
+    asked.resource_subscriptions = accepted
+    # A stream is no call of any one backend, and each event is checked as it is sent.
+    call.name, call.mount, call.permit, call.outcome = "", None, None, "ok"
+
+    def backends() -> set[str]:
+        changing = feed.view.offering("resources", "listChanged") if asked.resources_list_changed else []
+        return {mount.name for mount in changing} | {backend for backend, _ in feed.subscriptions}
+
+    session = await session_of(gateway, call) if backends() else None
+    following: list[asyncio.Task[None]] = []
+
+    def follow_backends() -> None:
+        for name in backends():
+            mount, link = feed.view.config.mounts.get(name), feed.links.get(name)
+            if mount and (link is None or link.ended or link.mcp is not mount.upstream.mcp):
+                link = feed.links[name] = own_link(call.caller, call.client, mount.upstream, session)
+                following.append(spawn(feed.follow(link)))
+
+    stream = feed.stream = Stream(call.outlet)
+    feed.on_look = follow_backends
+    gateway.calls.discard(call)
+    try:
+        # The acknowledgement comes first on the stream, but is written once the backends are listening.
+        feed.send(_ACKNOWLEDGED, {"notifications": asked})
+        feed.look(call.view)
+        if following:
+            await asyncio.wait(following, timeout=MERGE_SECONDS)
+        if session:
+            session.listens[id(call)] = stream
+            del session.calls[id(call)]
+        await _serve(gateway, feed, stream)
+    finally:
+        if session:
+            session.listens.pop(id(call), None)
+        for task in following:
+            task.cancel()
+        spawn(feed.leave())
+    return call.fit(encode({"_meta": {SUBSCRIPTION_KEY: call.id}}))

@@ -1,0 +1,102 @@
+"""Serves the requests that other workers pass on. Each is authenticated again, as if it had come directly."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from dataplane.background import spawn
+from dataplane.front.asgi import Event, Request, Response
+from dataplane.sessions import frames
+from dataplane.sessions.frames import BROKEN, DECLINED, Find, Part, frame, next_frame
+from dataplane.sessions.peers import GREETING_SECONDS
+from dataplane.sessions.table import SessionTable
+from toolway.options import Tls
+from toolway.sealing import BadSeal
+
+Handler = Callable[[Request, Response], Coroutine[Any, Any, None]]
+
+
+class _Turn:
+    """One forwarded request's `receive` and `send`."""
+
+    __slots__ = ("_head", "_writer", "over")
+
+    def __init__(self, writer: asyncio.StreamWriter) -> None:
+        self._writer = writer
+        self._head: Event | None = None
+        self.over = asyncio.Event()
+
+    async def receive(self) -> Event:
+        await self.over.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(self, event: Event) -> None:
+        if event["type"] == "http.response.start":
+            self._head = event
+        elif not self.over.is_set() and not self._writer.is_closing():
+            head, self._head, more = self._head or {}, None, event.get("more_body", False)
+            self._writer.write(
+                frame(Part(head.get("status", 0), head.get("headers", []), event["body"], more))
+            )
+            if more:
+                with contextlib.suppress(OSError):
+                    await self._writer.drain()
+            else:
+                self.over.set()
+
+
+class PeerPort:
+    def __init__(self, table: SessionTable, handle: Handler) -> None:
+        self._table, self._handle = table, handle
+        self._turns: dict[asyncio.StreamWriter, _Turn | None] = {}
+
+    async def start(self, listener: socket.socket, tls: Tls) -> None:
+        context = frames.tls_context(tls, server=True)
+        self._server = await asyncio.start_server(self._serve, sock=listener, ssl=context, backlog=2048)
+
+    async def close(self) -> None:
+        """A request that crosses the closing of its connection finds itself declined, and is not lost."""
+        self._server.close()
+        writers = list(self._turns)
+        for writer, turn in self._turns.items():
+            if (turn is None or turn.over.is_set()) and not writer.is_closing():
+                writer.write(frame(Part(DECLINED)))
+            writer.close()
+        if writers:
+            await asyncio.wait([spawn(_closed(writer)) for writer in writers], timeout=GREETING_SECONDS)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._turns[writer] = None
+        try:
+            async with asyncio.timeout(GREETING_SECONDS):
+                greeting = await next_frame(reader, frames.MAX_GREETING_BYTES)
+            self._table.keys.open(greeting, frames.greeting_purpose(self._table.me.id))
+            if not writer.is_closing():
+                writer.write(frame(Part()))
+                await self._take_requests(reader, writer)
+        except (*BROKEN, BadSeal):
+            pass
+        finally:
+            if turn := self._turns.pop(writer):
+                turn.over.set()
+            writer.close()
+
+    async def _take_requests(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        while True:
+            asked = frames.read_request(await next_frame(reader))
+            if writer.is_closing():
+                return
+            if isinstance(asked, Find):
+                writer.write(frame(Part(200 if asked.session_id in self._table.sessions else 404)))
+                continue
+            request = Request(asked.method, asked.path, asked.query, asked.headers)
+            request.body, request.forwarded = asked.body, True
+            turn = self._turns[writer] = _Turn(writer)
+            spawn(self._handle(request, Response(turn.receive, turn.send)))
+
+
+async def _closed(writer: asyncio.StreamWriter) -> None:
+    with contextlib.suppress(OSError):
+        await writer.wait_closed()

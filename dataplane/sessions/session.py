@@ -1,0 +1,129 @@
+"""A session on the worker that owns it."""
+
+import asyncio
+import time
+from typing import Any, Protocol
+
+import msgspec
+
+from dataplane.background import spawn
+from dataplane.call import LOG, Call, is_loud_enough
+from dataplane.exchange import Binding, ClientProfile, Params
+from dataplane.feed import Feed, Stream
+from dataplane.mount import Upstream
+from dataplane.protocol.jsonrpc import RequestId
+from dataplane.protocol.revisions import is_modern
+from dataplane.questions import Questions
+from dataplane.sessions.link import Link, answer_for_nobody
+from dataplane.view import View
+from toolway.identity import Caller
+
+
+class SessionState(msgspec.Struct, omit_defaults=True):
+    """What the next owner needs. Part of the stored format: add fields with defaults."""
+
+    bindings: dict[str, Binding] = {}
+    subscriptions: set[tuple[str, str]] = set()
+    log_level: str | None = None
+
+
+class Keeper(Protocol):
+    questions: Questions
+
+    async def save(self, session: "Session") -> None: ...
+
+
+class Session:
+    __slots__ = (
+        "_keeper",
+        "caller",
+        "calls",
+        "client",
+        "closed",
+        "connection",
+        "epoch",
+        "feed",
+        "id",
+        "links",
+        "listens",
+        "opened",
+        "revision",
+        "state",
+        "used",
+    )
+
+    def __init__(
+        self, session_id: str, caller: Caller, client: ClientProfile, keeper: Keeper, state: SessionState
+    ) -> None:
+        self.id, self.caller, self.client, self.state = session_id, caller, client, state
+        self.links: dict[str, Link] = {}
+        self.calls: dict[RequestId, Call] = {}
+        self.feed: Feed | None = None
+        # A modern caller's streams that use its links.
+        self.listens: dict[int, Stream] = {}
+        self.opened = self.used = time.monotonic()
+        self.closed = False
+        # It is an HTTP+SSE connection, and ends with it.
+        self.connection = False
+        # Of its record. The revision is 0 while it has none.
+        self.epoch = self.revision = 0
+        self._keeper = keeper
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.calls or self.listens or (self.feed and self.feed.stream))
+
+    def link(self, upstream: Upstream) -> Link:
+        """A link opens lazily. If the backend's config changed, a new one carries on from its binding."""
+        link = self.links.get(upstream.name)
+        if link is None or link.mcp is not upstream.mcp:
+            binding = self.state.bindings.get(upstream.name)
+            link = self.links[upstream.name] = upstream.link(self.id, self.caller, self.client, self, binding)
+            if self.feed and self.feed.stream:
+                spawn(self.feed.follow(link))
+        return link
+
+    def feed_for(self, view: View) -> Feed:
+        if self.feed is None:
+            self.feed = Feed(view)
+            self.feed.subscriptions = self.state.subscriptions
+        return self.feed
+
+    async def save(self) -> None:
+        await self._keeper.save(self)
+
+    async def bound(self, backend: str, binding: Binding | None) -> None:
+        if binding and binding.movable and not binding.session_id:
+            binding = None
+        if binding != self.state.bindings.get(backend):
+            if binding:
+                self.state.bindings[backend] = binding
+            else:
+                del self.state.bindings[backend]
+            await self.save()
+
+    def hear(self, backend: str, method: str, params: Params) -> None:
+        if self.feed and (method != LOG or is_loud_enough(params, self.state.log_level)):
+            self.feed.hear(backend, method, params)
+
+    async def ask(self, method: str, params: Params) -> Any:
+        outlets = [self.feed.stream.response] if self.feed and self.feed.stream else []
+        outlet = next(iter(outlets or [call.outlet for call in self.calls.values()]), None)
+        if outlet is None or is_modern(self.client.revision):
+            return answer_for_nobody(method)
+        return await self._keeper.questions.put(self.id, self.client, outlet.emit, method, params)
+
+    async def end(self, *, keep_state: bool) -> None:
+        """With `keep_state` its calls finish first, and its backend sessions stay for the next owner."""
+        if self.feed and self.feed.stream:
+            self.feed.stream.end()
+        for stream in self.listens.values():
+            stream.end()
+        if not keep_state:
+            for call in list(self.calls.values()):
+                call.stop()
+        if running := [call.task for call in self.calls.values() if call.task]:
+            await asyncio.wait(running)
+        await asyncio.gather(*(link.end(keep_state=keep_state) for link in self.links.values()))
+        if self.feed:
+            await self.feed.leave()
