@@ -37,9 +37,8 @@ def _mentions(
     text: str, profile: Profile, tools: Mapping[tuple[str, str], Profile]
 ) -> Iterator[tuple[Profile, str, str, str]]:
     """Each other tool of the backend that a text names, its sentence, and the text on either side."""
-    if not any(
-        (profile.tool.backend, quoted or plain) in tools for quoted, plain in _TOOL_NAME.findall(text)
-    ):
+    backend = profile.tool.backend
+    if not any((backend, quoted or plain) in tools for quoted, plain in _TOOL_NAME.findall(text)):
         return
     for sentence in sentences(text):
         for match in _TOOL_NAME.finditer(sentence):

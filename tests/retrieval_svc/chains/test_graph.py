@@ -273,7 +273,8 @@ def test_any_catalog_gives_sound_results_that_show_no_hidden_tool(catalog, hidde
         assert all(place[one.requires] < place[one.tool] for one in explained.edges if not one.alternative)
 
 
-KEYWORDS = (
+KEYWORDS = ["properties", "items", "required", "anyOf", "allOf", "type", "enum", "description"]
+KEYWORDS += ["$ref", "$defs", "pattern", "examples", "id", "_"]
     ["properties", "items", "required", "anyOf", "allOf", "type", "enum", "description", "$ref", "$defs", "pattern", "examples", "id", "_"]
 )
 SCHEMAS = st.recursive(
