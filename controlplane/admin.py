@@ -14,6 +14,7 @@ from controlplane.status import Overview
 from controlplane.writes import Writer
 from toolway.errors import UserError
 from toolway.v1 import admin_pb2 as pb
+from toolway.v1.config_pb2 import CatalogBlob
 from toolway.v1.status_pb2 import BackendStatus
 
 READ_VERBS = ("Get", "List", "Explain", "Wait")
@@ -37,6 +38,7 @@ class Admin:
             "WaitForVersion": lambda request, call: self.overview.wait(request),
             "ListTools": lambda request, call: inspector.list_tools(request),
             "GetTool": lambda request, call: inspector.get_tool(request.name),
+            "GetCatalog": self._get_catalog,
             "Explain": lambda request, call: inspector.explain(request),
             "RefreshBackend": self._refresh,
             "ListChanges": self._list_changes,
@@ -52,6 +54,11 @@ class Admin:
 
     async def _status_of(self, name: str) -> BackendStatus:
         return self.refresher.status(find(await self.config.latest(), "backends", name))
+
+    async def _get_catalog(self, request: pb.GetRequest, call: Call) -> CatalogBlob:
+        state = await self.config.latest()
+        digest = state.mount(find(state, "backends", request.name).name).catalog
+        return CatalogBlob(hash=digest, data=state.catalogs.get(digest))
 
     async def _refresh(self, request: pb.GetRequest, call: Call) -> BackendStatus:
         call.name = f"backends/{request.name}"

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 from controlplane import secrecy
 from controlplane.state import KINDS, MOUNTS, State
+from toolway.members import is_offered
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.config_pb2 import ToMember
 from toolway.v1.status_pb2 import Member
@@ -24,8 +24,7 @@ class Audience:
         return cls(member.role == "worker", frozenset(member.labels.items()), member.allow_commands)
 
     def serves(self, backend: Backend) -> bool:
-        may_run = self.allow_commands or not backend.command
-        return self.is_worker and may_run and self.labels.issuperset(backend.workers.items())
+        return self.is_worker and is_offered(backend, self.labels, self.allow_commands)
 
     def catalog(self, state: State, name: str) -> str | None:
         """The hash of a backend's catalog, empty if it has none yet. None if the backend is not for them."""
@@ -75,8 +74,10 @@ def encode_delta(before: State | None, after: State, audience: Audience, held: C
 def _view(backend: Backend, state: State, audience: Audience) -> Backend:
     if not audience.is_worker:
         # A URL or a command line may hold a secret too, so name what goes and not what stays behind.
-        shared: dict[str, Any] = {"description": backend.description, "trust_hints": backend.trust_hints}
-        return Backend(name=backend.name, etag=backend.etag, workers=backend.workers, **shared)
+        command = ["(withheld)"] if backend.command else []
+        return Backend(
+            name=backend.name, description=backend.description, workers=backend.workers, command=command
+        )
     plain = secrecy.opened(backend, state.ring)
     plain.ClearField("openapi_credential")
     return plain

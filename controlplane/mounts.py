@@ -3,15 +3,12 @@
 import asyncio
 import functools
 import importlib.metadata
-import os
 import time
 from dataclasses import dataclass, field
 
-import anyio
-import anyio.to_process
-
 from controlplane import blobs, secrecy
-from controlplane.compiler import Built, Job, build, pack_document
+from controlplane.compile_pool import CompilePool
+from controlplane.compiler import Built, Job, pack_document
 from controlplane.config import Config
 from controlplane.errors import Aborted, FailedPrecondition
 from controlplane.state import MOUNTS, Draft
@@ -21,11 +18,6 @@ from toolway.v1.admin_pb2 import CatalogChange
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.stored_pb2 import Mount
 
-# A compressed source up to this size compiles in a thread, in less time than a process takes to start.
-# A larger one would hold the interpreter's lock long enough to delay pushes.
-THREAD_BYTES = 16 * 1024
-# Each process holds a whole parsed document in memory.
-MAX_PROCESSES = 4
 CHANGES_KEPT = 20
 
 # A change to these leaves the catalog as it is. Any other field is taken to shape it.
@@ -47,8 +39,7 @@ class Memo:
 class Mounts:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._processes = anyio.CapacityLimiter(min(os.cpu_count() or 1, MAX_PROCESSES))
-        self._thread = anyio.CapacityLimiter(1)
+        self._pool = CompilePool()
 
     async def apply(self, draft: Draft, backend: Backend, files: dict[str, bytes], memo: Memo) -> Mount:
         """Mount a backend that an admin wrote. Unless its document is new, it keeps the source that it has.
@@ -176,17 +167,7 @@ class Mounts:
 
     async def _build(self, job: Job, memo: Memo) -> Built:
         if job not in memo.built:
-            if len(job.source) <= THREAD_BYTES:
-                memo.built[job] = await anyio.to_thread.run_sync(build, job, limiter=self._thread)
-            else:
-                try:
-                    memo.built[job] = await anyio.to_process.run_sync(
-                        build, job, cancellable=True, limiter=self._processes
-                    )
-                except anyio.BrokenWorkerProcess:
-                    raise FailedPrecondition(
-                        "the compiler's process died, perhaps for lack of memory."
-                    ) from None
+            memo.built[job] = await self._pool.build(job)
         return memo.built[job]
 
 

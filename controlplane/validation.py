@@ -11,6 +11,8 @@ from google.protobuf.message import Message
 from controlplane.secrecy import children, secrets_in
 from toolway import policy
 from toolway.errors import UserError
+from toolway.oauth_http import is_secure
+from toolway.per_user import PER_USER_KINDS
 from toolway.shaping import nearest
 from toolway.v1 import common_pb2
 from toolway.v1.backend_pb2 import Backend, BackendTls
@@ -33,7 +35,6 @@ _OWN_HEADERS = frozenset(
     "mcp-session-id mcp-protocol-version mcp-method mcp-name".split()
 )
 _NEVER_FORWARDED = _OWN_HEADERS | {"authorization", "proxy-authorization", "host", "content-type"}
-_PER_USER = ("token_exchange", "user_secret", "oauth")
 # The fields that mean something for only some kinds of backend.
 _KINDS_OF = {
     **dict.fromkeys(("files", "openapi_credential", "server_variables", "output_schemas"), ("openapi",)),
@@ -128,6 +129,8 @@ def _check_backend(backend: Backend) -> None:
     for field_name in ("credential", "discovery_credential", "openapi_credential"):
         if backend.HasField(field_name):
             _check_credential(field_name, getattr(backend, field_name))
+    if backend.isolation == "shared" and backend.credential.WhichOneof("kind") in PER_USER_KINDS:
+        raise UserError("isolation: users who have credentials of their own cannot share one session.")
     for label, value in backend.workers.items():
         if not label or not value:
             raise UserError("workers: each label needs a name and a value.")
@@ -232,7 +235,7 @@ def _check_credential(path: str, credential: Credential) -> None:
         raise UserError(
             f"{path}: give one of {', '.join(field.name for field in credential.DESCRIPTOR.fields)}."
         )
-    if kind in _PER_USER and path != "credential":
+    if kind in PER_USER_KINDS and path != "credential":
         raise UserError(f"{path}: `{kind}` needs a caller, and here there is none.")
     for where, secret in secrets_in(credential).items():
         if where.endswith(".ca"):
@@ -257,6 +260,8 @@ def _check_oauth_client(path: str, client: OAuthClient, interactive: bool) -> No
     for field in ("issuer", "token_url", "authorization_url", "revocation_url"):
         if url := getattr(client, field):
             _check_url(f"{path}.{field}", url)
+            if not is_secure(url):
+                raise UserError(f"{path}.{field}: tokens travel only over HTTPS, or on loopback.")
     if not client.issuer and not (client.token_url and (client.authorization_url or not interactive)):
         also = " and `authorization_url`" if interactive else ""
         raise UserError(f"{path}: it needs `issuer`, or `token_url`{also}.")

@@ -17,6 +17,7 @@ from tests.support.control import (
     refused,
     rest,
 )
+from toolway.catalog import decode_catalog
 
 pytestmark = pytest.mark.anyio
 
@@ -217,6 +218,10 @@ async def test_tools_are_listed_by_backend_words_pattern_and_subject(plane):
     assert (page.total_size, await listed(plane, page_token=page.next_page_token)) == (
         3,
         ["shop__listOrders"],
+    )
+    assert (
+        decode_catalog((await plane.call("GetCatalog", name="shop")).data).tools[0].listed
+        == "shop__listOrders"
     )
     (verdict,) = (await plane.call("Explain", tool="shop__listOrders")).verdicts
     assert (verdict.subject, verdict.allowed, verdict.policy) == ("identity:ann", True, "p")

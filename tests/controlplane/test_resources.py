@@ -6,10 +6,11 @@ import os
 import threading
 
 import anyio
+import psutil
 import pytest
 from google.protobuf.json_format import MessageToDict
 
-from controlplane import mounts
+from controlplane import compile_pool
 from tests.support.control import (
     TOKENS,
     Follower,
@@ -116,7 +117,7 @@ async def test_an_unchanged_file_changes_and_compiles_nothing_even_after_a_resta
     }
     async with control_plane(tmp_path, **on_either) as plane:
         first = await plane.apply(**file)
-    monkeypatch.setattr(mounts, "build", None)
+    monkeypatch.setattr(compile_pool, "build", None)
     async with control_plane(tmp_path, **on_either) as plane:
         again = await plane.apply(**file)
         assert (again.version, names(again.unchanged)) == (first.version, names(first.created))
@@ -196,7 +197,7 @@ async def test_an_apply_far_larger_than_a_transaction_arrives_as_one_version(tmp
 
 
 async def test_a_slow_compile_holds_up_no_revocation(plane, monkeypatch):
-    compiling, may_finish, real = threading.Event(), threading.Event(), mounts.build
+    compiling, may_finish, real = threading.Event(), threading.Event(), compile_pool.build
 
     def slow(job):
         assert not compiling.is_set(), "compiled twice"
@@ -204,7 +205,7 @@ async def test_a_slow_compile_holds_up_no_revocation(plane, monkeypatch):
         may_finish.wait(60)
         return real(job)
 
-    monkeypatch.setattr(mounts, "build", slow)
+    monkeypatch.setattr(compile_pool, "build", slow)
     await plane.call("CreatePolicy", policy=allow("revoked"))
     async with Follower(plane) as worker:
         applying = asyncio.ensure_future(plane.apply(backends=[rest("pets", "list")]))
@@ -217,11 +218,12 @@ async def test_a_slow_compile_holds_up_no_revocation(plane, monkeypatch):
 
 
 async def test_a_large_document_compiles_in_another_process_and_its_faults_come_back(plane, monkeypatch):
-    monkeypatch.setattr(mounts, "THREAD_BYTES", 0)
+    monkeypatch.setattr(compile_pool, "THREAD_BYTES", 0)
     await plane.apply(backends=[rest("pets", "list")])
     assert (await plane.call("GetTool", name="pets__list")).path == "/list"
     with refused("INVALID_ARGUMENT", "backends/pets: ", "nope"):
         await plane.apply(backends=[rest("pets", "list", tools={"list": {"hidden": ["nope"]}})])
+    assert not [child for child in psutil.Process().children() if compile_pool.__name__ in child.cmdline()]
 
 
 async def test_grpcurl_needs_only_reflection_and_a_token(plane):

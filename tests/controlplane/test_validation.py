@@ -52,6 +52,8 @@ def check(kind, **fields):
         (URLS | {"credential": {"bearer": {"value": SECRET + "\n"}}}, "line break"),
         (URLS | {"credential": {"header": {"name": "X-Key"}}}, "needs a `value`"),
         (URLS | {"credential": {"client_credentials": {"client_id": "me"}}}, "token_url"),
+        (URLS | {"credential": {"oauth": {"issuer": "http://id.test"}}}, "only over HTTPS"),
+        (URLS | {"credential": {"user_secret": {}}, "isolation": "shared"}, "cannot share"),
         (URLS | {"discovery_credential": {"user_secret": {}}}, "needs a caller"),
         (URLS | {"headers": {f"X-Key: {SECRET}": {"value": ""}}}, "name alone"),
         (URLS | {"headers": {"Content-Length": {"value": "0"}}}, "sets Content-Length itself"),

@@ -7,6 +7,7 @@ from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from toolway.v1 import access_pb2 as toolway_dot_v1_dot_access__pb2
 from toolway.v1 import admin_pb2 as toolway_dot_v1_dot_admin__pb2
 from toolway.v1 import backend_pb2 as toolway_dot_v1_dot_backend__pb2
+from toolway.v1 import config_pb2 as toolway_dot_v1_dot_config__pb2
 from toolway.v1 import knowledge_pb2 as toolway_dot_v1_dot_knowledge__pb2
 from toolway.v1 import status_pb2 as toolway_dot_v1_dot_status__pb2
 
@@ -65,6 +66,11 @@ class AdminStub:
                 '/toolway.v1.Admin/GetTool',
                 request_serializer=toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
                 response_deserializer=toolway_dot_v1_dot_admin__pb2.ToolInfo.FromString,
+                _registered_method=True)
+        self.GetCatalog = channel.unary_unary(
+                '/toolway.v1.Admin/GetCatalog',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_config__pb2.CatalogBlob.FromString,
                 _registered_method=True)
         self.Explain = channel.unary_unary(
                 '/toolway.v1.Admin/Explain',
@@ -338,6 +344,13 @@ class AdminServicer:
 
     def GetTool(self, request, context):
         """Takes a tool's listed name, or `<backend>__<tool>`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetCatalog(self, request, context):
+        """A backend's whole catalog, in the form that subscribers get. Empty if it has none yet.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -659,6 +672,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.GetTool,
                     request_deserializer=toolway_dot_v1_dot_admin__pb2.GetRequest.FromString,
                     response_serializer=toolway_dot_v1_dot_admin__pb2.ToolInfo.SerializeToString,
+            ),
+            'GetCatalog': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCatalog,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.GetRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_config__pb2.CatalogBlob.SerializeToString,
             ),
             'Explain': grpc.unary_unary_rpc_method_handler(
                     servicer.Explain,
@@ -1033,6 +1051,33 @@ class Admin:
             '/toolway.v1.Admin/GetTool',
             toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
             toolway_dot_v1_dot_admin__pb2.ToolInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetCatalog(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/GetCatalog',
+            toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
+            toolway_dot_v1_dot_config__pb2.CatalogBlob.FromString,
             options,
             channel_credentials,
             insecure,

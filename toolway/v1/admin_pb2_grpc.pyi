@@ -9,6 +9,7 @@ from grpc import aio as _aio
 from toolway.v1 import access_pb2 as _access_pb2
 from toolway.v1 import admin_pb2 as _admin_pb2
 from toolway.v1 import backend_pb2 as _backend_pb2
+from toolway.v1 import config_pb2 as _config_pb2
 from toolway.v1 import knowledge_pb2 as _knowledge_pb2
 from toolway.v1 import status_pb2 as _status_pb2
 import abc as _abc_1
@@ -33,6 +34,8 @@ class AdminStub:
     """Lists the tools of every catalog, without their definitions."""
     GetTool: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _admin_pb2.ToolInfo]
     """Takes a tool's listed name, or `<backend>__<tool>`."""
+    GetCatalog: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _config_pb2.CatalogBlob]
+    """A backend's whole catalog, in the form that subscribers get. Empty if it has none yet."""
     Explain: _aio.UnaryUnaryMultiCallable[_admin_pb2.ExplainAccessRequest, _admin_pb2.ExplainAccessResponse]
     """Says which policy decides a call or, without a subject, who may use a tool."""
     RefreshBackend: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _status_pb2.BackendStatus]
@@ -132,6 +135,14 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_admin_pb2.GetRequest, _abc.Awaitable[_admin_pb2.ToolInfo]],
     ) -> _abc.Awaitable[_admin_pb2.ToolInfo]:
         """Takes a tool's listed name, or `<backend>__<tool>`."""
+
+    @_abc_1.abstractmethod
+    def GetCatalog(
+        self,
+        request: _admin_pb2.GetRequest,
+        context: _aio.ServicerContext[_admin_pb2.GetRequest, _abc.Awaitable[_config_pb2.CatalogBlob]],
+    ) -> _abc.Awaitable[_config_pb2.CatalogBlob]:
+        """A backend's whole catalog, in the form that subscribers get. Empty if it has none yet."""
 
     @_abc_1.abstractmethod
     def Explain(
