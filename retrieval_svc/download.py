@@ -1,8 +1,10 @@
 """Finds the model that the options name, downloading it once for each user."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from retrieval_svc.models import ONNX_FILES, POOLING_FILE, TOKENIZER_FILE, Model, OnnxModel, RemoteModel
@@ -40,46 +42,65 @@ def open_model(
     return OnnxModel(folder if folder.is_dir() else _download(name, progress))
 
 
+def download_tokenizer(repository: str) -> Path:
+    with _hub(repository) as hub:
+        return _cached(hub, repository, TOKENIZER_FILE) or _fetch(hub, repository, TOKENIZER_FILE, _unseen)
+
+
 def _download(repository: str, progress: Progress | None) -> Path:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
-    from huggingface_hub.utils.tqdm import tqdm
-
-    # The weights are fetched last, so with them the folder is whole, and the network is not needed.
-    for name in ONNX_FILES:
-        if isinstance(cached := try_to_load_from_cache(repository, name), str):
-            folder = Path(cached.removesuffix(str(Path(name))))
-            if (folder / TOKENIZER_FILE).is_file():
-                return folder
-
-    class Bar(tqdm):
-        """Draws on a terminal, unless `progress` is there to take the figures."""
-
-        def __init__(self, *arguments: Any, **settings: Any) -> None:
-            self.done, self.size = settings.get("initial", 0), settings.get("total") or 0
-            super().__init__(*arguments, **settings | {"disable": True if progress else None})  # type: ignore[no-untyped-call]
-
-        def update(self, n: float | None = 1) -> Any:
-            self.done += int(n or 0)
-            return progress(self.done, self.size) if progress else super().update(n)
-
-    class Hidden(tqdm):
-        def __init__(self, *arguments: Any, **settings: Any) -> None:
-            super().__init__(*arguments, **settings | {"disable": True})  # type: ignore[no-untyped-call]
-
-    try:
-        present = list_repo_files(repository)
+    with _hub(repository) as hub:
+        # The weights are fetched last, so with them the folder is whole and the network is not needed.
+        tokenizer = _cached(hub, repository, TOKENIZER_FILE)
+        if tokenizer and any((tokenizer.parent / name).is_file() for name in ONNX_FILES):
+            return tokenizer.parent
+        present = hub.list_repo_files(repository)
         weights = next((name for name in ONNX_FILES if name in present), None)
         if not weights or TOKENIZER_FILE not in present:
-            raise UserError(f"{repository} must hold {TOKENIZER_FILE} and one of {', '.join(ONNX_FILES)}")
+            raise UserError(f"it must hold {TOKENIZER_FILE} and one of {', '.join(ONNX_FILES)}")
         if POOLING_FILE in present:
-            hf_hub_download(repository, POOLING_FILE, tqdm_class=Hidden)
-        folder = Path(hf_hub_download(repository, TOKENIZER_FILE, tqdm_class=Hidden)).parent
-        hf_hub_download(repository, weights, tqdm_class=Bar)
-    except UserError:
-        raise
+            _fetch(hub, repository, POOLING_FILE, _unseen)
+        tokenizer = _fetch(hub, repository, TOKENIZER_FILE, _unseen)
+        _fetch(hub, repository, weights, progress)
+        return tokenizer.parent
+
+
+@contextlib.contextmanager
+def _hub(repository: str) -> Iterator[ModuleType]:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    import huggingface_hub
+
+    try:
+        yield huggingface_hub
     except Exception as error:  # The hub's client lets through the errors of several libraries.
         reason = (str(error) or type(error).__name__).splitlines()[0]
         raise UserError(f"cannot download {repository}: {reason}") from error
-    return folder
+
+
+def _cached(hub: ModuleType, repository: str, name: str) -> Path | None:
+    found = hub.try_to_load_from_cache(repository, name)
+    return Path(found) if isinstance(found, str) else None
+
+
+def _fetch(hub: ModuleType, repository: str, name: str, progress: Progress | None) -> Path:
+    """Without `progress`, the hub's client draws a bar of its own on a terminal."""
+    if progress is None:
+        return Path(hub.hf_hub_download(repository, name))
+    from huggingface_hub.utils.tqdm import tqdm
+
+    report = progress
+
+    class Reporter(tqdm):
+        def __init__(self, **settings: Any) -> None:
+            self.done, self.size = settings.get("initial", 0), settings.get("total") or 0
+            super().__init__(**settings | {"disable": True})  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> None:
+            self.done += int(n or 0)
+            report(self.done, self.size)
+
+    return Path(hub.hf_hub_download(repository, name, tqdm_class=Reporter))
+
+
+def _unseen(done: int, size: int) -> None:
+    pass

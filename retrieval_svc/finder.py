@@ -36,7 +36,8 @@ class Knowledge:
         tools = list(snapshot.tools.values())
         graph = Graph(tools, snapshot.prerequisites.values(), previous=previous.graph if previous else None)
         rules = snapshot.rewrite_rules.values()
-        rewriter = Rewriter(tools, snapshot.catalogs, rules, previous=previous.rewriter if previous else None)
+        earlier = previous.rewriter if previous else None
+        rewriter = Rewriter(tools, snapshot.catalogs, rules, previous=earlier, profiles=graph.profiles)
         return cls(snapshot, graph, rewriter)
 
     def holds_for(self, snapshot: Snapshot) -> bool:

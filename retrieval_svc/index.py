@@ -45,15 +45,17 @@ class Index:
         tools: Sequence[Tool],
         about: Mapping[str, str] | None = None,
         embeddings: Embeddings | None = None,
-        progress: Callable[[int], object] = lambda embedded: None,
+        progress: Callable[[int], object] = lambda count: None,
     ) -> "Index":
-        """A whole index on the embedded engines, built before this returns."""
+        """A whole index on the embedded engines, built before this returns. `progress` gets each batch's size."""
         index = cls()
         index.update(tools, about or {})
         if embeddings:
             index.use(embeddings, NumpyEngine())
+            done = 0
             while index.embed_some():
-                progress(index.embedded)
+                progress(index.embedded - done)
+                done = index.embedded
         return index
 
     @property

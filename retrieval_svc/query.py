@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from retrieval_svc.corpus import Corpus
 from retrieval_svc.text import keywords, sentences, stem
 
+# Several paragraphs. It bounds the time that one search takes.
+MAX_QUERY_CHARS = 8192
 # Each task costs a run of the model and a search of each engine. Further ones are joined to their neighbours.
 MAX_TASKS = 8
 # Bounds the tables of tools by terms that one search builds.

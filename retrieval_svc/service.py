@@ -13,6 +13,7 @@ import grpc
 from retrieval_svc.chains.service import explain_chain
 from retrieval_svc.finder import Knowledge, find
 from retrieval_svc.indexer import Indexer
+from retrieval_svc.query import MAX_QUERY_CHARS
 from retrieval_svc.ranker import Ranker
 from retrieval_svc.scope import Scope
 from toolway import rpc
@@ -33,8 +34,6 @@ Context = grpc.aio.ServicerContext[Any, Any]
 DEFAULT_LIMIT = 15
 # A greater limit gives this many. It bounds the candidates scored, and the size of a reply.
 MAX_LIMIT = 200
-# Several paragraphs. It bounds the time that one search takes.
-MAX_QUERY_CHARS = 8192
 # These bound the memory of the caches: some 30 MB of results, and 9 bytes a tool for each scope.
 MAX_CACHED_HITS = 60_000
 MAX_SCOPES = 256
