@@ -1,0 +1,197 @@
+"""Compiles a document's operations into tools, one by one, so that a bad one costs only itself."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+import msgspec
+
+from controlplane.openapi import definitions, prose
+from controlplane.openapi.bodies import Bodies
+from controlplane.openapi.document import Broken, Document, mapping, text
+from controlplane.openapi.operations import Operation, Servers, operations
+from controlplane.openapi.parameters import Argument, Parameters, declared
+from controlplane.openapi.replies import Replies, link_of
+from controlplane.openapi.schemas import Schemas
+from controlplane.openapi.security import Security
+from toolway.addresses import origin_of
+from toolway.catalog import Catalog, Outline, Tool
+from toolway.errors import UserError
+from toolway.plan import BODY, Plan
+from toolway.shaping import Shape, unused_overrides
+from toolway.v1.backend_pb2 import Backend
+
+# Bounds a catalog, which every worker holds. Microsoft Graph's beta document has about 30,000.
+MAX_OPERATIONS = 50_000
+# One listed definition, so that a few tools cannot fill a model's context.
+DEFINITION_BYTES = 16 * 1024
+# What describe_tool gives of a tool that the budget cut, and the most that a catalog spends on that.
+DETAIL_BYTES = 64 * 1024
+CATALOG_DETAIL_BYTES = 128 * 1024 * 1024
+
+
+def compile_document(
+    backend: Backend, root: str, files: Mapping[str, bytes], previous: Catalog | None = None
+) -> Catalog:
+    """`previous` is the catalog that a refresh replaces. Raises `UserError` if nothing can be mounted."""
+    document = Document(root, files)
+    skipped: list[str] = []
+    found = list(operations(document, skipped))
+    sources = _sources(found, previous)
+    shapes = [Shape(backend, source, prose.tool_name(source)) for source in sources]
+    unused = unused_overrides(backend, shapes, sources)
+    if unused and not previous:
+        raise UserError(unused[0])
+    mounted = [
+        (operation, source, shape)
+        for operation, source, shape in zip(found, sources, shapes, strict=True)
+        if shape.mounted(operation.tags, operation.path, operation.method)
+    ]
+    if len(mounted) > MAX_OPERATIONS:
+        raise UserError(f"{document.name} has over {MAX_OPERATIONS:,} operations; pick some with `include`")
+    if found and not mounted:
+        raise UserError(
+            f"`include` and `exclude` leave none of the {len(found)} operations of {document.name}"
+        )
+    compiler = _Compiler(document, backend, mounted)
+    tools = []
+    for (operation, source, shape), name in zip(mounted, _names(mounted, previous), strict=True):
+        try:
+            tools.append(compiler.tool(operation, shape, name))
+        except (Broken, UserError) as error:
+            # At an apply the admin is there to mend the config. At a refresh the document has changed.
+            if isinstance(error, UserError) and not previous:
+                raise
+            skipped.append(f"{source} ({operation.label}): {error}")
+    if skipped and not tools:
+        raise UserError(f"no operation of {document.name} can be mounted. {skipped[0]}")
+    info = mapping(document.root.get("info"))
+    catalog = Catalog(
+        title=prose.shorten(text(info.get("title")), 200),
+        description=prose.shorten(text(info.get("summary")) or text(info.get("description")), 1_024),
+        urls=[url.rstrip("/") for url in backend.urls] or compiler.servers[:1],
+        origins=sorted({origin_of(url) for url in compiler.servers}),
+        skipped=skipped + unused,
+        tools=tools,
+    )
+    if previous:
+        _check_refresh(backend, catalog, previous)
+    return catalog
+
+
+def _check_refresh(backend: Backend, catalog: Catalog, previous: Catalog) -> None:
+    if previous.tools and not catalog.tools:
+        raise UserError("the document now has no operations")
+    has_secrets = backend.HasField("credential") or backend.headers or backend.tls.HasField("cert")
+    moved = sorted(set(catalog.origins) - set(previous.origins))
+    if moved and (has_secrets or backend.forward_headers or backend.assert_identity):
+        raise UserError(f"the document now sends the credential to {moved[0]}; set `urls` to allow that")
+
+
+def _sources(found: list[Operation], previous: Catalog | None) -> list[str]:
+    """A unique name for each operation. Of those that share one, its earlier holder or else the first keeps it."""
+    counts = Counter(operation.given_name for operation in found)
+    holders: dict[str, str] = {}
+    hashed = {tool.source for tool in previous.tools} if previous else set()
+    for tool in previous.tools if previous else ():
+        if counts[tool.source] > 1:
+            outline = msgspec.msgpack.decode(tool.outline, type=Outline)
+            holders[tool.source] = f"{outline.method} {outline.path}"
+    sources = []
+    for operation in found:
+        name, other = operation.given_name, prose.with_hash(operation.given_name, operation.label)
+        keeps = other not in hashed and holders.setdefault(name, operation.label) == operation.label
+        sources.append(name if keeps else other)
+    return sources
+
+
+def _names(mounted: list[tuple[Operation, str, Shape]], previous: Catalog | None) -> list[str]:
+    holders: dict[str, str] = {}
+    for _, source, shape in mounted:
+        if shape.name and not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", shape.name):
+            raise UserError(f"tools.{shape.key}.name: use up to 64 letters, digits, _ and -, a letter first")
+        if shape.name and holders.setdefault(shape.name, source) != source:
+            raise UserError(f"tools.{shape.key}.name: another tool is named {shape.name!r}")
+    # A name that needs no change goes to its owner before one that only looks like it once made safe.
+    own = {source: source for _, source, shape in mounted if not shape.name}
+    if not previous and (clashes := sorted(holders.keys() & own.keys())):
+        raise UserError(f"tools.{holders[clashes[0]]}.name: another tool is named {clashes[0]!r}")
+    holders = own | {tool.name: tool.source for tool in (previous.tools if previous else ())} | holders
+    names = []
+    for _, source, shape in mounted:
+        name = shape.name or prose.tool_name(source)
+        names.append(name if holders.setdefault(name, source) == source else prose.with_hash(name, source))
+    return names
+
+
+class _Compiler:
+    def __init__(
+        self, document: Document, backend: Backend, mounted: list[tuple[Operation, str, Shape]]
+    ) -> None:
+        schemas = Schemas(document)
+        self._document, self._backend = document, backend
+        self._parameters, self._bodies = Parameters(document, schemas), Bodies(document, schemas)
+        self._replies, self._security = Replies(document), Security(document, backend)
+        self._servers = None if backend.urls else Servers(document, backend.server_variables)
+        self._definitions = definitions.Definitions()
+        self._detail_bytes = min(DETAIL_BYTES, CATALOG_DETAIL_BYTES // max(len(mounted), 1))
+        self._sources = {
+            key: source for op, source, _ in reversed(mounted) for key in (op.given_name, op.label)
+        }
+        # The base URLs that the document gave to the tools so far.
+        self.servers: list[str] = []
+
+    def tool(self, operation: Operation, shape: Shape, name: str) -> Tool:
+        plan, arguments = self._request(operation)
+        reply = self._replies.of(operation)
+        plan.accept, plan.reply_headers = reply.accept, reply.headers
+        aliases = definitions.aliases_of(arguments)
+        omit = self._hide(shape, arguments, aliases)
+        listed_as = {own: alias for alias, own in aliases.items()}
+        listed = {listed_as.get(own, own): each for own, each in arguments.items() if own not in shape.hidden}
+        description = prose.shorten(shape.description, definitions.DESCRIPTION_CHARACTERS)
+        hints = shape.hints(definitions.hints_of(operation.method))
+        head = {"description": description or definitions.description_of(operation), "annotations": hints}
+        output = reply.schema if self._backend.output_schemas and reply.is_certain else None
+        definition, cut = self._definitions.write(head, listed, omit, output, DEFINITION_BYTES)
+        tool = shape.tool(name, hints, definition)
+        if cut and self._detail_bytes > DEFINITION_BYTES:
+            tool.detail, _ = self._definitions.write(head, listed, omit, output, self._detail_bytes)
+        if self._servers:
+            server = self._servers.of(operation)
+            self.servers += [server] * (server not in self.servers)
+            plan.server = server * (server != self.servers[0])
+        links = [link for spec in reply.links if (link := link_of(spec, self._sources))]
+        outline = Outline(
+            plan.method, operation.path, operation.tags, *self._replies.outline(reply.schema), links
+        )
+        tool.aliases = aliases
+        tool.plan, tool.outline = msgspec.msgpack.encode(plan), msgspec.msgpack.encode(outline)
+        return tool
+
+    def _request(self, operation: Operation) -> tuple[Plan, dict[str, Argument]]:
+        specs = declared(self._document, operation)
+        body = self._bodies.of(operation, specs)
+        taken = self._security.taken(operation)
+        path, query, parameters, arguments = self._parameters.of(operation, specs, taken, body is not None)
+        plan = Plan(operation.method, path, query, parameters, key=self._security.key_place(operation))
+        if body:
+            plan.body, arguments[BODY] = body
+        if self._backend.credential.HasField("api_key") and not plan.key:
+            raise UserError("credential.api_key: the document has no security scheme for it; use `header`")
+        return plan, arguments
+
+    def _hide(self, shape: Shape, arguments: dict[str, Argument], aliases: dict[str, str]) -> tuple[str, ...]:
+        """Checks what the config hides, and gives the body's properties among it."""
+        if not shape.hidden:
+            return ()
+        shape.hidden = tuple(dict.fromkeys(aliases.get(name, name) for name in shape.hidden))
+        shape.fixed = {aliases.get(name, name): value for name, value in shape.fixed.items()}
+        required = [name for name, argument in arguments.items() if argument.required]
+        fields = {}
+        if BODY in arguments:
+            node = arguments[BODY].schema.node
+            fields = {f"{BODY}.{name}": name for each in node.alternatives() for name in each.properties}
+            required += [f"{BODY}.{name}" for name in node.required]
+        shape.check_arguments([*arguments, *fields], required)
+        return tuple(fields[name] for name in shape.hidden if name not in arguments)

@@ -1,0 +1,109 @@
+"""Assembles an operation's MCP tool object within a size budget."""
+
+from collections.abc import Collection
+
+import msgspec
+
+from controlplane.openapi import prose
+from controlplane.openapi.budget import Rendered, render
+from controlplane.openapi.document import Broken, Json, flag, text
+from controlplane.openapi.operations import Operation
+from controlplane.openapi.parameters import Argument
+from controlplane.openapi.schemas import Use
+from toolway.plan import BODY
+
+# OpenAI refuses a longer description.
+DESCRIPTION_CHARACTERS = 1_024
+# The tool's name, which is added when it is listed, and the keys around the schemas.
+_FRAME_BYTES = 160
+# A body's budget is rounded down to this, so that operations with the same body share the work.
+_BUDGET_STEP = 1_024
+
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS", "TRACE", "QUERY")
+
+
+def description_of(operation: Operation) -> str:
+    spec, item = operation.spec, operation.item
+    summary, rest = text(spec.get("summary")), text(spec.get("description"))
+    if not summary and not rest:
+        summary, rest = text(item.get("summary")), text(item.get("description"))
+    parts = [rest] if rest.startswith(summary.rstrip(".")) else [summary, rest]
+    whole = prose.shorten("\n".join(parts), DESCRIPTION_CHARACTERS) or operation.label
+    return prose.shorten("Deprecated. " * flag(spec.get("deprecated")) + whole, DESCRIPTION_CHARACTERS)
+
+
+def hints_of(method: str) -> Json:
+    """A POST may as well send money or delete as create, so only a safe method is called harmless."""
+    safe = method in _SAFE_METHODS
+    idempotent = safe or method in ("PUT", "DELETE")
+    return {"readOnlyHint": safe, "destructiveHint": not safe, "idempotentHint": idempotent}
+
+
+def aliases_of(names: Collection[str]) -> dict[str, str]:
+    aliases: dict[str, str] = {}
+    for name in names:
+        if not prose.fits_argument(name):
+            alias = prose.alias(name)
+            aliases[prose.with_hash(alias, name) if alias in names or alias in aliases else alias] = name
+    return aliases
+
+
+class Definitions:
+    def __init__(self) -> None:
+        self._bodies: dict[tuple[object, ...], Rendered] = {}
+
+    def write(
+        self,
+        head: Json,
+        arguments: dict[str, Argument],
+        omit: tuple[str, ...],
+        reply: Use | None,
+        budget: int,
+    ) -> tuple[bytes, bool]:
+        """The tool object, and whether the budget cut its arguments.
+
+        `arguments` is keyed by listed name, and `omit` names properties of the body to leave out.
+        """
+        required = [name for name, argument in arguments.items() if argument.required]
+        schema: Json = {"type": "object", "properties": {}} | ({"required": required} if required else {})
+        tool = head | {"inputSchema": schema}
+        left = budget - _FRAME_BYTES - len(msgspec.json.encode(tool))
+        body = arguments.get(BODY)
+        order = sorted(arguments.items(), key=lambda entry: not entry[1].required)
+        roots = {name: argument.schema for name, argument in order if name != BODY}
+        parts = [render(roots, left * 3 // 5 if body else left, prefix="parameter.")]
+        if body:
+            parts.append(self._body(body.schema, omit, left - parts[0].size))
+        for part in parts:
+            schema["properties"] |= part.schemas
+            if part.definitions:
+                schema["$defs"] = schema.get("$defs", {}) | part.definitions
+            left -= part.size
+        if not schema["properties"].keys() >= set(required):
+            raise Broken(f"its required arguments alone take more than {budget // 1024} KiB")
+        if reply:
+            tool |= _output(reply, left - _FRAME_BYTES)
+        return msgspec.json.encode(tool), any(part.cut for part in parts)
+
+    def _body(self, use: Use, omit: tuple[str, ...], budget: int) -> Rendered:
+        budget -= budget % _BUDGET_STEP
+        key = (use.node, use.description, id(use.default), id(use.example), use.name, omit, budget)
+        if key not in self._bodies:
+            whole = render({BODY: use}, budget, omit=omit)
+            schemas, definitions = (
+                {name: msgspec.Raw(msgspec.json.encode(each)) for name, each in part.items()}
+                for part in whole[:2]
+            )
+            self._bodies[key] = whole._replace(schemas=schemas, definitions=definitions)
+        return self._bodies[key]
+
+
+def _output(reply: Use, budget: int) -> Json:
+    types = [kind for kind in reply.node.admitted if kind != "null"]
+    rendered = render({"result": reply}, budget, reply=True)
+    if not rendered.schemas:
+        return {}
+    is_object = types == ["object"] or (not types and reply.node.properties)
+    schema = rendered.schemas["result"] if is_object else {"properties": rendered.schemas} if types else {}
+    definitions = {"$defs": rendered.definitions} if rendered.definitions and schema else {}
+    return {"outputSchema": schema | {"type": "object"} | definitions}

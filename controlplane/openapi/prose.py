@@ -1,0 +1,53 @@
+"""Names and descriptions in the forms that model APIs take."""
+
+import hashlib
+import html
+import re
+import unicodedata
+from functools import lru_cache
+
+NAME_CHARACTERS = 64
+
+_MARKUP = re.compile(
+    r"</?(?:p|br|a|b|i|em|strong|code|ul|ol|li|div|span|pre|note|important|h[1-6])\b[^<>]{0,300}>",
+    re.IGNORECASE,
+)
+_BLANKS = re.compile(r"\s{2,}")
+_SENTENCE_END = re.compile(r".*[.!?。](?=\s)", re.DOTALL)
+# Dropping these would give `DateSent<` and `DateSent>` one alias.
+_SIGNS = {"<=": "_lte", ">=": "_gte", "<": "_lt", ">": "_gt", "!": "_not"}
+
+
+@lru_cache(maxsize=8192)
+def shorten(text: str, limit: int) -> str:
+    """Text without HTML tags in at most `limit` characters, cut after a sentence where it can be."""
+    text = text[: 4 * limit]
+    if "<" in text:
+        text = html.unescape(_MARKUP.sub(lambda tag: "" if tag[0][1:3] in ("/a", "/c") else " ", text))
+    text = _BLANKS.sub(lambda blanks: "\n" if "\n" in blanks[0] else " ", text).strip()
+    if len(text) <= limit:
+        return text
+    sentences = _SENTENCE_END.match(text, 0, limit + 1)
+    if sentences and sentences.end() > limit // 3:
+        return sentences[0]
+    return text[: limit - 1].rstrip() + "…"
+
+
+def with_hash(name: str, of: str) -> str:
+    return f"{name[: NAME_CHARACTERS - 9]}_{hashlib.sha256(of.encode()).hexdigest()[:8]}"
+
+
+def tool_name(source: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", source)
+    return name if len(name) <= NAME_CHARACTERS else with_hash(name, source)
+
+
+def fits_argument(name: str) -> bool:
+    return re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", name) is not None
+
+
+def alias(name: str) -> str:
+    spelled = re.sub(r"[<>]=?|!", lambda sign: _SIGNS[sign[0]], name)
+    unaccented = unicodedata.normalize("NFKD", spelled).encode("ascii", "ignore").decode()
+    safe = re.sub(r"[^A-Za-z0-9.-]+", "_", unaccented).strip("_")
+    return safe if fits_argument(safe) else with_hash(safe or "argument", name)
