@@ -4,6 +4,8 @@ Recording only appends to a queue. A thread encodes and writes in batches, so a 
 never holds up a call. Several processes may share one file or pipe without mixing their lines.
 """
 
+import contextlib
+import json
 import logging
 import os
 import stat
@@ -32,6 +34,7 @@ MAX_PAYLOAD_BYTES = 64 * 1024
 PIPE_BYTES = 4096
 FILE_BYTES = 256 * 1024
 _STDOUT = 1
+_encoder = msgspec.json.Encoder(enc_hook=str)
 _now = datetime.now
 
 
@@ -47,14 +50,23 @@ class _Call(msgspec.Struct, tag="call", tag_field="event", omit_defaults=True, g
     result: Any = None
 
 
+def _encode(value: object) -> bytes:
+    try:
+        return _encoder.encode(value)
+    except UnicodeEncodeError:
+        # A lone surrogate, which a token's claims can hold, must not keep a line out of the log.
+        return json.dumps(msgspec.to_builtins(value)).encode()
+
+
 def _payload(value: Any) -> Any:
+    """A copy, since the line is written later."""
     if value is None:
         return None
-    text = bytes(value) if isinstance(value, bytes | msgspec.Raw) else msgspec.json.encode(value)
-    if len(text) > MAX_PAYLOAD_BYTES:
-        return {"omitted_bytes": len(text)}
-    # Valid JSON has line breaks only between its tokens.
-    return msgspec.Raw(text.replace(b"\n", b"").replace(b"\r", b"") or b"null")
+    text = value if isinstance(value, bytes | msgspec.Raw) else _encode(value)
+    if len(text) <= MAX_PAYLOAD_BYTES:
+        with contextlib.suppress(msgspec.DecodeError, ValueError, RecursionError):
+            return msgspec.json.decode(text)
+    return {"omitted_bytes": len(text)}
 
 
 class Audit:
@@ -86,13 +98,13 @@ class Audit:
         arguments: Any = None,
         result: Any = None,
     ) -> None:
-        """`caller` is None for a token that was refused. Payloads are values, or valid JSON as bytes."""
+        """`caller` is None for a token that was refused. Payloads are values, or JSON as bytes."""
         if self._path is None:
             return
         if len(self._waiting) >= MAX_WAITING_LINES:
             self._dropped += 1
             return
-        subject, ms = caller and caller.subject, int(seconds * 1e6) / 1e3
+        subject, ms = caller.subject if caller else None, int(seconds * 1e6) / 1e3
         line = _Call(_now(UTC), subject, method, name[:MAX_NAME_CHARACTERS], policy or None, outcome, ms)
         if arguments is not None or result is not None:
             line.arguments, line.result = _payload(arguments), _payload(result)
@@ -154,11 +166,11 @@ class Audit:
 
     def _batches(self, size: int) -> Iterator[bytes]:
         """Whole lines, up to `size` bytes at a time."""
-        waiting, encode = self._waiting, msgspec.json.Encoder(enc_hook=str).encode
+        waiting = self._waiting
         lines: list[bytes] = []
         room = size
         for _ in range(len(waiting)):
-            line = encode(waiting[0])
+            line = _encode(waiting[0])
             if lines and len(line) >= room:
                 yield b"\n".join(lines) + b"\n"
                 lines, room = [], size

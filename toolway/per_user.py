@@ -36,6 +36,8 @@ class Grant(msgspec.Struct, kw_only=True, omit_defaults=True):
     expires: float = 0
     # Until when one worker has the sole right to spend the refresh token.
     claimed_until: float = 0
+    # Random, so that two workers' claims are never taken for one write that was repeated.
+    claim: str = ""
     # The client that it was given to, if the gateway registered one by itself.
     client_id: str = ""
     client_secret: str = ""

@@ -127,9 +127,8 @@ class Accounts:
                 await asyncio.sleep(POLL_SECONDS)
                 continue
             try:
-                claim = await self._grants.put(
-                    key, replace(grant, claimed_until=now + CLAIM_SECONDS), held.revision
-                )
+                mine = replace(grant, claimed_until=now + CLAIM_SECONDS, claim=secrets.token_hex(8))
+                claim = await self._grants.put(key, mine, held.revision)
                 return await self._refresh(key, self.server, grant, claim)
             except Outdated:
                 continue

@@ -75,7 +75,9 @@ class Grants:
     async def put(self, key: Key, grant: Grant | None, revision: int, pending: bool = False) -> Held:
         """None deletes. Raises Outdated unless the stored one is at `revision`."""
         name = UserCredentialName(backend=key[0], subject=key[1], pending=pending)
-        request = UserCredential(name=name, revision=revision, grant=grant and msgspec.msgpack.encode(grant))
+        request = UserCredential(
+            name=name, revision=revision, grant=msgspec.msgpack.encode(grant) if grant else b""
+        )
         return await self._call("PutUserCredential", request, key, pending)
 
     async def replace(self, key: Key, grant: Grant | None, pending: bool = False) -> Grant | None:

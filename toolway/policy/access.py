@@ -115,6 +115,19 @@ class Rights:
         tools = self._access.tools_by_backend.get(backend)
         return self._section(backend).visible_among(backend, tools) if tools else ()
 
+    def conditions(self) -> dict[str, Hashable]:
+        """By listed name, what the call of a visible tool must still meet, where there is anything."""
+        found: dict[str, Hashable] = {}
+        for backend in self._access.tools_by_backend:
+            if any(rule.on_args or rule.scopes for rule in self._section(backend).rules):
+                for tool in self.visible_of(backend):
+                    if not (ruling := self.ruling(tool)).final:
+                        sides = ruling.denies, ruling.allows
+                        found[tool.listed] = tuple(
+                            frozenset((r.policy.when, r.scopes) for r in s) for s in sides
+                        )
+        return found
+
     def pinned(self) -> Sequence[Tool]:
         view, access = self._view, self._access
         if view.pinned is None:
@@ -171,6 +184,7 @@ class Access:
         self._members: dict[str, list[Tool]] = {}
         self._rules: dict[str, Rule] = {}
         self._shared: dict[Hashable, _Section] = {}
+        self._earlier_shared: dict[Hashable, _Section] = {}
         self._rulings = 0
         self._earlier_tools: Mapping[str, list[Tool]] = {}
         if previous is None:
@@ -180,10 +194,10 @@ class Access:
         self._earlier_tools = vars(previous).get("tools_by_backend", previous._earlier_tools)
         if before.tools is snapshot.tools and "tools_by_backend" in vars(previous):
             self.tools_by_backend = previous.tools_by_backend
-        if before.policies is snapshot.policies:
-            self._shared, self._rulings = previous._shared, previous._rulings
-            if before.toolsets is snapshot.toolsets and "_subjects" in vars(previous):
-                self._subjects = previous._subjects
+        self._earlier_shared, self._rulings = previous._shared or previous._earlier_shared, previous._rulings
+        same_subjects = before.policies is snapshot.policies and before.toolsets is snapshot.toolsets
+        if same_subjects and "_subjects" in vars(previous):
+            self._subjects = previous._subjects
 
     def rights(self, caller: Caller) -> Rights:
         rights = self._rights.get(caller)
@@ -233,16 +247,18 @@ class Access:
 
     def section(self, view: _View, backend: str, caller: Mapping[str, Any]) -> _Section:
         rules = tuple(pair for pair in view.rules if pair[0].touches(backend))
-        return self._shared.get((backend, rules)) or remember(
-            self._shared, (backend, rules), _Section(tuple(rule for rule, _ in rules), caller), MAX_RULINGS
-        )
+        key = backend, rules
+        if key in self._shared:
+            return self._shared[key]
+        section = self._earlier_shared.get(key) or _Section(tuple(rule for rule, _ in rules), caller)
+        return remember(self._shared, key, section, MAX_RULINGS)
 
     def make_room(self) -> None:
         """Counts one more remembered ruling."""
         self._rulings += 1
         if self._rulings > MAX_RULINGS:
             self._rulings = 0
-            for section in self._shared.values():
+            for section in (*self._shared.values(), *self._earlier_shared.values()):
                 section.rulings.clear()
 
     @cached_property

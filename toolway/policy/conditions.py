@@ -38,6 +38,7 @@ _EXTENSIONS = {
 _TYPES = {"int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type", "type", "optional"}
 _STEP = r"""\.([A-Za-z_]\w*)\b(?!\s*[(/])|\["([^"\\\n]*)"\]|\['([^'\\\n]*)'\]"""
 _USE = re.compile(rf"(?:\b(has|size)\( *)?(?=\b(caller|tool|args)\b((?:{_STEP})*)( *\)|\.size\(\))?)\w")
+_TEXT = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|//.*""")
 _BOUND = re.compile(r"\.\s*\w+\s*\(\s*(\w+)\s*,(?:\s*(\w+)\s*,)?")
 
 # What a condition reads of a value: some fields, or one of these three.
@@ -140,10 +141,10 @@ class Condition:
         for name in self._program.variables():
             if name not in {*FIELDS, *_TYPES, *bound} and name.isidentifier():
                 return f"{name!r} is not defined; a condition sees {', '.join(FIELDS)}"
-        for variable, reads in self._reads.items():
+        for variable, reads in _reads(_TEXT.sub("''", self._program.source)).items():
             known = FIELDS[variable]
             for field in reads if known and isinstance(reads, dict) else ():
-                if known and field not in known:
+                if known and field and field not in known:
                     return f"{variable} has no field {field!r}; it has {', '.join(known)}"
         for name in self._program.functions():
             if name[0].isalpha() and name.isidentifier() and name not in _EXTENSIONS and not _defined(name):

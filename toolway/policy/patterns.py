@@ -38,11 +38,16 @@ class Target(NamedTuple):
             names.add(self.tool.source)
             names.update([_UNLISTABLE.sub("_", name) for name in names])
         elif self.kind == RESOURCE:
-            names.update((unquote(self.name), resolved(self.name), resolved(re.split("[?#]", self.name)[0])))
+            names.update((unquote(self.name), *_readings(self.name)))
         return {name.casefold() for name in (*self.exact_names(), *(f"{self.backend}__{n}" for n in names))}
 
 
-def resolved(uri: str) -> str:
+def _readings(uri: str) -> tuple[str, str]:
+    """Some servers take a query or fragment as part of the path, and others drop it."""
+    return _resolved(uri), _resolved(re.split("[?#]", uri)[0])
+
+
+def _resolved(uri: str) -> str:
     """Where a URI leads once a server has decoded it and followed its `..` steps."""
     plain = re.sub("[\t\r\n]", "", unquote(unquote(uri))).replace("\\", "/").strip()
     scheme, slashes, path = plain.partition("://") if "://" in plain else ("", "", plain)
@@ -126,4 +131,4 @@ def _stays_within(pattern: Pattern, target: Target) -> bool:
     """`file:///public/../private` starts like an allowed URI and is not one."""
     if target.kind != RESOURCE or ".." not in re.sub("[\t\r\n]", "", unquote(unquote(target.name))):
         return True
-    return pattern.matches(f"{target.backend}__{resolved(target.name)}")
+    return all(pattern.matches(f"{target.backend}__{uri}") for uri in _readings(target.name))

@@ -13,7 +13,7 @@ from toolway.errors import UserError
 from toolway.identity import ANONYMOUS, Caller, Unauthenticated
 from toolway.identity.claims import caller_from
 from toolway.identity.keys import caller_of
-from toolway.policy.access import Access
+from toolway.policy.access import Access, Rights
 from toolway.policy.conditions import caller_facts
 from toolway.policy.patterns import PROMPT, RESOURCE, Target
 from toolway.snapshot import Snapshot
@@ -128,13 +128,16 @@ def changes(before: Snapshot, after: Snapshot) -> list[AccessChange]:
         )
         keys = old and old.key, new and new.key
         if keys not in by_keys:
-            had, has = (
-                {tool.listed for tool in rights.visible()} if rights else set() for rights in (old, new)
-            )
-            gained, lost = tuple(sorted(has - had)), tuple(sorted(had - has))
-            by_keys[keys] = None
-            if gained or lost:
-                by_keys[keys] = by_change.setdefault((gained, lost), AccessChange(gained=gained, lost=lost))
-        if (change := by_keys[keys]) is not None:
-            change.subjects.append(subject)
+            gained, lost, altered = difference = _difference(old, new)
+            change = AccessChange(gained=gained, lost=lost, conditions_changed=altered)
+            by_keys[keys] = by_change.setdefault(difference, change) if any(difference) else None
+        if (shared := by_keys[keys]) is not None:
+            shared.subjects.append(subject)
     return list(by_change.values())
+
+
+def _difference(old: Rights | None, new: Rights | None) -> tuple[tuple[str, ...], ...]:
+    had, has = ({tool.listed for tool in rights.visible()} if rights else set() for rights in (old, new))
+    before, after = (rights.conditions() if rights else {} for rights in (old, new))
+    altered = {name for name, _ in before.items() ^ after.items()} & had & has
+    return tuple(tuple(sorted(names)) for names in (has - had, had - has, altered))

@@ -117,7 +117,8 @@ class Ruling:
 
 def rule_on(target: Target, rules: Iterable[Rule], caller: Mapping[str, Any]) -> Ruling:
     """A deny beats any allow. A condition that fails never allows, and always denies."""
-    denies, allows = [], []
+    denies: list[Rule] = []
+    allows: list[Rule] = []
     decision = NO_POLICY
     for rule in rules:
         denied = rule.deny.match(target)

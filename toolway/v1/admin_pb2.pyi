@@ -122,6 +122,7 @@ class AccessChange(_message.Message):
     SUBJECTS_FIELD_NUMBER: _builtins.int
     GAINED_FIELD_NUMBER: _builtins.int
     LOST_FIELD_NUMBER: _builtins.int
+    CONDITIONS_CHANGED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def subjects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Callers who gain and lose the same tools."""
@@ -130,16 +131,21 @@ class AccessChange(_message.Message):
     def gained(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def lost(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def conditions_changed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Tools that stay visible, under other conditions on their arguments or other scopes."""
+
     def __init__(
         self,
         *,
         subjects: _abc.Iterable[_builtins.str] | None = ...,
         gained: _abc.Iterable[_builtins.str] | None = ...,
         lost: _abc.Iterable[_builtins.str] | None = ...,
+        conditions_changed: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gained", b"gained", "lost", b"lost", "subjects", b"subjects"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["conditions_changed", b"conditions_changed", "gained", b"gained", "lost", b"lost", "subjects", b"subjects"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,100 @@
+import pytest
+
+from tests.support.snapshots import snapshot
+from toolway.errors import UserError
+from toolway.policy import changes, check, check_config, explain, warnings
+from toolway.v1.admin_pb2 import ExplainAccessRequest
+
+TOOLS = ["bank__read", "bank__refund", "bank__wipe"]
+PEOPLE = [{"name": "ada", "groups": ["ops"]}, {"name": "bob", "groups": ["ops"]}, {"name": "cyd"}]
+ISSUERS = [{"name": "corp", "url": "https://id.example.com"}]
+OPS = {"name": "ops", "subjects": ["group:ops"], "allow": ["bank__read", "bank__wipe"]}
+SMALL = {"name": "small", "subjects": ["group:ops"], "allow": ["bank__refund"], "when": "args.amount <= 100"}
+NO_WIPE = {"name": "no-wipe", "subjects": ["identity:bob"], "deny": ["*__wipe"]}
+CONFIG = snapshot(TOOLS, identities=PEOPLE, policies=[OPS, SMALL, NO_WIPE], issuers=ISSUERS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "problem"),
+    [
+        ("policies", {"allow": ["*"]}, "needs `subjects`"),
+        ("policies", {"subjects": ["anonymous"]}, "needs `allow` or `deny`"),
+        ("policies", OPS | {"subjects": ["ops"]}, "'ops' is not a subject"),
+        ("policies", OPS | {"subjects": ["group:*"]}, "is not a subject"),
+        ("policies", OPS | {"deny": ["bank"]}, "as in bank__*"),
+        ("policies", OPS | {"when": "args.amount <"}, "does not compile"),
+        ("policies", OPS | {"scopes": ["read write"]}, "not a scope"),
+        ("identities", {"api_key": {"value": "short"}}, "at least 16"),
+        ("identities", {"api_keys": [{"key": {"value": "x" * 20 + "\n"}}]}, "line breaks"),
+        ("identities", {"expires": "next week"}, "2030-01-31"),
+        ("issuers", {"url": "http://id.example.com"}, "HTTPS"),
+        ("issuers", ISSUERS[0] | {"algorithms": ["HS256"]}, "not one of"),
+        ("issuers", ISSUERS[0] | {"ca": "ca.pem"}, "PEM"),
+        ("toolsets", {}, "needs `tools`"),
+        ("limits", {}, "needs `rate` or `concurrency`"),
+        ("limits", {"rate": "100"}, "600/minute"),
+        ("limits", {"rate": "5/100ms"}, "600/minute"),
+    ],
+)
+def test_a_resource_that_could_not_work_is_refused_with_the_cause(kind, fields, problem):
+    (resource,) = getattr(snapshot(**{kind: [fields]}), kind).values()
+    with pytest.raises(UserError) as caught:
+        check(resource)
+    assert problem in str(caught.value)
+
+
+def test_two_identities_cannot_share_a_key():
+    key = {"api_key": {"value": "k" * 20}}
+    with pytest.raises(UserError, match="a and b have the same API key"):
+        check_config(snapshot(identities=[{"name": "a"} | key, {"name": "b"} | key]))
+
+
+def test_what_matches_nothing_is_pointed_out():
+    assert warnings(CONFIG) == []
+    typos = {"name": "typos", "subjects": ["group:opps", "identity:dan"], "deny": ["bank__WIPE", "bnak__*"]}
+    old = {"name": "old", "api_key": {"value": "k" * 20}, "expires": "2020-01-01"}
+    found = warnings(snapshot(TOOLS, identities=[old], policies=[typos | {"allow": ["bank__WIPE"]}]))
+    words = ("group:opps", "identity:dan", "bank__WIPE", "bnak__*", "old has expired")
+    assert all(word in warning for word, warning in zip(words, found, strict=True))
+
+
+def verdicts(tool, **fields):
+    found = explain(CONFIG, ExplainAccessRequest(tool=tool, **fields)).verdicts
+    return [(one.subject, one.visible, one.allowed, one.policy, one.depends_on_arguments) for one in found]
+
+
+def test_explain_names_the_rule_that_decides():
+    assert verdicts("bank__wipe", subject="bob") == [("identity:bob", False, False, "no-wipe", False)]
+    assert verdicts("bank__wipe", subject="identity:cyd") == [("identity:cyd", False, False, "", False)]
+    assert verdicts("bank__wipe", subject="jwt:corp/x", groups=["ops"]) == [
+        ("jwt:corp/x", True, True, "ops", False)
+    ]
+    for amount in (5, 500):
+        found = verdicts("bank__refund", subject="ada", arguments=f'{{"amount": {amount}}}')
+        assert found == [("identity:ada", True, amount == 5, "small", True)]
+    assert [one[0] for one in verdicts("bank__wipe")] == ["identity:ada", "group:ops"]
+
+
+def test_explain_refuses_what_it_does_not_know():
+    with pytest.raises(UserError, match="Did you mean bank__wipe"):
+        verdicts("bank__wip")
+    with pytest.raises(UserError, match="names no identity"):
+        verdicts("bank__wipe", subject="dan")
+
+
+def test_a_dry_run_shows_who_gains_and_loses_which_tools():
+    after = snapshot(base=CONFIG, identities=PEOPLE[1:], policies=[OPS | {"subjects": ["authenticated"]}])
+    found = {tuple(one.subjects): (list(one.gained), list(one.lost)) for one in changes(CONFIG, after)}
+    assert found == {
+        ("identity:ada",): ([], TOOLS),
+        ("identity:bob",): (["bank__wipe"], ["bank__refund"]),
+        ("identity:cyd", "authenticated"): (["bank__read", "bank__wipe"], []),
+        ("group:ops",): ([], ["bank__refund"]),
+    }
+    assert changes(CONFIG, CONFIG) == []
+
+
+def test_a_dry_run_shows_a_condition_that_is_loosened():
+    after = snapshot(base=CONFIG, policies=[OPS, SMALL | {"when": "args.amount <= 9000"}, NO_WIPE])
+    (change,) = changes(CONFIG, after)
+    assert (change.gained, change.lost, change.conditions_changed) == ([], [], ["bank__refund"])
