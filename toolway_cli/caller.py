@@ -14,7 +14,7 @@ import httpx
 from toolway.errors import UserError
 from toolway_cli import local
 from toolway_cli.exits import Exit, Failure
-from toolway_cli.flags import MCP_ADDRESS, RETRIEVAL_ADDRESS, CallerFlags
+from toolway_cli.flags import MCP_ADDRESS, CallerFlags
 from toolway_cli.output import note
 
 # The last revision whose calls need no headers mirrored from a tool's schema.
@@ -27,7 +27,8 @@ TIMEOUT = httpx.Timeout(10, read=None)
 class Caller:
     url: str
     key: str | None = dataclasses.field(repr=False)
-    retrieval: str
+    # Known only for a local gateway.
+    retrieval: str | None = None
     ca: Path | None = None
 
 
@@ -49,7 +50,7 @@ def resolve(flags: CallerFlags) -> Caller:
             key = _key_in_file(Path(gateway.file), flags.identity)
     if key and not (key.isascii() and key.isprintable()):
         raise UserError("The key must be printable ASCII on one line.")
-    return Caller(url, key and key.strip(), gateway.retrieval if gateway else RETRIEVAL_ADDRESS, flags.ca)
+    return Caller(url, key and key.strip(), gateway.retrieval if gateway else None, flags.ca)
 
 
 def _key_in_file(path: Path, name: str | None) -> str | None:

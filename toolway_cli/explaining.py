@@ -1,5 +1,6 @@
-"""`toolway explain`: the control plane knows the policies, and the retrieval service the chains."""
+"""Explanations: the control plane knows the policies, and the retrieval service the chains and scores."""
 
+import asyncio
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 from toolway import rpc
 from toolway.errors import UserError
 from toolway.options import Tls
-from toolway.v1 import retrieval_pb2
 from toolway.v1.admin_pb2 import ExplainAccessRequest, ExplainAccessResponse, GetRequest, ToolInfo, Verdict
+from toolway.v1.knowledge_pb2 import ExplainRequest
+from toolway.v1.retrieval_pb2 import Hit, SearchRequest, SearchResponse
 from toolway.v1.retrieval_pb2_grpc import RetrievalStub
 from toolway_cli import call_arguments, caller, output
-from toolway_cli.admin import READ_SECONDS, Admin
+from toolway_cli.admin import EXITS, READ_SECONDS, Admin
+from toolway_cli.exits import Exit, Failure
 from toolway_cli.flags import CallerFlags
 
 # isort: split
@@ -63,7 +66,7 @@ async def _chain(tool: str, who: CallerFlags, retrieval: str | None, tls: Tls) -
     try:
         key = caller.resolve(who).key or ""
         async with rpc.channel(retrieval, tls) as channel:
-            request = retrieval_pb2.ExplainRequest(tool=tool)
+            request = ExplainRequest(tool=tool)
             return await RetrievalStub(channel).Explain(
                 request, metadata=rpc.bearer(key), timeout=READ_SECONDS
             )
@@ -109,6 +112,39 @@ def show(answer: Answer, as_json: bool) -> None:
             Console().print(chain_tree(answer.chain))
     if missing:
         output.note(f"The chain is not shown: {answer.chain}")
+
+
+def show_scores(who: caller.Caller, search: dict[str, Any], as_json: bool) -> None:
+    """`toolway search --explain`."""
+    if who.retrieval is None:
+        raise UserError("--explain needs the retrieval service of a local `toolway up`.")
+
+    async def ask_retrieval(address: str) -> SearchResponse:
+        async with rpc.channel(address, Tls()) as channel:
+            request, key = SearchRequest(explain=True, **search), rpc.bearer(who.key or "")
+            return await RetrievalStub(channel).Search(request, metadata=key, timeout=READ_SECONDS)
+
+    try:
+        found = asyncio.run(ask_retrieval(who.retrieval))
+    except grpc.aio.AioRpcError as error:
+        raise Failure(f"{who.retrieval}: {error.details()}", EXITS.get(error.code(), Exit.FAILED)) from None
+    if as_json:
+        output.say_json(output.as_dict(found, complete=True))
+    else:
+        rows = [
+            (hit.name, f"{hit.score:.3f}", ",".join(hit.explanation.terms), _features(hit))
+            for hit in found.tools
+        ]
+        output.table(("tool", "score", "shared words", "strongest features"), rows)
+
+
+def _features(hit: Hit) -> str:
+    if not hit.HasField("explanation"):
+        return "a prerequisite"
+    strongest = sorted(hit.explanation.features.items(), key=lambda feature: -abs(feature[1]))
+    return (
+        "exact name" if hit.explanation.exact_name else ", ".join(f"{n} {w:+.1f}" for n, w in strongest[:3])
+    )
 
 
 def _outcome(verdict: Verdict) -> str:

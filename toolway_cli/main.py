@@ -8,6 +8,8 @@ import typer
 
 from toolway.errors import UserError
 from toolway_cli.commands import backup, definitions, keys, manage, mount, serve, use
+from toolway_cli.connect import connect
+from toolway_cli.evaluate import evaluate
 from toolway_cli.exits import Exit, Failure
 from toolway_cli.flags import grouped
 
@@ -53,6 +55,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "search": use.search,
     "call": use.call,
     "explain": use.explain,
+    "eval": evaluate,
+    "connect": connect,
     "refresh": definitions.refresh,
     "changes": definitions.changes,
     "accept": definitions.accept,

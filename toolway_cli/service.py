@@ -37,6 +37,8 @@ def run(options: ServiceOptions) -> None:
 
     match options:
         case WorkerOptions():
+            if options.listen_fd is not None:
+                os.set_inheritable(options.listen_fd, False)
             from dataplane import worker
 
             uvloop.run(_until_drained(worker.serve(options)))

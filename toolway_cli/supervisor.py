@@ -14,7 +14,8 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from toolway.errors import UserError
-from toolway.options import ServiceOptions, WorkerOptions
+from toolway.options import MemberOptions, ServiceOptions, WorkerOptions
+from toolway.tokens import VARIABLES
 from toolway_cli.ports import Address, shifted, worker_sockets
 from toolway_cli.service import BAD_SETUP, until_signalled
 
@@ -40,12 +41,15 @@ class Child:
     process: asyncio.subprocess.Process | None = None
 
     async def start(self, log_level: str) -> None:
+        # A member gets its own token in its options, and has no use for the others.
+        hidden = VARIABLES.values() if isinstance(self.options, MemberOptions) else ()
         # In a group of its own, Ctrl-C reaches only the supervisor, which knows the order to stop in.
         self.process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "toolway_cli.service", self.name),
             stdin=asyncio.subprocess.PIPE,
             pass_fds=[self.listener.fileno()] if self.listener else [],
             cwd=self.cwd,
+            env={name: value for name, value in os.environ.items() if name not in hidden},
             process_group=0,
         )
         assert self.process.stdin

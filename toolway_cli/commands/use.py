@@ -21,6 +21,9 @@ def search(
     *,
     limit: Annotated[int, typer.Option(help="The most tools to show.", metavar="N", min=1)] = 15,
     backend: Annotated[str | None, flag("Search this backend alone.", "NAME")] = None,
+    explain: Annotated[
+        bool, flag("Ask the local retrieval service for the scores.", None, "--explain")
+    ] = False,
     as_json: Json = False,
     who: CallerFlags,
 ) -> None:
@@ -28,6 +31,11 @@ def search(
     from toolway_cli import caller, output
 
     arguments = {"query": " ".join(query), "limit": limit} | ({"backend": backend} if backend else {})
+    if explain:
+        from toolway_cli.explaining import show_scores
+
+        show_scores(caller.resolve(who), arguments, as_json)
+        return
     with caller.session(caller.resolve(who)) as session:
         result = session.call("search_tools", arguments)
     if result.get("isError"):

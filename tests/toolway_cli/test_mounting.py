@@ -1,0 +1,236 @@
+import contextlib
+import json
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from toolway.errors import UserError
+from toolway_cli.config.file import ConfigFile
+from toolway_cli.main import command
+from toolway_cli.mounting import names
+from toolway_cli.mounting.append import append
+from toolway_cli.mounting.client_files import ClientFile
+from toolway_cli.mounting.detect import detect
+
+DOCUMENT = json.dumps({"openapi": "3.1.0", "info": {"title": "Billing API v2"}, "paths": {}})
+VS_CODE = """// Servers of this workspace
+{
+  "inputs": [{"type": "promptString", "id": "github-token", "password": true},],
+  "servers": {
+    /* hosted */
+    "GitHub": {
+      "type": "http",
+      "url": "https://mcp.example.com/a//b", // not a comment inside the string
+      "headers": {"Authorization": "Bearer ${input:github-token}"},
+    },
+    "my_files": {
+      "command": "cmd",
+      "args": ["/c", "npx", "-y", "files", "${workspaceFolder}/data", 8080, ",]"],
+      "env": {"KEY": "${env:FILES_KEY}", "DEBUG": true},
+    },
+    "old": {"command": "old", "disabled": true},
+  },
+}
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+def toolway(*words):
+    command()(list(words), standalone_mode=False)
+    return ConfigFile(Path("toolway.yaml")).load().backends
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_editors_file_is_read_with_comments_commas_and_placeholders(tmp_path, encoding):
+    file = ClientFile(Path(".vscode/mcp.json"), VS_CODE.replace("\n", "\r\n").encode(encoding))
+    assert file.backends() == [
+        {
+            "name": "github",
+            "urls": ["https://mcp.example.com/a//b"],
+            "headers": {"Authorization": "Bearer ${env:GITHUB_TOKEN}"},
+        },
+        {
+            "name": "my-files",
+            "command": ["npx", "-y", "files", f"{tmp_path}/data", "8080", ",]"],
+            "env": {"KEY": "${env:FILES_KEY}", "DEBUG": "true"},
+        },
+    ]
+    assert "Left out 'old', which is disabled." in file.notes
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"mcpServers": {"a": {"command": "run", "args": ["x"]}}, "theme": "dark"}',
+        '{"mcp": {"servers": {"a": {"command": "run x"}}}}',
+        '"mcpServers": {"a": {"command": ["run", "x"]}},',
+        '"a": {"command": "run", "args": "x", "env": null}',
+    ],
+)
+def test_servers_are_found_wherever_clients_keep_them(text):
+    assert ClientFile(Path("f.json"), text.encode()).backends() == [{"name": "a", "command": ["run", "x"]}]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('/* a\nb */\n{"servers": {"a" 1}}', "f.json:3: this is not JSON"),
+        ('{"theme": "dark"}', "lists no MCP servers"),
+        ('{"servers": {"a": {"args": []}}}', "'a': it has neither a command nor a url"),
+    ],
+)
+def test_a_bad_client_file_is_refused_with_the_cause(text, message):
+    with pytest.raises(UserError, match=message):
+        ClientFile(Path("f.json"), text.encode()).backends()
+
+
+@given(st.lists(st.text(st.sampled_from('/*"\\,]}\n a')), min_size=1, max_size=3))
+def test_stripping_comments_and_commas_never_alters_a_string(words):
+    text = f'{{"servers": /* c */ {{"a": {{"command": "run", "args": {json.dumps(words)}, }} // d\n}}}}'
+    assert ClientFile(Path("f.json"), text.encode()).backends()[0]["command"] == ["run", *words]
+
+
+def test_importing_keeps_literal_secrets_out_of_the_config_file():
+    env = {"API_KEY": "abc", "DATABASE_URL": "postgres://u:pw@db/x", "LEVEL": "1e3"}
+    Path("mcp.json").write_text(json.dumps({"mcpServers": {"db": {"command": "sh", "env": env}}}))
+    [backend] = toolway("import", "mcp.json")
+    assert {name: secret.value for name, secret in backend.env.items()} == env
+    assert "abc" not in Path("toolway.yaml").read_text()
+    assert "pw@" not in Path("toolway.yaml").read_text()
+    assert {file.stat().st_mode & 0o777 for file in Path(".toolway/secrets").iterdir()} == {0o600}
+    assert len(toolway("import", "mcp.json")) == 1
+
+
+def test_flags_after_a_program_belong_to_the_program():
+    [backend] = toolway("add", "--env", "A=b", sys.executable, "-m", "weather", "--name", "x")
+    assert (backend.name, backend.env["A"].value) == ("weather", "b")
+    assert backend.command == [sys.executable, "-m", "weather", "--name", "x"]
+
+
+def test_a_document_is_added_with_its_replica_and_a_taken_name_is_refused():
+    Path("openapi.json").write_text(DOCUMENT)
+    [backend] = toolway("add", "openapi.json", "--server", "http://127.0.0.1:1")
+    assert (backend.name, backend.openapi, backend.urls) == (
+        "billing",
+        "openapi.json",
+        ["http://127.0.0.1:1"],
+    )
+    with pytest.raises(UserError, match="'billing' already"):
+        toolway("add", "openapi.json")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("# mine", "# mine\nbackends:\n  - {name: new}\n"),
+        ("backends: # none\npolicies: []\n", "backends: # none\n  - {name: new}\npolicies: []\n"),
+        ("backends: []\n", "backends:\n  - {name: new}\n"),
+        ("backends: [{name: a}]\n", 'backends: [{name: a}, {"name": "new"}]\n'),
+        (
+            "backends:\r\n- name: a  # old\r\n\r\n# who\r\npolicies: []\r\n",
+            "backends:\r\n- name: a  # old\r\n- {name: new}\r\n\r\n# who\r\npolicies: []\r\n",
+        ),
+        (
+            "backends:\n  - description: |\n      text\npolicies: []\n",
+            "backends:\n  - description: |\n      text\n  - {name: new}\npolicies: []\n",
+        ),
+    ],
+)
+def test_adding_to_a_file_leaves_its_text_alone(before, after):
+    Path("t.yaml").write_bytes(before.encode())
+    append(Path("t.yaml"), [{"name": "new"}])
+    assert Path("t.yaml").read_bytes() == after.encode()
+
+
+def test_a_file_that_cannot_be_edited_safely_is_left_untouched():
+    Path("t.yaml").write_text("x-all: &all [{name: a}]\nbackends: *all\n")
+    with pytest.raises(UserError, match="Cannot edit"):
+        append(Path("t.yaml"), [{"name": "new"}])
+    assert Path("t.yaml").read_text() == "x-all: &all [{name: a}]\nbackends: *all\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "name"),
+    [
+        ("npx -y @modelcontextprotocol/server-filesystem@1.2 /srv", "filesystem"),
+        ("npx -y @playwright/mcp@latest", "playwright"),
+        ("uvx mcp-server-git", "git"),
+        ("docker run -i --rm -e TOKEN ghcr.io/github/github-mcp-server:v1", "github"),
+        ("node weather/dist/index.js", "weather"),
+        ("python3.12 notes.py", "notes"),
+    ],
+)
+def test_a_command_is_named_after_what_it_serves(words, name):
+    assert names.of_command(words.split()) == name
+
+
+@given(st.lists(st.text(), max_size=4))
+def test_any_titles_give_valid_and_distinct_names(titles):
+    taken = []
+    for title in titles * 2:
+        taken.append(names.valid(title, taken))
+    assert len(set(taken)) == len(taken)
+    assert all(name[0].isalpha() and len(name) <= 32 and name == names.valid(name) for name in taken)
+
+
+@contextlib.contextmanager
+def site(pages):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, kind, body = pages.get(
+                (self.path, self.headers["Authorization"]), pages.get(self.path, (404, "", ""))
+            )
+            self.send_response(status)
+            self.send_header("Content-Type", kind)
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("pages", "path", "key", "found"),
+    [
+        ({"/spec": (200, "text/plain", DOCUMENT)}, "/spec", "openapi", "/spec"),
+        (
+            {"/docs": (200, "text/html", "<p>: [</p>"), "/openapi.json": (200, "", DOCUMENT)},
+            "/docs",
+            "openapi",
+            "/openapi.json",
+        ),
+        ({"/events": (200, "text/event-stream", "")}, "/events", "urls", "/events"),
+        ({"/rpc": (406, "", '{"jsonrpc": "2.0"}')}, "/rpc", "urls", "/rpc"),
+        ({"/mcp": (405, "", "")}, "", "urls", "/mcp"),
+    ],
+)
+def test_a_url_is_told_apart_by_what_it_answers(pages, path, key, found):
+    with site(pages) as url:
+        entry = detect([url + path], None, {})
+    assert entry.keys() == {"name", key}
+    assert entry[key] in (url + found, [url + found])
+
+
+def test_a_document_behind_the_credential_is_fetched_with_it():
+    with site({"/spec": (401, "", ""), ("/spec", "Bearer t"): (200, "", DOCUMENT)}) as url:
+        assert detect([f"{url}/spec"], None, {"Authorization": "Bearer t"})["openapi_credential"]
+
+
+def test_an_ordinary_web_page_is_refused():
+    with site({"/": (200, "text/html", "<p>Hello</p>")}) as url, pytest.raises(UserError, match="neither"):
+        detect([url], None, {})
