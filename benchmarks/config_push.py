@@ -3,7 +3,7 @@
     python -m benchmarks.config_push [--etcd URL,...]
 
 The control plane is a process of its own. One worker is a real subscriber, which builds each snapshot and its
-access rules. The others are simulated: each has its own connection, and parses and acknowledges every delta.
+access rules. The others are simulated: each has its own connection, and acknowledges every delta.
 The clock runs from before the admin call until the last worker holds the change.
 """
 
@@ -90,10 +90,11 @@ async def simulated_worker(address: str, seen: Callable[[], None]) -> None:
         hello = config_pb2.Hello(member=Member(id=secrets.token_hex(6), role="worker"))
         await call.write(config_pb2.FromMember(hello=hello))
         async for message in call:
-            if message.HasField("delta"):
+            if message.HasField("delta") or message.part.last:
                 seen()
                 await call.write(config_pb2.FromMember(ack=config_pb2.Ack(version=message.delta.version)))
-            del message
+            elif not message.ByteSize():
+                await call.write(config_pb2.FromMember(report=Report()))
 
 
 @contextlib.asynccontextmanager
@@ -130,9 +131,7 @@ async def measure(size: str, etcd: str | None) -> None:
         for label in ("first apply", "unchanged apply"):
             began, spent = time.perf_counter(), cpu()
             await admin.Apply(request, metadata=ADMIN)
-            print(
-                f"{size}, {label}: {time.perf_counter() - began:.2f} s, control plane CPU {cpu() - spent:.2f} s"
-            )
+            print(f"{size}, {label}: {time.perf_counter() - began:.2f} s, CPU {cpu() - spent:.2f} s")
         options = MemberOptions(listen="", control=(address,), token=CLUSTER)
         subscriber = Subscriber(Member(id="real", role="worker"), options, RealWorker(seen.release))
         workers = [asyncio.create_task(subscriber.run())]
@@ -154,8 +153,8 @@ async def measure(size: str, etcd: str | None) -> None:
                 await asyncio.sleep(0.05)
             medians.append(statistics.median(times))
             print(
-                f"{size}, {count} workers: median {medians[-1]:.1f} ms ({medians[-1] / medians[0]:.1f}x one worker), "
-                f"worst {max(times):.1f} ms, control plane CPU {(cpu() - spent) / CHANGES * 1000:.1f} ms a change"
+                f"{size}, {count} workers: median {medians[-1]:.1f} ms ({medians[-1] / medians[0]:.1f}x), "
+                f"worst {max(times):.1f} ms, control plane CPU {(cpu() - spent) / CHANGES * 1000:.1f} ms"
             )
         for worker in workers:
             worker.cancel()

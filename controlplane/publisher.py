@@ -21,13 +21,19 @@ from controlplane.secrecy import copy_of
 from controlplane.state import State
 from controlplane.wakeup import Signal
 from toolway.errors import UserError
-from toolway.v1.config_pb2 import Discover, Discovered, FromMember, Hello, Membership, ToMember
+from toolway.v1.config_pb2 import Discover, Discovered, FromMember, Hello, Membership, Part, ToMember
 from toolway.v1.status_pb2 import MemberStatus
 
 # Encoded deltas are shared among members. A full one may be as large as all catalogs together.
 DELTAS_CACHED = 8
 # Pushes that wait for one member. A worker learns of a dropped one when it next renews its sessions.
 MAX_QUEUED_PUSHES = 20_000
+# An idle stream carries an empty message this often, which tells the member that this plane is not frozen.
+BEAT_SECONDS = 1
+# Members report every two seconds. One that is silent for this many beats is dropped.
+SILENT_BEATS = 12
+# A member hears something within its three seconds of patience on any link faster than 200 kbit/s.
+PART_BYTES = 64 * 1024
 
 
 class Link:
@@ -44,6 +50,7 @@ class Link:
         self.wake = asyncio.Event()
         self.pushes: deque[bytes] = deque(maxlen=MAX_QUEUED_PUSHES)
         self.discoveries: dict[str, asyncio.Future[Discovered]] = {}
+        self.silent_beats = 0
         self.scope = anyio.CancelScope()
 
     def push(self, message: ToMember) -> None:
@@ -60,15 +67,27 @@ class Publisher:
         self.on_stale: Callable[[str, Link], None] = lambda backend, link: None
         self._config = config
         self._membership = b""
-        self._deltas: dict[Hashable, bytes] = {}
+        self._deltas: dict[Hashable, list[bytes]] = {}
         self._ids = itertools.count()
 
     async def run(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._beat)
+            while True:
+                await self._config.changed.next().wait()
+                self._deltas.clear()
+                for link in self.links.values():
+                    link.wake.set()
+
+    async def _beat(self) -> None:
         while True:
-            await self._config.changed.next().wait()
-            self._deltas.clear()
+            await asyncio.sleep(BEAT_SECONDS)
             for link in self.links.values():
-                link.wake.set()
+                link.silent_beats += 1
+                if link.silent_beats > SILENT_BEATS:
+                    link.scope.cancel()
+                elif not link.pushes:
+                    link.push(ToMember())
 
     def announce(self, membership: Membership) -> None:
         encoded = ToMember(membership=membership).SerializeToString(deterministic=True)
@@ -128,7 +147,8 @@ class Publisher:
                 elif link.sent is not state and link.sent is link.answered:
                     delta = self._delta(link, state)
                     link.sent = state
-                    await write(delta)
+                    for part in delta:
+                        await write(part)
                 elif link.pushes:
                     await write(link.pushes.popleft())
                 else:
@@ -137,16 +157,17 @@ class Publisher:
                 link.scope.cancel()
                 return
 
-    def _delta(self, link: Link, state: State) -> bytes:
+    def _delta(self, link: Link, state: State) -> list[bytes]:
         held = link.held if link.sent is None else frozenset()
         key = link.sent and link.sent.version, state.version, link.audience, held
         if key not in self._deltas:
             if len(self._deltas) >= DELTAS_CACHED:
                 del self._deltas[next(iter(self._deltas))]
-            self._deltas[key] = encode_delta(link.sent, state, link.audience, held)
+            self._deltas[key] = _in_parts(encode_delta(link.sent, state, link.audience, held))
         return self._deltas[key]
 
     def _receive(self, link: Link, message: FromMember) -> None:
+        link.silent_beats = 0
         match message.WhichOneof("kind"):
             case "ack":
                 link.answered = link.sent
@@ -167,3 +188,11 @@ class Publisher:
             case "stale_backend":
                 self.on_stale(message.stale_backend, link)
         self.heard.fire()
+
+
+def _in_parts(message: bytes) -> list[bytes]:
+    if len(message) <= PART_BYTES:
+        return [message]
+    cuts = ((start, start + PART_BYTES) for start in range(0, len(message), PART_BYTES))
+    parts = (Part(data=message[start:end], last=end >= len(message)) for start, end in cuts)
+    return [ToMember(part=part).SerializeToString() for part in parts]

@@ -39,8 +39,9 @@ OUTCOMES = "refreshes/"
 DEFAULT_SECONDS = {"openapi": 3600.0, "mcp": 300.0, "command": math.inf}
 # After a failure the pause grows from the first to the second. A command costs more to try than a URL.
 RETRY_SECONDS = {"openapi": (2, 60), "mcp": (0.25, 10), "command": (1, 60)}
-# A backend that keeps saying that its tools changed is asked no more often than this.
-STALE_SECONDS = 0.25
+# A backend that keeps saying that its tools changed is asked no more often than the first value. Some say so
+# to each new session, so every needless look doubles the pause, up to the second.
+STALE_SECONDS = (0.25, 4)
 # After a restart, a backend whose stored catalog was good counts as untried for at most this long.
 RECHECK_SECONDS = 0.5
 # Bounds the documents in memory, and the connections and child processes on workers, at one time.
@@ -53,6 +54,7 @@ class _Job:
     etag: str
     due: float = 0
     failures: int = 0
+    calm: float = STALE_SECONDS[0]
     # When the first attempt of this process began, and when the last finished one began and ended.
     first_began: float = math.inf
     began: float = -math.inf
@@ -201,6 +203,7 @@ class Refresher:
     async def _run_job(self, backend: Backend, job: _Job, scope: anyio.CancelScope) -> None:
         first, last = RETRY_SECONDS[kind_of(backend)]
         began, was_asked, job.asked = time.monotonic(), job.asked, False
+        before = self._config.state.mount(backend.name)
         with scope:
             try:
                 async with self._turns[kind_of(backend)]:
@@ -212,10 +215,10 @@ class Refresher:
             else:
                 job.failures = job.failures + 1 if error else 0
                 job.began, job.ended = began, time.monotonic()
+                was_needless = was_asked and self._config.state.mount(backend.name) == before
+                job.calm = min(2 * job.calm, STALE_SECONDS[1]) if was_needless else STALE_SECONDS[0]
                 pause = min(first * 1.5 ** min(job.failures - 1, 20), last) if error else math.inf
-                pause = (
-                    STALE_SECONDS if job.asked else min(pause, _interval(backend) * random.uniform(0.9, 1))
-                )
+                pause = job.calm if job.asked else min(pause, _interval(backend) * random.uniform(0.9, 1))
             job.due, job.scope = time.monotonic() + pause, None
             self._wake.set()
             self.changed.fire()
@@ -282,12 +285,12 @@ class Refresher:
         backend = self._config.state.backends.get(name)
         if backend and not backend.openapi and link.audience.serves(backend):
             self._job(backend).witness = link
-            self._ask(name)
+            self._ask(name, self._job(backend).calm)
 
-    def _ask(self, name: str) -> None:
+    def _ask(self, name: str, pause: float = 0) -> None:
         if backend := self._config.state.backends.get(name):
             job = self._job(backend)
-            job.asked, job.due = True, min(job.due, job.ended + STALE_SECONDS)
+            job.asked, job.due = True, min(job.due, job.ended + pause)
             self._wake.set()
 
     def _receive(self, entries: list[Entry], whole: bool) -> None:

@@ -23,20 +23,19 @@ MAX_MESSAGE_BYTES = 1024 * 1024 * 1024
 
 Options = Sequence[tuple[str, int | str]]
 
-# Together the ping times bound how long a frozen peer goes unnoticed: four seconds.
 _SHARED: dict[str, int | str] = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
     "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
-    "grpc.keepalive_time_ms": 1500,
-    "grpc.keepalive_timeout_ms": 2500,
-    "grpc.http2.ping_timeout_ms": 2500,
+    # Pings clear away dead connections, after gRPC's default of a minute. A shorter wait would break slow
+    # links, where the answer to a ping queues behind data. So each call needs a deadline of its own.
+    "grpc.keepalive_time_ms": 10_000,
     "grpc.http2.max_pings_without_data": 0,
 }
 _CHANNEL = _SHARED | {
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
     # Despite its name, this is how long one attempt to connect may take.
-    "grpc.min_reconnect_backoff_ms": 2500,
+    "grpc.min_reconnect_backoff_ms": 5000,
     "grpc.dns_min_time_between_resolutions_ms": 1000,
     "grpc.use_local_subchannel_pool": 1,
     # HTTPS_PROXY is meant for backends. These links stay inside the cluster.
@@ -47,10 +46,7 @@ _CHANNEL = _SHARED | {
 _SERVER = _SHARED | {
     # Otherwise two servers share a port in silence.
     "grpc.so_reuseport": 0,
-    "grpc.keepalive_time_ms": 5000,
-    "grpc.keepalive_timeout_ms": 10_000,
-    "grpc.http2.ping_timeout_ms": 10_000,
-    "grpc.http2.min_ping_interval_without_data_ms": 500,
+    "grpc.http2.min_ping_interval_without_data_ms": 1000,
     "grpc.http2.max_ping_strikes": 0,
 }
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import math
 import random
 from typing import Protocol, cast
 
@@ -28,6 +29,9 @@ log = logging.getLogger(__name__)
 REPORT_SECONDS = 2
 # The pause between attempts to connect grows from the first to the second.
 RETRY_SECONDS = (0.05, 0.5)
+# A control plane speaks every second. After this much silence it is taken for frozen or unreachable.
+# The wait doubles, up to the second value, for as long as no stream delivers the config.
+SILENCE_SECONDS = (3, 30)
 # A control plane that has just started knows nobody, so former members stay listed this long.
 REJOIN_SECONDS = 3
 # A shorter outage, such as the start of all services together, is not worth a warning.
@@ -37,6 +41,7 @@ CUT_OFF_SECONDS = 1
 # Bounds a discovery whose backend keeps answering but never finishes.
 DISCOVERY_SECONDS = 180
 
+Stream = grpc.aio.StreamStreamCall[FromMember, ToMember]
 _REFUSED = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
 
 
@@ -71,6 +76,9 @@ class Subscriber:
         self._stale: set[str] = set()
         self._listed: list[Member] = []
         self._former: list[Member] = []
+        self._patience = SILENCE_SECONDS[0]
+        self._leave_at = math.inf
+        self._ended = asyncio.Event()
 
     @functools.cached_property
     def _channels(self) -> list[grpc.aio.Channel]:
@@ -88,6 +96,10 @@ class Subscriber:
 
     def report_now(self) -> None:
         self._report_due.set()
+
+    async def link_ended(self) -> None:
+        """Returns when the current stream ends. Another stream on `channel` should then start afresh."""
+        await self._ended.wait()
 
     async def run(self) -> None:
         """Follow the config until cancelled. Raises UserError only if the token is refused from the start."""
@@ -108,6 +120,8 @@ class Subscriber:
                     log.warning("No link to the control plane at %s, still trying: %s", address, reason)
                     warned = True
                 self._current = (self._current + 1) % len(channels)
+                self._ended.set()
+                self._ended = asyncio.Event()
                 await anyio.sleep(pause * random.uniform(0.5, 1))
                 pause = min(pause * 1.3, RETRY_SECONDS[1])
         finally:
@@ -121,22 +135,44 @@ class Subscriber:
         hello = Hello(member=self.member, catalogs=self._replica.hashes.values(), version=self._served)
         self._outbox.put_nowait(FromMember(hello=hello))
         call = ConfigStub(self.channel).Subscribe(metadata=self.metadata)
-        ending = grpc.StatusCode.UNAVAILABLE, "the stream ended"
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._write, call)
                 tasks.start_soon(self._report)
-                try:
-                    async for message in call:
-                        await self._receive(message, tasks)
-                except grpc.aio.AioRpcError as error:
-                    ending = error.code(), error.details() or ""
+                ending = await self._read(call, tasks)
                 tasks.cancel_scope.cancel()
         finally:
             call.cancel()
         return ending
 
-    async def _write(self, call: grpc.aio.StreamStreamCall[FromMember, ToMember]) -> None:
+    async def _read(self, call: Stream, tasks: anyio.abc.TaskGroup) -> tuple[grpc.StatusCode, str]:
+        """Only the wait for a message has a deadline, so that no snapshot is left half applied."""
+        parts: list[bytes] = []
+        self._leave_at = math.inf
+        while anyio.current_time() < self._leave_at:
+            try:
+                with anyio.fail_after(self._patience):
+                    message = await call.read()
+            except grpc.aio.AioRpcError as error:
+                return error.code(), error.details() or ""
+            except TimeoutError:
+                self._patience = min(2 * self._patience, SILENCE_SECONDS[1])
+                # The connection may be dead without knowing it. The old channel closes once its calls end.
+                self._channels[self._current] = rpc.channel(
+                    self._options.control[self._current], self._options.tls
+                )
+                return grpc.StatusCode.UNAVAILABLE, "it does not answer"
+            if not isinstance(message, ToMember):
+                return grpc.StatusCode.UNAVAILABLE, "it ended the stream"
+            if message.HasField("part"):
+                parts.append(message.part.data)
+                if not message.part.last:
+                    continue
+                message, parts = ToMember.FromString(b"".join(parts)), []
+            await self._receive(message, tasks)
+        return grpc.StatusCode.UNAVAILABLE, "it cannot reach its store"
+
+    async def _write(self, call: Stream) -> None:
         # The reader learns why a stream broke.
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             while True:
@@ -166,7 +202,7 @@ class Subscriber:
             case "delta":
                 await self._apply(message.delta)
             case "membership":
-                self._set_members(message.membership, tasks.cancel_scope)
+                self._set_members(message.membership)
             case "discover":
                 tasks.start_soon(self._discover, message.discover)
             case "session_moved":
@@ -185,15 +221,16 @@ class Subscriber:
             )
         self._outbox.put_nowait(FromMember(ack=Ack(version=self._served, rejection=rejection)))
         if delta.full:
+            self._patience = SILENCE_SECONDS[0]
             self.report_now()
 
-    def _set_members(self, membership: Membership, stream: anyio.CancelScope) -> None:
+    def _set_members(self, membership: Membership) -> None:
         self._listed = list(membership.members)
         self.members = list({member.id: member for member in (*self._former, *self._listed)}.values())
-        if membership.cut_off and self._served and len(self._channels) > 1:
-            stream.deadline = min(stream.deadline, anyio.current_time() + CUT_OFF_SECONDS)
-        else:
-            stream.deadline = float("inf")
+        is_stranded = membership.cut_off and self._served and len(self._channels) > 1
+        self._leave_at = (
+            min(self._leave_at, anyio.current_time() + CUT_OFF_SECONDS) if is_stranded else math.inf
+        )
 
     async def _forget_former(self) -> None:
         await anyio.sleep(REJOIN_SECONDS)

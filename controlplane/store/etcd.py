@@ -35,8 +35,8 @@ PAGE_SIZE = 2000
 MAX_PREFIX_BYTES = 200
 COMPARE_MOD_REVISION = 2
 
-# etcd drops a client that pings more often than every five seconds.
-_PINGS = (("grpc.keepalive_time_ms", 10_000),)
+# etcd is near, so a connection on which a ping goes unanswered for this long is dead.
+_PINGS = (("grpc.keepalive_timeout_ms", 5000), ("grpc.http2.ping_timeout_ms", 5000))
 _Code = grpc.StatusCode
 # Asking again, or asking another member, would get the same answer.
 _FINAL = (_Code.INVALID_ARGUMENT, _Code.PERMISSION_DENIED, _Code.FAILED_PRECONDITION, _Code.NOT_FOUND)

@@ -61,12 +61,15 @@ Global___FromMember: _TypeAlias = FromMember  # noqa: Y015
 
 @_typing.final
 class ToMember(_message.Message):
+    """One comes at least every second, empty if there is nothing to say, so silence means a fault."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     DELTA_FIELD_NUMBER: _builtins.int
     MEMBERSHIP_FIELD_NUMBER: _builtins.int
     DISCOVER_FIELD_NUMBER: _builtins.int
     SESSION_MOVED_FIELD_NUMBER: _builtins.int
+    PART_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def delta(self) -> Global___Delta: ...
     @_builtins.property
@@ -79,6 +82,10 @@ class ToMember(_message.Message):
     def session_moved(self) -> _sessions_pb2.SessionMoved:
         """A session moved to another owner."""
 
+    @_builtins.property
+    def part(self) -> Global___Part:
+        """A piece of an encoded `ToMember` that is too large to cross a slow link in a second."""
+
     def __init__(
         self,
         *,
@@ -86,16 +93,39 @@ class ToMember(_message.Message):
         membership: Global___Membership | None = ...,
         discover: Global___Discover | None = ...,
         session_moved: _sessions_pb2.SessionMoved | None = ...,
+        part: Global___Part | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["delta", b"delta", "discover", b"discover", "kind", b"kind", "membership", b"membership", "session_moved", b"session_moved"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["delta", b"delta", "discover", b"discover", "kind", b"kind", "membership", b"membership", "part", b"part", "session_moved", b"session_moved"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["delta", b"delta", "discover", b"discover", "kind", b"kind", "membership", b"membership", "session_moved", b"session_moved"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["delta", b"delta", "discover", b"discover", "kind", b"kind", "membership", b"membership", "part", b"part", "session_moved", b"session_moved"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["delta", "membership", "discover", "session_moved"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["delta", "membership", "discover", "session_moved", "part"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___ToMember: _TypeAlias = ToMember  # noqa: Y015
+
+@_typing.final
+class Part(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    last: _builtins.bool
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        last: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "last", b"last"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Part: _TypeAlias = Part  # noqa: Y015
 
 @_typing.final
 class Hello(_message.Message):
