@@ -64,7 +64,8 @@ def report(response: ApplyResponse, *, dry_run: bool = False) -> None:
     if not (response.created or response.updated or response.deleted):
         say("Nothing to change.")
     for change in response.access_changes:
-        for verb, tools in (("gain", change.gained), ("lose", change.lost)):
+        altered = "meet other conditions on", change.conditions_changed
+        for verb, tools in (("gain", change.gained), ("lose", change.lost), altered):
             if tools:
                 say(f"{some(change.subjects)} would {verb} {some(tools)}")
     for warning in response.warnings:

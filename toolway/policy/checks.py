@@ -4,16 +4,17 @@ import re
 import ssl
 import time
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 from google.protobuf.message import Message
 
+from toolway.catalog import Catalog
 from toolway.errors import UserError
 from toolway.identity.claims import ALGORITHMS
 from toolway.identity.keys import expiry, keys_of
 from toolway.oauth_http import is_secure
-from toolway.policy.access import Access
 from toolway.policy.conditions import Condition
-from toolway.policy.patterns import PROMPT, RESOURCE, TOOL, Pattern, Patterns, Target
+from toolway.policy.patterns import PROMPT, RESOURCE, TOOL, Pattern, Target
 from toolway.policy.rates import parse_rate
 from toolway.snapshot import Snapshot
 from toolway.v1.access_pb2 import Identity, Issuer, Limit, Policy, Toolset
@@ -143,9 +144,25 @@ def check_config(snapshot: Snapshot) -> None:
 
 def warnings(snapshot: Snapshot) -> list[str]:
     """Patterns and subjects that match nothing, and keys that no longer work."""
-    access = Access(snapshot)
     groups = {group for identity in snapshot.identities.values() for group in identity.groups}
-    matched: dict[tuple[str, bool], bool] = {}
+
+    @cache
+    def names(backend: str, kind: str, loose: bool) -> list[str]:
+        return _names(snapshot.catalogs[backend], backend, kind, loose)
+
+    @cache
+    def matches_something(text: str, loose: bool) -> bool:
+        """A backend whose tools are not known gets the benefit of the doubt, and so do resources."""
+        pattern = Pattern(text, loose=loose)
+        if text == "*" or text in snapshot.tools:
+            return True
+        for backend in filter(pattern.touches, snapshot.backends):
+            catalog = snapshot.catalogs.get(backend)
+            if pattern.whole or RESOURCE in pattern.kinds or catalog is None or catalog.per_user:
+                return True
+            if pattern.matches_any(names(backend, pattern.kinds[0], loose)):
+                return True
+        return False
 
     def idle(
         owner: str, subjects: Iterable[str], exact: Iterable[str], loose: Iterable[str]
@@ -153,11 +170,10 @@ def warnings(snapshot: Snapshot) -> list[str]:
         for subject in subjects:
             if not _names_someone(subject, snapshot, groups):
                 yield f"The {owner} names {subject}, which matches no caller."
-        for key in (*((text, False) for text in exact), *((text, True) for text in loose)):
-            if key not in matched:
-                matched[key] = _matches_something(Patterns([key[0]], loose=key[1]), access)
-            if not matched[key]:
-                yield f"The {owner} has the pattern {key[0]}, which matches nothing."
+        for texts, is_loose in ((exact, False), (loose, True)):
+            for text in texts:
+                if not matches_something(text, is_loose):
+                    yield f"The {owner} has the pattern {text}, which matches nothing."
 
     found: list[str] = []
     for name, policy in snapshot.policies.items():
@@ -183,22 +199,9 @@ def _names_someone(subject: str, snapshot: Snapshot, groups: set[str]) -> bool:
     return kind != "group" or name in groups or bool(snapshot.issuers)
 
 
-def _matches_something(patterns: Patterns, access: Access) -> bool:
-    """A backend whose tools are not known yet gets the benefit of the doubt, and so do resources."""
-    pattern: Pattern = patterns.all[0]
-    snapshot = access.snapshot
-    if pattern.text == "*" or pattern.text in snapshot.tools:
-        return True
-    for backend in filter(pattern.touches, snapshot.backends):
-        catalog = snapshot.catalogs.get(backend)
-        if pattern.whole or RESOURCE in pattern.kinds or catalog is None or catalog.per_user:
-            return True
-        if TOOL in pattern.kinds:
-            targets = map(Target.of, access.tools_by_backend.get(backend, ()))
-            if any(map(patterns.match, targets)):
-                return True
-        elif any(
-            patterns.match(Target(PROMPT, backend, prompt.get("name", ""))) for prompt in catalog.prompts
-        ):
-            return True
-    return False
+def _names(catalog: Catalog, backend: str, kind: str, loose: bool) -> list[str]:
+    prompts = (Target(PROMPT, backend, prompt.get("name", "")) for prompt in catalog.prompts)
+    targets = map(Target.of, catalog.tools) if kind == TOOL else prompts
+    return sorted(
+        name for target in targets for name in (target.loose_names() if loose else target.exact_names())
+    )

@@ -6,7 +6,8 @@ A deny is also tried on every other spelling that could reach the same thing, ig
 
 import posixpath
 import re
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -84,6 +85,11 @@ class Pattern:
                 return False
             at += len(piece)
         return name.endswith(self._tail, at)
+
+    def matches_any(self, names: Sequence[str]) -> bool:
+        """`names` are sorted, so only those that start as the pattern does are tried."""
+        start, end = (bisect_left(names, self._head + more) for more in ("", "\U0010ffff"))
+        return any(map(self.matches, names[start:end]))
 
     def touches(self, backend: str) -> bool:
         """Whether it could match anything of this backend."""
