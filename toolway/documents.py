@@ -52,15 +52,18 @@ _MOVED_BACK = {_PRIVATE + code: code for code in (9, 92, *range(0x7F, 0xA0), 0x2
 _OUTSIDE_REFERENCE = re.compile(r"""\$ref["']?\s*:\s*["']?[^#"'\s]""")
 
 
-def parse(data: bytes, name: str, *, last_key_wins: bool = False) -> Any:
-    """The value that a file holds, or None for an empty one. `name` is for messages."""
+def parse(data: bytes, name: str, *, last_key_wins: bool = False, as_text: bool = False) -> Any:
+    """The value that a file holds, or None for an empty one. `name` is for messages.
+
+    With `as_text` every scalar stays as it was typed, so that 1.10 is not 1.1.
+    """
     text = _decode(data, name)
-    if last_key_wins:
+    if last_key_wins and not as_text:
         # JSON is YAML too. This is only faster, and what it cannot read gets its line number below.
         with suppress(msgspec.DecodeError, RecursionError):
             return msgspec.json.decode(text)
     try:
-        return _build(text, name, last_key_wins)
+        return _build(text, name, last_key_wins, as_text)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         start = f" ({error.context}, line {error.context_mark.line + 1})" if error.context_mark else ""
@@ -192,7 +195,7 @@ def _plain(text: str) -> Any:
     return text
 
 
-def _build(text: str, name: str, last_key_wins: bool) -> Any:
+def _build(text: str, name: str, last_key_wins: bool, as_text: bool) -> Any:
     scanned = _for_libyaml(text)
     moved = scanned != text
     next_event = yaml.CBaseLoader(scanned).get_event
@@ -216,7 +219,7 @@ def _build(text: str, name: str, last_key_wins: bool) -> Any:
             if is_key:
                 value = keys.setdefault(value, value)
             elif (not event.style and event.tag is None) or event.tag in _TYPED_TAGS:
-                value = _plain(value)
+                value = value if as_text and depth else _plain(value)
         elif kind is yaml.AliasEvent:
             if event.anchor not in anchors:
                 raise fault(event, f"*{event.anchor} names no anchor above it; quote text that starts with *")

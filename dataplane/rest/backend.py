@@ -1,0 +1,90 @@
+"""One REST service: builds a call's request, sends it to a replica, and converts the reply."""
+
+from typing import Any
+
+from dataplane.credentials import CredentialSource
+from dataplane.exchange import Exchange
+from dataplane.rest import downloads
+from dataplane.rest.reply import result_of
+from dataplane.rest.request import Requests
+from dataplane.rest.signing import Signature
+from dataplane.upstream.deadline import Deadline, Timeouts
+from dataplane.upstream.http import UNAVAILABLE, HttpClient, Response
+from dataplane.upstream.replicas import Replica, Replicas
+from toolway.addresses import Resolver, resolve
+from toolway.catalog import Catalog, Tool
+from toolway.plan import decode_plan
+from toolway.v1.backend_pb2 import Backend
+
+# The signatures kept for a backend whose credential differs by user. Past it they are made again.
+MAX_SIGNATURES = 4_096
+
+
+class _Operation:
+    __slots__ = ("is_safe", "own_server", "plan", "reply_headers", "requests", "uri")
+
+    def __init__(self, tool: Tool) -> None:
+        self.plan = plan = decode_plan(tool.plan)
+        self.requests = Requests(plan)
+        # Some APIs change things on GET, which an admin says by taking the tool's hints away.
+        self.is_safe = tool.read_only and tool.idempotent
+        self.own_server = Replicas([plan.server]) if plan.server else None
+        self.reply_headers = tuple(plan.reply_headers)
+        self.uri = f"toolway://{tool.backend}/replies/{tool.name}"
+
+
+def _is_unavailable(response: Response) -> bool:
+    return response.status in UNAVAILABLE
+
+
+class RestBackend:
+    def __init__(
+        self,
+        config: Backend,
+        catalog: Catalog,
+        http: HttpClient,
+        replicas: Replicas,
+        credentials: CredentialSource,
+        resolver: Resolver = resolve,
+    ) -> None:
+        self._config, self._http, self._replicas, self._credentials = config, http, replicas, credentials
+        self._resolver = resolver
+        self._timeouts = Timeouts(config)
+        self._credential_header = config.credential.header.name.lower()
+        self._operations: dict[str, _Operation] = {}
+        self._signatures: dict[tuple[object, object], Signature] = {}
+
+    async def call(self, tool: Tool, arguments: dict[str, Any], exchange: Exchange) -> bytes:
+        """The CallToolResult as JSON. Raises `Refused` before anything is sent, or `BackendError`."""
+        operation = self._operations.get(tool.name)
+        if operation is None:
+            operation = self._operations[tool.name] = _Operation(tool)
+        plan = operation.plan
+        target, headers, body = operation.requests.build(arguments)
+        if exchange.headers:
+            headers = {name.lower(): value for name, value in exchange.headers.items()} | headers
+
+        async def attempt(replica: Replica) -> Response:
+            with Deadline(self._timeouts):
+                url = replica.url.rstrip("/") + signed_target
+                response = await self._http.request(plan.method, url, signed_headers, body)
+                if 300 < response.status < 400:
+                    return await downloads.follow(response, plan.method, self._config, self._resolver)
+                return response
+
+        replicas = operation.own_server or self._replicas
+        for is_last in (False, True):
+            proof = await self._credentials.proof(exchange.caller)
+            signature = self._signatures.get((proof, plan.key))
+            if signature is None:
+                if len(self._signatures) >= MAX_SIGNATURES:
+                    self._signatures.clear()
+                signature = self._signatures[proof, plan.key] = Signature(
+                    proof, plan.key, self._credential_header
+                )
+            signed_target, signed_headers = signature.sign(target, headers)
+            response = await replicas.call(attempt, safe=operation.is_safe, unwell=_is_unavailable)
+            # A 401 says that the request did not run, so it may go again with a fresh token.
+            if response.status != 401 or is_last or not self._credentials.rejected(exchange.caller, proof):
+                break
+        return result_of(response, plan.method, operation.reply_headers, signature.redact, operation.uri)

@@ -1,0 +1,138 @@
+"""`select`: keeps the part of a JSON result that a JMESPath expression names."""
+
+from functools import lru_cache
+from typing import Any
+
+import jmespath
+import msgspec
+from jmespath.exceptions import JMESPathError
+from jmespath.visitor import TreeInterpreter
+
+from dataplane.errors import Refused
+
+MAX_EXPRESSION_CHARACTERS = 1_000
+# An expression can double its data at each step, and it runs on the worker's one thread. The work is
+# counted in values visited or produced: this much, and this much more for each byte of the result.
+BASE_WORK, WORK_PER_BYTE = 100_000, 2
+
+_encode = msgspec.json.Encoder().encode
+
+
+class _Result(msgspec.Struct, rename="camel"):
+    content: list[Any] = []
+    structured_content: Any = msgspec.UNSET
+    is_error: Any = False
+    result_type: Any = "complete"
+
+
+class _TooMuchWork(Exception):
+    pass
+
+
+class _Metered(TreeInterpreter):
+    def __init__(self, work: int) -> None:
+        super().__init__()
+        self._left = work
+
+    def visit(self, node: Any, *args: Any, **kwargs: Any) -> Any:
+        value = super().visit(node, *args, **kwargs)  # type: ignore[no-untyped-call]
+        self._left -= 1
+        # These can hold one value twice. Charging for what they hold keeps later steps in proportion.
+        if node["type"] in ("multi_select_list", "multi_select_dict", "function_expression", "literal"):
+            self._left -= len(_encode(value)) // 8
+        if self._left < 0:
+            raise _TooMuchWork
+        return value
+
+    def visit_function_expression(self, node: Any, value: Any) -> Any:
+        arguments = [self.visit(child, value) for child in node["children"]]
+        if node["value"] == "join" and [type(each) for each in arguments] == [str, list]:
+            self._left -= len(arguments[0]) * len(arguments[1]) // 8
+            if self._left < 0:
+                raise _TooMuchWork
+        return self._functions.call_function(node["value"], arguments)  # type: ignore[attr-defined]
+
+
+@lru_cache(maxsize=256)
+def _parsed(expression: str) -> Any:
+    try:
+        return jmespath.compile(expression).parsed
+    except (JMESPathError, RecursionError) as error:
+        raise Refused(f"`select` is not a JMESPath expression, such as items[].name: {error}") from None
+
+
+def check(expression: Any) -> None:
+    """Refuses a bad expression, before the call is made."""
+    if type(expression) is not str or len(expression) > MAX_EXPRESSION_CHARACTERS:
+        raise Refused(
+            f"`select` must be a JMESPath expression of at most {MAX_EXPRESSION_CHARACTERS} characters."
+        )
+    _parsed(expression)
+
+
+def select(result: bytes, expression: str) -> bytes:
+    """The call has run by now. So an expression that fails gives the whole result, with a note."""
+    try:
+        parsed = msgspec.json.decode(result, type=_Result)
+    except (msgspec.DecodeError, RecursionError):
+        return result
+    if parsed.is_error or parsed.result_type != "complete":
+        return result
+    value, others = _json_of(parsed)
+    if value is msgspec.UNSET:
+        return _changed(result, content=[*parsed.content, _note("was not applied: the result is not JSON.")])
+    try:
+        kept = _search(expression, value, BASE_WORK + WORK_PER_BYTE * len(result) // 8)
+    except (_TooMuchWork, RecursionError):
+        return _changed(result, content=[*parsed.content, _note("was not applied: it takes too much work.")])
+    except (JMESPathError, TypeError, ValueError, OverflowError) as error:
+        return _changed(result, content=[*parsed.content, _note(f"was not applied: {str(error)[:200]}")])
+    if kept is None:
+        shape = f"the keys {', '.join(list(value)[:40])}" if type(value) is dict else "no keys"
+        others.append(_note(f"matched nothing. The result has {shape}."))
+    content = [{"type": "text", "text": _encode(kept).decode()}, *others]
+    return _changed(
+        result, content=content, structuredContent=kept if type(kept) is dict else {"result": kept}
+    )
+
+
+def _search(expression: str, value: Any, work: int) -> Any:
+    """A list is wrapped as `result`, and models write both `result[].id` and `[].id`."""
+    interpreter, tree = _Metered(work), _parsed(expression)
+    if type(value) is dict and value.keys() == {"result"} and not _starts_at_result(tree):
+        value = value["result"]
+    return interpreter.visit(tree, value)
+
+
+def _starts_at_result(node: Any) -> bool:
+    if node["type"] == "field":
+        return bool(node["value"] == "result")
+    children = [child for child in node["children"] if type(child) is dict]
+    applies_all_to_root = node["type"].startswith(("multi_select", "function", "or_", "and_", "comparator"))
+    return any(map(_starts_at_result, children if applies_all_to_root else children[:1]))
+
+
+def _json_of(result: _Result) -> tuple[Any, list[Any]]:
+    """The result's JSON value, and the content that is not a copy of it."""
+    value, others = result.structured_content, []
+    for at, block in enumerate(result.content):
+        if type(block) is dict and type(text := block.get("text")) is str:
+            if value is not msgspec.UNSET and at == 0:
+                continue
+            try:
+                parsed = msgspec.json.decode(text)
+            except (msgspec.DecodeError, RecursionError):
+                others.append(block)
+            else:
+                value = parsed if value is msgspec.UNSET else value
+        else:
+            others.append(block)
+    return value, others
+
+
+def _note(text: str) -> dict[str, str]:
+    return {"type": "text", "text": f"`select` {text}"}
+
+
+def _changed(result: bytes, **fields: Any) -> bytes:
+    return _encode(msgspec.json.decode(result, type=dict[str, msgspec.Raw]) | fields)
