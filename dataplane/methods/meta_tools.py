@@ -26,7 +26,7 @@ MAX_LIMIT = 100
 T = TypeVar("T")
 
 
-def _definition(name: str, description: str, read_only: bool, **properties: dict[str, Any]) -> bytes:
+def _definition(name: str, description: str, read_only: bool, /, **properties: dict[str, Any]) -> bytes:
     schema = {"type": "object", "properties": properties, "required": [next(iter(properties))]}
     hints = {"annotations": {"readOnlyHint": True}} if read_only else {}
     return encode({"name": name, "description": description, "inputSchema": schema} | hints)
