@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 import msgspec
 
 from retrieval_svc.chains.needs import STATED, Need, derive_needs, kind_of
-from retrieval_svc.chains.profile import Profile, read_profiles
+from retrieval_svc.chains.profile import Profile, read_profiles, same_objects
 from retrieval_svc.chains.suppliers import Supplier
 from toolway.catalog import Tool
 from toolway.v1.knowledge_pb2 import Prerequisite
@@ -49,9 +49,14 @@ class Graph:
     def __init__(
         self, tools: Sequence[Tool], edges: Iterable[Prerequisite] = (), previous: "Graph | None" = None
     ) -> None:
-        """With `previous`, only the tools that changed are read again."""
+        """With `previous`, only the tools that changed are read again, and if none did nothing is derived."""
         self.profiles: dict[str, Profile] = read_profiles(tools, previous.profiles if previous else {})
-        self.needs = derive_needs(list(self.profiles.values()))
+        self._derived: dict[str, tuple[Need, ...]] = (
+            previous._derived
+            if previous and same_objects(self.profiles, previous.profiles)
+            else derive_needs(list(self.profiles.values()))
+        )
+        self.needs = dict(self._derived)
         self._usual: dict[str, tuple[list[Edge], set[str]]] = {}
         for edge in sorted(edges, key=lambda edge: (edge.remove, edge.name)):
             if edge.tool in self.profiles and edge.requires in self.profiles and edge.tool != edge.requires:

@@ -83,6 +83,10 @@ def read_profiles(tools: Iterable[Tool], known: Mapping[str, Profile]) -> dict[s
     }
 
 
+def same_objects(one: Mapping[str, object], other: Mapping[str, object]) -> bool:
+    return len(one) == len(other) and all(other.get(name) is value for name, value in one.items())
+
+
 def _read(tool: Tool) -> Profile:
     definition = msgspec.json.decode(tool.definition)
     description = _text(definition.get("description"))

@@ -67,6 +67,8 @@ def sources_of(
 
 def called_first(profile: Profile, tools: Mapping[tuple[str, str], Profile]) -> Iterator[tuple[Profile, str]]:
     """The tools that a tool's description says to call before it."""
+    if not any(word in profile.description.lower() for word in ("first", "before", "after")):
+        return
     for other, sentence, before, after in _mentions(profile.description, profile, tools):
         ordered = _FIRST_BEFORE.search(before) or (_CALL_END.search(before) and _FIRST_AFTER.match(after))
         if ordered and not _NOT_ALWAYS.search(before):

@@ -14,7 +14,7 @@ from statistics import fmean
 
 from retrieval_svc.chains.profile import Profile
 from retrieval_svc.rewrite import proposals
-from retrieval_svc.rewrite.proposals import Messages, Proposal
+from retrieval_svc.rewrite.proposals import Proposal
 from retrieval_svc.rewrite.rules import RuleSet, compiles
 from toolway.errors import UserError
 from toolway.v1.knowledge_pb2 import RewriteRule
@@ -27,7 +27,8 @@ REMEMBERED_REFUSALS = 5
 
 # The names that a query finds, best first, with these rules on top of those in force.
 Search = Callable[[str, Sequence[RewriteRule]], Sequence[str]]
-Ask = Callable[[Messages], str]
+# A model's answer to its instructions and a question.
+Ask = Callable[[str, str], str]
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Outcome:
     # Mean recall of the held-out queries.
     before: float = 0
     after: float = 0
+    interruption: str = ""
 
 
 def split(cases: Iterable[Case]) -> tuple[list[Case], list[Case]]:
@@ -79,6 +81,17 @@ class Agent:
         self._outcome = Outcome(held_out=len(self._held_out), before=self._recall())
 
     def learn(self, rounds: int, max_questions: int) -> Outcome:
+        """If the endpoint fails midway, what was learned until then is the outcome."""
+        try:
+            self._rounds(rounds, max_questions)
+        except UserError as error:
+            if not self._outcome.kept:
+                raise
+            self._outcome.interruption = str(error)
+        self._outcome.after = self._recall()
+        return self._outcome
+
+    def _rounds(self, rounds: int, max_questions: int) -> None:
         """Asks about each miss, then about the catalog, and then about the misses that remain."""
         refused: dict[Case, list[str]] = defaultdict(list)
         for number in range(rounds):
@@ -93,10 +106,8 @@ class Agent:
                 # A quarter of the questions is saved for the later rounds.
                 if self._outcome.questions < max_questions * (0.75 if rounds > 1 else 1):
                     self._consult(question)
-        self._outcome.after = self._recall()
-        return self._outcome
 
-    def _catalog_questions(self) -> Iterable[Messages]:
+    def _catalog_questions(self) -> Iterable[str]:
         """The backends that the shown queries ask for most come first."""
         members: dict[str, list[Profile]] = defaultdict(list)
         for profile in self._profiles.values():
@@ -107,11 +118,11 @@ class Agent:
         for backend in sorted(members, key=lambda backend: (-asked[backend], backend)):
             yield from proposals.about_catalog(backend, members[backend])
 
-    def _consult(self, question: Messages) -> list[str]:
+    def _consult(self, question: str) -> list[str]:
         """Tries each rule in the answer. The refusals go back to the model, so they quote no query."""
         self._outcome.questions += 1
         refusals = []
-        for proposal in proposals.read_answer(self._ask(question)):
+        for proposal in proposals.read_answer(self._ask(proposals.INSTRUCTIONS, question)):
             if proposal not in self._tried:
                 self._tried.add(proposal)
                 if reason := _fault(proposal) or self._try(proposal):
@@ -164,6 +175,8 @@ def _score(case: Case, found: Sequence[str]) -> Score:
 def _fault(proposal: Proposal) -> str:
     if not 0 < len(proposal.words.split()) <= MAX_WORDS or len(proposal.words) > MAX_PATTERN_CHARS:
         return f"does not add 1 to {MAX_WORDS} words"
+    if not (proposal.pattern + " ".join(proposal.words.split())).isprintable():
+        return "holds a control character"
     if len(proposal.pattern) > MAX_PATTERN_CHARS or not compiles(f"(?i){proposal.pattern}"):
         return f"is not an RE2 pattern of at most {MAX_PATTERN_CHARS} characters"
     if RuleSet([RewriteRule(pattern=proposal.pattern)]).matching(""):

@@ -79,6 +79,14 @@ class Extracted:
                         origin = "spelled out in" if one.stated else "short for a noun of"
                         yield Addition(token, one.phrase.text, f"{origin} {_source(one.phrase, sees)}")
 
+    def stated(self) -> Iterator[Addition]:
+        for (prefix, _), meanings in sorted(self.lexicon.prefixes.items()):
+            phrase = max(meanings.values(), key=lambda one: one.weight)
+            yield Addition(f"{prefix}…", phrase.text, f"an id shape in {phrase.tools[0]}")
+        for short, meanings in sorted(self.lexicon.defined.items()):
+            for phrase in () if self.lexicon.named[singular(short)] else meanings.values():
+                yield Addition(short.upper(), phrase.text, f"spelled out in {phrase.tools[0]}")
+
     def _shaped(self, token: str) -> Meanings:
         if len(token) < 8 or token.isalpha():
             return {}

@@ -28,8 +28,6 @@ tools use for it. Never copy a whole query into a pattern. Answer with JSON alon
 _FLAT_OBJECT = re.compile(r'\{(?:\s*+"\w++"\s*+:\s*+"(?:[^"\\]|\\.)*+"\s*+,?)++\s*+\}')
 _ESCAPE = re.compile(r"\\(.)")
 
-Messages = list[dict[str, str]]
-
 
 @dataclass(frozen=True)
 class Proposal:
@@ -37,20 +35,18 @@ class Proposal:
     words: str
 
 
-def about_catalog(backend: str, profiles: Sequence[Profile]) -> Iterator[Messages]:
+def about_catalog(backend: str, profiles: Sequence[Profile]) -> Iterator[str]:
     """One question for each page of the backend's nouns."""
     nouns = sorted({" ".join(profile.noun) for profile in profiles if profile.noun})
     for start in range(0, len(nouns), NOUNS_PER_PROMPT):
         page = ", ".join(nouns[start : start + NOUNS_PER_PROMPT])
-        yield _ask(
+        yield (
             f'The tools of the service "{backend}" act on: {page}.\n'
             "Which abbreviations, id prefixes and other names do people use for these? Write a rule for each."
         )
 
 
-def about_miss(
-    query: str, wanted: Sequence[Profile], found: Sequence[str], refused: Sequence[str]
-) -> Messages:
+def about_miss(query: str, wanted: Sequence[Profile], found: Sequence[str], refused: Sequence[str]) -> str:
     lines = [f"Query: {query}", "The search missed:"]
     for profile in wanted:
         summary = "".join(text.sentences(profile.description)[:1])[:MAX_SUMMARY_CHARS]
@@ -58,11 +54,7 @@ def about_miss(
     lines.append(f"It found instead: {', '.join(found[:3]) or 'nothing'}")
     if refused:
         lines += ["These rules were tried and dropped:", *(f"- {reason}" for reason in refused)]
-    return _ask("\n".join([*lines, "Write rules that would fix this query and others like it."]))
-
-
-def _ask(question: str) -> Messages:
-    return [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": question}]
+    return "\n".join([*lines, "Write rules that would fix this query and others like it."])
 
 
 def read_answer(answer: str) -> list[Proposal]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from retrieval_svc.chains.graph import Sees, sees_all
-from retrieval_svc.chains.profile import Profile, read_profiles
+from retrieval_svc.chains.profile import Profile, read_profiles, same_objects
 from retrieval_svc.rewrite.extracted import Addition, Extracted
 from retrieval_svc.rewrite.lexicon import Lexicon, Reading, read_tool
 from retrieval_svc.rewrite.rules import RuleSet
@@ -12,6 +12,12 @@ from toolway.v1.knowledge_pb2 import RewriteRule
 
 # More would drown the query's own words.
 MAX_ADDITIONS = 12
+
+
+def _addition(rule: RewriteRule) -> Addition:
+    return Addition(
+        rule.pattern, rule.words, f"the rule {rule.name}" + (f": {rule.origin}" if rule.origin else "")
+    )
 
 
 class Rewriter:
@@ -30,12 +36,20 @@ class Rewriter:
             name: known[name] if name in known and known[name].profile is profile else read_tool(profile)
             for name, profile in current.items()
         }
-        self.extracted = Extracted(Lexicon(list(self._readings.values()), catalogs))
-        self.rules = RuleSet(rules)
+        self._catalogs: Mapping[str, Catalog] = catalogs
+        self.extracted: Extracted = (
+            previous.extracted
+            if previous and same_objects(self._readings, known) and same_objects(catalogs, previous._catalogs)
+            else Extracted(Lexicon(list(self._readings.values()), catalogs))
+        )
+        self._rules = RuleSet(rules)
+
+    def listing(self) -> list[Addition]:
+        """Every rule that can be written down. The short forms of the catalog's nouns are too many."""
+        return [*map(_addition, self._rules.rules), *self.extracted.stated()]
 
     def additions(self, query: str, sees: Sees = sees_all) -> list[Addition]:
-        rules = self.rules.matching(query)
-        ruled = [Addition(rule.pattern, rule.words, f'the rule "{rule.name}"') for rule in rules]
+        ruled = map(_addition, self._rules.matching(query))
         return [*ruled, *self.extracted.additions(query, sees)][:MAX_ADDITIONS]
 
     def expand(self, query: str, sees: Sees = sees_all) -> str:

@@ -47,8 +47,8 @@ def _automata(rules: list[RewriteRule]) -> list[tuple[re2.Set, list[RewriteRule]
 
 class RuleSet:
     def __init__(self, rules: Iterable[RewriteRule]) -> None:
-        ordered = sorted(rules, key=lambda rule: rule.name)
-        self._sets = _automata(ordered) if ordered else []
+        self.rules = sorted(rules, key=lambda rule: rule.name)
+        self._sets = _automata(self.rules) if self.rules else []
 
     def matching(self, query: str) -> list[RewriteRule]:
         return [rules[at] for patterns, rules in self._sets for at in sorted(patterns.Match(query) or ())]

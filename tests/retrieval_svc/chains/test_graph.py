@@ -275,8 +275,6 @@ def test_any_catalog_gives_sound_results_that_show_no_hidden_tool(catalog, hidde
 
 KEYWORDS = ["properties", "items", "required", "anyOf", "allOf", "type", "enum", "description"]
 KEYWORDS += ["$ref", "$defs", "pattern", "examples", "id", "_"]
-    ["properties", "items", "required", "anyOf", "allOf", "type", "enum", "description", "$ref", "$defs", "pattern", "examples", "id", "_"]
-)
 SCHEMAS = st.recursive(
     st.none() | st.booleans() | st.integers(-1, 1) | st.sampled_from([*KEYWORDS, "string", "", "é"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYWORDS), inner, max_size=4),

@@ -24,8 +24,8 @@ def search(query, rules):
 def learn(*answers, rounds=2, max_questions=50):
     asked, answers = [], iter(answers)
 
-    def ask(messages):
-        asked.append(messages[-1]["content"])
+    def ask(_instructions, question):
+        asked.append(question)
         return json.dumps({"rules": [{"pattern": one, "words": words} for one, words in next(answers, [])]})
 
     return Agent(Graph(FARM).profiles, CASES, search, ask, "a test").learn(rounds, max_questions), asked
@@ -91,3 +91,17 @@ def test_a_repeated_query_is_never_both_shown_and_held_out():
 )
 def test_rules_are_read_from_answers_as_models_really_write_them(answer):
     assert read_answer(answer) == [Proposal(r"\bx\d{2}", "y")]
+
+
+def test_an_endpoint_that_fails_midway_loses_nothing_that_was_learned():
+    answers = ['{"pattern": "drizzle", "words": "weather"}']
+
+    def ask(_instructions, _question):
+        if not answers:
+            raise UserError("gone")
+        return answers.pop()
+
+    outcome = Agent(Graph(FARM).profiles, CASES, search, ask, "").learn(2, 50)
+    assert (len(outcome.kept), outcome.interruption, outcome.after) == (1, "gone", 1)
+    with pytest.raises(UserError, match="gone"):
+        Agent(Graph(FARM).profiles, CASES, search, ask, "").learn(2, 50)
