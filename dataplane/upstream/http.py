@@ -1,7 +1,9 @@
-"""A backend's HTTP client: keep-alive pools over `connection.py`.
+"""A backend's HTTP client, on aiohttp's connection pool and response parser.
 
-It sends a request once and its URL as given, keeps no cookies, and follows a redirect only within
-the origin. A `BackendError` from it says exactly whether the request was sent.
+`ClientSession` is left out: what it sets up for each request costs more than all the rest, and it
+repeats idempotent requests by itself. This sends a request once and its URL as given, keeps no
+cookies, and follows a redirect only within the origin. Cancelling a request closes its connection,
+and a `BackendError` says whether the request may have been sent.
 """
 
 import asyncio
@@ -11,17 +13,23 @@ import string
 from collections.abc import Mapping
 from urllib.parse import quote, urljoin
 
+from aiohttp import ClientError, StreamReader
+from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError, RawResponseMessage
+from yarl import URL
+
 from dataplane.errors import BackendError, Refused
-from dataplane.upstream.connection import MAX_REPLY_BYTES, Connection, Response
-from dataplane.upstream.dialer import Dialer, Origin, proxy_for, same_origin
-from dataplane.upstream.errors import Unreachable
+from dataplane.upstream.dialer import IDLE_SECONDS, Dialer, basic_auth, proxy_for
+from dataplane.upstream.errors import TooLarge, Unreachable
+from toolway.addresses import origin_of
 from toolway.v1.backend_pb2 import Backend
+from toolway.version import VERSION
 
-__all__ = ["MAX_REPLY_BYTES", "UNAVAILABLE", "HttpClient", "Response", "same_origin"]
-
-# A request that crosses the backend's closing of an idle connection is lost, and cannot be repeated.
-# uvicorn, Node and Apache close after 5 s, so a connection is given up before that.
-IDLE_SECONDS = 4.0
+# Protects the worker's memory from one reply, event or stdio line, after decompression. Three
+# times the largest result that clients are known to take.
+MAX_REPLY_BYTES = 64 << 20
+# For one header of a reply. Content security policies and cookies pass aiohttp's own 8 KiB.
+MAX_HEADER_BYTES = 64 << 10
 # Ends a redirect loop.
 MAX_REDIRECTS = 5
 # What a replica, or the balancer in front of it, answers when it cannot serve anyone.
@@ -33,6 +41,15 @@ _FRAMING = frozenset({"host", "content-length", "transfer-encoding", "connection
 _ORIGIN = re.compile(r"[^/]*//[^/?#]*")
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+# A stream that is read after its connection has gone raises RuntimeError.
+_BROKEN = (ClientError, HttpProcessingError, OSError, RuntimeError)
+
+
+def same_origin(url: str, other: str) -> bool:
+    try:
+        return origin_of(url) == origin_of(other)
+    except ValueError:
+        return False
 
 
 @functools.lru_cache(maxsize=1024)
@@ -43,28 +60,88 @@ def _header_key(name: str) -> str:
     return "" if name.lower() in _FRAMING else name.lower()
 
 
-class _Pool:
-    """The connections to one origin. It holds no more than its callers had in use at once."""
+def _broken(error: Exception) -> Unreachable:
+    if isinstance(error, HttpProcessingError):
+        return Unreachable("The backend's reply is not valid HTTP", sent=True)
+    return Unreachable("The backend closed the connection, or its reply is cut short", sent=True)
 
-    def __init__(self, url: str, dialer: Dialer) -> None:
-        self._dialer, self._loop = dialer, asyncio.get_running_loop()
-        self._origin = origin = Origin(url)
-        self._proxy = proxy = proxy_for(origin)
-        self._all: set[Connection] = set()
-        # Each with the time at which it is closed, oldest first.
-        self._idle: dict[Connection, float] = {}
-        self._ending: dict[Connection, float] = {}
-        self._sweep: asyncio.TimerHandle | None = None
+
+def _hang_up(connection: Connection) -> None:
+    if (protocol := connection.protocol) is not None:
+        protocol.abort()
+        connection.close()
+
+
+class Response:
+    """A reply whose head has arrived. `body` is set by `read`. Close or discard one that is not read."""
+
+    __slots__ = ("_connection", "_content", "body", "headers", "status", "url")
+
+    def __init__(
+        self, connection: Connection, head: RawResponseMessage, content: StreamReader, url: str
+    ) -> None:
+        self._connection, self._content = connection, content
+        self.url, self.status, self.body = url, head.code, b""
+        # Names in any case.
+        self.headers: Mapping[str, str] = head.headers
+        content.on_eof(connection.release)
+
+    async def chunk(self) -> bytes:
+        """What has arrived of the body since the last call, decompressed, or b"" at its end."""
+        try:
+            return await self._content.readany()
+        except _BROKEN as error:
+            self.close()
+            raise _broken(error) from None
+
+    async def read(self) -> bytes:
+        parts, size = [], 0
+        try:
+            while data := await self._content.readany():
+                parts.append(data)
+                size += len(data)
+                if size > MAX_REPLY_BYTES:
+                    raise TooLarge(MAX_REPLY_BYTES)
+                if self._content.at_eof():
+                    break
+        except BaseException as error:
+            self.close()
+            raise _broken(error) if isinstance(error, _BROKEN) else error from None
+        self.body = b"".join(parts)
+        return self.body
+
+    def close(self) -> None:
+        """Hang up, if the reply has not ended."""
+        _hang_up(self._connection)
+
+    def discard(self) -> None:
+        """Lose interest in a reply that is about to end, keeping its connection if it does."""
+        if self._connection.protocol is not None:
+            timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, _hang_up, self._connection)
+            self._connection.add_callback(timer.cancel)
+
+
+class _Origin:
+    """What all requests to one origin have in common."""
+
+    def __init__(self, text: str, dialer: Dialer) -> None:
+        origin_of(text)
+        url = URL(text)
+        proxy = proxy_for(url)
+        self.route = dialer.route(url, proxy)
         self._prefix = ""
-        self._lines = {"host": f"Host: {origin.host_header}\r\n", "user-agent": "User-Agent: toolway\r\n"}
-        if origin.authorization:
-            self._lines["authorization"] = f"Authorization: {origin.authorization}\r\n"
-        if proxy and origin.scheme == "http":
-            self._prefix = f"http://{origin.host_header}"
-            if proxy.authorization:
-                self._lines["proxy-authorization"] = f"Proxy-Authorization: {proxy.authorization}\r\n"
+        fields = {
+            "Host": url.host_port_subcomponent,
+            "User-Agent": f"toolway/{VERSION}",
+            "Authorization": basic_auth(url),
+        }
+        if proxy and url.scheme == "http":
+            self._prefix = str(url.origin())
+            fields["Proxy-Authorization"] = basic_auth(proxy)
+        self._lines = {name.lower(): f"{name}: {value}\r\n" for name, value in fields.items() if value}
 
     def message(self, method: str, target: str, headers: Mapping[str, str], body: bytes | None) -> bytes:
+        """Of two headers whose names differ only in case, the later is sent."""
         if not (target.isascii() and target.isprintable()) or " " in target or "#" in target:
             target = quote(target.partition("#")[0], safe=string.punctuation)
         if target[:1] != "/":
@@ -80,54 +157,11 @@ class _Pool:
         head = f"{method} {self._prefix}{target} HTTP/1.1\r\n{''.join(lines.values())}\r\n".encode()
         return head + body if body else head
 
-    def take(self) -> Connection | None:
-        while self._idle:
-            connection, until = self._idle.popitem()
-            if until > self._loop.time() and not connection.transport.is_closing():
-                return connection
-            connection.abort()
-        return None
-
-    async def open(self) -> Connection:
-        new = functools.partial(Connection, self._rest, self._lost)
-        connection = await self._dialer.dial(self._origin, self._proxy, new)
-        if connection.transport.is_closing():
-            raise Unreachable("The backend closed the connection", sent=False)
-        self._all.add(connection)
-        return connection
-
-    def _rest(self, connection: Connection) -> None:
-        if connection.response:
-            self._ending[connection] = self._loop.time() + IDLE_SECONDS
-        else:
-            self._ending.pop(connection, None)
-            self._idle[connection] = self._loop.time() + IDLE_SECONDS
-        if self._sweep is None:
-            self._sweep = self._loop.call_later(IDLE_SECONDS, self._close_idle)
-
-    def _lost(self, connection: Connection) -> None:
-        self._all.discard(connection)
-        self._idle.pop(connection, None)
-        self._ending.pop(connection, None)
-
-    def _close_idle(self) -> None:
-        now = self._loop.time()
-        for connection, until in [*self._idle.items(), *self._ending.items()]:
-            if until <= now:
-                connection.abort()
-        self._sweep = self._loop.call_later(1, self._close_idle) if self._idle or self._ending else None
-
-    def close(self) -> None:
-        if self._sweep:
-            self._sweep.cancel()
-        for connection in list(self._all):
-            connection.abort(BackendError("The backend was removed or changed", sent=True))
-
 
 class HttpClient:
     def __init__(self, config: Backend) -> None:
         self._dialer = Dialer(config)
-        self._pools: dict[str, _Pool] = {}
+        self._origins: dict[str, _Origin] = {}
 
     async def request(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None
@@ -141,20 +175,43 @@ class HttpClient:
         self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None, hops: int = 0
     ) -> Response:
         """A reply whose head has arrived. Raises `Refused` for a header that cannot be sent."""
-        origin = match[0] if (match := _ORIGIN.match(url)) else ""
-        pool = self._pools.get(origin) or self._new_pool(origin)
-        message = pool.message(method, url[len(origin) :], headers, body)
-        response = await (pool.take() or await pool.open()).send(method, url, message)
-        if response.status in _REDIRECTS and hops < MAX_REDIRECTS:
+        name = match[0] if (match := _ORIGIN.match(url)) else ""
+        origin = self._origins.get(name) or self._new_origin(name)
+        message = origin.message(method, url[len(name) :], headers, body)
+        while True:
+            connection = await self._dialer.connect(origin.route)
+            protocol = connection.protocol
+            # What a backend sent on an idle connection must not pass for the reply to this request.
+            if protocol is not None and protocol.transport and not protocol.should_close:
+                break
+            unasked = protocol is not None and len(protocol) > 0
+            _hang_up(connection)
+            if not unasked:
+                raise Unreachable("The backend closed the connection", sent=False)
+        try:
+            protocol.set_response_params(
+                skip_payload=method == "HEAD", read_until_eof=True, max_field_size=MAX_HEADER_BYTES
+            )
+            protocol.transport.write(message)
+            head, content = await protocol.read()
+            while head.code < 200:
+                head, content = await protocol.read()
+        except BaseException as error:
+            _hang_up(connection)
+            raise _broken(error) if isinstance(error, _BROKEN) else error from None
+        response = Response(connection, head, content, url)
+        if head.code in _REDIRECTS and hops < MAX_REDIRECTS:
             return await self._follow(response, method, headers, body, hops)
         return response
 
-    def _new_pool(self, origin: str) -> _Pool:
+    def _new_origin(self, name: str) -> _Origin:
         try:
-            pool = self._pools[origin] = _Pool(origin, self._dialer)
-        except ValueError as error:
-            raise BackendError(f"The backend's or the proxy's URL is wrong: {error}", sent=False) from None
-        return pool
+            origin = self._origins[name] = _Origin(name, self._dialer)
+        except ValueError:
+            raise BackendError(
+                "The backend's or the proxy's URL is not a valid HTTP URL", sent=False
+            ) from None
+        return origin
 
     async def _follow(
         self, response: Response, method: str, headers: Mapping[str, str], body: bytes | None, hops: int
@@ -186,6 +243,4 @@ class HttpClient:
         return response.status not in UNAVAILABLE
 
     async def close(self) -> None:
-        for pool in self._pools.values():
-            pool.close()
-        self._pools.clear()
+        await self._dialer.close()
