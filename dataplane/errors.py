@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from toolway.errors import Refused as Refused
+
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
 METHOD_NOT_FOUND = -32601
@@ -25,10 +27,6 @@ class RpcError(Exception):
     def __init__(self, code: int, message: str, data: Any = None) -> None:
         super().__init__(message)
         self.code, self.message, self.data = code, message, data
-
-
-class Refused(Exception):
-    """The call was not made, and the message tells the model what to change. Becomes an `isError` result."""
 
 
 class Overloaded(Exception):
