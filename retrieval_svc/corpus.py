@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from retrieval_svc.actions import actions_of
 from retrieval_svc.document import MAX_NAME_WORDS, Field, content_hash, read
-from retrieval_svc.text import stem, words
+from retrieval_svc.text import stem, terms, words
 from toolway.catalog import Tool
 
 Rows = NDArray[np.intp]
@@ -107,9 +108,9 @@ class Corpus:
             self.spellings.update(document.name_words, document.summary.casefold().split())
         fields = [field for document in documents for field in document.fields]
         lengths = np.array([len(field) for field in fields], np.intp)
-        terms = np.fromiter(map(self.terms.__getitem__, chain.from_iterable(fields)), np.int64)
+        numbers = np.fromiter(map(self.terms.__getitem__, chain.from_iterable(fields)), np.int64)
         rows, field_of = np.divmod(np.repeat(np.arange(len(fields)), lengths), len(Field))
-        pairs, entry_of = np.unique(rows << 32 | terms, return_inverse=True)
+        pairs, entry_of = np.unique(rows << 32 | numbers, return_inverse=True)
         counts = np.bincount(entry_of * len(Field) + field_of, minlength=len(pairs) * len(Field))
         return (
             np.bincount(pairs >> 32, minlength=len(tools)).astype(np.int32),
@@ -121,6 +122,7 @@ class Corpus:
 
     def _count_terms(self) -> None:
         self.word_terms = np.array([self.terms[stem(word)] if word else 0 for word in self.words], np.int32)
+        self.word_actions = np.array([actions_of(word) if word else 0 for word in self.words], np.uint8)
         # How many tools have each term.
         self.frequency = np.bincount(self.entry_terms, minlength=len(self.terms))
         self.idf: Floats = np.log1p((len(self) - self.frequency + 0.5) / (self.frequency + 0.5), dtype="f4")
@@ -150,6 +152,7 @@ class Corpus:
         self.backends_spelled: dict[str, list[int]] = {}
         for index, backend in enumerate(self.backends):
             self.backends_spelled.setdefault("".join(words(backend)), []).append(index)
+        self.backend_terms = [list(filter(None, map(self.term_id, terms(name)))) for name in self.backends]
         # For each term, the backends whose tools speak of it, and the share of their tools that do.
         counts = self.entry_counts
         spoken = counts[:, Field.NAME] | counts[:, Field.BACKEND] | counts[:, Field.SUMMARY]

@@ -47,7 +47,7 @@ class Index:
         embeddings: Embeddings | None = None,
         progress: Callable[[int], object] = lambda count: None,
     ) -> "Index":
-        """A whole index on the embedded engines, built before this returns. `progress` gets each batch's size."""
+        """A whole index on the embedded engines. `progress` gets the size of each batch."""
         index = cls()
         index.update(tools, about or {})
         if embeddings:
@@ -102,7 +102,7 @@ class Index:
         start = time.monotonic()
         with self.faults.guard(MODEL):
             if MODEL in self.faults:
-                vectors.embeddings.model.embed(["tool"], urgent=True)
+                vectors.embeddings.model.read(["tool"])
             vectors.fill(rows)
             self.faults.mend(MODEL)
             self._unwritten += len(rows)

@@ -4,37 +4,69 @@ import re
 import string
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
+from typing import TypeVar
 
 from retrieval_svc.corpus import Corpus
-from retrieval_svc.text import keywords, sentences, stem
+from retrieval_svc.text import keywords, sentences, stem, words
+
+T = TypeVar("T")
 
 # Several paragraphs. It bounds the time that one search takes.
 MAX_QUERY_CHARS = 8192
 # Each task costs a run of the model and a search of each engine. Further ones are joined to their neighbours.
 MAX_TASKS = 8
 # Bounds the tables of tools by terms that one search builds.
-MAX_TERMS = 128
+MAX_KEYWORDS = 256
 # A shorter word is one edit away from too many others.
 MIN_TYPO_CHARS = 4
 
 _CONJUNCTION = re.compile(r",? (?:and then|and also|as well as|along with|and|then) |, ")
+_TITLE_WORD = re.compile(r"\b(?:[A-Z][a-z]+|v\d+)\b")
 _PLAIN_WORD = re.compile(rf"(?<![\w./@-])[A-Za-z][a-z]{{{MIN_TYPO_CHARS - 1},23}}(?![\w/@-]|\.\w)")
 
 
 @dataclass(frozen=True, slots=True)
 class Query:
-    # The whole query and then, if it holds several, each task.
+    """Each list has an entry for the whole query and then, if it holds several, for each task."""
+
     texts: list[str]
-    # For each text, its words without stop words.
+    # Without stop words.
     keywords: list[list[str]]
+    # The corpus's number for each of those, or 0.
+    terms: list[list[int]]
+    # The corpus's numbers of the backends that it names.
+    backends: list[list[int]]
 
 
 def parse(text: str, added: str, corpus: Corpus, is_word: Callable[[str], bool]) -> Query:
     """`added` holds words from rewrite rules, and `is_word` knows words that the catalog may lack."""
-    text = _PLAIN_WORD.sub(lambda match: _corrected(match[0], corpus, is_word), text)
+    text = _PLAIN_WORD.sub(lambda match: _corrected(match[0], corpus, is_word), text, MAX_KEYWORDS)
     tasks = _tasks(text)
-    texts = [f"{text} {added}".strip(), *(tasks if len(tasks) > 1 else [])]
-    return Query(texts, [keywords(text) for text in texts])
+    texts = [*tasks, *filter(None, [added])] if len(tasks) > 1 else [f"{text} {added}".strip()]
+    said = [keywords(text)[: MAX_KEYWORDS // len(texts)] for text in texts]
+    backends = [_backends(text, corpus) for text in texts]
+    terms = [[corpus.term_id(stem(word)) for word in text] for text in said]
+    for own, named in zip(terms, backends, strict=True):
+        own += [term for backend in named for term in corpus.backend_terms[backend] if term not in own]
+    if len(texts) == 1:
+        return Query(texts, said, terms, backends)
+    return Query([text, *texts], _with_whole(said), _with_whole(terms), _with_whole(backends))
+
+
+def _with_whole(tasks: list[list[T]]) -> list[list[T]]:
+    return [list(chain.from_iterable(tasks)), *tasks]
+
+
+def _backends(text: str, corpus: Corpus) -> list[int]:
+    """A name may be written apart or together, and a short one may be the initials of a longer one."""
+    said = words(text)[:MAX_KEYWORDS]
+    names = ["".join(said[at : at + size]) for size in (1, 2, 3) for at in range(len(said) - size + 1)]
+    initials = [(word if word[-1].isdigit() else word[0]).lower() for word in _TITLE_WORD.findall(text)]
+    names += ["".join(initials[at : at + size]) for size in (3, 4) for at in range(len(initials) - size + 1)]
+    return sorted({backend for name in names for backend in corpus.backends_spelled.get(name, ())})[
+        :MAX_TASKS
+    ]
 
 
 def _tasks(text: str) -> list[str]:

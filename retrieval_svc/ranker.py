@@ -5,24 +5,22 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from retrieval_svc import query as queries
 from retrieval_svc.corpus import Corpus, Rows
 from retrieval_svc.engines import DenseEngine, LexicalEngine
 from retrieval_svc.faults import DENSE, LEXICAL, MODEL, Faults
 from retrieval_svc.features import Features, Match
-from retrieval_svc.models import Vectors
-from retrieval_svc.query import Query
+from retrieval_svc.models import Meaning, unit
+from retrieval_svc.query import Query, parse
 from retrieval_svc.scope import Scope
 from retrieval_svc.scoring import contributions, shares
-from retrieval_svc.text import stem
 from retrieval_svc.vectors import CorpusVectors
 
 # How many tools each engine proposes for a query, and for each task within it. Scoring costs in
 # proportion, and recall no longer rises beyond these.
-QUERY_CANDIDATES = 60
+QUERY_CANDIDATES = 80
 TASK_CANDIDATES = 25
 # A scope this small is scored whole, which costs less than asking the engines.
-SMALL_SCOPE = 120
+SMALL_SCOPE = 200
 
 _QUOTES = "\"'`.,:;()?! \t\r\n"
 
@@ -63,17 +61,17 @@ class Ranker:
         if not text.strip():
             first = scope.rows[np.argsort(corpus.order[scope.rows])[:limit]]
             return Ranking([corpus.tools[row].listed for row in first], [0.0] * len(first))
-        query, asked = self.read(text, added)
+        query, meaning = self.read(text, added)
         exact = self._named(text, scope, limit)
-        rows = self.candidates(query, asked, scope, limit, exact)
+        rows = self.candidates(query, meaning, scope, limit, exact)
         if not len(rows):
             return Ranking()
         match = Match(corpus, query, rows)
         features = match.lexical()
         embedded = np.zeros(len(rows), bool)
-        if self.vectors and asked is not None:
+        if self.vectors and meaning:
             embedded = self.vectors.embedded[rows]
-            features |= match.dense(self.vectors, asked)
+            features |= match.dense(self.vectors, meaning)
         by_text = self._shares(features, embedded)
         scores = by_text.mean(axis=0)
         if exact:
@@ -88,40 +86,43 @@ class Ranker:
             reasons.append(Reasons(rows[place] in exact, task, parts, match.terms_in(place)))
         return Ranking([corpus.tools[row].listed for row in rows[best]], scores[best].tolist(), reasons)
 
-    def read(self, text: str, added: str = "") -> tuple[Query, Vectors | None]:
-        """The query, and a vector for each of its texts if the model is there."""
+    def read(self, text: str, added: str = "") -> tuple[Query, Meaning | None]:
+        """The query, and its meaning if the model is there."""
         model = self.vectors.embeddings.model if self.vectors else None
-        query = queries.parse(text, added, self.corpus, model.knows if model else lambda word: False)
-        if model and MODEL not in self.faults:
-            with self.faults.guard(MODEL):
-                return query, model.embed(query.texts, urgent=True)
+        query = parse(text, added, self.corpus, model.knows if model else lambda word: False)
+        if not model or MODEL in self.faults:
+            return query, None
+        with self.faults.guard(MODEL):
+            if len(query.texts) == 1:
+                return query, model.read(query.texts)
+            # The blend of the tasks ranks as well as the whole query does, and saves reading it twice.
+            tasks = model.read(query.texts[1:])
+            weights = np.sqrt([len(keywords) for keywords in query.keywords[1:]])
+            whole = unit(weights @ tasks.texts)
+            return query, Meaning(np.vstack([whole, tasks.texts]), [np.vstack(tasks.words), *tasks.words])
         return query, None
 
     def candidates(
-        self, query: Query, asked: Vectors | None, scope: Scope, limit: int, also: Iterable[int] = ()
+        self, query: Query, meaning: Meaning | None, scope: Scope, limit: int, also: Iterable[int] = ()
     ) -> Rows:
         """In the order of their names, so that equal scores always fall the same way."""
-        rows = scope.rows
+        corpus, rows = self.corpus, scope.rows
         if len(rows) > SMALL_SCOPE:
             depths = [max(QUERY_CANDIDATES, limit)] + [TASK_CANDIDATES] * (len(query.texts) - 1)
             ids: list[int] = []
             if LEXICAL not in self.faults:
                 with self.faults.guard(LEXICAL):
-                    for keywords, depth in zip(query.keywords, depths, strict=True):
-                        ids += self.lexical.search(self.known_terms(keywords), depth, scope.filter)
-            if self.dense and asked is not None and DENSE not in self.faults:
+                    for numbers, depth in zip(query.terms, depths, strict=True):
+                        terms = [corpus.terms.strings[term] for term in dict.fromkeys(numbers) if term]
+                        ids += self.lexical.search(terms, depth, scope.filter)
+            if self.dense and meaning and DENSE not in self.faults:
                 with self.faults.guard(DENSE):
-                    for hits, depth in zip(
-                        self.dense.search(asked, depths[0], scope.filter), depths, strict=True
-                    ):
-                        ids += hits[:depth]
+                    found = self.dense.search(meaning.texts, depths[0], scope.filter)
+                    ids += [id for hits, depth in zip(found, depths, strict=True) for id in hits[:depth]]
             # An engine may hold tools of another version of the catalog, and is not trusted with access.
-            rows = np.fromiter({*map(self.corpus.row_of_id.get, ids), *also} - {None}, np.intp)
+            rows = np.fromiter({*map(corpus.row_of_id.get, ids), *also} - {None}, np.intp)
             rows = rows[scope.mask[rows]]
-        return rows[np.argsort(self.corpus.order[rows])]
-
-    def known_terms(self, keywords: list[str]) -> list[str]:
-        return list(filter(self.corpus.term_id, dict.fromkeys(map(stem, keywords))))[: queries.MAX_TERMS]
+        return rows[np.argsort(corpus.order[rows])]
 
     def _named(self, text: str, scope: Scope, limit: int) -> dict[int, int]:
         """The tools whose name is the query or, if it is a listed name, within it; each with its bonus."""

@@ -14,8 +14,11 @@ import msgspec
 
 from retrieval_svc.download import open_model
 from retrieval_svc.embeddings import Embeddings
+from retrieval_svc.finder import Knowledge
 from retrieval_svc.index import Index
 from toolway.catalog import Tool
+from toolway.snapshot import Snapshot
+from toolway_cli.evaluate.recall import Bench
 
 
 @dataclass(frozen=True)
@@ -69,3 +72,8 @@ def index_of(tools: list[Tool]) -> Index:
 @functools.cache
 def embeddings() -> Embeddings:
     return Embeddings(open_model(), Path(os.environ.get("TOOLWAY_BENCHMARK_CACHE", ".toolway/embeddings")))
+
+
+def bench_of(tools: list[Tool]) -> Bench:
+    snapshot = Snapshot(tools={tool.listed: tool for tool in tools})
+    return Bench(index_of(tools).ranker, Knowledge.of(snapshot))

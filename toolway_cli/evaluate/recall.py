@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from dataplane.search_reply import search_reply
 from retrieval_svc.faults import MODEL
 from retrieval_svc.finder import Knowledge, find
+from retrieval_svc.query import MAX_KEYWORDS
 from retrieval_svc.ranker import Ranker
 from retrieval_svc.scope import Scope
-from retrieval_svc.text import keywords
+from retrieval_svc.text import terms
 from toolway.errors import UserError
 from toolway_cli.evaluate.queries import Labelled
 
@@ -79,7 +80,11 @@ class Bench:
     def plain(self, query: str) -> dict[str, list[str]]:
         """Each engine's own ranking of the query as written, and their plain fusion."""
         ranker, corpus = self.ranker, self.ranker.corpus
-        rankings = {"lexical": ranker.lexical.search(ranker.known_terms(keywords(query)), RRF_DEPTH, None)}
+        rankings = {
+            "lexical": ranker.lexical.search(
+                list(dict.fromkeys(terms(query)))[:MAX_KEYWORDS], RRF_DEPTH, None
+            )
+        }
         if ranker.vectors and ranker.dense:
             asked = ranker.vectors.embeddings.model.embed([query])
             rankings["dense"] = ranker.dense.search(asked, RRF_DEPTH, None)[0]

@@ -31,8 +31,8 @@ def show(report: Report, misses: int) -> None:
     say(f"\nThe first hit is right for {report.first} percent of queries.")
     if tokens := report.tokens:
         say(
-            f"Listing every tool takes {tokens.every_tool:,} tokens. The search tools and a median search take "
-            f"{tokens.meta_tools + tokens.median_reply:,}: "
+            f"Listing every tool takes {tokens.every_tool:,} tokens. The meta-tools and a median search "
+            f"take {tokens.meta_tools + tokens.median_reply:,}: "
             + (f"{tokens.saving:,.1f} times fewer." if tokens.saving > 1 else "no saving at this size.")
         )
     if report.misses and misses:
@@ -46,5 +46,6 @@ def show_selection(selection: Selection) -> None:
     say(
         f"\n{selection.model} picked a right tool for {selection.right} percent of a sample of "
         f"{selection.queries:,}, in {selection.median_seconds:.1f} s at the median and "
-        f"{selection.slowest_seconds:.1f} s at most. {count(selection.unusable, 'answer')} named no tool on offer."
+        f"{selection.slowest_seconds:.1f} s at most. "
+        f"{count(selection.unusable, 'answer')} named no tool on offer."
     )
