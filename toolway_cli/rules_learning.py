@@ -51,9 +51,8 @@ def show(outcome: Outcome, stored: Iterable[RewriteRule]) -> None:
     output.note(f"{asked} gave {output.count(proposed, 'rule')}: {len(outcome.kept)} kept.")
     for reason, number in Counter(reason for _, reason in outcome.dropped).most_common():
         output.note(f"  {number} dropped: {reason}")
-    output.note(
-        f"Recall@{LIMIT} on the {outcome.held_out:,} held-out queries: {outcome.before:.1%} → {outcome.after:.1%}"
-    )
+    change = f"{outcome.before:.1%} → {outcome.after:.1%}"
+    output.note(f"Recall@{LIMIT} on the {outcome.held_out:,} held-out queries: {change}")
     before = ["rewrite_rules:", *(line for rule in stored for line in _lines(rule))]
     for line in difflib.unified_diff(before, before + _learned(outcome), "stored", "proposed", lineterm=""):
         output.say(line)

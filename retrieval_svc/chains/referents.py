@@ -79,7 +79,10 @@ class Referents:
             if noun:
                 return noun, _says(source, words)
         for words in suffixes(base) if key else ():
-            if noun := self._elsewhere(backend, words, key):
+            noun = self._elsewhere(backend, words, key)
+            # Every API has its "key name", and an "agent alias id" is not that of any alias.
+            vague = len(words) == 1 and (key in NAMES or (key in IDS and words != base))
+            if noun and (not vague or backend.startswith(noun.backend)):
                 return noun, _says("its name", words)
         for words in suffixes(described[0]) if key and described and argument.required else ():
             if not ends_with(words, base) and (noun := self._elsewhere(backend, words, key)):

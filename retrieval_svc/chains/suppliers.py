@@ -18,6 +18,7 @@ from retrieval_svc.chains.words import (
     Words,
     ends_with,
     suffixes,
+    words_of,
 )
 
 Kind = Literal["creates", "finds", "precedes"]
@@ -26,6 +27,8 @@ Kind = Literal["creates", "finds", "precedes"]
 MAX_SUPPLIERS = 24
 # A word is one of the catalog's keys once this many nouns are deleted by "<noun><word>".
 MIN_NOUNS_PER_KEY = 2
+# Or by "<word>" alone, if this many different arguments end in it.
+MIN_NAMES_PER_KEY = 8
 # From this score on, a supplier's name itself says that it makes or finds the noun.
 NAMED = 0.7
 # Up to this score, all that speaks for a creator is an id in its reply.
@@ -68,8 +71,16 @@ def learn_keys(profiles: Sequence[Profile]) -> dict[str, frozenset[str]]:
     }
     nouns: dict[str, set[Words]] = defaultdict(set)
     keys: dict[str, set[str]] = {profile.tool.backend: set() for profile in profiles}
+    names = {
+        (one.tool.backend, argument.words) for one in profiles if one.outline for argument in one.arguments
+    }
+    endings = Counter((backend, words[-1:]) for backend, words in names)
     for profile, words in _deleted_by(profiles):
-        if words[:-1] == profile.noun:
+        # As in DELETE /calls/{sid}, where other operations take a "call_sid".
+        last = profile.outline and words_of(profile.outline.path.removesuffix(".json").rpartition("/")[2])
+        if words[:-1] == profile.noun or (
+            words == last and endings[profile.tool.backend, words] >= MIN_NAMES_PER_KEY
+        ):
             nouns[words[-1]].add(profile.noun)
             if words in made:
                 keys[profile.tool.backend].add(words[-1])

@@ -135,7 +135,10 @@ class Lexicon:
         for short, long in titled.union(reading.abbreviations):
             _note(self.defined[short], tuple(long.split()), profile, WHOLE)
         for argument in profile.arguments:
-            if argument.words[-1] in IDS and (phrase := self._identified(argument.words, profile)):
+            in_path = profile.outline and f"{{{argument.path}}}" in profile.outline.path
+            if (in_path or argument.words[-1] in IDS) and (
+                phrase := self._identified(argument.words, profile)
+            ):
                 phrase.ids += 1
         for shape in reading.shapes:
             if phrase := self._identified(shape.field, profile):
@@ -144,7 +147,7 @@ class Lexicon:
     def _identified(self, field: Words, profile: Profile) -> Phrase | None:
         """A bare "id", or the "GroupId" of a security group, takes its tool's noun."""
         base = field[:-1] if field[-1] in self._keys[profile.tool.backend] else field
-        if profile.noun[len(profile.noun) - len(base) :] == base:
+        if profile.noun and profile.noun[len(profile.noun) - len(base) :] == base:
             return self.phrases.get(profile.noun)
         known = [phrase for words in suffixes(base) if (phrase := self.phrases.get(words))]
         return next((phrase for phrase in known if phrase.company), known[0] if known else None)
