@@ -11,6 +11,8 @@ from controlplane import collector
 from controlplane.admin import Admin
 from controlplane.cluster import Cluster
 from controlplane.config import Config
+from controlplane.console.methods import ConsoleMethods
+from controlplane.console.trials import Trials
 from controlplane.credentials import Credentials
 from controlplane.mounts import Mounts
 from controlplane.publisher import Publisher
@@ -28,12 +30,12 @@ from toolway.audit import Audit
 from toolway.errors import UserError
 from toolway.options import ControlOptions
 from toolway.tokens import REQUIRED, VARIABLES, Tokens, load_tokens, values
-from toolway.v1 import admin_pb2, config_pb2, credentials_pb2, sessions_pb2
+from toolway.v1 import admin_pb2, config_pb2, credentials_pb2, sessions_pb2, trial_pb2
 
 log = logging.getLogger(__name__)
 
 DATABASE = "toolway.db"
-SERVICES = tuple(f"toolway.v1.{name}" for name in ("Admin", "Config", "Sessions", "Credentials"))
+SERVICES = tuple(f"toolway.v1.{name}" for name in ("Admin", "Config", "Sessions", "Credentials", "Trials"))
 # An etcd that starts at the same time, as in a compose file, is up well within this.
 STORE_WAIT_SECONDS = 20
 # Lets a write that is under way send its reply.
@@ -84,6 +86,15 @@ async def running(options: ControlOptions, tokens: Tokens | None = None) -> Asyn
             store, cluster, publisher, options.session_idle_seconds, options.max_sessions_per_caller
         )
         admin = Admin(config, mounts, writer, refresher, Overview(config, publisher, cluster, refresher))
+        trials = Trials(config, cluster)
+        console = ConsoleMethods(admin.overview, cluster, trials, options.tls, tokens.retrieval)
+        admin_handler = door.handler(
+            admin_pb2.DESCRIPTOR.services_by_name["Admin"], admin.methods() | console.methods()
+        )
+        if options.console_listen:
+            from controlplane.console.web import serving
+
+            await stack.enter_async_context(serving(admin_handler, options))
         credentials = Credentials(config)
         roles = {CLUSTER: "worker", RETRIEVAL: "retrieval"}
         subscribe = Method(lambda _, call: publisher.subscribe(roles[call.role], call.context), roles)
@@ -94,7 +105,8 @@ async def running(options: ControlOptions, tokens: Tokens | None = None) -> Asyn
         }
         server.add_generic_rpc_handlers(
             [
-                door.handler(admin_pb2.DESCRIPTOR.services_by_name["Admin"], admin.methods()),
+                admin_handler,
+                door.handler(trial_pb2.DESCRIPTOR.services_by_name["Trials"], trials.methods()),
                 door.handler(config_pb2.DESCRIPTOR.services_by_name["Config"], {"Subscribe": subscribe}),
                 door.handler(sessions_pb2.DESCRIPTOR.services_by_name["Sessions"], session_methods),
                 door.handler(

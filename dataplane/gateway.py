@@ -24,7 +24,7 @@ from dataplane.sessions.ticket import Owner
 from dataplane.view import View
 from toolway.audit import Audit
 from toolway.catalog import Listing
-from toolway.identity import IssuerUnavailable, Unauthenticated
+from toolway.identity import ANONYMOUS, IssuerUnavailable, Unauthenticated
 from toolway.options import WorkerOptions
 from toolway.snapshot import Snapshot
 from toolway.subscriber import Subscriber
@@ -149,6 +149,9 @@ class Gateway:
 
     async def _renewed(self, view: View) -> View | None:
         assert self.config
+        if view.caller.token is None and view.caller is not ANONYMOUS:
+            # An admin's trial call, which has no token to check again.
+            return View(self.config, view.caller, view.endpoint)
         try:
             caller = await self.config.authenticator.authenticate(view.caller.token)
         except IssuerUnavailable:

@@ -17,6 +17,7 @@ from dataplane.errors import BACKEND_FAILED, RpcError
 from dataplane.front.app import App
 from dataplane.gateway import Gateway
 from dataplane.sessions.peer_port import PeerPort
+from dataplane.trials import take_trials
 from toolway.errors import UserError
 from toolway.members import advertised
 from toolway.options import WorkerOptions
@@ -56,6 +57,7 @@ async def serve(options: WorkerOptions) -> None:
     gc.freeze()
     async with asyncio.TaskGroup() as tasks:
         following = tasks.create_task(gateway.run())
+        trials = tasks.create_task(take_trials(gateway))
         serving = tasks.create_task(server.serve([listener]))
         await stop.wait()
         await _drain(gateway, server)
@@ -64,6 +66,7 @@ async def serve(options: WorkerOptions) -> None:
         await peer_port.close()
         await gateway.table.flush(PARTING_SECONDS)
         await asyncio.wait([tasks.create_task(gateway.close())], timeout=PARTING_SECONDS)
+        trials.cancel()
         following.cancel()
 
 
@@ -115,7 +118,7 @@ def _bind(address: str) -> socket.socket:
     try:
         return socket.create_server((host, port), family=family, backlog=BACKLOG)
     except OSError as error:
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise UserError(f"Cannot listen on {address}: {cause}.") from None
 
 

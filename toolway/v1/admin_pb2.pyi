@@ -14,6 +14,7 @@ from toolway.v1 import access_pb2 as _access_pb2
 from toolway.v1 import backend_pb2 as _backend_pb2
 from toolway.v1 import knowledge_pb2 as _knowledge_pb2
 from toolway.v1 import resources_pb2 as _resources_pb2
+from toolway.v1 import status_pb2 as _status_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -150,6 +151,64 @@ class AccessChange(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AccessChange: _TypeAlias = AccessChange  # noqa: Y015
+
+@_typing.final
+class Overview(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
+    READ_ONLY_FIELD_NUMBER: _builtins.int
+    read_only: _builtins.bool
+    """The token that asked can change nothing."""
+    @_builtins.property
+    def status(self) -> _status_pb2.Status: ...
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedCompositeFieldContainer[Global___Problem]: ...
+    def __init__(
+        self,
+        *,
+        status: _status_pb2.Status | None = ...,
+        problems: _abc.Iterable[Global___Problem] | None = ...,
+        read_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["problems", b"problems", "read_only", b"read_only", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Overview: _TypeAlias = Overview  # noqa: Y015
+
+@_typing.final
+class Problem(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ABOUT_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    ADVICE_FIELD_NUMBER: _builtins.int
+    SERIOUS_FIELD_NUMBER: _builtins.int
+    about: _builtins.str
+    """`store`, `workers`, `search`, `backend NAME`, or a member's role and address."""
+    problem: _builtins.str
+    advice: _builtins.str
+    serious: _builtins.bool
+    """False for a notice."""
+    def __init__(
+        self,
+        *,
+        about: _builtins.str = ...,
+        problem: _builtins.str = ...,
+        advice: _builtins.str = ...,
+        serious: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["about", b"about", "advice", b"advice", "problem", b"problem", "serious", b"serious"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Problem: _TypeAlias = Problem  # noqa: Y015
 
 @_typing.final
 class WaitForVersionRequest(_message.Message):
@@ -469,7 +528,7 @@ class DefinitionChange(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     DIFF_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """A tool's own name, `prompt:<name>`, or `instructions`."""
+    """A tool's own name, `prompt:<name>`, `server:instructions` or `server:origins`."""
     kind: _builtins.str
     """`added`, `changed` or `removed`."""
     diff: _builtins.str

@@ -9,7 +9,9 @@ from toolway.v1 import admin_pb2 as toolway_dot_v1_dot_admin__pb2
 from toolway.v1 import backend_pb2 as toolway_dot_v1_dot_backend__pb2
 from toolway.v1 import config_pb2 as toolway_dot_v1_dot_config__pb2
 from toolway.v1 import knowledge_pb2 as toolway_dot_v1_dot_knowledge__pb2
+from toolway.v1 import retrieval_pb2 as toolway_dot_v1_dot_retrieval__pb2
 from toolway.v1 import status_pb2 as toolway_dot_v1_dot_status__pb2
+from toolway.v1 import trial_pb2 as toolway_dot_v1_dot_trial__pb2
 
 GRPC_GENERATED_VERSION = '1.86.1'
 GRPC_VERSION = grpc.__version__
@@ -52,6 +54,11 @@ class AdminStub:
                 request_serializer=toolway_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=toolway_dot_v1_dot_status__pb2.Status.FromString,
                 _registered_method=True)
+        self.GetOverview = channel.unary_unary(
+                '/toolway.v1.Admin/GetOverview',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_admin__pb2.Overview.FromString,
+                _registered_method=True)
         self.WaitForVersion = channel.unary_unary(
                 '/toolway.v1.Admin/WaitForVersion',
                 request_serializer=toolway_dot_v1_dot_admin__pb2.WaitForVersionRequest.SerializeToString,
@@ -76,6 +83,21 @@ class AdminStub:
                 '/toolway.v1.Admin/Explain',
                 request_serializer=toolway_dot_v1_dot_admin__pb2.ExplainAccessRequest.SerializeToString,
                 response_deserializer=toolway_dot_v1_dot_admin__pb2.ExplainAccessResponse.FromString,
+                _registered_method=True)
+        self.ExplainSearch = channel.unary_unary(
+                '/toolway.v1.Admin/ExplainSearch',
+                request_serializer=toolway_dot_v1_dot_retrieval__pb2.SearchRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_retrieval__pb2.SearchResponse.FromString,
+                _registered_method=True)
+        self.ExplainChain = channel.unary_unary(
+                '/toolway.v1.Admin/ExplainChain',
+                request_serializer=toolway_dot_v1_dot_knowledge__pb2.ExplainRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_knowledge__pb2.ExplainResponse.FromString,
+                _registered_method=True)
+        self.TryCall = channel.unary_unary(
+                '/toolway.v1.Admin/TryCall',
+                request_serializer=toolway_dot_v1_dot_trial__pb2.TryCallRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_trial__pb2.TrialResult.FromString,
                 _registered_method=True)
         self.RefreshBackend = channel.unary_unary(
                 '/toolway.v1.Admin/RefreshBackend',
@@ -328,6 +350,13 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetOverview(self, request, context):
+        """The status, with what is wrong and what to do about it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def WaitForVersion(self, request, context):
         """Returns once every member serves a version, or refuses it. DEADLINE_EXCEEDED names what is behind.
         """
@@ -358,6 +387,27 @@ class AdminServicer:
 
     def Explain(self, request, context):
         """Says which policy decides a call or, without a subject, who may use a tool.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExplainSearch(self, request, context):
+        """Searches as `as_subject` would, without that caller's key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExplainChain(self, request, context):
+        """A tool's prerequisites as `as_subject` would get them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TryCall(self, request, context):
+        """Really calls a tool, on a worker, under the caller's policies and limits.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -658,6 +708,11 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=toolway_dot_v1_dot_admin__pb2.GetStatusRequest.FromString,
                     response_serializer=toolway_dot_v1_dot_status__pb2.Status.SerializeToString,
             ),
+            'GetOverview': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetOverview,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.GetStatusRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_admin__pb2.Overview.SerializeToString,
+            ),
             'WaitForVersion': grpc.unary_unary_rpc_method_handler(
                     servicer.WaitForVersion,
                     request_deserializer=toolway_dot_v1_dot_admin__pb2.WaitForVersionRequest.FromString,
@@ -682,6 +737,21 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Explain,
                     request_deserializer=toolway_dot_v1_dot_admin__pb2.ExplainAccessRequest.FromString,
                     response_serializer=toolway_dot_v1_dot_admin__pb2.ExplainAccessResponse.SerializeToString,
+            ),
+            'ExplainSearch': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExplainSearch,
+                    request_deserializer=toolway_dot_v1_dot_retrieval__pb2.SearchRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_retrieval__pb2.SearchResponse.SerializeToString,
+            ),
+            'ExplainChain': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExplainChain,
+                    request_deserializer=toolway_dot_v1_dot_knowledge__pb2.ExplainRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_knowledge__pb2.ExplainResponse.SerializeToString,
+            ),
+            'TryCall': grpc.unary_unary_rpc_method_handler(
+                    servicer.TryCall,
+                    request_deserializer=toolway_dot_v1_dot_trial__pb2.TryCallRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_trial__pb2.TrialResult.SerializeToString,
             ),
             'RefreshBackend': grpc.unary_unary_rpc_method_handler(
                     servicer.RefreshBackend,
@@ -981,6 +1051,33 @@ class Admin:
             _registered_method=True)
 
     @staticmethod
+    def GetOverview(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/GetOverview',
+            toolway_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
+            toolway_dot_v1_dot_admin__pb2.Overview.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def WaitForVersion(request,
             target,
             options=(),
@@ -1105,6 +1202,87 @@ class Admin:
             '/toolway.v1.Admin/Explain',
             toolway_dot_v1_dot_admin__pb2.ExplainAccessRequest.SerializeToString,
             toolway_dot_v1_dot_admin__pb2.ExplainAccessResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExplainSearch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/ExplainSearch',
+            toolway_dot_v1_dot_retrieval__pb2.SearchRequest.SerializeToString,
+            toolway_dot_v1_dot_retrieval__pb2.SearchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExplainChain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/ExplainChain',
+            toolway_dot_v1_dot_knowledge__pb2.ExplainRequest.SerializeToString,
+            toolway_dot_v1_dot_knowledge__pb2.ExplainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TryCall(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/TryCall',
+            toolway_dot_v1_dot_trial__pb2.TryCallRequest.SerializeToString,
+            toolway_dot_v1_dot_trial__pb2.TrialResult.FromString,
             options,
             channel_credentials,
             insecure,

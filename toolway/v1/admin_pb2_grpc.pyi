@@ -11,7 +11,9 @@ from toolway.v1 import admin_pb2 as _admin_pb2
 from toolway.v1 import backend_pb2 as _backend_pb2
 from toolway.v1 import config_pb2 as _config_pb2
 from toolway.v1 import knowledge_pb2 as _knowledge_pb2
+from toolway.v1 import retrieval_pb2 as _retrieval_pb2
 from toolway.v1 import status_pb2 as _status_pb2
+from toolway.v1 import trial_pb2 as _trial_pb2
 import abc as _abc_1
 
 
@@ -28,6 +30,8 @@ class AdminStub:
     """Makes the store hold these resources, all or nothing."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _status_pb2.Status]
     """Reports backends, workers and retrieval services."""
+    GetOverview: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _admin_pb2.Overview]
+    """The status, with what is wrong and what to do about it."""
     WaitForVersion: _aio.UnaryUnaryMultiCallable[_admin_pb2.WaitForVersionRequest, _status_pb2.Status]
     """Returns once every member serves a version, or refuses it. DEADLINE_EXCEEDED names what is behind."""
     ListTools: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListToolsRequest, _admin_pb2.ListToolsResponse]
@@ -38,6 +42,12 @@ class AdminStub:
     """A backend's whole catalog, in the form that subscribers get. Empty if it has none yet."""
     Explain: _aio.UnaryUnaryMultiCallable[_admin_pb2.ExplainAccessRequest, _admin_pb2.ExplainAccessResponse]
     """Says which policy decides a call or, without a subject, who may use a tool."""
+    ExplainSearch: _aio.UnaryUnaryMultiCallable[_retrieval_pb2.SearchRequest, _retrieval_pb2.SearchResponse]
+    """Searches as `as_subject` would, without that caller's key."""
+    ExplainChain: _aio.UnaryUnaryMultiCallable[_knowledge_pb2.ExplainRequest, _knowledge_pb2.ExplainResponse]
+    """A tool's prerequisites as `as_subject` would get them."""
+    TryCall: _aio.UnaryUnaryMultiCallable[_trial_pb2.TryCallRequest, _trial_pb2.TrialResult]
+    """Really calls a tool, on a worker, under the caller's policies and limits."""
     RefreshBackend: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _status_pb2.BackendStatus]
     """Reads a backend's document URL or tool list again, and returns the outcome."""
     ListChanges: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _admin_pb2.ListChangesResponse]
@@ -113,6 +123,14 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         """Reports backends, workers and retrieval services."""
 
     @_abc_1.abstractmethod
+    def GetOverview(
+        self,
+        request: _admin_pb2.GetStatusRequest,
+        context: _aio.ServicerContext[_admin_pb2.GetStatusRequest, _abc.Awaitable[_admin_pb2.Overview]],
+    ) -> _abc.Awaitable[_admin_pb2.Overview]:
+        """The status, with what is wrong and what to do about it."""
+
+    @_abc_1.abstractmethod
     def WaitForVersion(
         self,
         request: _admin_pb2.WaitForVersionRequest,
@@ -151,6 +169,30 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_admin_pb2.ExplainAccessRequest, _abc.Awaitable[_admin_pb2.ExplainAccessResponse]],
     ) -> _abc.Awaitable[_admin_pb2.ExplainAccessResponse]:
         """Says which policy decides a call or, without a subject, who may use a tool."""
+
+    @_abc_1.abstractmethod
+    def ExplainSearch(
+        self,
+        request: _retrieval_pb2.SearchRequest,
+        context: _aio.ServicerContext[_retrieval_pb2.SearchRequest, _abc.Awaitable[_retrieval_pb2.SearchResponse]],
+    ) -> _abc.Awaitable[_retrieval_pb2.SearchResponse]:
+        """Searches as `as_subject` would, without that caller's key."""
+
+    @_abc_1.abstractmethod
+    def ExplainChain(
+        self,
+        request: _knowledge_pb2.ExplainRequest,
+        context: _aio.ServicerContext[_knowledge_pb2.ExplainRequest, _abc.Awaitable[_knowledge_pb2.ExplainResponse]],
+    ) -> _abc.Awaitable[_knowledge_pb2.ExplainResponse]:
+        """A tool's prerequisites as `as_subject` would get them."""
+
+    @_abc_1.abstractmethod
+    def TryCall(
+        self,
+        request: _trial_pb2.TryCallRequest,
+        context: _aio.ServicerContext[_trial_pb2.TryCallRequest, _abc.Awaitable[_trial_pb2.TrialResult]],
+    ) -> _abc.Awaitable[_trial_pb2.TrialResult]:
+        """Really calls a tool, on a worker, under the caller's policies and limits."""
 
     @_abc_1.abstractmethod
     def RefreshBackend(

@@ -1,0 +1,168 @@
+"""The console's port: its files, and `POST /api/<Method>` for each unary method of Admin."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, MutableMapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import anyio
+import grpc
+import uvicorn
+
+from controlplane.console import bridge
+from toolway.addresses import literal, origin_of
+from toolway.errors import UserError
+from toolway.options import ControlOptions
+from toolway.rpc import is_loopback, split_address
+
+Event = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Event]]
+
+STATIC = Path(__file__).parent / "static"
+# Twice the largest trial call, for JSON's escapes. Documents to mount go by gRPC.
+MAX_BODY_BYTES = 2 * 1024 * 1024
+# Lets a request that is under way send its reply.
+STOP_SECONDS = 1
+
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_JSON = "application/json"
+# With trusted types required and no policy allowed, the browser itself refuses to parse a string as markup.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' data:; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_HEADERS = [
+    (b"content-security-policy", _POLICY.encode()),
+    (b"x-content-type-options", b"nosniff"),
+    (b"referrer-policy", b"same-origin"),
+    (b"cross-origin-opener-policy", b"same-origin"),
+    (b"cross-origin-resource-policy", b"same-origin"),
+    (b"cache-control", b"no-store"),
+]
+
+
+class App:
+    def __init__(self, admin: grpc.GenericRpcHandler, options: ControlOptions) -> None:
+        self._admin, self._has_tls = admin, bool(options.tls.cert)
+        try:
+            self._public = options.console_url and origin_of(options.console_url)
+        except ValueError:
+            raise UserError(
+                f"--console-url takes an http or https URL, not {options.console_url!r}."
+            ) from None
+        listen = split_address(options.console_listen or "")[0].lower()
+        self._names = {"localhost", listen, urlsplit(self._public or "").hostname}
+        self._files = {
+            f"/{path.name}": (_TYPES[path.suffix], path.read_bytes())
+            for path in STATIC.iterdir()
+            if path.suffix in _TYPES
+        }
+        self._files["/"] = self._files.pop("/index.html")
+
+    async def __call__(
+        self, scope: Event, receive: Receive, send: Callable[[Event], Awaitable[None]]
+    ) -> None:
+        try:
+            status, (kind, body) = 200, await self._answer(scope, receive)
+        except bridge.Failed as failure:
+            status, kind, body = failure.status, _JSON, failure.body
+        headers = [
+            (b"content-type", f"{kind}; charset=utf-8".encode()),
+            (b"content-length", b"%d" % len(body)),
+        ]
+        await send({"type": "http.response.start", "status": status, "headers": headers + _HEADERS})
+        await send({"type": "http.response.body", "body": body})
+
+    async def _answer(self, scope: Event, receive: Receive) -> tuple[str, bytes]:
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        if refusal := self._refusal(headers.get("host", ""), headers.get("origin")):
+            raise bridge.Failed(grpc.StatusCode.PERMISSION_DENIED, refusal)
+        method, path = scope["method"], scope["path"]
+        if method in ("GET", "HEAD") and path in self._files:
+            return self._files[path]
+        if method != "POST" or not path.startswith("/api/"):
+            raise bridge.Failed(grpc.StatusCode.NOT_FOUND, "The console is at /, and methods at POST /api/.")
+        peer = ":".join(map(str, scope["client"] or ()))
+        name, token = path.removeprefix("/api/"), headers.get("authorization", "")
+        return _JSON, await bridge.call(self._admin, name, token, peer, lambda: _body(receive))
+
+    def _refusal(self, host: str, origin: str | None) -> str:
+        """DNS rebinding needs a name that its author controls: never an address, nor a name under TLS."""
+        try:
+            own = origin_of(f"{'https' if self._has_tls else 'http'}://{host}")
+            name = urlsplit(own).hostname or ""
+            if not (self._has_tls or name in self._names or literal(name)):
+                return f"This console does not serve the host {name[:100]!r}. Name it in --console-url."
+            if origin is None or origin_of(origin) in (own, self._public):
+                return ""
+        except ValueError:
+            pass
+        return "Only the console's own pages may use it. Behind a proxy, give --console-url."
+
+
+async def _body(receive: Receive) -> bytes:
+    body = bytearray()
+    while len(body) <= MAX_BODY_BYTES:
+        event = await receive()
+        if event["type"] == "http.disconnect":
+            raise UserError("The request was cut short.")
+        body += event["body"]
+        if not event.get("more_body") and len(body) <= MAX_BODY_BYTES:
+            return bytes(body)
+    raise UserError(f"A request to the console may have {MAX_BODY_BYTES:,} bytes. Use gRPC for larger ones.")
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The control plane's process handles signals itself."""
+        yield
+
+
+@contextlib.asynccontextmanager
+async def serving(admin: grpc.GenericRpcHandler, options: ControlOptions) -> AsyncIterator[None]:
+    """Serve on `options.console_listen` while the block lasts. Browsers are asked for no certificate."""
+    config = uvicorn.Config(
+        App(admin, options),
+        interface="asgi3",
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_graceful_shutdown=STOP_SECONDS,
+        ssl_certfile=options.tls.cert,
+        ssl_keyfile=options.tls.key,
+    )
+    server = _Server(config)
+    with _bind(options) as listener:
+        task = asyncio.create_task(server.serve([listener]))
+        try:
+            yield
+        finally:
+            server.should_exit = True
+            with anyio.CancelScope(shield=True):
+                await task
+
+
+def _bind(options: ControlOptions) -> socket.socket:
+    address = options.console_listen or ""
+    host, port = split_address(address)
+    if not (is_loopback(host) or options.tls.cert or options.tls.plaintext):
+        raise UserError(
+            f"The console at {address} is reachable from other machines, so it needs TLS. Give --tls-cert "
+            "and --tls-key, or --plaintext if the network encrypts for it."
+        )
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        raise UserError(f"Cannot listen on {address} for the console: {cause}.") from None

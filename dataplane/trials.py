@@ -1,0 +1,137 @@
+"""Runs the calls that admins try, on the same path as any other: policy, limits, meters and audit."""
+
+import asyncio
+import contextlib
+import time
+from typing import Any
+
+import grpc
+import msgspec
+from msgspec import Raw
+
+from dataplane.background import spawn
+from dataplane.call import Call
+from dataplane.errors import BACKEND_FAILED, Overloaded, RpcError
+from dataplane.exchange import ClientProfile
+from dataplane.front.asgi import Request
+from dataplane.gateway import Gateway
+from dataplane.methods.dispatch import dispatch
+from dataplane.protocol.envelope import Envelope
+from dataplane.protocol.jsonrpc import encode
+from dataplane.protocol.revisions import LATEST_LEGACY
+from dataplane.view import Endpoint, View
+from toolway.errors import UserError
+from toolway.identity import ANONYMOUS, Unauthenticated
+from toolway.policy import caller_named
+from toolway.trials import MAX_TRIAL_BYTES, TRIAL_SECONDS
+from toolway.v1.trial_pb2 import Trial, TrialResult, TryCallRequest
+from toolway.v1.trial_pb2_grpc import TrialsStub
+from toolway.version import VERSION
+
+# How soon the stream is opened again, or follows the config stream to another control plane.
+RETRY_SECONDS = 0.2
+# It declares no capability, so no backend asks it a question.
+_CLIENT = ClientProfile(LATEST_LEGACY, {}, {"name": "toolway console", "version": VERSION})
+_TOO_SLOW = RpcError(BACKEND_FAILED, f"A trial is cancelled after {TRIAL_SECONDS} s. The call may have run.")
+
+
+class _Reply(msgspec.Struct):
+    result: Raw = Raw()
+    error: dict[str, Any] = {}
+
+
+class _Kept:
+    """An outlet that keeps the reply alone."""
+
+    reply = b"{}"
+
+    async def emit(self, message: bytes) -> bool:
+        return False
+
+    async def finish(self, reply: bytes | None, status: int = 200) -> None:
+        self.reply = reply or self.reply
+
+
+async def take_trials(gateway: Gateway) -> None:
+    subscriber = gateway.subscriber
+    while True:
+        if subscriber.connected:
+            channel = subscriber.channel
+            following = spawn(_follow(gateway, channel))
+            try:
+                while not following.done() and subscriber.channel is channel:
+                    await asyncio.wait([following], timeout=RETRY_SECONDS * 5)
+            finally:
+                following.cancel()
+        await asyncio.sleep(RETRY_SECONDS)
+
+
+async def _follow(gateway: Gateway, channel: grpc.aio.Channel) -> None:
+    stream = TrialsStub(channel).Take(metadata=gateway.subscriber.metadata)
+    writing = asyncio.Lock()
+
+    async def answer(trial: Trial) -> None:
+        result = TrialResult(id=trial.id, worker=trial.worker)
+        try:
+            await _run(gateway, trial.call, result)
+        except (UserError, Unauthenticated, Overloaded) as refusal:
+            result.outcome, result.error = "refused", str(refusal)
+        with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
+            async with writing:
+                await stream.write(result)
+
+    try:
+        with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
+            await stream.write(TrialResult(worker=gateway.subscriber.member.id))
+            async for trial in stream:
+                spawn(answer(trial))
+    finally:
+        stream.cancel()
+
+
+async def _run(gateway: Gateway, asked: TryCallRequest, result: TrialResult) -> None:
+    arguments = asked.arguments.strip().encode() or b"{}"
+    try:
+        msgspec.json.decode(arguments, type=dict[str, Raw])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UserError(f"The arguments are not a JSON object: {error}.") from None
+    view = await _view(gateway, asked)
+    result.subject = view.caller.subject
+    # In a session of its own, a trial leaves the caller's real sessions and their backend state alone.
+    session, _ = gateway.directory.open(view, _CLIENT, connection=True)
+    envelope = Envelope({"name": Raw(encode(asked.tool)), "arguments": Raw(arguments)})
+    request, kept = Request("POST", "/mcp", b"", {}), _Kept()
+    call = Call(1, "tools/call", envelope, request, kept, view, _CLIENT, gateway.questions, session, None)
+    timer = asyncio.get_running_loop().call_later(TRIAL_SECONDS, call.stop, _TOO_SLOW)
+    started = time.perf_counter()
+    try:
+        await dispatch(gateway, call)
+    finally:
+        timer.cancel()
+        spawn(gateway.table.close(session, recorded=False))
+    result.outcome, result.policy, result.ms = (
+        call.outcome,
+        call.policy,
+        (time.perf_counter() - started) * 1e3,
+    )
+    reply = msgspec.json.decode(kept.reply, type=_Reply)
+    if len(kept.reply) > MAX_TRIAL_BYTES:
+        result.error = f"The reply has {len(kept.reply):,} bytes, and a trial shows {MAX_TRIAL_BYTES:,}."
+    else:
+        result.result = bytes(reply.result).decode(errors="replace")
+        result.error = reply.error.get("message", "")
+
+
+async def _view(gateway: Gateway, asked: TryCallRequest) -> View:
+    config = gateway.config
+    if config is None or gateway.draining:
+        raise UserError("The worker is starting or shutting down. Nothing ran; try again.")
+    if asked.key:
+        return View(config, await config.authenticator.authenticate(asked.key.strip()), Endpoint())
+    caller = caller_named(config.snapshot, asked.subject)
+    if caller.expires <= time.time():
+        raise UserError(f"The keys of {caller.subject} have expired.")
+    mount = config.mounts.get(asked.tool.partition("__")[0])
+    if mount and mount.upstream.credentials.per_user and caller is not ANONYMOUS:
+        raise UserError(f"{mount.name} is called under each user's own account, so it takes the user's key.")
+    return View(config, caller, Endpoint())
