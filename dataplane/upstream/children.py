@@ -41,16 +41,18 @@ class Children:
         self._name, self._limit = config.name, config.max_processes or DEFAULT_MAX_PROCESSES
         self._places = asyncio.Semaphore(self._limit)
         self._tenants: dict[StdioLink, Tenant] = {}
-        by_call = config.isolation == "call"
-        self._patience = seconds(config.timeout, DEFAULT_TIMEOUT) if by_call else PLACE_SECONDS
-        self._patience = min(self._patience, seconds(config.timeout, DEFAULT_TIMEOUT) / 2)
+        self._by_call = config.isolation == "call"
+        # The child has yet to start and answer within the same timeout.
+        self._patience = seconds(config.timeout, DEFAULT_TIMEOUT) / 2
         self.backoff = Backoff()
 
     async def start(self, tenant: Tenant, new: Callable[[], StdioLink]) -> StdioLink:
         if self._places.locked():
             self._evict_one()
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(
+                self._patience if self._by_call else min(self._patience, PLACE_SECONDS)
+            ):
                 await self._places.acquire()
         except TimeoutError:
             message = f"All {self._limit} processes of the backend {self._name} are in use (max_processes)"

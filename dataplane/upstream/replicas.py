@@ -108,7 +108,7 @@ class Replicas:
 
     def failed(self, replica: Replica, reason: str, *, at_once: bool = False) -> None:
         self.last_error = reason
-        replica.failures += 1
+        replica.failures += not replica.ejected
         if at_once or replica.failures >= EJECT_AFTER:
             replica.ejected = True
             if self.probe and replica not in self._probes:

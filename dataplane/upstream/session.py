@@ -98,24 +98,34 @@ class BackendSession:
         replica: str | None = None,
     ) -> Reply:
         async def send(link: Link, deadline: Deadline) -> Reply:
-            if method == "tools/call":
-                if self._state_lost:
-                    self._state_lost = False
-                    raise StateLost
-                self._has_state = link.stateful
-            if link.modern and link.has_headers:
-                return Reply(
-                    await self._mirrored(link, method, params, exchange, tool, deadline), link.replica
-                )
-            if not link.modern and (exchange.log_level or exchange.wants_progress):
-                await self._prepare(link, exchange)
-            if self._takes_turns and link.untied and not link.modern and method in ASKING:
-                return Reply(await self._in_turn(link, method, params, exchange, deadline), link.replica)
-            return Reply(await link.request(method, params, exchange, deadline), link.replica)
+            if method != "tools/call":
+                return Reply(await self._send(link, method, params, exchange, tool, deadline), link.replica)
+            if self._state_lost:
+                self._state_lost = False
+                raise StateLost
+            try:
+                return Reply(await self._send(link, method, params, exchange, tool, deadline), link.replica)
+            finally:
+                self._has_state |= link is self._home
 
         self.caller = exchange.caller
         safe = method in _SAFE or (tool is not None and tool.trusted_read_only)
         return await self.on_link(send, safe=safe, replica=replica)
+
+    def _send(
+        self,
+        link: Link,
+        method: str,
+        params: Params,
+        exchange: Exchange,
+        tool: Tool | None,
+        deadline: Deadline,
+    ) -> Awaitable[msgspec.Raw]:
+        if link.modern and link.has_headers:
+            return self._mirrored(link, method, params, exchange, tool, deadline)
+        if not link.modern and (exchange.log_level or exchange.wants_progress or self._takes_turns):
+            return self._in_turn(link, method, params, exchange, deadline)
+        return link.request(method, params, exchange, deadline)
 
     async def _mirrored(
         self,
@@ -160,6 +170,10 @@ class BackendSession:
         self, link: Link, method: str, params: Params, exchange: Exchange, deadline: Deadline
     ) -> msgspec.Raw:
         """One call at a time, so that a question which names no call can only be this one's."""
+        if exchange.log_level or exchange.wants_progress:
+            await self._prepare(link, exchange)
+        if not (self._takes_turns and link.untied and method in ASKING):
+            return await link.request(method, params, exchange, deadline)
         if self._turn.locked():
             with deadline.paused():
                 try:
