@@ -1,6 +1,7 @@
 """Turns what a model sent into a tool's canonical arguments: what policies see, and what is sent."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -25,6 +26,7 @@ Json = dict[str, Any]
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
+_has_whole_float = re.compile(rb"\.0[,\]}]|e\+?[0-9]{2,3}[,\]}]").search
 _LINEAR_TIME = jsonschema_rs.RegexOptions()
 _COMPOSITIONS = ("allOf", "anyOf", "oneOf")
 
@@ -52,6 +54,7 @@ class Arguments:
             self._aliases.get(key, key): each for key, each in schema["properties"].items()
         }
         schema["required"] = [self._aliases.get(key, key) for key in schema.get("required", ())]
+        self._definitions: Json = schema.get("$defs", {})
         self._validator = jsonschema_rs.Draft202012Validator(
             schema, validate_formats=False, pattern_options=_LINEAR_TIME
         )
@@ -67,8 +70,10 @@ class Arguments:
                 arguments = {
                     key: value for key, value in arguments.items() if value is not None or key == stays
                 }
-            if not self._validator.is_valid(arguments) or b".0" in text or b"e+" in text or b"e1" in text:
+            if not self._validator.is_valid(arguments):
                 arguments = self._mended(arguments)
+            elif _has_whole_float(text):
+                arguments = _mend(arguments, [self._schema], self._definitions, parse=False)
             if self._hidden_in_body:
                 self._shape_body(arguments)
         elif self._hidden:
@@ -93,7 +98,7 @@ class Arguments:
         return arguments
 
     def _mended(self, given: Json) -> Json:
-        arguments: Json = _mend(given, [self._schema], self._schema.get("$defs", {}))
+        arguments: Json = _mend(given, [self._schema], self._definitions, parse=True)
         if self._validator.is_valid(arguments):
             return arguments
         errors = islice(self._validator.iter_errors(arguments), MAX_FAULTS)
@@ -163,7 +168,7 @@ def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
         raise Refused(f"The key {key[:64]!r} appears twice in the arguments; give it once.")
 
 
-def _mend(value: Any, schemas: list[Json], definitions: Json) -> Any:
+def _mend(value: Any, schemas: list[Json], definitions: Json, *, parse: bool) -> Any:
     """Parses JSON strings where no string may stand, and writes 12.0 as 12 where only an integer may.
 
     `schemas` are those that may apply to the value.
@@ -171,7 +176,7 @@ def _mend(value: Any, schemas: list[Json], definitions: Json) -> Any:
     if not schemas or type(value) not in (str, float, list, dict):
         return value
     if type(value) is str:
-        if any(_admits(schema, "string", definitions) for schema in schemas):
+        if not parse or any(_admits(schema, "string", definitions) for schema in schemas):
             return value
         with suppress(msgspec.DecodeError, UnicodeError):
             parsed = _parse(value.encode())[0]
@@ -182,9 +187,12 @@ def _mend(value: Any, schemas: list[Json], definitions: Json) -> Any:
     parts = list(_parts(schemas, definitions))
     if type(value) is list:
         items = [part["items"] for part in parts if part.get("items") and "prefixItems" not in part]
-        return [_mend(item, items, definitions) for item in value]
+        return [_mend(item, items, definitions, parse=parse) for item in value]
     if type(value) is dict:
-        return {key: _mend(inner, _of_property(parts, key), definitions) for key, inner in value.items()}
+        return {
+            key: _mend(inner, _of_property(parts, key), definitions, parse=parse)
+            for key, inner in value.items()
+        }
     return value
 
 

@@ -148,7 +148,8 @@ def is_url(location: str) -> bool:
 
 def mappings(value: Any) -> Iterator[dict[str, Any]]:
     """Every mapping inside `value`, once each, however many aliases it has."""
-    waiting, seen = [value] if isinstance(value, dict | list) else [], set()
+    waiting: list[Any] = [value] if isinstance(value, dict | list) else []
+    seen = set()
     while waiting:
         item = waiting.pop()
         if id(item) not in seen:

@@ -143,7 +143,7 @@ def _xml_layout(root: Use) -> list[XmlNode]:
     layout = []
     for use in uses:
         hints, node = mapping(use.first("xml")), use.node
-        entry = XmlNode(*(text(hints.get(key)) for key in ("name", "prefix", "namespace")))
+        entry = XmlNode(text(hints.get("name")), text(hints.get("prefix")), text(hints.get("namespace")))
         given = hints.get("nodeType")
         if given == "attribute" or flag(hints.get("attribute")):
             entry.kind = "attribute"

@@ -97,7 +97,7 @@ class _Rendering:
         places = {}
         for name, use in roots.items():
             # A root is never shared, because some clients cannot read an argument that is a `$ref`.
-            slot = _Slot(use.node, 0, self._stub(use.node))
+            slot = _Slot(use.node, 0, self._stub(use.node) or _implied_type(use.node))
             if self._spend(len(_encode(name)) + len(_encode(slot.stub)) + 2):
                 self._steps[0].append((self._expand, slot))
                 places[name] = self._place(use, name, slot, 0)
@@ -173,7 +173,7 @@ class _Rendering:
                 if node in self._slots or node in seen:
                     name = len(self._prefix) + min(len(node.name), 40) + 8
                     is_named = node in self._slots and self._slots[node].name
-                    # The reference here and, the first time, that of the earlier place and the key in `$defs`.
+                    # This reference and, the first time, the earlier place's and the key in `$defs`.
                     size += name + 20 if is_named else 3 * name + 44
                 seen.add(node)
         return size
@@ -220,9 +220,9 @@ class _Rendering:
         if node.note:
             whole = f"{whole} {node.note}".lstrip()
         old = place.annotations.get("description")
-        if whole and (new := prose.shorten(whole, limit)) != old:
-            if self._spend(len(_encode(new)) + (-len(_encode(old)) if old else 15)):
-                place.annotations["description"] = new
+        new = whole and prose.shorten(whole, limit)
+        if new and new != old and self._spend(len(_encode(new)) + (-len(_encode(old)) if old else 17)):
+            place.annotations["description"] = new
 
     def _sample(self, place: _Place, keyword: str, value: Any) -> None:
         """A model copies these, so one that the schema would refuse is worse than none."""
@@ -255,6 +255,13 @@ class _Rendering:
             else:
                 schema.setdefault(keyword, {})[key] = inner
         return schema
+
+
+def _implied_type(node: Node) -> Json:
+    """Documents often leave `type: object` out. For an argument without a type, models write a string."""
+    if node.is_leaf or not node.properties or node.unions:
+        return {}
+    return {"type": ["object", "null"] if node.nullable else "object"}
 
 
 def _has_many_values(node: Node) -> bool:

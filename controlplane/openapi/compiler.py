@@ -1,5 +1,6 @@
 """Compiles a document's operations into tools, one by one, so that a bad one costs only itself."""
 
+import gc
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ import msgspec
 
 from controlplane.openapi import definitions, prose
 from controlplane.openapi.bodies import Bodies
-from controlplane.openapi.document import Broken, Document, mapping, text
+from controlplane.openapi.document import Broken, Document, TooMuchExpansion, mapping, text
 from controlplane.openapi.operations import Operation, Servers, operations
 from controlplane.openapi.parameters import Argument, Parameters, declared
 from controlplane.openapi.replies import Replies, link_of
@@ -34,7 +35,15 @@ def compile_document(
     backend: Backend, root: str, files: Mapping[str, bytes], previous: Catalog | None = None
 ) -> Catalog:
     """`previous` is the catalog that a refresh replaces. Raises `UserError` if nothing can be mounted."""
-    document = Document(root, files)
+    # The collector would walk the whole growing document again and again, and find nothing to free.
+    gc.disable()
+    try:
+        return _compile(backend, Document(root, files), previous)
+    finally:
+        gc.enable()
+
+
+def _compile(backend: Backend, document: Document, previous: Catalog | None) -> Catalog:
     skipped: list[str] = []
     found = list(operations(document, skipped))
     sources = _sources(found, previous)
@@ -58,9 +67,11 @@ def compile_document(
     for (operation, source, shape), name in zip(mounted, _names(mounted, previous), strict=True):
         try:
             tools.append(compiler.tool(operation, shape, name))
+        except RecursionError:
+            skipped.append(f"{source} ({operation.label}): a value in it is nested too deeply")
         except (Broken, UserError) as error:
             # At an apply the admin is there to mend the config. At a refresh the document has changed.
-            if isinstance(error, UserError) and not previous:
+            if isinstance(error, TooMuchExpansion if previous else UserError):
                 raise
             skipped.append(f"{source} ({operation.label}): {error}")
     if skipped and not tools:
@@ -89,7 +100,7 @@ def _check_refresh(backend: Backend, catalog: Catalog, previous: Catalog) -> Non
 
 
 def _sources(found: list[Operation], previous: Catalog | None) -> list[str]:
-    """A unique name for each operation. Of those that share one, its earlier holder or else the first keeps it."""
+    """A unique name for each operation. A shared one stays with its holder, or goes to the first."""
     counts = Counter(operation.given_name for operation in found)
     holders: dict[str, str] = {}
     hashed = {tool.source for tool in previous.tools} if previous else set()
@@ -134,7 +145,8 @@ class _Compiler:
         self._replies, self._security = Replies(document), Security(document, backend)
         self._servers = None if backend.urls else Servers(document, backend.server_variables)
         self._definitions = definitions.Definitions()
-        self._detail_bytes = min(DETAIL_BYTES, CATALOG_DETAIL_BYTES // max(len(mounted), 1))
+        with_bodies = sum(operation.method in ("POST", "PUT", "PATCH") for operation, _, _ in mounted)
+        self._detail_bytes = min(DETAIL_BYTES, CATALOG_DETAIL_BYTES // max(with_bodies, 1))
         self._sources = {
             key: source for op, source, _ in reversed(mounted) for key in (op.given_name, op.label)
         }
@@ -167,6 +179,7 @@ class _Compiler:
         )
         tool.aliases = aliases
         tool.plan, tool.outline = msgspec.msgpack.encode(plan), msgspec.msgpack.encode(outline)
+        self._document.spend(sum(map(len, (definition, tool.detail, tool.plan, tool.outline))) // 64)
         return tool
 
     def _request(self, operation: Operation) -> tuple[Plan, dict[str, Argument]]:

@@ -13,6 +13,13 @@ Json = dict[str, Any]
 
 # A `$ref` that leads only to another, as many times as this, is taken for a loop.
 MAX_REFERENCE_HOPS = 64
+# Bounds the time and memory of a small document whose `$ref`s multiply it. A step is one schema, value or
+# parameter looked at, or 64 bytes of a tool. Real documents take under a fifth of what they are allowed.
+BASE_STEPS, STEPS_PER_BYTE = 3_000_000, 1
+
+
+class TooMuchExpansion(UserError):
+    pass
 
 
 class Broken(Exception):
@@ -43,7 +50,9 @@ class Document:
     def __init__(self, root: str, files: Mapping[str, bytes]) -> None:
         if root not in files:
             raise UserError(f"openapi is {root!r}, which is neither a URL nor one of the backend's files")
-        check_size(root, sum(map(len, files.values())), len(files))
+        size = sum(map(len, files.values()))
+        check_size(root, size, len(files))
+        self._steps = BASE_STEPS + STEPS_PER_BYTE * size
         self.location, self._files = root, files
         # Messages reach people who may not see a key in the URL's query.
         self.name = root.partition("?")[0]
@@ -58,6 +67,12 @@ class Document:
         self.has_json_schema = not self.is_swagger and self.version[:3] not in ("3", "3.0")
         self._trees: dict[str, Any] = {root: self.root}
         self._targets: dict[str, Any] = {}
+
+    def spend(self, steps: int) -> None:
+        self._steps -= steps
+        if self._steps < 0:
+            advice = "pick fewer operations with `include`"
+            raise TooMuchExpansion(f"the $refs of {self.name} expand past the limit for its size; {advice}")
 
     def target(self, reference: str) -> Any:
         """What a `$ref` points at. References are relative to the root file, whichever file they are in."""
@@ -75,9 +90,10 @@ class Document:
         value = mapping(value)
         for _ in range(MAX_REFERENCE_HOPS):
             if type(reference := value.get("$ref")) is not str:
-                return value
+                return mapping(value)
             beside = {key: inner for key, inner in value.items() if key != "$ref"}
             target = mapping(self.target(reference))
+            self.spend(len(target))
             value = target | beside if beside else target
         raise Broken(f"$ref {reference!r} leads back to itself")
 

@@ -14,6 +14,8 @@ import httpx
 from toolway.addresses import Resolver, addresses_of, is_link_local, origin_of, resolve
 from toolway.documents import MAX_DOCUMENT_BYTES, check_size, named_files
 from toolway.errors import UserError
+from toolway.oauth_client import AuthorizationServer, Declined
+from toolway.oauth_http import Unreachable
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.credential_pb2 import Credential
 
@@ -34,8 +36,9 @@ async def fetch(backend: Backend, resolver: Resolver = resolve) -> tuple[str, di
     try:
         with anyio.fail_after(FETCH_SECONDS):
             tls = await anyio.to_thread.run_sync(_tls, backend.tls.ca.value)
+            credential = await _headers(backend.openapi_credential)
             async with httpx.AsyncClient(verify=tls, timeout=SILENCE_SECONDS) as client:
-                return await _Download(client, backend, resolver).run()
+                return await _Download(client, backend.openapi, credential, resolver).run()
     except TimeoutError:
         raise UserError(f"cannot fetch {name}: it takes longer than {FETCH_SECONDS} s") from None
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, ssl.SSLError, zlib.error) as error:
@@ -59,7 +62,7 @@ def _shown(url: str) -> str:
     return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
 
 
-def _headers(credential: Credential) -> dict[str, str]:
+async def _headers(credential: Credential) -> dict[str, str]:
     match credential.WhichOneof("kind"):
         case None:
             return {}
@@ -70,13 +73,21 @@ def _headers(credential: Credential) -> dict[str, str]:
             return {"Authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"}
         case "header":
             return {credential.header.name: credential.header.value.value}
-    raise UserError("openapi_credential must be `bearer`, `basic` or `header`")
+        case "client_credentials":
+            try:
+                tokens = await AuthorizationServer(credential.client_credentials).client_credentials()
+            except (Declined, Unreachable) as error:
+                raise UserError(f"openapi_credential: no token was given: {error}") from None
+            return {"Authorization": f"Bearer {tokens.access}"}
+    raise UserError("openapi_credential must be `bearer`, `basic`, `header` or `client_credentials`")
 
 
 class _Download:
-    def __init__(self, client: httpx.AsyncClient, backend: Backend, resolver: Resolver) -> None:
-        self._client, self._resolver, self._url = client, resolver, backend.openapi
-        self._credential = _headers(backend.openapi_credential)
+    def __init__(
+        self, client: httpx.AsyncClient, url: str, credential: dict[str, str], resolver: Resolver
+    ) -> None:
+        self._client, self._resolver, self._url = client, resolver, url
+        self._credential = credential
         self._turns = asyncio.Semaphore(PARALLEL_REQUESTS)
         self._size = 0
 

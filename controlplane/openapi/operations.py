@@ -68,9 +68,9 @@ class Servers:
         if self._document.is_swagger:
             return self._checked(self._swagger_url(operation))
         holders = (operation.spec, operation.item, root)
-        servers = next((found for holder in holders if (found := sequence(holder.get("servers")))), [{}])
+        servers = [server for holder in holders for server in sequence(holder.get("servers"))[:1]]
         # Later servers are other environments as often as replicas, so calls never spread to them.
-        server = mapping(servers[0])
+        server = mapping(servers[0]) if servers else {}
         return self._checked(self._filled(text(server.get("url")) or "/", mapping(server.get("variables"))))
 
     def _swagger_url(self, operation: Operation) -> str:

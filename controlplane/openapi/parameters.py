@@ -51,6 +51,7 @@ def declared(document: Document, operation: Operation) -> list[Json]:
             spec if spec.get("name") == name and spec["in"] == place else spec | {"name": name, "in": place}
         )
         found[place, name.lower() if place == "header" else name] = clean
+    document.spend(len(found))
     return list(found.values())
 
 
@@ -115,7 +116,8 @@ class Parameters:
                 schema = own_schema(spec) if "type" in spec else _TEXT if spec["in"] == "path" else {}
             site = {key: spec[key] for key in ("description", "deprecated", "example") if spec.get(key)}
             example = self._document.optional(next(iter(mapping(spec.get("examples")).values()), None))
-            site |= {"example": example[key] for key in ("value", "dataValue") if key in example}
+            if (value := example.get("dataValue", example.get("value"))) is not None:
+                site["example"] = value
             self._uses[id(spec)] = self._schemas.use(site, schema), spec
         return self._uses[id(spec)][0]
 

@@ -29,6 +29,7 @@ class Reply(NamedTuple):
 class Replies:
     def __init__(self, document: Document) -> None:
         self._document, self.schemas = document, Schemas(document, replies=True)
+        self._identifiers: dict[Node, list[str]] = {}
         self._outlines: dict[Node, tuple[str, list[str]]] = {}
 
     def of(self, operation: Operation) -> Reply:
@@ -59,32 +60,38 @@ class Replies:
         if schema.node.items:
             schema = schema.node.items
         if schema.node not in self._outlines:
-            self._outlines[schema.node] = _outline(schema.node)
+            self._outlines[schema.node] = self._outline(schema.node)
         wrapped, fields = self._outlines[schema.node]
         return schema.name or wrapped or text(schema.first("title")), fields
+
+    def _outline(self, node: Node) -> tuple[str, list[str]]:
+        """Also the name of what an envelope such as `{data: [...]}` holds."""
+        fields: list[str] = []
+        nested: list[str] = []
+        held: list[str] = []
+        for name, use in _properties(node).items():
+            fields.append(name)
+            path, use = (f"{name}[]", use.node.items) if use.node.items else (name, use)
+            # A field that is an id or else the whole object, as in Stripe, counts as the id.
+            if len(nested) < MAX_FIELDS and not use.node.is_leaf and not _may_be_scalar(use.node):
+                if use.node not in self._identifiers:
+                    self._identifiers[use.node] = list(filter(_IDENTIFIER.search, _properties(use.node)))
+                nested += [f"{path}.{field}" for field in self._identifiers[use.node][:MAX_FIELDS]]
+                held += [use.name] if use.name and self._identifiers[use.node] else []
+        fields.sort(key=lambda name: not _IDENTIFIER.search(name))
+        fields = fields[: max(MAX_FIELDS // 2, MAX_FIELDS - len(nested))]
+        is_envelope = len(fields) <= 6 and "id" not in fields
+        return held[0] if held and is_envelope else "", (fields + nested)[:MAX_FIELDS]
+
+
+def _may_be_scalar(node: Node) -> bool:
+    return any(_SCALARS.intersection(each.types) for each in node.alternatives())
 
 
 def _properties(node: Node) -> dict[str, Use]:
     if node.is_leaf:
         return {}
     return {name: use for each in node.alternatives() for name, use in each.properties.items()}
-
-
-def _outline(node: Node) -> tuple[str, list[str]]:
-    """Also the name of what an envelope such as `{data: [...]}` holds."""
-    fields, nested, held = [], [], []
-    for name, use in _properties(node).items():
-        fields.append(name)
-        path, use = (f"{name}[]", use.node.items) if use.node.items else (name, use)
-        # A field that is an id or else the whole object, as in Stripe, counts as the id.
-        if not any(_SCALARS.intersection(each.types) for each in use.node.alternatives()):
-            inner = _properties(use.node)
-            nested += [f"{path}.{field}" for field in inner if _IDENTIFIER.search(field)]
-            held += [use.name] if inner and use.name else []
-    fields.sort(key=lambda name: not _IDENTIFIER.search(name))
-    fields = fields[: max(MAX_FIELDS // 2, MAX_FIELDS - len(nested))]
-    is_envelope = len(fields) <= 6 and "id" not in fields
-    return held[0] if held and is_envelope else "", (fields + nested)[:MAX_FIELDS]
 
 
 def _accept(media_types: list[str]) -> str:

@@ -30,6 +30,7 @@ _STRUCTURE = {
     *("properties", "additionalProperties", "patternProperties", "required", "discriminator"),
     *("dependentRequired", "dependentSchemas", "items", "prefixItems"),
 }
+_NESTING = _STRUCTURE - keywords.KEYWORDS
 _SITE = {"$ref", "description", "title", "summary", "nullable", "x-nullable", "readOnly", "writeOnly", "xml"}
 _OPENERS = ("discriminator", *_UNIONS)
 _NOTHING: Json = {"not": {}}
@@ -75,13 +76,17 @@ class Schemas:
     def use(self, *sources: Any) -> Use:
         """The schema that holds where all of `sources` do."""
         key = tuple(map(id, sources))
+        self._document.spend(1)
         if key not in self._uses:
             parts, name, broken = self._flatten(sources)
+            self._document.spend(len(parts))
             nullable = any(flag(part.get("nullable") or part.get("x-nullable")) for part in parts)
             structure = [part for part in parts if not _STRUCTURE.isdisjoint(part)]
             partial = bool(broken) or len(parts) >= MAX_PARTS
             identity = (nullable, partial, *map(id, structure))
             if identity not in self._nodes:
+                lists = (sequence(part.get(key)) for part in structure for key in ("enum", "required"))
+                self._document.spend(sum(map(len, lists)))
                 self._nodes[identity] = Node(self, structure, name, nullable=nullable, partial=partial)
             self._uses[key] = Use(self._nodes[identity], parts, name, broken), sources
         return self._uses[key][0]
@@ -144,10 +149,7 @@ class Node:
         if nullable and self.values and None not in self.values:
             self.values.append(None)
         self.binary = self._take_binary()
-        self.is_leaf = not self._others and all(
-            keywords.KEYWORDS >= _STRUCTURE & part.keys() for part in parts
-        )
-        self.is_leaf &= self._item_values is None
+        self.is_leaf = not (self._others or self._item_values) and all(map(_NESTING.isdisjoint, parts))
 
     def _add(self, keyword: str, value: Any) -> None:
         if self.keywords.setdefault(keyword, value) != value:
@@ -254,7 +256,9 @@ class Node:
         use, found = self._schemas.use, self.keywords
         properties = dict(self._declared if self.closed else self.properties)
         if properties or self._extras:
-            properties |= {name: use() for name in self.required if name not in properties}
+            undeclared = {name: use() for name in self.required if name not in properties}
+            properties |= undeclared
+            self.loose |= bool(undeclared and self._extras)
         children: list[Child] = [("properties", name, each) for name, each in properties.items()]
         if self.required:
             found["required"] = self.required
@@ -271,7 +275,7 @@ class Node:
         self.loose |= bool(self._extras) and (
             len(self._parts) > 1 or (False in self._extras and not self.closed)
         )
-        prefix = next((part["prefixItems"] for part in self._parts if sequence(part.get("prefixItems"))), [])
+        prefix = max((sequence(part.get("prefixItems")) for part in self._parts), key=len, default=[])
         children += [("prefixItems", at, use(source)) for at, source in enumerate(prefix)]
         if self.items:
             children.append(("items", None, self.items))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dataplane.credentials import CredentialSource
+from dataplane.credentials import CredentialSource, Proof
 from dataplane.exchange import Exchange
 from dataplane.rest import downloads
 from dataplane.rest.reply import result_of
@@ -13,7 +13,7 @@ from dataplane.upstream.http import UNAVAILABLE, HttpClient, Response
 from dataplane.upstream.replicas import Replica, Replicas
 from toolway.addresses import Resolver, resolve
 from toolway.catalog import Catalog, Tool
-from toolway.plan import decode_plan
+from toolway.plan import KeyPlace, decode_plan
 from toolway.v1.backend_pb2 import Backend
 
 # The signatures kept for a backend whose credential differs by user. Past it they are made again.
@@ -75,16 +75,16 @@ class RestBackend:
         replicas = operation.own_server or self._replicas
         for is_last in (False, True):
             proof = await self._credentials.proof(exchange.caller)
-            signature = self._signatures.get((proof, plan.key))
-            if signature is None:
-                if len(self._signatures) >= MAX_SIGNATURES:
-                    self._signatures.clear()
-                signature = self._signatures[proof, plan.key] = Signature(
-                    proof, plan.key, self._credential_header
-                )
+            signature = self._signatures.get((proof, plan.key)) or self._new_signature(proof, plan.key)
             signed_target, signed_headers = signature.sign(target, headers)
             response = await replicas.call(attempt, safe=operation.is_safe, unwell=_is_unavailable)
             # A 401 says that the request did not run, so it may go again with a fresh token.
             if response.status != 401 or is_last or not self._credentials.rejected(exchange.caller, proof):
                 break
         return result_of(response, plan.method, operation.reply_headers, signature.redact, operation.uri)
+
+    def _new_signature(self, proof: Proof, key: KeyPlace | None) -> Signature:
+        if len(self._signatures) >= MAX_SIGNATURES:
+            self._signatures.clear()
+        signature = self._signatures[proof, key] = Signature(proof, key, self._credential_header)
+        return signature

@@ -3,7 +3,7 @@
 import base64
 import codecs
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from http import HTTPStatus
@@ -31,6 +31,7 @@ _NEVER_SHOWN = re.compile(
     r"cookie|authorization|authenticate|^access-control-"
     r"|^(date|vary|server|connection|cache-control|content-(type|length|encoding))$"
 )
+_ABOUT_RESOURCE = ("allow", "content-type", "content-length", "last-modified")
 # The formats that model APIs take as images.
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _TEXT = re.compile(r"^text/|json|xml$|yaml|javascript|urlencoded|graphql|sql$|csv$")
@@ -38,18 +39,24 @@ _DECLARED_CHARSET = re.compile(rb"""(?:<\?xml[^>]*encoding|<meta[^>]*charset)=["
 
 
 @lru_cache(maxsize=1024)
-def _shown(names: tuple[str, ...], documented: tuple[str, ...]) -> list[str]:
-    return [
+def _shown(names: tuple[str, ...], documented: tuple[str, ...], method: str) -> frozenset[str]:
+    always = _ABOUT_RESOURCE if method in ("HEAD", "OPTIONS") else ()
+    return frozenset(
         name
-        for name in names
-        if (name in documented or _USEFUL.search(name)) and not _NEVER_SHOWN.search(name)
-    ]
+        for name, key in zip(names, map(str.lower, names), strict=True)
+        if key in always or ((key in documented or _USEFUL.search(key)) and not _NEVER_SHOWN.search(key))
+    )
+
+
+def _notes(headers: Mapping[str, str], names: frozenset[str], redact: Redact) -> str:
+    lines = (f"\n{name.lower()}: {value}" for name, value in headers.items() if name in names)
+    return "".join(redact(line.encode(errors="replace")).decode()[:MAX_HEADER_CHARACTERS] for line in lines)
 
 
 @lru_cache(maxsize=256)
 def _content_type(header: str) -> tuple[str, str, bool]:
     """The media type, its charset if that is a known one, and whether it is text."""
-    media_type, _, options = header.lower().partition(";")
+    media_type, _, options = header.encode("ascii", "ignore").decode().lower().partition(";")
     charset = options.partition("charset=")[2].partition(";")[0].strip("\"' ")
     return media_type.strip(), _known(charset), bool(_TEXT.search(media_type.strip()))
 
@@ -68,13 +75,8 @@ def result_of(
     """`uri` names a binary reply. The backend's own URL is not for callers to see."""
     status, headers, body = response.status, response.headers, response.body
     media_type, charset, is_text = _content_type(headers.get("content-type", ""))
-    names: Collection[str] = _shown(tuple(headers), documented)
-    if method in ("HEAD", "OPTIONS"):
-        names = [*names, *headers.keys() & {"allow", "content-type", "content-length", "last-modified"}]
-    notes = "".join([f"\n{name}: {headers[name]}" for name in names]) if names else ""
-    if notes:
-        lines = redact(notes.encode()).decode().split("\n")
-        notes = "\n".join(line[:MAX_HEADER_CHARACTERS] for line in lines)
+    names = _shown(tuple(headers), documented, method)
+    notes = _notes(headers, names, redact) if names else ""
     text = _text_of(body, charset, is_text, media_type, redact) if body else ""
     if status >= 300 and status != 304:
         return _failure(status, notes, text, media_type, len(body))
@@ -121,7 +123,8 @@ def _json_in(text: str, media_type: str) -> bytes:
         return b""
     data = text.encode().strip()
     if media_type.endswith(("ndjson", "jsonl", "jsonlines", "json-seq")):
-        data = b"[%b]" % b",".join(filter(bytes.strip, data.replace(b"\x1e", b"").splitlines()))
+        lines = data.replace(b"\x1e", b"").splitlines()
+        data = b"[%b]" % b",".join(line for line in lines if line.strip())
     with suppress(msgspec.DecodeError, RecursionError):
         _check_json(data)
         return msgspec.json.format(data, indent=-1) if b"\n" in data or b"\r" in data else data

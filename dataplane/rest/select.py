@@ -35,7 +35,7 @@ class _Metered(TreeInterpreter):
         self._left = work
 
     def visit(self, node: Any, *args: Any, **kwargs: Any) -> Any:
-        value = super().visit(node, *args, **kwargs)  # type: ignore[no-untyped-call]
+        value = super().visit(node, *args, **kwargs)
         self._left -= 1
         # These can hold one value twice. Charging for what they hold keeps later steps in proportion.
         if node["type"] in ("multi_select_list", "multi_select_dict", "function_expression", "literal"):

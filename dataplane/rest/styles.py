@@ -123,7 +123,7 @@ def pairs(name: str, value: Any, style: Style, explode: bool, escaped: Escape) -
     elif not explode:
         if members := _members(value, False, escaped):
             yield name, _joined(name, members, style, escaped)
-    elif type(value) is list:
+    elif isinstance(value, list):
         yield from ((name, member) for member in _members(value, True, escaped))
     else:
         for key, inner in value.items():
