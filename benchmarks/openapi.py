@@ -17,9 +17,9 @@ from types import SimpleNamespace
 import msgspec
 
 from controlplane.openapi import compile_document
-from dataplane.arguments import Arguments
 from dataplane.rest.reply import result_of
 from dataplane.rest.request import Requests
+from toolway.arguments import Arguments
 from toolway.plan import decode_plan
 from toolway.v1.backend_pb2 import Backend
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import msgspec
 
-from dataplane.arguments import Arguments
 from dataplane.background import spawn
 from dataplane.credentials import CredentialSource
 from dataplane.exchange import Binding, ClientProfile
@@ -19,6 +18,7 @@ from dataplane.upstream.gate import Gate
 from dataplane.upstream.http import HttpClient
 from dataplane.upstream.mcp import McpBackend
 from dataplane.upstream.replicas import Replicas
+from toolway.arguments import Arguments
 from toolway.bounded import remember
 from toolway.catalog import Catalog, Tool
 from toolway.identity import Caller
@@ -30,9 +30,8 @@ MAX_POOLED_LINKS = 256
 # Bounds the validators and decoded plans that one backend keeps. One that was dropped is built again.
 MAX_PREPARED_TOOLS = 2048
 # These fields shape the catalog alone, so a change to them leaves connections and sessions as they are.
-_CATALOG_FIELDS = frozenset(
-    ["etag", "metadata", "description", "refresh", "include", "exclude", "tools", "trust_hints", "changes", "workers"]
-)
+_CATALOG_FIELDS = {"etag", "metadata", "description", "refresh", "include", "exclude", "tools"}
+_CATALOG_FIELDS |= {"trust_hints", "changes", "workers"}
 
 
 class Upstream:

@@ -11,8 +11,8 @@ from typing import Any
 import jsonschema_rs
 import msgspec
 
-from dataplane.errors import Refused
 from toolway.catalog import Tool
+from toolway.errors import Refused
 from toolway.plan import BODY, decode_plan
 from toolway.shaping import nearest
 
