@@ -143,7 +143,8 @@ class Feed:
 
     async def _leave(self, link: Link) -> None:
         if not link.lasting:
-            return await link.end()
+            await link.end()
+            return
         for backend, uri in list(self.subscriptions):
             with contextlib.suppress(*BACKEND_FAULTS):
                 if backend == link.name:

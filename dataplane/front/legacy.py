@@ -51,7 +51,8 @@ async def take(
             raise RpcError(INVALID_REQUEST, "The session is initialized already")
         envelope = unwrap(message)
     except RpcError as error:
-        return await outlet.finish(failure(request_id, error), 400 if request_id is None else 200)
+        await outlet.finish(failure(request_id, error), 400 if request_id is None else 200)
+        return
     level, asker = session.state.log_level, gateway.questions
     await dispatch(
         gateway,

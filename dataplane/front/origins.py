@@ -38,7 +38,7 @@ class Origins:
                 (b"vary", b"origin"),
             )
         if page != self._own and not (is_loopback(_hostname(origin)) and is_loopback(name)):
-            raise HttpError(403, f"Pages from {page} may not use this gateway. Name it in --allow-origin.")
+            raise HttpError(403, f"Pages from {page} may not use this gateway. Name it in --allowed-origin.")
         return ()
 
 

@@ -26,12 +26,16 @@ _LISTS = {
 }
 
 
+def _not_found(uri: str) -> RpcError:
+    return RpcError(RESOURCE_NOT_FOUND, "Resource not found", {"uri": uri})
+
+
 def find_resource(call: Call, uri: str) -> tuple[Mount, str]:
     """A resource that the caller may read, as its backend and its own URI there."""
     found = call.view.resource(uri)
     if found is None:
         call.name, call.outcome = uri, "unknown"
-        raise RpcError(RESOURCE_NOT_FOUND, "Resource not found", {"uri": uri})
+        raise _not_found(uri)
     mount, own = found
     call.name = f"resource:{mount.name}__{own}"
     admit(call, mount, lambda rights: rights.decide_resource(mount.name, own))
@@ -39,8 +43,16 @@ def find_resource(call: Call, uri: str) -> tuple[Mount, str]:
 
 
 async def read_resource(gateway: Gateway, call: Call) -> Json:
-    mount, uri = find_resource(call, text_param(call.params, "uri"))
-    return await relay(call, mount, await link_for(gateway, call, mount.upstream), call.params | {"uri": uri})
+    asked = text_param(call.params, "uri")
+    mount, uri = find_resource(call, asked)
+    link = await link_for(gateway, call, mount.upstream)
+    try:
+        return await relay(call, mount, link, call.params | {"uri": uri})
+    except RpcError as error:
+        # In the gateway's words, so that a missing resource cannot be told from a hidden one.
+        if error.code in (RESOURCE_NOT_FOUND, INVALID_PARAMS) and "requestState" not in call.params:
+            raise _not_found(asked) from None
+        raise
 
 
 async def list_resources(gateway: Gateway, call: Call) -> Json:

@@ -1,4 +1,4 @@
-"""Change events: `resources/subscribe` and the GET stream for legacy clients, `subscriptions/listen` for modern."""
+"""Change events: by `resources/subscribe` and the GET stream, or by a modern `subscriptions/listen`."""
 
 import asyncio
 import contextlib
