@@ -91,6 +91,7 @@ def _give_variables(group: Any) -> None:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         command()(prog_name="toolway")
     except* UserError as errors:

@@ -136,6 +136,18 @@ def test_a_fault_names_the_file_the_line_and_the_cause(line, message):
     assert message in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        (f"```yaml\n{CLEAN}```", "Line 1 is a Markdown fence"),
+        (CLEAN.replace("    ", "\t"), "Line 3 is indented with a tab"),
+    ],
+)
+def test_what_pasting_leaves_behind_is_named(text, advice):
+    with pytest.raises(UserError, match=advice):
+        load(text)
+
+
 def test_a_secret_in_the_wrong_place_is_not_echoed():
     with pytest.raises(UserError) as raised:
         backend("credential: hunter2")

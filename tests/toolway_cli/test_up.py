@@ -18,7 +18,7 @@ from toolway_cli import caller
 from toolway_cli.demo import HERE
 from toolway_cli.exits import Failure
 
-SUPPORT = {"name": "support", "command": [sys.executable, str(HERE / "support.py")]}
+SUPPORT = {"name": "support", "isolation": "shared", "command": [sys.executable, str(HERE / "support.py")]}
 SHOP = {"name": "shop", "openapi": "shop.yaml", "urls": ["http://127.0.0.1:1"]}
 
 

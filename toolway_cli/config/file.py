@@ -1,12 +1,12 @@
 """Reads a config file with the documents and secrets that it names."""
 
 import functools
+import operator
 import os
 import re
 from pathlib import Path
 from typing import Any
 
-import yaml
 from google.protobuf import json_format
 
 from toolway import documents
@@ -17,6 +17,13 @@ from toolway_cli.config.reader import Fault, Place, Reader, nearest
 
 # How the control plane starts each line of a refusal.
 RESOURCE_FAULT = re.compile(r"^(\w+)/(\S+): ", re.MULTILINE)
+# What pasting leaves in a file, and the parser only reports as a syntax error further on.
+SLIPS = {
+    rb"^```": "is a Markdown fence: remove it",
+    rb"^[ \t]*//": "starts a comment with //: use #",
+    rb"(^ *|:|-)\xc2\xa0": "has a no-break space: type a plain one",
+    rb"^ *\t+[\w-]": "is indented with a tab: use spaces",
+}
 
 
 class ConfigFile:
@@ -38,7 +45,10 @@ class ConfigFile:
             self._data = self.path.read_bytes()
         except OSError as error:
             raise UserError(f"Cannot read {self.path}: {error.strerror}.") from None
-        self._tree = documents.parse(self._data, str(self.path)) if self._data.strip() else None
+        try:
+            self._tree = documents.parse(self._data, str(self.path))
+        except UserError as error:
+            raise UserError(f"{error}{_slip(self._data)}") from None
         if not isinstance(self._tree, dict | None):
             raise UserError(f"{self.path}:1: a config file starts with keys such as backends and policies.")
         if self._tree and ("openapi" in self._tree or "swagger" in self._tree):
@@ -120,10 +130,15 @@ class ConfigFile:
         return f"{self.path}:{documents.line_of(self._data, place)}: "
 
     def _spelling(self, place: Place) -> str:
-        node = _nodes(self._data)
-        for step in place:
-            node = node.value[step] if isinstance(step, int) else _member(node, step)
-        return str(node.value)
+        return str(functools.reduce(operator.getitem, place, _as_typed(self._data)))
+
+
+def _slip(data: bytes) -> str:
+    for pattern, advice in SLIPS.items():
+        if found := re.search(pattern, data, re.MULTILINE):
+            line = data.count(b"\n", 0, found.start()) + 1
+            return f". Line {line} {advice}."
+    return ""
 
 
 def _is_beside(folder: Path, word: str) -> bool:
@@ -132,14 +147,5 @@ def _is_beside(folder: Path, word: str) -> bool:
 
 
 @functools.lru_cache(maxsize=1)
-def _nodes(data: bytes) -> Any:
-    return yaml.compose(data, yaml.CSafeLoader)
-
-
-def _member(mapping: Any, name: str) -> Any:
-    """The node under a key, which `<<` may have merged in."""
-    members = {key.value: value for key, value in mapping.value}
-    if name in members or "<<" not in members:
-        return members.get(name)
-    merged = members["<<"].value if isinstance(members["<<"], yaml.SequenceNode) else [members["<<"]]
-    return next(filter(None, (_member(other, name) for other in merged)), None)
+def _as_typed(data: bytes) -> Any:
+    return documents.parse(data, "", as_text=True)
