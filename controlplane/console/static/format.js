@@ -1,0 +1,46 @@
+// Numbers, times and JSON, for people.
+
+const whole = new Intl.NumberFormat("en");
+const rounded = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, notation: "compact" });
+const relative = new Intl.RelativeTimeFormat("en");
+const UNITS = [["day", 86400], ["hour", 3600], ["minute", 60], ["second", 0]];
+// Deeper levels are indented no further, so that the text grows in step with its input.
+const MAX_INDENT = 40;
+
+export const number = (value) => whole.format(value);
+export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
+export const rate = (value) => rounded.format(Math.round(value * 10) / 10);
+export const versionOf = (version) => version.split("/").at(-1) || "none";
+
+export function duration(ms) {
+  if (!ms) return "–";
+  return ms < 1000 ? `${rounded.format(Math.round(ms * 100) / 100)} ms` : `${rounded.format(ms / 1000)} s`;
+}
+
+export function ago(time) {
+  if (!time) return "never";
+  const seconds = Math.max(0, (Date.now() - Date.parse(time)) / 1000);
+  const [unit, size] = UNITS.find(([, size]) => seconds >= size);
+  return relative.format(-Math.floor(seconds / (size || 1)), unit);
+}
+
+export function isJson(text) {
+  try {
+    JSON.parse(text);
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+/** Indents JSON without parsing it, which would round numbers past 2^53. */
+export function pretty(json) {
+  let depth = 0;
+  const line = (step) => "\n" + "  ".repeat(Math.min((depth += step), MAX_INDENT));
+  return json.replace(/"[^"\\]*(?:\\.[^"\\]*)*"|[[{]\s*[\]}]|[[\]{},:]|\s+/g, (token) => {
+    if (token === "{" || token === "[") return token + line(1);
+    if (token === "}" || token === "]") return line(-1) + token;
+    if (token === ",") return token + line(0);
+    return token === ":" ? ": " : token.trim();
+  });
+}

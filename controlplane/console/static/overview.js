@@ -1,0 +1,46 @@
+// The first page: what is wrong, the totals, the map and the members.
+
+import { h, patch } from "./dom.js";
+import { count, duration, number, rate, versionOf } from "./format.js";
+import { watch } from "./live.js";
+import { clusterMap, indexProgress } from "./map.js";
+import { card, chip, heading, problemList, sparkline, stateChip, table, tile } from "./widgets.js";
+
+export async function overviewPage(_, signal) {
+  const body = h("div.stack");
+  watch(signal, (live) =>
+    patch(body, problemList(live.problems), totals(live), card("Live map", clusterMap(live)), members(live)),
+  );
+  return [heading("Overview"), body];
+}
+
+export function trafficTiles({ rate: calls, errors, p50, p99 }, backend) {
+  return [
+    tile("Calls per second", rate(calls), sparkline(backend)),
+    tile("Failing", calls ? `${rate((100 * errors) / calls)}%` : "–", `${rate(errors)} per second`),
+    tile("Latency, p99", duration(p99), `median ${duration(p50)}`),
+  ];
+}
+
+function totals({ total, backends, members }) {
+  const sum = (items, key) => items.reduce((all, item) => all + item[key], 0);
+  const workers = members.filter((member) => member.role === "worker");
+  return h(
+    "div.tiles",
+    trafficTiles(total),
+    tile("Tools", number(sum(backends, "tools")), `from ${count(backends.length, "backend")}`),
+    tile("Sessions", number(sum(workers, "sessions")), `on ${count(workers.length, "worker")}`),
+  );
+}
+
+function members({ members }) {
+  const row = (member) => [
+    h("strong", member.title),
+    member.role,
+    stateChip(member),
+    versionOf(member.version),
+    member.role === "worker" ? count(member.sessions, "session") : indexProgress(member.index),
+    Object.entries(member.labels).sort().map((label) => chip(label.join("="))),
+  ];
+  return members.length > 0 && card("Members", table(["Member", "Role", "State", "Config", "Holds", "Labels"], members.map(row)));
+}
