@@ -76,12 +76,12 @@ async def _follow(gateway: Gateway, channel: grpc.aio.Channel) -> None:
             await _run(gateway, trial.call, result)
         except (UserError, Unauthenticated, Overloaded) as refusal:
             result.outcome, result.error = "refused", str(refusal)
-        with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
+        with contextlib.suppress(grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError):
             async with writing:
                 await stream.write(result)
 
     try:
-        with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
+        with contextlib.suppress(grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError):
             await stream.write(TrialResult(worker=gateway.subscriber.member.id))
             async for trial in stream:
                 spawn(answer(trial))
