@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from toolway.errors import UserError
+from toolway_cli import rules
 from toolway_cli.commands import backup, definitions, keys, manage, mount, serve, use
 from toolway_cli.connect import connect
 from toolway_cli.evaluate import evaluate
@@ -71,6 +72,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 }
 for name, function in COMMANDS.items():
     app.command(name, cls=mount.AddCommand if name == "add" else None)(grouped(function))
+app.add_typer(rules.app, name="rules")
 app.add_typer(keys.credentials, name="credentials")
 
 

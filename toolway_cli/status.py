@@ -1,102 +1,9 @@
 """`toolway status`: what the gateway is doing, what is wrong with it, and what to do."""
 
-import dataclasses
-import re
-from collections.abc import Iterator
-
+from toolway.problems import Problem, reports_by_backend
 from toolway.v1.status_pb2 import BackendReport, BackendStatus, IndexReport, MemberStatus, Status
 from toolway_cli import output
 from toolway_cli.output import count
-
-# The first pattern that matches a backend's error gives the advice.
-ADVICE = (
-    (
-        r"no worker|allow-commands",
-        "Start a worker that may run it: check --allow-commands and its `workers` labels.",
-    ),
-    (r"\b40[13]\b|unauthori[sz]ed|forbidden", "Check its `credential`, and that the secret has not expired."),
-    (r"certificate|\btls\b|\bssl\b", "For a private authority, set its `tls.ca`."),
-    (
-        r"no such file|cannot (start|run)|not executable",
-        "Install the program on the worker's host, or fix `command`.",
-    ),
-    (r"exited|exit code|ended", "Run its `command` by hand. Its own messages are in the worker's log."),
-    (r"resolve|\bdns\b|name or service", "Check the host name in its `urls`."),
-    (
-        r"refused|connect|unreachable",
-        "Check that it is running, and that its `urls` can be reached from the workers.",
-    ),
-    (r"time(d)? ?out|silent", "Check its load, or raise its `timeout`."),
-    (r"", "Check the backend's own log."),
-)
-
-
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    about: str
-    problem: str
-    advice: str
-    # A notice leaves the exit code at 0.
-    serious: bool = True
-
-
-def _advice(error: str) -> str:
-    return next(advice for pattern, advice in ADVICE if re.search(pattern, error, re.IGNORECASE))
-
-
-def _reports(status: Status, backend: str) -> list[BackendReport]:
-    return [seen for member in status.members for seen in member.report.backends if seen.name == backend]
-
-
-def _backend_problems(backend: BackendStatus, reports: list[BackendReport]) -> Iterator[Problem]:
-    about = f"backend {backend.name}"
-    if backend.error:
-        yield Problem(about, backend.error, f"{_advice(backend.error)} Then: toolway refresh {backend.name}")
-    down = [seen for seen in reports if seen.healthy_replicas < seen.replicas]
-    if failing := down or [seen for seen in reports if seen.last_error]:
-        last = max(failing, key=lambda seen: seen.error_time.ToNanoseconds())
-        state = (
-            f"{last.replicas - last.healthy_replicas} of {last.replicas} replicas down"
-            if down
-            else "last error"
-        )
-        when = f" at {last.error_time.ToJsonString()[:19]}Z" if last.HasField("error_time") else ""
-        yield Problem(
-            about, f"{state}{when}: {last.last_error}", _advice(last.last_error), serious=bool(down)
-        )
-    if backend.pending_change:
-        advice = f"Read it with `toolway changes {backend.name}`, then: toolway accept {backend.name}"
-        yield Problem(about, "a change of its definitions waits for review", advice, serious=False)
-    if backend.skipped:
-        problem = f"{count(len(backend.skipped), 'operation')} left out, such as {backend.skipped[0]}"
-        yield Problem(
-            about, problem, "Fix the document. `toolway status --json` lists them all.", serious=False
-        )
-
-
-def problems(status: Status) -> Iterator[Problem]:
-    if status.degraded:
-        yield Problem(
-            "store", status.degraded, "Check etcd and the other control planes. Calls go on meanwhile."
-        )
-    roles = {member.member.role for member in status.members}
-    if "worker" not in roles:
-        yield Problem(
-            "workers", "none is connected", "Start `toolway worker`, with TOOLWAY_CLUSTER_TOKEN set."
-        )
-    if "retrieval" not in roles:
-        advice = "Start `toolway retrieval`, with TOOLWAY_RETRIEVAL_TOKEN set."
-        yield Problem("search", "no retrieval service is connected", advice)
-    for member in status.members:
-        about = f"{member.member.role} {member.member.listen}"
-        if member.rejection:
-            advice = "It serves the last good version. Undo that change, or upgrade this member."
-            yield Problem(about, f"refused the config: {member.rejection}", advice)
-        if member.report.index.degraded:
-            advice = "Search works meanwhile. If this lasts, check --model and the engines."
-            yield Problem(about, member.report.index.degraded, advice, serious=False)
-    for backend in status.backends:
-        yield from _backend_problems(backend, _reports(status, backend.name))
 
 
 def _backend_row(backend: BackendStatus, reports: list[BackendReport]) -> tuple[object, ...]:
@@ -136,10 +43,11 @@ def show(status: Status, found: list[Problem]) -> None:
     planes = count(status.control_planes, "control plane")
     output.say(f"Config version {status.version.rpartition('/')[2]} in {status.store}; {planes}; {tools}.")
     if status.backends:
+        reports = reports_by_backend(status)
         output.say()
         output.table(
             ("backend", "kind", "state", "tools", "replicas", "calls/s", "errors/s", "p99 ms"),
-            [_backend_row(backend, _reports(status, backend.name)) for backend in status.backends],
+            [_backend_row(backend, reports[backend.name]) for backend in status.backends],
         )
     if status.members:
         output.say()

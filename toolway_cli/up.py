@@ -3,17 +3,19 @@
 import asyncio
 import dataclasses
 import json
+import os
 import socket
 from pathlib import Path
 
 from toolway.options import ControlOptions, RetrievalOptions, WorkerOptions
-from toolway.tokens import load_tokens
+from toolway.tokens import VARIABLES, file_name, load_tokens
 from toolway.v1.status_pb2 import Status
 from toolway_cli import local
 from toolway_cli.admin import Admin, connect
 from toolway_cli.applying import served
 from toolway_cli.default_identity import DefaultIdentity
 from toolway_cli.exits import Exit, Failure
+from toolway_cli.indexing import follow_indexing
 from toolway_cli.output import count, note, say, working
 from toolway_cli.ports import Address, bind
 from toolway_cli.service import until_signalled
@@ -83,7 +85,7 @@ def up(plan: Plan) -> None:
                         status = await _served(admin, plan.workers)
                     ready_file.touch()
                     _greet(plan, status, default.key)
-                    await steward.keep_applied(admin, default)
+                    await asyncio.gather(steward.keep_applied(admin, default), follow_indexing(admin))
 
         try:
             asyncio.run(until_signalled(run()))
@@ -117,7 +119,9 @@ def _greet(plan: Plan, status: Status, key: str | None) -> None:
     say(f"  MCP        {plan.url}")
     if key:
         say(f"  Key        {key}")
-    say(f"  Console    http://{plan.control.console_listen}")
+    variable, file = VARIABLES["admin"], plan.control.data_dir / file_name("admin")
+    token = f"${variable}" if os.environ.get(variable) else file
+    say(f"  Console    http://{plan.control.console_listen}  (token: {token})")
     say(f"  Admin API  {plan.control.listen}")
     if plan.file and not plan.source:
         say(f"  Watching   {plan.file}")

@@ -71,6 +71,8 @@ def is_listening(port):
 
 def environment(folder, env=None):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("TOOLWAY_")}
+    # Or every process that a test starts compiles everything that it imports.
+    inherited.pop("PYTHONDONTWRITEBYTECODE", None)
     return inherited | {"TOOLWAY_MODEL": "none", "XDG_STATE_HOME": str(Path(folder, "state"))} | (env or {})
 
 

@@ -6,8 +6,9 @@ import pytest
 from tests.support.gateway import free_port, toolway
 from tests.support.needs import ROOT
 from toolway.errors import UserError
+from toolway.problems import problems
 from toolway.v1.status_pb2 import Status
-from toolway_cli import call_arguments, output, status
+from toolway_cli import call_arguments, output
 from toolway_cli.main import command
 
 SCHEMA = {
@@ -101,7 +102,7 @@ def test_status_names_each_problem_with_what_to_do():
         backends=[{"name": "pets", "pending_change": "7"}, {"name": "docs", "error": "It answered 401"}],
         members=[{"member": {"role": "worker"}, "report": {"backends": [replicas]}}],
     )
-    found = [(each.about, each.serious, each.advice.split()[:3]) for each in status.problems(state)]
+    found = [(each.about, each.serious, each.advice.split()[:3]) for each in problems(state)]
     assert found == [
         ("search", True, ["Start", "`toolway", "retrieval`,"]),
         ("backend pets", True, ["Check", "that", "it"]),

@@ -122,8 +122,9 @@ def status(*, as_json: Json = False, target: Target) -> None:
     """Show backends, members and problems. Exits with 6 if there is a problem."""
     import dataclasses
 
+    from toolway.problems import problems
     from toolway_cli import admin, output
-    from toolway_cli.status import problems, show
+    from toolway_cli.status import show
 
     state = admin.run(target, admin.Admin.status)
     found = list(problems(state))

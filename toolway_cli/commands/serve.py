@@ -140,6 +140,9 @@ def control(
     listen: Listen = CONTROL_ADDRESS,
     data_dir: DataDir = DATA_DIR,
     console_listen: Annotated[str | None, flag("Serve the web console here.", "HOST:PORT")] = None,
+    console_url: Annotated[
+        str | None, flag("Where browsers reach the console through a proxy.", "URL")
+    ] = None,
     metrics_listen: MetricsListen = None,
     audit_log: AuditLog = None,
     log_level: LogLevel = "info",
@@ -155,6 +158,7 @@ def control(
             listen=str(Address.parse(listen)),
             data_dir=data_dir,
             console_listen=console_listen,
+            console_url=console_url,
             metrics_listen=metrics_listen,
             audit_log=audit_log,
             tls=links.tls,

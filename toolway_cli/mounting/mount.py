@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from toolway.errors import UserError
-from toolway.v1.admin_pb2 import ApplyRequest
+from toolway.v1.admin_pb2 import ApplyRequest, ExplainAccessRequest, ListToolsRequest
 from toolway_cli import admin, local, output
 from toolway_cli.applying import report, served
 from toolway_cli.config.file import ConfigFile
@@ -76,6 +76,8 @@ class Mount:
         for state in states:
             if not state.error:
                 output.say(f"{state.name} serves {output.count(state.tools, 'tool')}.")
+            if state.tools and not await _is_usable(api, state.name):
+                output.note(f"No policy lets anyone use it yet. Allow {state.name}__* in one.")
         if failed := [f"{state.name} is added, but fails: {state.error}" for state in states if state.error]:
             raise Failure("\n".join(failed), Exit.UNHEALTHY)
 
@@ -93,3 +95,11 @@ class Mount:
         output.say(f"Added {names} to {path}.")
         if not (gateway and gateway.file == file.source):
             output.say(f"To serve it: toolway {'apply' if gateway or self.target.control else 'up'} {path}")
+
+
+async def _is_usable(api: admin.Admin, backend: str) -> bool:
+    """Judged by its first tool."""
+    page = await api.call("ListTools", ListToolsRequest(backend=backend, page_size=1))
+    return any(
+        [(await api.call("Explain", ExplainAccessRequest(tool=tool.name))).verdicts for tool in page.tools]
+    )
