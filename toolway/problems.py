@@ -52,12 +52,19 @@ def reports_by_backend(status: Status) -> defaultdict[str, list[BackendReport]]:
     return reports
 
 
+def _is_news(seen: BackendReport, backend: BackendStatus) -> bool:
+    """A fault that also fails the backend's refresh is told once."""
+    if seen.last_error:
+        return seen.last_error not in backend.error
+    return seen.healthy_replicas < seen.replicas
+
+
 def _backend_problems(backend: BackendStatus, reports: list[BackendReport]) -> Iterator[Problem]:
     about = f"backend {backend.name}"
     if backend.error:
         yield Problem(about, backend.error, f"{_advice(backend.error)} Then: toolway refresh {backend.name}")
     down = [seen for seen in reports if seen.healthy_replicas < seen.replicas]
-    if failing := down or [seen for seen in reports if seen.last_error]:
+    if failing := [seen for seen in down or reports if _is_news(seen, backend)]:
         last = max(failing, key=lambda seen: seen.error_time.ToNanoseconds())
         state = (
             f"{last.replicas - last.healthy_replicas} of {last.replicas} replicas down"
