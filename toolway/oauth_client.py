@@ -145,6 +145,8 @@ class AuthorizationServer:
         status, reply = await self._post(url, self._target | form, client)
         access = reply.get("access_token")
         if status != 200 or not isinstance(access, str) or not _TOKEN.fullmatch(access):
+            if reply.get("error") == "invalid_client" and not self.config.client_id:
+                self._client = "", ""
             if "error" in reply and status < 500 and status != 429:
                 raise Declined(error_code(reply["error"]))
             raise Unreachable(f"{url} gave no token (HTTP {status})")

@@ -1,13 +1,14 @@
 """HTTP towards authorization servers: metadata, key sets and token endpoints."""
 
 import asyncio
-import ipaddress
 import ssl
 from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
+
+from toolway import rpc
 
 # A call may be waiting on the answer, so a silent server must fail soon.
 TIMEOUT_SECONDS = 10
@@ -20,11 +21,7 @@ class Unreachable(Exception):
 
 
 def is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+    return rpc.is_loopback(urlsplit(url).hostname or "")
 
 
 def is_secure(url: str) -> bool:
@@ -53,6 +50,11 @@ def loopback_aliases(base: str) -> list[str]:
         base,
         *(f"{parts.scheme}://{host}{port}{parts.path}" for host in ("127.0.0.1", "localhost", "[::1]")),
     ]
+
+
+def _may_name(issuer: str, value: object) -> bool:
+    """A server elsewhere must not send the gateway to a port that only this machine can reach."""
+    return not (isinstance(value, str) and is_secure(value) and is_loopback(value)) or is_loopback(issuer)
 
 
 @cache
@@ -116,5 +118,5 @@ class OAuthHttp:
             if status == 200 and "issuer" in document:
                 if document["issuer"] != issuer:
                     raise Unreachable(f"{url} names the issuer {document['issuer']!r}, not {issuer!r}")
-                return document
+                return {name: value for name, value in document.items() if _may_name(issuer, value)}
         raise Unreachable(f"{issuer} publishes no metadata")

@@ -5,11 +5,13 @@ reached, those that are held go on working.
 """
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+import anyio
 import grpc
 import msgspec
 from google.protobuf.empty_pb2 import Empty
@@ -36,6 +38,8 @@ class ControlLink(Protocol):
 
     @property
     def channel(self) -> grpc.aio.Channel: ...
+
+    async def link_ended(self) -> None: ...
 
 
 class Outdated(Exception):
@@ -127,17 +131,23 @@ class Grants:
 
     async def watch(self) -> None:
         while True:
-            call = CredentialsStub(self._link.channel).WatchUserCredentials(
-                Empty(), metadata=self._link.metadata
-            )
-            try:
-                async for change in call:
-                    self._changed(change)
-            except grpc.aio.AioRpcError:
-                pass
-            finally:
-                call.cancel()
+            stub = CredentialsStub(self._link.channel)
+            call = stub.WatchUserCredentials(Empty(), metadata=self._link.metadata)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._end_with_link, tasks.cancel_scope)
+                try:
+                    with contextlib.suppress(grpc.aio.AioRpcError):
+                        async for change in call:
+                            self._changed(change)
+                finally:
+                    call.cancel()
+                    tasks.cancel_scope.cancel()
             await asyncio.sleep(REWATCH_SECONDS)
+
+    async def _end_with_link(self, scope: anyio.CancelScope) -> None:
+        """The config stream notices a frozen control plane long before gRPC does."""
+        await self._link.link_ended()
+        scope.cancel()
 
     def _changed(self, change: UserCredential) -> None:
         if not change.HasField("name"):

@@ -21,6 +21,7 @@ CONDITIONS = {
     "'ops' in caller.groups": lambda who, name, args: "ops" in GROUPS.get(who, ()),
     "caller.name == 'bob' || tool.backend == 'docs'": lambda who, name, args: who == "bob" or name[0] == "d",
     "caller.claims.absent == 1": lambda who, name, args: 1 / 0,
+    "tool.name.endsWith('e')": lambda who, name, args: name.endswith("e"),
     "tool.name": lambda who, name, args: 1 / 0,
     "args.amount <= 100": lambda who, name, args: args["amount"] <= 100,
     "has(args.amount) && caller.name == 'ada'": lambda who, name, args: "amount" in args and who == "ada",

@@ -9,16 +9,18 @@ So a repeated decision takes two lookups, whatever the numbers of identities, po
 """
 
 import operator
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 from toolway.bounded import remember
 from toolway.catalog import Tool
 from toolway.identity import Caller
 from toolway.policy.conditions import caller_facts
-from toolway.policy.patterns import KINDS, PROMPT, RESOURCE, TOOL, Patterns, Target
-from toolway.policy.rules import Decision, Rule, Ruling, allows_all_tools, rule_on, rule_on_connecting
+from toolway.policy.patterns import KINDS, PROMPT, RESOURCE, TOOL, Patterns, Shelf, Target
+from toolway.policy.rules import Decision, Rule, Ruling, rule_on, rule_on_connecting
 from toolway.snapshot import Snapshot
 
 # These bound the memory of what is remembered. Whatever is dropped is worked out again.
@@ -48,16 +50,30 @@ class _Section:
             return rule_on_connecting(target, self.rules)
         return rule_on(target, self.rules, self.caller)
 
-    def visible_among(self, backend: str, tools: Sequence[Tool]) -> Sequence[Tool]:
+    def visible_among(self, backend: str, tools: Shelf) -> Sequence[Tool]:
         if tools is not self.tools:
-            if allows_all_tools(self.rules, backend):
-                self.visible = tools
-            elif any(rule.allow.touching(TOOL, backend) for rule in self.rules):
-                self.visible = [tool for tool in tools if self.rule_on(Target.of(tool)).visible]
-            else:
-                self.visible = [t for t in tools if t.connects and self.rule_on(Target.of(t)).visible]
-            self.tools = tools
+            self.tools, self.visible = tools, self._sift(backend, tools) if self.rules else ()
         return self.visible
+
+    def _sift(self, backend: str, tools: Shelf) -> Sequence[Tool]:
+        """Tools that the same patterns match and no condition tells apart are ruled on once."""
+        marks = [0] * len(tools)
+        sides = (side for rule in self.rules for side in ((rule.allow, False), (rule.deny, True)))
+        for bit, (patterns, loose) in enumerate(sides):
+            if not patterns.cover(TOOL, backend):
+                for pattern in patterns.touching(TOOL, backend):
+                    for place in tools.matching(pattern, loose):
+                        marks[place] |= 1 << bit
+        by_name = any(
+            rule.condition and not rule.on_args and rule.condition.on_tool_name for rule in self.rules
+        )
+        kinds = [
+            (mark, tool.read_only, tool.destructive, tool.idempotent, tool.connects, by_name and tool.name)
+            for mark, tool in zip(marks, tools, strict=True)
+        ]
+        samples = dict(zip(kinds, tools, strict=True))
+        shown = {kind for kind, tool in samples.items() if self.rule_on(Target.of(tool)).visible}
+        return tools if len(shown) == len(samples) else list(compress(tools, map(shown.__contains__, kinds)))
 
 
 class _View:
@@ -186,7 +202,7 @@ class Access:
         self._shared: dict[Hashable, _Section] = {}
         self._earlier_shared: dict[Hashable, _Section] = {}
         self._rulings = 0
-        self._earlier_tools: Mapping[str, list[Tool]] = {}
+        self._earlier_tools: Mapping[str, Shelf] = {}
         if previous is None:
             return
         before = previous.snapshot
@@ -228,17 +244,17 @@ class Access:
         return self._members[name]
 
     @cached_property
-    def tools_by_backend(self) -> Mapping[str, list[Tool]]:
-        """A backend whose tools did not change keeps its list, so sections can tell by identity."""
-        grouped: dict[str, list[Tool]] = {}
+    def tools_by_backend(self) -> Mapping[str, Shelf]:
+        """A backend whose tools did not change keeps its shelf, so sections can tell by identity."""
+        grouped: defaultdict[str, Shelf] = defaultdict(Shelf)
         for tool in self.snapshot.tools.values():
-            grouped.setdefault(tool.backend, []).append(tool)
+            grouped[tool.backend].append(tool)
         for backend, tools in grouped.items():
             earlier = self._earlier_tools.get(backend, ())
             if len(earlier) == len(tools) and all(map(operator.is_, earlier, tools)):
                 grouped[backend] = self._earlier_tools[backend]
         self._earlier_tools = {}
-        return grouped
+        return dict(grouped)
 
     def rule(self, name: str) -> Rule:
         if name not in self._rules:

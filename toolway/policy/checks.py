@@ -8,13 +8,13 @@ from functools import cache
 
 from google.protobuf.message import Message
 
-from toolway.catalog import Catalog
 from toolway.errors import UserError
 from toolway.identity.claims import ALGORITHMS
 from toolway.identity.keys import expiry, keys_of
 from toolway.oauth_http import is_secure
+from toolway.policy.access import Access
 from toolway.policy.conditions import Condition
-from toolway.policy.patterns import PROMPT, RESOURCE, TOOL, Pattern, Target
+from toolway.policy.patterns import PROMPT, RESOURCE, TOOL, Pattern, Patterns, Target
 from toolway.policy.rates import parse_rate
 from toolway.snapshot import Snapshot
 from toolway.v1.access_pb2 import Identity, Issuer, Limit, Policy, Toolset
@@ -144,11 +144,8 @@ def check_config(snapshot: Snapshot) -> None:
 
 def warnings(snapshot: Snapshot) -> list[str]:
     """Patterns and subjects that match nothing, and keys that no longer work."""
+    shelves = Access(snapshot).tools_by_backend
     groups = {group for identity in snapshot.identities.values() for group in identity.groups}
-
-    @cache
-    def names(backend: str, kind: str, loose: bool) -> list[str]:
-        return _names(snapshot.catalogs[backend], backend, kind, loose)
 
     @cache
     def matches_something(text: str, loose: bool) -> bool:
@@ -160,8 +157,13 @@ def warnings(snapshot: Snapshot) -> list[str]:
             catalog = snapshot.catalogs.get(backend)
             if pattern.whole or RESOURCE in pattern.kinds or catalog is None or catalog.per_user:
                 return True
-            if pattern.matches_any(names(backend, pattern.kinds[0], loose)):
-                return True
+            if TOOL in pattern.kinds:
+                if backend in shelves and next(shelves[backend].matching(pattern, loose), None) is not None:
+                    return True
+            else:
+                prompts = (Target(PROMPT, backend, prompt.get("name", "")) for prompt in catalog.prompts)
+                if any(map(Patterns([text], loose=loose).match, prompts)):
+                    return True
         return False
 
     def idle(
@@ -197,11 +199,3 @@ def _names_someone(subject: str, snapshot: Snapshot, groups: set[str]) -> bool:
     if kind == "jwt":
         return name.partition("/")[0] in snapshot.issuers
     return kind != "group" or name in groups or bool(snapshot.issuers)
-
-
-def _names(catalog: Catalog, backend: str, kind: str, loose: bool) -> list[str]:
-    prompts = (Target(PROMPT, backend, prompt.get("name", "")) for prompt in catalog.prompts)
-    targets = map(Target.of, catalog.tools) if kind == TOOL else prompts
-    return sorted(
-        name for target in targets for name in (target.loose_names() if loose else target.exact_names())
-    )

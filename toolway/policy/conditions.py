@@ -90,6 +90,17 @@ def _pruned(value: Any, reads: Reads) -> Any:
     return value
 
 
+def _lookalike(value: Any, reads: Reads) -> str | None:
+    """A field that is read, and also given in another case. Some servers would take that for the field."""
+    if not (isinstance(reads, dict) and isinstance(value, dict)):
+        return None
+    others = {key.casefold() for key in value if key not in reads}
+    for key, inner in reads.items():
+        if found := key if key.casefold() in others else _lookalike(value.get(key), inner):
+            return found
+    return None
+
+
 def caller_facts(caller: Caller) -> dict[str, Any]:
     return {field: getattr(caller, field) for field in FIELDS["caller"] or ()}
 
@@ -151,6 +162,11 @@ class Condition:
                 return f"there is no function {name!r}"
         return ""
 
+    @property
+    def on_tool_name(self) -> bool:
+        reads = self._reads.get("tool", {})
+        return not isinstance(reads, dict) or "name" in reads
+
     def reads_of(self, variable: str, value: Any) -> Any:
         """The part of a variable's value that can change the outcome."""
         return _pruned(value, self._reads[variable])
@@ -159,6 +175,8 @@ class Condition:
         """True, False, or why it failed."""
         if self.fault:
             return self.fault
+        if self.on_args and (field := _lookalike(facts["args"], self._reads["args"])):
+            return f"{field!r} must be written in just that case"
         context = {name: _pruned(facts[name], reads) for name, reads in self._reads.items()}
         try:
             result = self._program.execute(context | self._functions)

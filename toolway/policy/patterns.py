@@ -7,7 +7,8 @@ A deny is also tried on every other spelling that could reach the same thing, ig
 import posixpath
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -86,10 +87,11 @@ class Pattern:
             at += len(piece)
         return name.endswith(self._tail, at)
 
-    def matches_any(self, names: Sequence[str]) -> bool:
-        """`names` are sorted, so only those that start as the pattern does are tried."""
+    def among(self, names: Sequence[str]) -> list[str]:
+        """Those that match. `names` are sorted, so only those that start as the pattern does are tried."""
         start, end = (bisect_left(names, self._head + more) for more in ("", "\U0010ffff"))
-        return any(map(self.matches, names[start:end]))
+        longest = max((*self._middle, self._tail or ""), key=len)
+        return [name for name in names[start:end] if longest in name and self.matches(name)]
 
     def touches(self, backend: str) -> bool:
         """Whether it could match anything of this backend."""
@@ -138,3 +140,26 @@ def _stays_within(pattern: Pattern, target: Target) -> bool:
     if target.kind != RESOURCE or ".." not in re.sub("[\t\r\n]", "", unquote(unquote(target.name))):
         return True
     return all(pattern.matches(f"{target.backend}__{uri}") for uri in _readings(target.name))
+
+
+class Shelf(list[Tool]):
+    """One backend's tools, with an index of their names that is built when a pattern first needs it."""
+
+    def __init__(self) -> None:
+        self._indexes: dict[bool, tuple[list[str], dict[str, list[int]]]] = {}
+
+    def matching(self, pattern: Pattern, loose: bool) -> Iterator[int]:
+        """The places of the tools that match."""
+        if loose not in self._indexes:
+            places: dict[str, list[int]] = {}
+            for place, tool in enumerate(self):
+                full = f"{tool.backend}__{tool.name}"
+                if tool.listed == full and tool.source == tool.name:
+                    names: Iterable[str] = (full.casefold() if loose else full,)
+                else:
+                    names = Target.of(tool).loose_names() if loose else Target.of(tool).exact_names()
+                for name in names:
+                    places.setdefault(name, []).append(place)
+            self._indexes[loose] = sorted(places), places
+        known, places = self._indexes[loose]
+        return chain.from_iterable(map(places.__getitem__, pattern.among(known)))

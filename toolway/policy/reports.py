@@ -1,21 +1,21 @@
 """Answers for admins: which rule decides a call, and what an apply would change."""
 
 import difflib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 from google.protobuf.json_format import MessageToDict
 
-from toolway.catalog import Tool
-from toolway.errors import UserError
+from toolway.errors import Refused, UserError
 from toolway.identity import ANONYMOUS, Caller, Unauthenticated
 from toolway.identity.claims import caller_from
 from toolway.identity.keys import caller_of
 from toolway.policy.access import Access, Rights
 from toolway.policy.conditions import caller_facts
 from toolway.policy.patterns import PROMPT, RESOURCE, Target
+from toolway.policy.rules import Decision
 from toolway.snapshot import Snapshot
 from toolway.v1.admin_pb2 import AccessChange, ExplainAccessRequest, ExplainAccessResponse, Verdict
 
@@ -72,21 +72,10 @@ def _target(snapshot: Snapshot, name: str) -> Target:
     raise UserError(f"There is no tool {name}." + (f" Did you mean {near[0]}?" if near else ""))
 
 
-def explain(
-    snapshot: Snapshot,
-    request: ExplainAccessRequest,
-    canonical: Callable[[Tool, bytes], dict[str, Any]] | None = None,
-) -> ExplainAccessResponse:
-    """`canonical` gives a tool's arguments as its backend would get them, or raises UserError."""
+def explain(snapshot: Snapshot, request: ExplainAccessRequest) -> ExplainAccessResponse:
+    """Without a subject, the verdict for each one that sees the tool."""
     access, target = Access(snapshot), _target(snapshot, request.tool)
-    arguments = None
-    if request.arguments:
-        try:
-            arguments = msgspec.json.decode(request.arguments, type=dict[str, Any])
-        except msgspec.DecodeError as error:
-            raise UserError(f"The arguments are not a JSON object: {error}.") from None
-        if canonical and target.tool:
-            arguments = canonical(target.tool, request.arguments.encode())
+    arguments = _canonical(target, request.arguments)
     response = ExplainAccessResponse(tool=target.tool.listed if target.tool else request.tool)
     if not request.subject:
         for subject in dict.fromkeys(_subjects(snapshot)):
@@ -101,11 +90,30 @@ def explain(
     return response
 
 
+def _canonical(target: Target, text: str) -> dict[str, Any] | Refused:
+    """As a call would have them. Asking without any is no fault, even where some are required."""
+    from toolway.arguments import Arguments
+
+    try:
+        given = msgspec.json.decode(text or "{}", type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UserError(f"The arguments are not a JSON object: {error}.") from None
+    try:
+        return Arguments(target.tool).canonical(text.encode()) if target.tool else given
+    except Refused as refusal:
+        return refusal if text else {}
+
+
 def _verdict(
-    access: Access, subject: str, caller: Caller, target: Target, arguments: dict[str, Any] | None
+    access: Access, subject: str, caller: Caller, target: Target, arguments: dict[str, Any] | Refused
 ) -> Verdict:
     ruling = access.rights(caller).ruling_on(target)
-    decision = ruling.decide(caller_facts(caller), arguments)
+    if not isinstance(arguments, Refused):
+        decision = ruling.decide(caller_facts(caller), arguments)
+    elif ruling.visible:
+        decision = Decision(False, "", f"The arguments are refused before any policy sees them. {arguments}")
+    else:
+        decision = ruling.decision
     return Verdict(
         subject=subject,
         visible=ruling.visible,

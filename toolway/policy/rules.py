@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from toolway.policy.conditions import Condition, target_facts
-from toolway.policy.patterns import KINDS, TOOL, Patterns, Target
+from toolway.policy.patterns import KINDS, Patterns, Target
 from toolway.v1.access_pb2 import Policy
 
 
@@ -159,13 +159,3 @@ def rule_on_connecting(target: Target, rules: Iterable[Rule]) -> Ruling:
         if decision is NO_POLICY and any(rule.allow.touching(kind, target.backend) for kind in KINDS):
             decision = rule.allowed
     return Ruling(target, decision.allowed, decision)
-
-
-def allows_all_tools(rules: Iterable[Rule], backend: str) -> bool:
-    """Whether every tool of the backend is visible, as far as that shows without looking at any."""
-    covered = False
-    for rule in rules:
-        if not rule.on_args and rule.deny.touching(TOOL, backend):
-            return False
-        covered = covered or ((rule.condition is None or rule.on_args) and rule.allow.cover(TOOL, backend))
-    return covered

@@ -43,7 +43,9 @@ class World:
     def __init__(self, plane, channel, authority, folder):
         self.plane, self.authority, self.folder, self.clock = plane, authority, folder, Clock(time.time())
         self.admin, self.service = AdminStub(channel), CredentialsStub(channel)
-        link = SimpleNamespace(channel=channel, metadata=rpc.bearer(TOKENS.cluster))
+        link = SimpleNamespace(
+            channel=channel, metadata=rpc.bearer(TOKENS.cluster), link_ended=anyio.sleep_forever
+        )
         self.workers = [Credentials(link, OPTIONS, self.clock) for _ in range(2)]
         self.oauth = {"issuer": authority.url, "client_id": "gateway", "client_secret": {"value": "hush"}}
 

@@ -53,7 +53,8 @@ def test_a_star_is_any_run_of_characters(glob, name, backend):
 def test_a_deny_catches_every_spelling_and_an_allow_only_the_exact_ones():
     renamed = tool("pets__tidy.up", source="Delete.Pet", listed="pets__tidy_up")
     for pattern in ("pets__tidy.up", "pets__tidy_up", "pets__delete*", "PETS__Delete_Pet"):
-        assert not rights([renamed], {"allow": ["*"], "deny": [pattern]}).sees(renamed)
+        held = rights([renamed, "pets__feed"], {"allow": ["*"], "deny": [pattern]})
+        assert (held.sees(renamed), names(held.visible())) == (False, ["pets__feed"])
     allowed = [
         rights([renamed], {"allow": [p]}).sees(renamed) for p in ("*.up", "*_up", "pets__Delete*", "*UP")
     ]

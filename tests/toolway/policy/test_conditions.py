@@ -60,6 +60,12 @@ def test_large_arguments_that_a_condition_does_not_read_are_never_copied():
     assert Condition(source).evaluate({"args": arguments}) is True
 
 
+@pytest.mark.parametrize("arguments", [{"a": {"n": 1, "N": 500}}, {"a": {"n": 1}, "A": {"n": 500}}])
+def test_a_field_given_in_another_case_fails_the_condition(arguments):
+    assert "just that case" in Condition("args.a.n <= 100").evaluate({"args": arguments})
+    assert "just that case" in Condition("has(args.force)").evaluate({"args": {"Force": True}})
+
+
 @pytest.mark.parametrize("amount", ["5", None, True, [5], {"a": 1}, "\ud800"])
 def test_a_value_of_another_type_fails_without_being_quoted(amount):
     outcome = Condition("args.amount <= 100").evaluate({"args": {"amount": amount}})
