@@ -33,6 +33,7 @@ RETRY_SECONDS = 0.2
 # It declares no capability, so no backend asks it a question.
 _CLIENT = ClientProfile(LATEST_LEGACY, {}, {"name": "toolway console", "version": VERSION})
 _TOO_SLOW = RpcError(BACKEND_FAILED, f"A trial is cancelled after {TRIAL_SECONDS} s. The call may have run.")
+_BROKEN = (grpc.aio.AioRpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
 
 
 class _Reply(msgspec.Struct):
