@@ -75,10 +75,8 @@ class Recorder(BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
         content = json.loads(body) if "json" in self.headers.get("Content-Type", "") else parse_qs(body)
-        record = {
-            "request": [self.command, self.path, content],
-            "authorization": self.headers["Authorization"],
-        }
+        is_signed = self.headers["Authorization"] == f"Bearer {self.path.split('/')[1]}-token"
+        record = {"request": [self.command, self.path, content], "signed": is_signed}
         reply = json.dumps(record).encode()
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
@@ -146,8 +144,7 @@ async def work(url, mode):
         assert listed == {"search_tools", "describe_tool", "call_tool"}
         for query, tool, arguments, request in TASKS:
             result = await find_and_call(client, query, tool, arguments)
-            token = f"Bearer {tool.partition('__')[0]}-token"
-            assert result.structured_content == {"request": list(request), "authorization": token}
+            assert result.structured_content == {"request": list(request), "signed": True}
         result = await find_and_call(client, "add two numbers", "everything__get-sum", {"a": 19, "b": 23})
         assert "42" in result.content[0].text
 

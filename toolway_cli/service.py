@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import pickle
 import signal
@@ -14,27 +13,20 @@ from typing import Any
 
 from toolway.errors import UserError
 from toolway.options import ControlOptions, RetrievalOptions, ServiceOptions, WorkerOptions
+from toolway.telemetry.exporting import start_exporting
+from toolway.telemetry.logs import set_up_logging
 
 # How long a child whose supervisor was killed may take to end by itself.
 ORPHAN_SECONDS = 3
 # Tells the supervisor that the set-up is at fault, so that a restart cannot help. From sysexits.h.
 BAD_SETUP = 78
-LOG_LEVELS = ("debug", "info", "warning", "error")
-
-
-def set_up_logging(name: str, level: str) -> None:
-    if level.lower() not in LOG_LEVELS:
-        raise UserError(f"--log-level takes {', '.join(LOG_LEVELS)}; not {level!r}.")
-    logging.basicConfig(level=level.upper(), format=f"%(asctime)s {name} %(levelname)s %(message)s")
-    # These log whole URLs, which may hold credentials.
-    for library in ("httpx", "httpcore", "httpx2", "httpcore2"):
-        logging.getLogger(library).setLevel(logging.WARNING)
 
 
 def run(options: ServiceOptions) -> None:
     """Serve until SIGTERM or SIGINT. Only the chosen service is imported."""
     import uvloop
 
+    start_exporting(type(options).__name__.removesuffix("Options").lower(), options.metrics_listen)
     match options:
         case WorkerOptions():
             if options.listen_fd is not None:

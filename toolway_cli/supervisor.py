@@ -9,6 +9,7 @@ import pickle
 import signal
 import socket
 import sys
+import tempfile
 import time
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
@@ -101,7 +102,6 @@ def worker_children(options: WorkerOptions, count: int) -> list[Child]:
                 listen_fd=listener.fileno(),
                 peer_listen=shifted(options.peer_listen, index),
                 advertise=options.advertise and shifted(options.advertise, index),
-                metrics_listen=options.metrics_listen and shifted(options.metrics_listen, index),
             ),
             listener,
         )
@@ -113,6 +113,7 @@ def worker_children(options: WorkerOptions, count: int) -> list[Child]:
 async def supervised(stages: Sequence[Sequence[Child]], log_level: str) -> AsyncIterator[None]:
     """Start every child at once. On leaving, stop them stage by stage, or all at once if cancelled again."""
     children = [child for stage in stages for child in stage]
+    folder = _gather_metrics(children)
     try:
         for child in children:
             await child.start(log_level)
@@ -128,6 +129,23 @@ async def supervised(stages: Sequence[Sequence[Child]], log_level: str) -> Async
         finally:
             for child in children:
                 child.kill()
+            if folder:
+                folder.cleanup()
+
+
+def _gather_metrics(children: Sequence[Child]) -> tempfile.TemporaryDirectory[str] | None:
+    """Serve every child's metrics on the one port that was asked for. Gives the folder of their sockets."""
+    address = next(filter(None, (child.options.metrics_listen for child in children)), None)
+    if address is None:
+        return None
+    from toolway.telemetry.prometheus import TO_SUPERVISOR, serve_children
+
+    folder = tempfile.TemporaryDirectory(prefix="toolway-")
+    sockets = {child.name: f"{TO_SUPERVISOR}{folder.name}/{child.name}" for child in children}
+    serve_children(address, sockets)
+    for child in children:
+        child.options = dataclasses.replace(child.options, metrics_listen=sockets[child.name])
+    return folder
 
 
 def run_workers(workers: Sequence[Child], log_level: str) -> None:

@@ -19,6 +19,13 @@ from pathlib import Path
 
 import psutil
 
+from toolway import rpc
+from toolway.v1.admin_pb2 import GetStatusRequest
+from toolway.v1.admin_pb2_grpc import AdminStub
+
+# isort: split
+import grpc
+
 TOOLWAY = [sys.executable, "-P", "-m", "toolway_cli"]
 OPEN_TO_ALL = [{"name": "open", "subjects": ["anonymous"], "allow": ["*"]}]
 TOKENS = ("TOOLWAY_ADMIN_TOKEN", "TOOLWAY_CLUSTER_TOKEN", "TOOLWAY_RETRIEVAL_TOKEN", "TOOLWAY_SECRET_KEY")
@@ -181,6 +188,18 @@ class _Deployment:
         """Run a `toolway` command against this gateway."""
         return toolway(*words, cwd=self.folder, env=self.env | (env or {}), input=input)
 
+    def members(self, role):
+        """How many workers or retrieval services the first control plane counts; 0 if it is down."""
+        with (
+            grpc.insecure_channel(self.control, [("grpc.use_local_subchannel_pool", 1)]) as channel,
+            contextlib.suppress(grpc.RpcError),
+        ):
+            status = AdminStub(channel).GetStatus(
+                GetStatusRequest(), metadata=rpc.bearer(self.admin_token), timeout=10
+            )
+            return sum(each.member.role == role for each in status.members)
+        return 0
+
     def apply(self, config):
         """Replace the config, and return once workers and the lexical index serve it."""
         self.write(config)
@@ -270,10 +289,6 @@ class Cluster(_Deployment):
             process.expect(lambda: self.members("retrieval") == len(self.retrievals))
         if self._config is not None:
             self.apply(self._config)
-
-    def members(self, role):
-        status = json.loads(self.run("status", "--json").stdout or '{"members": []}')
-        return sum(member["member"]["role"] == role for member in status["members"])
 
     def start_control(self, port, wait=True):
         self.controls[port] = self.spawn("control", "--listen", f"127.0.0.1:{port}", *self._store)

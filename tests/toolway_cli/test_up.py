@@ -121,8 +121,8 @@ def test_services_are_restarted_connections_are_spread_and_ctrl_c_leaves_nothing
         killed = [gateway.services(name)[0] for name in ("control", "retrieval", "worker")]
         for process in killed:
             process.kill()
-        wait_until(lambda: are_gone(killed) and gateway.run("status").returncode == 0)
-        wait_until(lambda: len(json.loads(gateway.run("status", "--json").stdout)["members"]) == 3)
+        wait_until(lambda: gateway.output().count("Starting it again") == 3)
+        wait_until(lambda: (gateway.members("worker"), gateway.members("retrieval")) == (2, 1))
 
         with contextlib.ExitStack() as links:
             for _ in range(100):
