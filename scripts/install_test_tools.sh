@@ -53,8 +53,10 @@ part npm npm_packages \
 part reference reference_server 2.3.0
 
 # The last Python SDK whose newest revision is the one named. The project's own environment has 2026-07-28.
-part sdk-2024-11-05 python_packages mcp==1.8.1 'pydantic<2.12' 'pydantic-settings<2.11'
-part sdk-2025-03-26 python_packages mcp==1.9.4 'pydantic<2.12' 'pydantic-settings<2.11'
+# With a later anyio, the servers of the two oldest crash when a session is deleted.
+of_their_time=('pydantic<2.12' 'pydantic-settings<2.11' 'anyio<4.10')
+part sdk-2024-11-05 python_packages mcp==1.8.1 "${of_their_time[@]}"
+part sdk-2025-03-26 python_packages mcp==1.9.4 "${of_their_time[@]}"
 part sdk-2025-06-18 python_packages mcp==1.22.0
 part sdk-2025-11-25 python_packages mcp==1.30.0
 part oidc npm_packages oidc-provider@9.16.1

@@ -40,7 +40,7 @@ _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 _FRAMING = frozenset({"host", "content-length", "transfer-encoding", "connection", "upgrade", "expect", "te"})
 _ORIGIN = re.compile(r"[^/]*//[^/?#]*")
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 # A stream that is read after its connection has gone raises RuntimeError.
 _BROKEN = (ClientError, HttpProcessingError, OSError, RuntimeError)
 

@@ -190,6 +190,9 @@ class Link(abc.ABC):
     def _take_question(self, message: Message, params: Params, call: Call | None, tied: bool) -> None:
         assert isinstance(message.id, str | int)
         request_id, asked = message.id, None
+        # A child may log the messages that it reads and writes to its standard output.
+        if request_id in self._questions or request_id in self.calls:
+            return
         if call:
             self.untied |= not tied
             asked = spawn(_ask_caller(call, message.method, params))

@@ -76,8 +76,15 @@ class McpBackend:
         return known is not False
 
     async def _probe(self, client: ClientProfile, caller: Caller | None) -> BackendError | None:
+        bare = ClientProfile(client.revision)
+
+        async def settle(link: Link, deadline: Deadline) -> None:
+            # Old Python servers crash when a DELETE overtakes the end of the handshake.
+            if link.stateful:
+                await link.request("ping", {}, OwnExchange(caller, bare))
+
         try:
-            await self._visit(caller, ClientProfile(client.revision), lambda *_: asyncio.sleep(0))
+            await self._visit(caller, bare, settle)
         except Unreachable as error:
             return error
         except Exception as error:

@@ -127,7 +127,7 @@ class StreamableLink(Link):
         if events.last_id:
             headers["Last-Event-ID"] = events.last_id
         response = await self._endpoint.send("GET", self._url, headers, None, caller)
-        if response.status == 404 and not offered:
+        if response.status in (400, 404) and not offered:
             # A web framework with no route for GET says so too, while the session lives.
             response.discard()
             raise TurnedAway(response.status)

@@ -188,9 +188,11 @@ async def test_a_header_mismatch_is_cured_from_the_servers_own_list():
 
 async def test_odd_tools_do_not_fail_the_list_and_unmirrorable_ones_are_left_out():
     odd = [None, {"name": ["x"]}, {"name": "a b", "inputSchema": 7}, mirrored("good", "string")]
-    async with SmallServer("modern", tools=[mirrored("bad", "object"), *odd]) as server:
-        async with Mounted(urls=[server.url]) as mount:
-            assert (await mount.backend.discover()).tools == odd
+    async with (
+        SmallServer("modern", tools=[mirrored("bad", "object"), *odd]) as server,
+        Mounted(urls=[server.url]) as mount,
+    ):
+        assert (await mount.backend.discover()).tools == odd
 
 
 async def test_a_response_that_breaks_is_resumed_from_its_last_event():
@@ -294,26 +296,32 @@ async def test_a_session_stays_on_its_replica_when_another_is_added():
 
 
 async def test_a_session_whose_replica_died_reports_it_and_moves():
-    async with SmallServer("sessions") as one, SmallServer("sessions") as other:
-        async with Mounted(urls=[one.url, other.url]) as mount:
-            session = await mount.session()
+    async with (
+        SmallServer("sessions") as one,
+        SmallServer("sessions") as other,
+        Mounted(urls=[one.url, other.url]) as mount,
+    ):
+        session = await mount.session()
+        await session.call("count")
+        await (one if session.bindings[0].replica == one.url else other).__aexit__()
+        await asyncio.sleep(0.05)
+        with pytest.raises(BackendError, match="is lost"):
             await session.call("count")
-            await (one if session.bindings[0].replica == one.url else other).__aexit__()
-            await asyncio.sleep(0.05)
-            with pytest.raises(BackendError, match="is lost"):
-                await session.call("count")
-            assert [await session.call("count") for _ in range(2)] == ["1", "2"]
+        assert [await session.call("count") for _ in range(2)] == ["1", "2"]
 
 
 async def test_the_retry_of_a_round_goes_to_the_replica_that_it_names():
-    async with SmallServer("modern") as one, SmallServer("modern") as other:
-        async with Mounted(urls=[one.url, other.url]) as mount:
-            inner, exchange = (await mount.session(MODERN_CLIENT)).inner, Recorder(MODERN_CLIENT)
-            free = [await inner.request("tools/call", {"name": "echo"}, exchange) for _ in range(4)]
-            assert {reply.replica for reply in free} == {one.url, other.url}
-            for _ in range(4):
-                reply = await inner.request("tools/call", {"name": "echo"}, exchange, replica=other.url)
-                assert reply.replica == other.url
+    async with (
+        SmallServer("modern") as one,
+        SmallServer("modern") as other,
+        Mounted(urls=[one.url, other.url]) as mount,
+    ):
+        inner, exchange = (await mount.session(MODERN_CLIENT)).inner, Recorder(MODERN_CLIENT)
+        free = [await inner.request("tools/call", {"name": "echo"}, exchange) for _ in range(4)]
+        assert {reply.replica for reply in free} == {one.url, other.url}
+        for _ in range(4):
+            reply = await inner.request("tools/call", {"name": "echo"}, exchange, replica=other.url)
+            assert reply.replica == other.url
 
 
 @pytest.mark.parametrize("kind", ["modern", "sessions"])
