@@ -45,7 +45,7 @@ class Cluster:
         self.listeners: dict[str, Callable[[bytes], None]] = {}
         self._store = store
         self._publisher = publisher
-        self._cut_off = False
+        self.cut_off = False
         self._vanishing: dict[str, asyncio.TimerHandle] = {}
         self._stored_roster: bytes | None = None
         self._beat_due = asyncio.Event()
@@ -101,7 +101,7 @@ class Cluster:
         members = {member.id: member for members in self.others.values() for member in members}
         members |= {id: link.member for id, link in self._publisher.links.items()}
         self.members = dict(sorted(members.items()))
-        self._publisher.announce(Membership(members=self.members.values(), cut_off=self._cut_off))
+        self._publisher.announce(Membership(members=self.members.values(), cut_off=self.cut_off))
         self.changed.fire()
 
     async def _beat(self, store: SharedStore) -> None:
@@ -124,8 +124,8 @@ class Cluster:
                 await self._beat_due.wait()
 
     def _set_cut_off(self, cut_off: bool) -> None:
-        if cut_off != self._cut_off:
-            self._cut_off = cut_off
+        if cut_off != self.cut_off:
+            self.cut_off = cut_off
             self._announce()
 
     async def _answer(self, store: SharedStore) -> None:

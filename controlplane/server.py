@@ -29,6 +29,7 @@ from toolway import rpc
 from toolway.audit import Audit
 from toolway.errors import UserError
 from toolway.options import ControlOptions
+from toolway.telemetry import metrics
 from toolway.tokens import REQUIRED, VARIABLES, Tokens, load_tokens, values
 from toolway.v1 import admin_pb2, config_pb2, credentials_pb2, sessions_pb2, trial_pb2
 
@@ -86,6 +87,7 @@ async def running(options: ControlOptions, tokens: Tokens | None = None) -> Asyn
             store, cluster, publisher, options.session_idle_seconds, options.max_sessions_per_caller
         )
         admin = Admin(config, mounts, writer, refresher, Overview(config, publisher, cluster, refresher))
+        _export_readings(config, cluster, refresher)
         trials = Trials(config, cluster)
         console = ConsoleMethods(admin.overview, cluster, trials, options.tls, tokens.retrieval)
         admin_handler = door.handler(
@@ -129,6 +131,16 @@ async def running(options: ControlOptions, tokens: Tokens | None = None) -> Asyn
         except ExceptionGroup as group:
             # Such as a UserError: another plane moved the store to a key or format that this one lacks.
             raise group.exceptions[0] from group.exceptions[0].__cause__
+
+
+def _export_readings(config: Config, cluster: Cluster, refresher: Refresher) -> None:
+    def failing() -> dict[str, float]:
+        outcomes = ((name, refresher.outcomes.get(name)) for name in config.state.backends)
+        return {name: bool(outcome and outcome.error) for name, outcome in outcomes}
+
+    metrics.config_version(lambda: config.state.version)
+    metrics.reading("toolway.store.reachable", "1 while the store answers.", lambda: not cluster.cut_off)
+    metrics.reading("toolway.catalog.failing", "1 if the last refresh failed.", failing, "toolway.backend")
 
 
 def _tokens(options: ControlOptions) -> Tokens:

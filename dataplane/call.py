@@ -14,6 +14,7 @@ from dataplane.protocol.envelope import Envelope
 from dataplane.protocol.jsonrpc import Json, RequestId, notification, read
 from dataplane.protocol.results import Rename, Shape, fit, shape_of
 from dataplane.protocol.revisions import LOG_LEVELS, MODERN
+from dataplane.tracing import Trace
 from dataplane.view import View
 from toolway.policy import Decision, Rights
 
@@ -68,6 +69,7 @@ class Call:
         "session",
         "stopped",
         "task",
+        "trace",
         "view",
         "wants_progress",
     )
@@ -106,6 +108,7 @@ class Call:
         self.arguments: Any = None
         self.mount: Mount | None = None
         self.outcome = "ok"
+        self.trace: Trace | None = None
 
     @property
     def modern(self) -> bool:

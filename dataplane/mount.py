@@ -47,7 +47,7 @@ class Upstream:
         self.replicas = Replicas(urls, self.http.probe)
         self.gate = Gate(config)
         self.meter = Meter()
-        self._config, self._urls, self._on_stale = config, urls, on_stale
+        self._config, self.urls, self._on_stale = config, urls, on_stale
         self._links: set[Link] = set()
         self._pooled: dict[tuple[str, bytes], Link] = {}
 
@@ -56,7 +56,7 @@ class Upstream:
         return McpBackend(self._config, self.http, self.replicas, self.credentials, self._on_stale)
 
     def serves(self, config: Backend, urls: list[str]) -> bool:
-        return urls == self._urls and _connection_fields(config) == _connection_fields(self._config)
+        return urls == self.urls and _connection_fields(config) == _connection_fields(self._config)
 
     def link(
         self, key: str, caller: Caller, client: ClientProfile, holder: Holder, binding: Binding | None
@@ -80,7 +80,7 @@ class Upstream:
     def report(self) -> BackendReport:
         report = BackendReport(
             name=self.name,
-            replicas=len(self._urls),
+            replicas=len(self.urls),
             healthy_replicas=self.replicas.healthy,
             last_error=self.replicas.last_error,
         )

@@ -9,6 +9,7 @@ from toolway import rpc
 from toolway.identity import Caller
 from toolway.options import Tls
 from toolway.subscriber import Subscriber
+from toolway.telemetry.traces import Carrier
 from toolway.v1.retrieval_pb2 import SearchRequest, SearchResponse
 from toolway.v1.retrieval_pb2_grpc import RetrievalStub
 
@@ -30,12 +31,15 @@ class Retrieval:
         self._subscriber, self._tls = subscriber, tls
         self._replicas: dict[str, _Replica] = {}
 
-    async def search(self, request: SearchRequest, caller: Caller) -> SearchResponse | None:
+    async def search(self, request: SearchRequest, caller: Caller, context: Carrier) -> SearchResponse | None:
         """None if no replica answers. Raises ValueError for a query that the service refuses."""
         me = self._subscriber.member
         request.worker.labels.update(me.labels)
         request.worker.allow_commands = me.allow_commands
-        metadata = (("authorization", f"Bearer {caller.token}"),) if caller.token else ()
+        metadata: tuple[tuple[str, str], ...] = (
+            (("authorization", f"Bearer {caller.token}"),) if caller.token else ()
+        )
+        metadata += tuple(context.items())
         for replica in self._by_preference():
             try:
                 return await replica.search(request, metadata=metadata, timeout=SEARCH_SECONDS)

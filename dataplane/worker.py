@@ -16,6 +16,7 @@ import uvicorn
 from dataplane.errors import BACKEND_FAILED, RpcError
 from dataplane.front.app import App
 from dataplane.gateway import Gateway
+from dataplane.readings import export_readings
 from dataplane.sessions.peer_port import PeerPort
 from dataplane.trials import take_trials
 from toolway.errors import UserError
@@ -49,6 +50,7 @@ async def serve(options: WorkerOptions) -> None:
     base_url = (options.public_url or f"{scheme}://{options.listen}").rstrip("/")
     gateway = Gateway(options, _member(options, peer_listener), base_url)
     app = App(gateway)
+    export_readings(gateway)
     server = _http_server(app, options)
     peer_port = PeerPort(gateway.table, app.handle)
     await peer_port.start(peer_listener, options.tls)

@@ -13,6 +13,7 @@ from toolway import rpc
 from toolway.members import advertised
 from toolway.options import RetrievalOptions
 from toolway.subscriber import Subscriber
+from toolway.telemetry.metrics import reading
 from toolway.v1.retrieval_pb2_grpc import add_RetrievalServicer_to_server
 from toolway.v1.status_pb2 import Member
 
@@ -41,6 +42,9 @@ async def serve(options: RetrievalOptions) -> None:
         listen=f"{options.listen.rpartition(':')[0]}:{port}",
     )
     subscriber = Subscriber(member, options, service)
+    reading("toolway.index.tools", "Tools in the lexical index.", lambda: indexer.report().tools)
+    reading("toolway.index.embedded", "Tools in the dense index.", lambda: indexer.report().embedded)
+    reading("toolway.index.degraded", "1 while search is not at its best.", lambda: bool(indexer.degraded()))
     loop = asyncio.get_running_loop()
     await server.start()
     indexer.start(lambda: loop.call_soon_threadsafe(subscriber.report_now))

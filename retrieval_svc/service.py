@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import time
 from collections import OrderedDict
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,7 @@ from toolway.members import is_offered
 from toolway.options import RetrievalOptions
 from toolway.policy import Access
 from toolway.snapshot import Snapshot
+from toolway.telemetry import metrics, traces
 from toolway.tokens import values
 from toolway.v1.knowledge_pb2 import ExplainRequest, ExplainResponse
 from toolway.v1.retrieval_pb2 import SearchRequest, SearchResponse
@@ -39,6 +41,8 @@ MAX_CACHED_HITS = 60_000
 MAX_SCOPES = 256
 # More than a machine has cores, since a search may wait for Milvus or an embedding endpoint.
 SEARCH_THREADS = 16
+
+_DURATIONS = metrics.durations("toolway.search.duration", "Of a search.", "toolway.outcome")
 
 
 @dataclass(slots=True, eq=False)
@@ -85,6 +89,19 @@ class Retrieval(RetrievalServicer):
         return Report(index=self._indexer.report())
 
     async def Search(self, request: SearchRequest, context: Context) -> SearchResponse:
+        started, outcome, given = time.perf_counter(), "refused", dict(context.invocation_metadata() or ())
+        parent = traces.carrier(given.get("traceparent"), given.get("tracestate"))
+        span, own = traces.start("toolway.v1.Retrieval/Search", "SERVER", parent, {"rpc.system.name": "grpc"})
+        traces.current.set(own.get("traceparent", ""))
+        try:
+            response = await self._search(request, context)
+            outcome = "degraded" if response.degraded else "ok"
+            return response
+        finally:
+            _DURATIONS.record((outcome,), time.perf_counter() - started)
+            traces.end(span, outcome if outcome == "refused" else "")
+
+    async def _search(self, request: SearchRequest, context: Context) -> SearchResponse:
         caller = await self._caller(request, context)
         query, limit = request.query, min(request.limit or DEFAULT_LIMIT, MAX_LIMIT)
         if len(query) > MAX_QUERY_CHARS:

@@ -18,6 +18,7 @@ from toolway.errors import UserError
 from toolway.options import MemberOptions
 from toolway.replica import Replica
 from toolway.snapshot import Snapshot
+from toolway.telemetry import metrics
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.config_pb2 import Ack, Delta, Discover, Discovered, FromMember, Hello, Membership, ToMember
 from toolway.v1.config_pb2_grpc import ConfigStub
@@ -76,6 +77,10 @@ class Subscriber:
         self._stale: set[str] = set()
         self._listed: list[Member] = []
         self._former: list[Member] = []
+        metrics.config_version(lambda: self._served)
+        metrics.reading(
+            "toolway.control.connected", "1 while a control plane is heard.", lambda: self.connected
+        )
         self._patience = SILENCE_SECONDS[0]
         self._leave_at = math.inf
         self._ended = asyncio.Event()

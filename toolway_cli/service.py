@@ -14,7 +14,7 @@ from typing import Any
 from toolway.errors import UserError
 from toolway.options import ControlOptions, RetrievalOptions, ServiceOptions, WorkerOptions
 from toolway.telemetry.exporting import start_exporting
-from toolway.telemetry.logs import set_up_logging
+from toolway.telemetry.logs import set_up_logging as set_up_logging
 
 # How long a child whose supervisor was killed may take to end by itself.
 ORPHAN_SECONDS = 3

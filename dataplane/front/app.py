@@ -8,6 +8,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 from urllib.parse import parse_qs
@@ -27,6 +28,7 @@ from dataplane.sessions.frames import DECLINED
 from dataplane.sessions.peers import PeerLost
 from dataplane.view import Endpoint, View
 from toolway.identity import IssuerUnavailable, Unauthenticated
+from toolway.telemetry.metrics import reading
 
 # Room for a 20 MB upload in base64. Past it a request gets 413.
 MAX_BODY_BYTES = 32 * 1024 * 1024
@@ -69,6 +71,21 @@ class App:
         self._gateway = gateway
         self._origins = Origins(gateway.options)
         self._bodies = Bodies()
+        self._refused: Counter[str] = Counter()
+        self._forwarded = 0
+        reading(
+            "toolway.worker.refused",
+            "Requests refused before they reached a method.",
+            lambda: self._refused,
+            "http.response.status_code",
+            total=True,
+        )
+        reading(
+            "toolway.worker.forwarded",
+            "Requests passed to a session's owner.",
+            lambda: self._forwarded,
+            total=True,
+        )
         self._released = gateway.options.ready_file is None
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
@@ -104,14 +121,18 @@ class App:
                     if await self._forward(elsewhere, request, response):
                         return None
         except RpcError as error:
-            await response.refuse(HttpError(400, error))
+            await self._refuse(response, HttpError(400, error))
         except Overloaded as error:
             wait = [(b"retry-after", b"%d" % math.ceil(error.retry_after))]
-            await response.refuse(HttpError(429, RpcError(OVERLOADED, str(error)), wait))
+            await self._refuse(response, HttpError(429, RpcError(OVERLOADED, str(error)), wait))
         except HttpError as error:
-            await response.refuse(error)
+            await self._refuse(response, error)
         finally:
             self._bodies.held -= request.held
+
+    async def _refuse(self, response: Response, error: HttpError) -> None:
+        self._refused[str(error.status)] += 1
+        await response.refuse(error)
 
     def _config(self) -> Config:
         if self._gateway.config is None:
@@ -143,6 +164,7 @@ class App:
             return True
         if len(request.avoid) >= MAX_FORWARDS:
             raise unavailable("No worker took the session")
+        self._forwarded += 1
         request.avoid += (elsewhere.owner.id,)
         try:
             return await self._gateway.peers.forward(elsewhere.owner, request, response)

@@ -32,6 +32,8 @@ def admit(call: Call, mount: Mount, permit: Callable[[Rights], Decision]) -> Non
 
 def aim(call: Call, mount: Mount) -> None:
     """Pass on the caller's headers that the backend's config names, and no others."""
+    if call.trace:
+        call.headers = {**call.headers, **call.trace.to_backend(call, mount.name)}
     for name, key in mount.upstream.forwarded_headers:
         if (value := call.request.headers.get(key)) is not None:
             call.headers = {**call.headers, name: value.decode("latin-1")}

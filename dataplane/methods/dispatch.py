@@ -21,10 +21,19 @@ from dataplane.protocol.jsonrpc import Json, failure, success
 from dataplane.protocol.results import fit_error, text_result
 from dataplane.request_state import open_state
 from dataplane.sessions.directory import Elsewhere
+from dataplane.tracing import Trace, is_traced
+from toolway.telemetry.metrics import durations
 
 log = logging.getLogger(__name__)
 
 RETRY_AFTER_KEY = "dev.toolway/retryAfterSeconds"
+_DURATIONS = durations(
+    "mcp.server.operation.duration",
+    "From a request's arrival to its reply.",
+    "mcp.method.name",
+    "toolway.backend",
+    "toolway.outcome",
+)
 
 Method = Callable[[Gateway, Call], Awaitable[Json]]
 
@@ -67,14 +76,23 @@ async def dispatch(gateway: Gateway, call: Call) -> None:
     assert task
     started, key = perf_counter(), call.id if call.session else id(call)
     outcome: Json | RpcError | None = None
+    method = (_MODERN if call.modern else _LEGACY).get(call.method)
+    known_as = call.method if method else "_OTHER"
     gateway.calls.add(call)
     if call.session:
         call.session.calls[key] = call
     try:
         try:
-            outcome = await _method(call)(gateway, call)
+            if is_traced(call):
+                call.trace = Trace(call, known_as)
+            if method is None:
+                raise RpcError(errors.METHOD_NOT_FOUND, f"Method not found: {call.method[:100]}")
+            if "requestState" in call.params and (state := open_state(call)) and state.worker:
+                method, known_as = _resume, ""
+            outcome = await method(gateway, call)
         except (Elsewhere, HttpError):
-            call.name = ""
+            # The worker that serves it records it, as a parked call does for its retries.
+            known_as = ""
             raise
         except Exception as fault:
             outcome = _outcome_of(gateway, call, fault)
@@ -91,8 +109,8 @@ async def dispatch(gateway: Gateway, call: Call) -> None:
         gateway.calls.discard(call)
         if call.session and call.session.calls.get(key) is call:
             del call.session.calls[key]
-        if call.name:
-            _record(gateway, call, perf_counter() - started, outcome)
+        if known_as:
+            _record(gateway, call, known_as, perf_counter() - started, outcome)
     try:
         if call.outlet is None:
             pass
@@ -104,15 +122,6 @@ async def dispatch(gateway: Gateway, call: Call) -> None:
     finally:
         if call.parked:
             gateway.parking.forget(call.parked)
-
-
-def _method(call: Call) -> Method:
-    method = (_MODERN if call.modern else _LEGACY).get(call.method)
-    if method is None:
-        raise RpcError(errors.METHOD_NOT_FOUND, f"Method not found: {call.method[:100]}")
-    if "requestState" in call.params and (state := open_state(call)) and state.worker:
-        return _resume
-    return method
 
 
 async def _resume(gateway: Gateway, retry: Call) -> Json:
@@ -138,6 +147,7 @@ def _outcome_of(gateway: Gateway, call: Call, fault: Exception) -> Json | RpcErr
             message = f"{str(fault).rstrip('.')}. Nothing ran; retry in {fault.retry_after:.3g} s."
             data = {RETRY_AFTER_KEY: fault.retry_after}
         case BackendError():
+            log.info("%s failed: %s", call.name or call.method, fault)
             outcome, code = "failed", errors.BACKEND_FAILED
             message = f"{str(fault).rstrip('.')}. The call {'may have run' if fault.sent else 'did not run'}."
         case _:
@@ -156,12 +166,18 @@ def _outcome_of(gateway: Gateway, call: Call, fault: Exception) -> Json | RpcErr
     return RpcError(code, message, data)
 
 
-def _record(gateway: Gateway, call: Call, seconds: float, outcome: Json | RpcError | None) -> None:
+def _record(
+    gateway: Gateway, call: Call, method: str, seconds: float, outcome: Json | RpcError | None
+) -> None:
+    _DURATIONS.record((method, call.mount.name if call.mount else "", call.outcome), seconds)
     if call.mount:
         call.mount.upstream.meter.record(seconds, call.outcome != "ok")
-    arguments = result = None
-    if gateway.options.audit_payloads and call.arguments is not None:
-        arguments, result = call.arguments, None if isinstance(outcome, RpcError) else outcome
-    gateway.audit.call(
-        call.caller, call.method, call.name, call.policy, call.outcome, seconds, arguments, result
-    )
+    if call.trace:
+        call.trace.end(call, outcome)
+    if call.name:
+        arguments = result = None
+        if gateway.options.audit_payloads and call.arguments is not None:
+            arguments, result = call.arguments, None if isinstance(outcome, RpcError) else outcome
+        gateway.audit.call(
+            call.caller, method, call.name, call.policy, call.outcome, seconds, arguments, result
+        )

@@ -22,6 +22,7 @@ from toolway.v1.retrieval_pb2 import Hit, SearchRequest
 
 DEFAULT_LIMIT = 15
 MAX_LIMIT = 100
+SEARCH_SPAN = "toolway.v1.Retrieval/Search"
 
 T = TypeVar("T")
 
@@ -94,8 +95,9 @@ async def _search(gateway: Gateway, call: Call, raw: Raw | None) -> Json:
     call.arguments = raw
     await load_personal(view)
     request = SearchRequest(query=asked.query, limit=limit, backend=asked.backend, toolset=view.endpoint.name)
+    context = call.trace.hop(SEARCH_SPAN, {"rpc.system.name": "grpc"}) if call.trace else {}
     try:
-        found = await gateway.retrieval.search(request, call.caller)
+        found = await gateway.retrieval.search(request, call.caller, context)
     except ValueError as refusal:
         raise Refused(str(refusal)) from None
     if found is None:

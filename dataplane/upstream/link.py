@@ -118,8 +118,8 @@ class Link(abc.ABC):
         headers: Mapping[str, str] = NO_HEADERS,
     ) -> Raw:
         call = Call(method, exchange, deadline)
-        if self.modern or exchange.wants_progress or not self.has_headers:
-            params = stamped(params, exchange, self.modern, call.id, not self.has_headers)
+        if self.modern or exchange.wants_progress or "traceparent" in exchange.headers:
+            params = stamped(params, exchange, self.modern, call.id)
         self.calls[call.id] = call
         try:
             message = await self._exchange(call, jsonrpc.request(call.id, method, params), headers)

@@ -89,7 +89,7 @@ def initialize_params(client: ClientProfile, pinned: str) -> Params:
     }
 
 
-def stamped(params: Params, exchange: Exchange, modern: bool, request_id: str, with_trace: bool) -> Params:
+def stamped(params: Params, exchange: Exchange, modern: bool, request_id: str) -> Params:
     """The params with the `_meta` keys of this hop. The request's id is also its progress token."""
     meta: dict[str, Any] = {}
     if modern:
@@ -100,7 +100,7 @@ def stamped(params: Params, exchange: Exchange, modern: bool, request_id: str, w
             meta[LOG_LEVEL_KEY] = exchange.log_level
     if exchange.wants_progress:
         meta["progressToken"] = request_id
-    if with_trace and "traceparent" in exchange.headers:
+    if "traceparent" in exchange.headers:
         meta |= {
             key: exchange.headers[key] for key in ("traceparent", "tracestate") if key in exchange.headers
         }

@@ -48,7 +48,7 @@ def _plan(
     metrics_listen: str | None = None,
     audit_log: str | None = None,
 ) -> "Plan":
-    from toolway_cli.service import set_up_logging
+    from toolway.telemetry.logs import set_up_logging
     from toolway_cli.up import Plan
 
     set_up_logging("up", log_level)

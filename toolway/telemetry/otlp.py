@@ -1,0 +1,77 @@
+"""Exports traces and metrics through the OpenTelemetry SDK, as the standard `OTEL_*` variables say."""
+
+import importlib
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics import export as data
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+
+from toolway.errors import UserError
+from toolway.telemetry import traces
+from toolway.telemetry.metrics import BOUNDS, REGISTRY, Durations
+from toolway.version import VERSION
+
+_PACKAGES = {"http/protobuf": "http", "grpc": "grpc"}
+_CUMULATIVE = data.AggregationTemporality.CUMULATIVE
+
+
+class _Own(data.MetricProducer):
+    def __init__(self) -> None:
+        self._start = time.time_ns()
+
+    def produce(self, timeout_millis: float = 0) -> list[data.ScopeMetrics]:
+        return [data.ScopeMetrics(InstrumentationScope("toolway", VERSION), list(self._metrics()), "")]
+
+    def _metrics(self) -> Iterator[data.Metric]:
+        times = self._start, time.time_ns()
+        for one in list(REGISTRY.values()):
+            if not isinstance(one, Durations):
+                points = [data.NumberDataPoint(labels, *times, value) for labels, value in one.points()]
+                kind = data.Sum(points, _CUMULATIVE, True) if one.total else data.Gauge(points)
+                yield data.Metric(one.name, one.description, "", kind)
+            elif one.series:
+                spreads = [self._spread(one, values, times) for values in list(one.series)]
+                yield data.Metric(one.name, one.description, "s", data.Histogram(spreads, _CUMULATIVE))
+
+    @staticmethod
+    def _spread(one: Durations, values: tuple[str, ...], times: tuple[int, int]) -> data.HistogramDataPoint:
+        *cells, total = one.series[values]
+        counts, labels = list(map(int, cells)), dict(zip(one.labels, values, strict=True))
+        unknown: Any = None
+        return data.HistogramDataPoint(labels, *times, sum(counts), total, counts, BOUNDS, unknown, unknown)
+
+
+def _exporter(signal: str, module: str, name: str) -> Any:
+    variables = f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"
+    protocol = next(filter(None, map(os.environ.get, variables)), "http/protobuf")
+    if protocol not in _PACKAGES:
+        raise UserError(f"{variables[1]} takes {' or '.join(_PACKAGES)}; not {protocol!r}.")
+    return getattr(
+        importlib.import_module(f"opentelemetry.exporter.otlp.proto.{_PACKAGES[protocol]}.{module}"), name
+    )()
+
+
+def export(role: str, signals: set[str]) -> None:
+    """The providers send what is left when the process exits."""
+    own = {
+        "service.name": f"toolway-{role}",
+        "service.version": VERSION,
+        "service.instance.id": os.urandom(8).hex(),
+    }
+    resource = Resource.create(own).merge(OTELResourceDetector().detect())
+    if "TRACES" in signals:
+        provider = TracerProvider(resource=resource)
+        provider.add_span_processor(
+            BatchSpanProcessor(_exporter("TRACES", "trace_exporter", "OTLPSpanExporter"))
+        )
+        traces.tracer = provider.get_tracer("toolway", VERSION)
+    if "METRICS" in signals:
+        exporter = _exporter("METRICS", "metric_exporter", "OTLPMetricExporter")
+        MeterProvider([data.PeriodicExportingMetricReader(exporter, metric_producers=[_Own()])], resource)
