@@ -103,9 +103,7 @@ async def steps():
         start = time.process_time()
         Limits(changed, limits)
         Access(changed, access).rights(await Authenticator(changed, None, keys).authenticate(key(0)))
-        print(
-            f"  large, one of the {kind} deleted: {(time.process_time() - start) * 1e3:.1f} ms to the first call"
-        )
+        print(f"  large, one of {kind} deleted: {(time.process_time() - start) * 1e3:.1f} ms to a first call")
 
 
 class Answering(asyncio.Protocol):
@@ -201,9 +199,7 @@ async def revocation():
                 start = time.monotonic()
                 admin.apply(wait=False, **left)
                 times.append((max(wait.result() for wait in waits) - start) * 1e3)
-            print(
-                f"  a {revoked}, {WORKERS} workers: median {statistics.median(times):.0f} ms, most {max(times):.0f} ms"
-            )
+            print(f"  a {revoked}: median {statistics.median(times):.0f} ms, most {max(times):.0f} ms")
 
 
 if __name__ == "__main__":

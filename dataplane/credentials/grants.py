@@ -16,6 +16,7 @@ import grpc
 import msgspec
 from google.protobuf.empty_pb2 import Empty
 
+from dataplane.background import spawn
 from dataplane.credentials.proof import Proof
 from dataplane.errors import BackendError
 from toolway.bounded import remember
@@ -115,6 +116,9 @@ class Grants:
         if grant is None:
             self._drop(key)
             return held
+        if old and old.check and old.revision > held.revision:
+            # A later reply overtook this one.
+            return held
         if old and old.revision == held.revision:
             # It may hold a renewed token that is not stored yet.
             held = old
@@ -162,5 +166,12 @@ class Grants:
             heard[0] = max(heard[0], change.revision)
         if (held := self.held.get(key)) and change.revision > held.revision:
             held.check = 0
-            if not change.update_time:
+            if change.update_time:
+                spawn(self._reload(key))
+            else:
                 self._drop(key)
+
+    async def _reload(self, key: Key) -> None:
+        """At once, so that sessions under a replaced account end now and not in the middle of the next call."""
+        with contextlib.suppress(BackendError):
+            await self.get(key)

@@ -272,6 +272,20 @@ async def test_a_revocation_reaches_every_worker_and_no_other_user(world):
     assert world.authority.revoked == world.authority.issued[-1:]
 
 
+async def test_another_account_ends_the_users_sessions_and_a_refresh_does_not(world):
+    ended = []
+    world.workers[1].on_disconnect = lambda *key: ended.append(key)
+    await world.connect(ADA)
+    await world.token(ADA, 1)
+    world.clock.now += 601
+    assert await world.token(ADA, 0) == await world.token(ADA, 1)
+    assert ended == []
+    link = re.search(r"http\S+", (await world.tool(ADA))[1])[0]
+    await world.tool(ADA, code=await world.code(await world.callback(link, "work")))
+    await eventually(lambda: asyncio.sleep(0, ended))
+    assert (await world.token(ADA, 1)).startswith("work")
+
+
 async def test_a_refresh_under_way_does_not_undo_a_revocation(world):
     await world.connect(ADA)
     world.clock.now += 601
