@@ -58,7 +58,7 @@ class Admin:
     async def _get_catalog(self, request: pb.GetRequest, call: Call) -> CatalogBlob:
         state = await self.config.latest()
         digest = state.mount(find(state, "backends", request.name).name).catalog
-        return CatalogBlob(hash=digest, data=state.catalogs.get(digest))
+        return CatalogBlob(hash=digest, data=state.catalogs.get(digest, b""))
 
     async def _refresh(self, request: pb.GetRequest, call: Call) -> BackendStatus:
         call.name = f"backends/{request.name}"

@@ -51,7 +51,8 @@ def build(job: Job) -> Built:
     if backend.openapi:
         from controlplane.openapi import compile_document
 
-        catalog = compile_document(backend, *unpack(job.source, tuple[str, dict[str, bytes]]), served)
+        root, files = unpack(job.source, tuple[str, dict[str, bytes]])
+        catalog = compile_document(backend, root, files, served)
     else:
         catalog = catalog_of(backend, decode_listing(job.source))
     catalog = with_connect_tool(backend, catalog)
@@ -88,6 +89,8 @@ def _definitions(catalog: Catalog) -> dict[str, tuple[bytes, bytes]]:
     """All that a backend says to a model, and for REST where each call goes."""
     found = {tool.name: (tool.detail or tool.definition, tool.outline) for tool in catalog.tools}
     found |= {f"prompt:{prompt['name']}": (msgspec.json.encode(prompt), b"") for prompt in catalog.prompts}
+    if catalog.origins:
+        found["server:origins"] = msgspec.json.encode(catalog.origins), b""
     if catalog.description:
         found["server:instructions"] = msgspec.json.encode(catalog.description), b""
     return found

@@ -47,6 +47,8 @@ class Overview:
 
     async def wait(self, request: WaitForVersionRequest) -> Status:
         seconds = request.timeout.ToNanoseconds() / 1e9 or DEFAULT_WAIT_SECONDS
+        if seconds < 0:
+            raise UserError("timeout must not be negative.")
         latest = (await self._config.latest()).version
         version = request.version or latest
         if not version.rpartition("/")[2].isdecimal() or is_behind(latest, version):

@@ -102,13 +102,13 @@ class EtcdStore:
     async def watch(self, prefix: str, after: int) -> AsyncGenerator[list[Entry], None]:
         start = self._key(prefix)
         create = etcd.EtcdWatch.Create(key=start, range_end=start + b"\xff", start_revision=after + 1)
-        method: Any = self._channels[self._current].stream_stream(
+        # One request is all the stream that etcd needs. A `write` would hang if cancelled while connecting.
+        method: Any = self._channels[self._current].unary_stream(
             "/etcdserverpb.Watch/Watch", etcd.EtcdWatch.SerializeToString, etcd.EtcdWatchReply.FromString
         )
-        call = method(metadata=self._metadata())
+        call = method(etcd.EtcdWatch(create=create), metadata=self._metadata())
         self._watches.add(call)
         try:
-            await call.write(etcd.EtcdWatch(create=create))
             async for reply in call:
                 if reply.compact_revision:
                     raise Compacted(f"history starts at revision {reply.compact_revision}")
@@ -116,7 +116,7 @@ class EtcdStore:
                     raise Unavailable(f"etcd ended a watch: {reply.cancel_reason}")
                 if reply.events:
                     yield [self._entry(event.entry, event.deleted) for event in reply.events]
-        except (grpc.aio.AioRpcError, asyncio.InvalidStateError) as error:
+        except grpc.aio.AioRpcError as error:
             raise Unavailable("a watch on etcd broke") from error
         except asyncio.CancelledError:
             # gRPC reports a call that `_leave` cancelled as if the task had been.

@@ -2,8 +2,15 @@ import secrets
 
 import pytest
 
+from controlplane import collector
 from tests.support.control import control_plane
 from tests.support.etcd import Etcd
+
+
+@pytest.fixture(autouse=True)
+def no_collection(monkeypatch):
+    """Tests compare what the store holds, however long they take."""
+    monkeypatch.setattr(collector, "LOOK_SECONDS", (3600, 3600))
 
 
 @pytest.fixture(scope="session")

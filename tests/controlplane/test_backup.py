@@ -149,10 +149,7 @@ async def test_a_sqlite_file_copied_back_is_noticed_by_a_worker_that_is_ahead(tm
     assert is_behind(ahead.version, worker.snapshot.version)
 
 
-async def test_blobs_are_collected_an_hour_after_their_last_use_and_not_before(
-    tmp_path, on_either, monkeypatch
-):
-    monkeypatch.setattr(collector, "LOOK_SECONDS", (HOUR, HOUR))
+async def test_blobs_are_collected_an_hour_after_their_last_use_and_not_before(tmp_path, on_either):
     async with control_plane(tmp_path, **on_either) as plane:
 
         async def left_at(hours):

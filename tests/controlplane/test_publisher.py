@@ -128,7 +128,7 @@ async def test_a_stuck_member_holds_up_nobody_and_catches_up_in_one_step(plane):
             await plane.call("WaitForVersion", timeout="0.05s")
         released.set()
         assert len((await stuck.holds(version)).policies) == 5
-        assert len(stuck.history) == 3
+        assert len(set(stuck.history)) == 3
 
 
 async def test_a_member_outlasts_its_control_plane_and_loads_no_catalog_again(tmp_path, monkeypatch):

@@ -227,3 +227,20 @@ async def test_tools_are_listed_by_backend_words_pattern_and_subject(plane):
     assert (verdict.subject, verdict.allowed, verdict.policy) == ("identity:ann", True, "p")
     with refused("NOT_FOUND", "did you mean 'pets__addPet'"):
         await plane.call("GetTool", name="pets__adPet")
+
+
+async def test_explain_judges_the_arguments_that_the_backend_would_get(plane):
+    refund = {"name": "refund", "inputSchema": {"properties": {"amount": {}, "currency": {}}}}
+    async with Follower(plane, offers={"pay": [refund]}):
+        await plane.apply(
+            backends=[mcp("pay", tools={"refund": {"fixed": {"currency": "EUR"}}})],
+            policies=[allow("small") | {"when": "args.currency == 'EUR' && args.amount < 10"}],
+        )
+        await plane.settle()
+
+    def explain(arguments):
+        return plane.call("Explain", tool="pay__refund", subject="anonymous", arguments=arguments)
+
+    assert (await explain('{"amount": 5}')).verdicts[0].allowed
+    assert not (await explain('{"amount": 50}')).verdicts[0].allowed
+    assert not (await explain('{"amount": 50, "amount": 5}')).verdicts[0].allowed

@@ -3,15 +3,26 @@
 import asyncio
 import contextlib
 import os
+import socket
 
+import anyio
 import pytest
 
 from controlplane import blobs
-from controlplane.store import MAX_OPERATIONS, Compacted, Conflict, Entry, batches, follow, sqlite
+from controlplane.store import (
+    MAX_OPERATIONS,
+    Compacted,
+    Conflict,
+    Entry,
+    Unavailable,
+    batches,
+    follow,
+    sqlite,
+)
 from controlplane.store import etcd as etcd_store
 from controlplane.store.etcd import EtcdStore
 from controlplane.store.sqlite import SqliteStore
-from tests.support.control import eventually
+from tests.support.control import PATIENCE, eventually
 from toolway.errors import UserError
 
 pytestmark = pytest.mark.anyio
@@ -158,3 +169,11 @@ async def test_a_file_that_is_no_database_is_refused_untouched(tmp_path):
     with pytest.raises(UserError, match="not a database"):
         SqliteStore(path)
     assert path.read_bytes() == b"my notes" * 100
+
+
+async def test_a_watch_that_is_still_connecting_ends_when_its_member_is_given_up(etcd):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        urls = [f"http://127.0.0.1:{mute.getsockname()[1]}", *etcd.urls]
+        async with contextlib.aclosing(EtcdStore(urls)) as store:
+            with pytest.raises(Unavailable), anyio.fail_after(PATIENCE):
+                await anext(store.watch("a", 1))
