@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from retrieval_svc.corpus import Corpus, Rows
-from retrieval_svc.embeddings import Embeddings
+from retrieval_svc.embeddings import PROBE, Embeddings
 from retrieval_svc.engines import DenseEngine, Engine, LexicalEngine
 from retrieval_svc.engines.numpy import NumpyEngine
 from retrieval_svc.engines.tantivy import TantivyEngine
@@ -102,7 +102,7 @@ class Index:
         start = time.monotonic()
         with self.faults.guard(MODEL):
             if MODEL in self.faults:
-                vectors.embeddings.model.read(["tool"])
+                vectors.embeddings.read([PROBE])
             vectors.fill(rows)
             self.faults.mend(MODEL)
             self._unwritten += len(rows)

@@ -88,15 +88,15 @@ class Ranker:
 
     def read(self, text: str, added: str = "") -> tuple[Query, Meaning | None]:
         """The query, and its meaning if the model is there."""
-        model = self.vectors.embeddings.model if self.vectors else None
-        query = parse(text, added, self.corpus, model.knows if model else lambda word: False)
-        if not model or MODEL in self.faults:
+        embeddings = self.vectors.embeddings if self.vectors else None
+        query = parse(text, added, self.corpus, embeddings.model.knows if embeddings else lambda word: False)
+        if not embeddings or MODEL in self.faults:
             return query, None
         with self.faults.guard(MODEL):
             if len(query.texts) == 1:
-                return query, model.read(query.texts)
+                return query, embeddings.read(query.texts)
             # The blend of the tasks ranks as well as the whole query does, and saves reading it twice.
-            tasks = model.read(query.texts[1:])
+            tasks = embeddings.read(query.texts[1:])
             weights = np.sqrt([len(keywords) for keywords in query.keywords[1:]])
             whole = unit(weights @ tasks.texts)
             return query, Meaning(np.vstack([whole, tasks.texts]), [np.vstack(tasks.words), *tasks.words])

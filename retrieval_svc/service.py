@@ -4,9 +4,9 @@ import asyncio
 import hmac
 import time
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import grpc
@@ -19,10 +19,11 @@ from retrieval_svc.ranker import Ranker
 from retrieval_svc.scope import Scope
 from toolway import rpc
 from toolway.bounded import remember
+from toolway.errors import UserError
 from toolway.identity import Authenticator, Caller, IssuerUnavailable, Unauthenticated
 from toolway.members import is_offered
 from toolway.options import RetrievalOptions
-from toolway.policy import Access
+from toolway.policy import Access, caller_named
 from toolway.snapshot import Snapshot
 from toolway.telemetry import metrics, traces
 from toolway.tokens import values
@@ -102,7 +103,7 @@ class Retrieval(RetrievalServicer):
             traces.end(span, outcome if outcome == "refused" else "")
 
     async def _search(self, request: SearchRequest, context: Context) -> SearchResponse:
-        caller = await self._caller(request, context)
+        caller = await self._caller(context, request.as_subject, request.as_groups)
         query, limit = request.query, min(request.limit or DEFAULT_LIMIT, MAX_LIMIT)
         if len(query) > MAX_QUERY_CHARS:
             message = f"The query has {len(query):,} characters, and the limit is {MAX_QUERY_CHARS:,}."
@@ -130,10 +131,9 @@ class Retrieval(RetrievalServicer):
         return response
 
     async def Explain(self, request: ExplainRequest, context: Context) -> ExplainResponse:
-        everything = SearchRequest()
-        caller = await self._caller(everything, context)
+        caller = await self._caller(context, request.as_subject)
         version = self._current()
-        _, scope = self._scope(version, caller, everything)
+        _, scope = self._scope(version, caller, SearchRequest())
         chain = explain_chain(version.knowledge.graph, request.tool, scope.holds)
         return chain or await context.abort(
             grpc.StatusCode.NOT_FOUND, f"There is no tool {request.tool[:200]!r}."
@@ -142,35 +142,27 @@ class Retrieval(RetrievalServicer):
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    async def _caller(self, request: SearchRequest, context: Context) -> Caller:
+    async def _caller(self, context: Context, subject: str, groups: Sequence[str] = ()) -> Caller:
         if not self._access.snapshot.version:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "This retrieval service has no config yet.")
-        token = rpc.token_of(context)
-        if request.as_subject or request.as_groups:
-            given = (token or "").encode(errors="replace")
-            if not any(hmac.compare_digest(given, own.encode()) for own in values(self._options.token)):
-                await context.abort(
-                    grpc.StatusCode.PERMISSION_DENIED, "as_subject takes the retrieval token."
-                )
-            return await self._stand_in(request, context)
+        if subject or groups:
+            return await self._stand_in(subject, groups, context)
         try:
-            return await self._authenticator.authenticate(token)
+            return await self._authenticator.authenticate(rpc.token_of(context))
         except IssuerUnavailable as error:
             await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         except Unauthenticated as error:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
 
-    async def _stand_in(self, request: SearchRequest, context: Context) -> Caller:
-        subject, groups = request.as_subject, tuple(request.as_groups)
-        kind, _, name = subject.partition(":")
-        if kind == "identity":
-            if (identity := self._access.snapshot.identities.get(name)) is None:
-                await context.abort(grpc.StatusCode.NOT_FOUND, f"There is no identity {name!r}.")
-            return Caller(subject, (*identity.groups, *groups))
-        if subject != "anonymous" and not (kind == "jwt" and "/" in name):
-            message = f"as_subject is identity:NAME, jwt:ISSUER/SUB or anonymous; not {subject!r}."
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, message)
-        return Caller(subject, groups)
+    async def _stand_in(self, subject: str, groups: Sequence[str], context: Context) -> Caller:
+        given = (rpc.token_of(context) or "").encode(errors="replace")
+        if not any(hmac.compare_digest(given, own.encode()) for own in values(self._options.token)):
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, "as_subject takes the retrieval token.")
+        try:
+            caller = caller_named(self._access.snapshot, subject)
+        except UserError as error:
+            await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
+        return replace(caller, groups=(*caller.groups, *groups))
 
     def _current(self) -> _Version:
         version, ranker, knowledge = self._version, self._indexer.index.ranker, self._indexer.knowledge

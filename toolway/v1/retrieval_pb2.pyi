@@ -41,7 +41,7 @@ class SearchRequest(_message.Message):
     explain: _builtins.bool
     """Say how each score came about."""
     as_subject: _builtins.str
-    """Search as `identity:NAME`, `jwt:ISSUER/SUB` or `anonymous`. It takes the retrieval token."""
+    """Search as `identity:NAME`, `group:NAME`, `jwt:ISSUER/SUB` or `anonymous`. It takes the retrieval token."""
     @_builtins.property
     def worker(self) -> _status_pb2.Member:
         """Search only the backends that such a worker is offered. It reads `labels` and `allow_commands`."""
