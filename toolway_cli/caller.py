@@ -90,7 +90,10 @@ class Session:
                 case {"result": dict(result)}:
                     return result
                 case {"error": {"code": code, "message": text}}:
-                    raise Failure(text, Exit.NOT_FOUND if code == -32602 else Exit.FAILED)
+                    if code == -32602 and text.startswith("Unknown tool"):
+                        advice = "`toolway search` finds the tools that this caller may use."
+                        raise Failure(f"{text}. {advice}", Exit.NOT_FOUND)
+                    raise Failure(text, Exit.FAILED)
                 case {"method": "notifications/progress", "params": step}:
                     total = f"/{step['total']:g}" if step.get("total") else ""
                     note(f"[{step['progress']:g}{total}] {step.get('message', '')}")

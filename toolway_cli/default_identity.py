@@ -23,6 +23,7 @@ class DefaultIdentity:
     def __init__(self, admin: Admin, data_dir: Path) -> None:
         self._admin = admin
         self._data_dir = data_dir
+        self._is_gone = False
         self.key = local.default_key(data_dir)
 
     async def is_due(self, file: Resources) -> bool:
@@ -43,17 +44,19 @@ class DefaultIdentity:
         self._record(key)
 
     async def retire_if_superseded(self) -> None:
-        if self.key is None and (self._data_dir / local.DEFAULT_KEY).exists():
+        """The store has the say, since a restored one may hold a default that this folder never knew."""
+        if self._is_gone:
             return
         policies = await self._admin.list("policies")
         others = [policy.name for policy in policies if policy.metadata.source != SOURCE]
-        if self.key and policies and not others:
+        if policies and not others:
             return
-        if self.key:
-            await self._admin.call("Apply", ApplyRequest(resources=Resources(), source=SOURCE, prune=True))
+        removal = ApplyRequest(resources=Resources(), source=SOURCE, prune=True)
+        if (self.key or len(others) < len(policies)) and (await self._admin.call("Apply", removal)).deleted:
             reason = f"the policy {others[0]!r} decides now" if others else "its policy was deleted"
             say(f"Removed the identity {NAME!r} that could use every tool: {reason}.")
         self._record("")
+        self._is_gone = True
 
     def _record(self, key: str) -> None:
         local.write_private(self._data_dir / local.DEFAULT_KEY, key.encode())

@@ -58,15 +58,18 @@ def _bar() -> Iterator[Callable[[Stage], None]]:
     from rich.console import Console
     from rich.progress import Progress
 
-    with Progress(
-        console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False
-    ) as progress:
-        task = progress.add_task("", visible=False)
+    progress = Progress(console=Console(stderr=True), transient=True, auto_refresh=False)
+    task = progress.add_task("")
 
-        def draw(stage: Stage) -> None:
-            text, done, total = stage or ("", 0, 1)
-            progress.update(
-                task, description=text, completed=done, total=total, visible=bool(stage), refresh=True
-            )
+    def draw(stage: Stage) -> None:
+        if stage:
+            progress.update(task, description=stage[0], completed=stage[1], total=stage[2])
+            progress.start()
+            progress.refresh()
+        else:
+            progress.live.stop()
 
+    try:
         yield draw
+    finally:
+        progress.live.stop()

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import os
 import time
+from collections import defaultdict
 from pathlib import Path
 
 from toolway.errors import UserError
 from toolway.v1.admin_pb2 import ApplyResponse
 from toolway.v1.resources_pb2 import Resources
 from toolway_cli.admin import Admin
-from toolway_cli.applying import apply_file, report
+from toolway_cli.applying import apply_file, report, some
 from toolway_cli.config.file import ConfigFile
 from toolway_cli.default_identity import DefaultIdentity
 from toolway_cli.exits import Exit, Failure
@@ -40,11 +42,22 @@ class Steward:
         is_new = await default.is_due(self._resources)
         if self.file:
             response = await self._apply(admin)
-            if response.created or response.updated or response.deleted or response.warnings:
+            if response.warnings or response.deleted or (response.created and not self._source):
                 report(response)
         if is_new:
             await default.make()
         await default.retire_if_superseded()
+
+    async def mention_other_files(self, admin: Admin) -> None:
+        """After `up` on one file and then on another, the first file's resources are still there."""
+        others = defaultdict(list)
+        with contextlib.suppress(Failure):
+            for kind in ("backends", "policies"):
+                for resource in await admin.list(kind):
+                    others[resource.metadata.source].append(f"{kind}/{resource.name}")
+        for source, names in others.items():
+            if os.path.isabs(source) and not (self.file and source == self.file.source):
+                note(f"Also serving {some(names)}, from {source}. `toolway delete` removes them.")
 
     async def keep_applied(self, admin: Admin, default: DefaultIdentity) -> None:
         while True:

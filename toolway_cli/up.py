@@ -5,13 +5,16 @@ import dataclasses
 import json
 import os
 import socket
+import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import TypeVar
 
 from toolway.options import ControlOptions, RetrievalOptions, WorkerOptions
 from toolway.tokens import VARIABLES, file_name, load_tokens
 from toolway.v1.status_pb2 import Status
 from toolway_cli import local
-from toolway_cli.admin import Admin, connect
+from toolway_cli.admin import connect
 from toolway_cli.applying import served
 from toolway_cli.default_identity import DefaultIdentity
 from toolway_cli.exits import Exit, Failure
@@ -21,6 +24,8 @@ from toolway_cli.ports import Address, bind
 from toolway_cli.service import until_signalled
 from toolway_cli.steward import Steward
 from toolway_cli.supervisor import Child, supervised, worker_children
+
+T = TypeVar("T")
 
 # How long a start stays silent before it says what it is waiting for.
 PATIENCE_SECONDS = 15
@@ -81,10 +86,12 @@ def up(plan: Plan) -> None:
                 async with connect([plan.control.listen], tokens.admin, plan.control.tls) as admin:
                     default = DefaultIdentity(admin, data_dir)
                     with working("Starting"):
+                        await _patiently(lambda: admin.list("issuers"))
                         await steward.start(admin, default)
-                        status = await _served(admin, plan.workers)
+                        status = await _patiently(lambda: served(admin, PATIENCE_SECONDS, plan.workers, 1))
                     ready_file.touch()
                     _greet(plan, status, default.key)
+                    await steward.mention_other_files(admin)
                     await asyncio.gather(steward.keep_applied(admin, default), follow_indexing(admin))
 
         try:
@@ -102,15 +109,19 @@ async def _listening(address: Address) -> None:
             await asyncio.sleep(0.02)
 
 
-async def _served(admin: Admin, workers: int) -> Status:
+async def _patiently(step: Callable[[], Awaitable[T]]) -> T:
+    """Repeat a step of the start for as long as a service or etcd is not there yet."""
+    quiet_until = time.monotonic() + PATIENCE_SECONDS
     while True:
         try:
-            return await served(admin, PATIENCE_SECONDS, workers, retrieval_services=1)
+            return await step()
         except Failure as failure:
             if failure.code is not Exit.UNREACHABLE:
                 raise
-            note(f"Still starting. {failure}")
-            await asyncio.sleep(0.2)
+            if time.monotonic() >= quiet_until:
+                note(f"Still starting. {failure}")
+                quiet_until = time.monotonic() + PATIENCE_SECONDS
+            await asyncio.sleep(0.05)
 
 
 def _greet(plan: Plan, status: Status, key: str | None) -> None:

@@ -8,7 +8,8 @@ from tests.support.needs import ROOT
 from toolway.errors import UserError
 from toolway.problems import problems
 from toolway.v1.status_pb2 import Status
-from toolway_cli import call_arguments, output
+from toolway_cli import call_arguments, listing, output
+from toolway_cli.commands import manage
 from toolway_cli.main import command
 
 SCHEMA = {
@@ -50,9 +51,14 @@ def test_every_flag_has_a_variable_and_every_command_is_in_the_manual():
                 assert parameter.envvar.startswith("TOOLWAY_"), (path, parameter.opts)
 
 
-def test_the_shell_completes_commands(tmp_path):
-    env = {"_TOOLWAY_COMPLETE": "complete_bash", "COMP_WORDS": "toolway sta", "COMP_CWORD": "1"}
-    assert toolway(cwd=tmp_path, env=env).stdout.split() == ["status"]
+@pytest.mark.parametrize(("typed", "offered"), [("sta", "status"), ("get pol", "policies")])
+def test_the_shell_completes_commands_and_kinds(tmp_path, typed, offered):
+    env = {"COMP_WORDS": f"toolway {typed}", "COMP_CWORD": str(len(typed.split()))}
+    assert toolway(cwd=tmp_path, env=env | {"_TOOLWAY_COMPLETE": "complete_bash"}).stdout.split() == [offered]
+
+
+def test_help_names_every_kind_of_resource():
+    assert tuple(map(listing.kind_of, manage.KINDS)) == listing.KINDS
 
 
 @pytest.mark.parametrize(("words", "variable"), [(["status"], "CONTROL"), (["search", "x"], "URL")])

@@ -8,12 +8,13 @@ import signal
 import socket
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.support.gateway import OPEN_TO_ALL, Gateway, free_port, is_ready, toolway, wait_until
+from tests.support.gateway import OPEN_TO_ALL, Cluster, Gateway, free_port, is_ready, toolway, wait_until
 from toolway_cli import caller
 from toolway_cli.demo import HERE
 from toolway_cli.exits import Failure
@@ -26,6 +27,11 @@ def tools(gateway, key=None):
     with contextlib.suppress(Failure), caller.session(caller.Caller(gateway.url, key)) as session:
         return {tool["name"] for tool in session.request("tools/list", {})["tools"]}
     return set()
+
+
+def is_refused(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) != 0
 
 
 def are_gone(processes):
@@ -161,3 +167,34 @@ def test_nothing_outlives_a_killed_supervisor():
             for process in family:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
+
+
+def test_workers_on_one_port_finish_their_calls_after_sigterm(tmp_path):
+    started, release = tmp_path / "started", tmp_path / "release"
+    held = f"""
+import os, time, support
+def hold(name, arguments):
+    open({str(started)!r}, "w").close()
+    while not os.path.exists({str(release)!r}):
+        time.sleep(0.02)
+    return {{"content": [{{"type": "text", "text": "finished"}}]}}
+support._call = hold
+support.main()
+"""
+    backend = {"name": "slow", "command": [sys.executable, "-c", held], "cwd": str(HERE)}
+    with (
+        Cluster(workers=1, retrievals=0, worker_flags=["--workers", "2"]) as cluster,
+        ThreadPoolExecutor() as pool,
+    ):
+        [(port, workers)] = cluster.workers.items()
+        wait_until(lambda: cluster.members("worker") == 2)
+        cluster.apply({"backends": [backend], "policies": OPEN_TO_ALL})
+        call = pool.submit(cluster.run, "call", "slow__list_tickets", "--url", cluster.url)
+        try:
+            wait_until(started.exists)
+            workers.child.terminate()
+            wait_until(lambda: is_refused(port))
+        finally:
+            release.touch()
+        assert call.result().stdout == "finished\n"
+        assert workers.child.wait(60) == 0

@@ -22,12 +22,12 @@ def new_key() -> str:
 
 
 def keygen() -> None:
-    """Print a new random key, for an identity, a token or the secret key."""
+    """Print a new random API key, token or secret key."""
     print(new_key())
 
 
 def rotate_keys(*, target: Target) -> None:
-    """Replace the keys that encrypt stored secrets and seal session ids."""
+    """Replace the keys that seal secrets and session ids."""
     from toolway.v1.admin_pb2 import RotateKeysRequest
     from toolway_cli import admin, output
 

@@ -9,7 +9,23 @@ from toolway.errors import UserError
 from toolway_cli.exits import Exit
 from toolway_cli.flags import DryRun, Json, Target, flag
 
-KINDS = "backends, identities, policies, issuers, toolsets, limits, rewrite-rules or prerequisites"
+# Spelled out, so that help and completion need not load the protos.
+KINDS = (
+    "backends",
+    "identities",
+    "policies",
+    "issuers",
+    "toolsets",
+    "limits",
+    "rewrite-rules",
+    "prerequisites",
+)
+
+
+def _kind(*kinds: str) -> Any:
+    return typer.Argument(
+        help=f"One of {', '.join(kinds)}.", metavar="KIND", autocompletion=lambda: list(kinds)
+    )
 
 
 def apply(
@@ -52,7 +68,7 @@ def apply(
 
 
 def get(
-    kind: Annotated[str, typer.Argument(help=f"tools, {KINDS}.", metavar="KIND")],
+    kind: Annotated[str, _kind("tools", *KINDS)],
     name: Annotated[str | None, typer.Argument(help="Show this one whole.", metavar="NAME")] = None,
     *,
     backend: Annotated[str, flag("Only this backend's tools.", "NAME")] = "",
@@ -93,7 +109,7 @@ def get(
 
 
 def delete(
-    kind: Annotated[str, typer.Argument(help=f"{KINDS}.", metavar="KIND")],
+    kind: Annotated[str, _kind(*KINDS)],
     names: Annotated[list[str], typer.Argument(help="Which ones.", metavar="NAME")],
     *,
     dry_run: DryRun = False,

@@ -53,7 +53,7 @@ def add(
     dry_run: DryRun = False,
     target: Target,
 ) -> None:
-    """Mount a REST service or an MCP server, from a URL, a document or a command.
+    """Mount a URL, an OpenAPI document or a command.
 
     It goes into the running gateway or, if none runs, into toolway.yaml. Put flags before a command.
     """
@@ -101,7 +101,7 @@ def import_(
     dry_run: DryRun = False,
     target: Target,
 ) -> None:
-    """Mount the MCP servers that a Claude, Cursor or VS Code file lists.
+    """Mount the servers in a Claude, Cursor or VS Code file.
 
     They go into the running gateway or, if none runs, into toolway.yaml.
     """

@@ -53,6 +53,8 @@ def _plan(
 
     set_up_logging("up", log_level)
     address = Address.parse(listen)
+    if address.port > 65532:
+        raise UserError(f"--listen {listen} leaves no room for the three ports that follow it.")
     control, retrieval, console = (f"127.0.0.1:{address.port + step}" for step in (1, 2, 3))
     # Workers run in the folder of the config file.
     data_dir = data_dir.absolute()
@@ -149,7 +151,7 @@ def control(
     store: StoreFlags,
     links: TlsFlags,
 ) -> None:
-    """Run a control plane: the admin API, the store and the OpenAPI compiler."""
+    """Run a control plane, which serves the admin API."""
     from toolway_cli import service
 
     service.set_up_logging("control", log_level)
@@ -225,7 +227,7 @@ def retrieval(
     engines: EngineFlags,
     links: TlsFlags,
 ) -> None:
-    """Run a retrieval service, which indexes the tools and answers searches."""
+    """Run a retrieval service, which answers searches."""
     from toolway_cli import service
 
     service.set_up_logging("retrieval", log_level)

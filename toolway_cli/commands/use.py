@@ -97,7 +97,7 @@ def explain(
     who: CallerFlags,
     target: Target,
 ) -> None:
-    """Show who may use a tool, by which policy, and what to call before it.
+    """Show who may use a tool, and what to call before it.
 
     With a subject, exits with 4 if the call would be refused.
     """

@@ -65,7 +65,8 @@ class Reader:
         for key, item in value.items():
             field = known.get(key) or known.get(re.sub(r"(?<=[a-z])([A-Z])|-", r"_\1", str(key)).lower())
             if field is None:
-                raise Fault((*place, key), f"unknown key {key!r}. {nearest(str(key), known)}")
+                advice = "Put the arguments in `command`, after the program." if key == "args" else ""
+                raise Fault((*place, key), f"unknown key {key!r}. {advice or nearest(key, known)}")
             slot = field.containing_oneof.name if field.containing_oneof else field.name
             if taken.setdefault(slot, key) != key:
                 raise Fault((*place, key), f"give only one of {taken[slot]!r} and {key!r}.")

@@ -52,10 +52,9 @@ class Mount:
         for backend in backends:
             program = backend.get("command", ["/"])[0]
             if "/" not in program and not shutil.which(program):
-                problem = f"{program!r} is not a URL, a document or an installed program."
                 if not self.skip_taken:
-                    raise UserError(problem)
-                output.note(f"Warning: {backend['name']}: {problem}")
+                    raise UserError(f"{program!r} is not a URL, a document or an installed program.")
+                output.note(f"Warning: {backend['name']} needs {program!r}, which is not installed here.")
 
     async def _into_gateway(self, api: admin.Admin, backends: list[Entry], is_local: bool) -> None:
         if is_local:
