@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from toolway import rpc
 from toolway.errors import UserError
 from toolway.options import Tls
+from toolway.ports import Address
 from toolway.tokens import load_tokens
 from toolway.v1 import admin_pb2
 from toolway.v1.admin_pb2_grpc import AdminStub
@@ -16,7 +17,6 @@ from toolway.v1.resources_pb2 import Resources
 from toolway_cli import local
 from toolway_cli.exits import Exit, Failure
 from toolway_cli.flags import CONTROL_ADDRESS, DATA_DIR, Target, split
-from toolway_cli.ports import Address
 
 # isort: split
 import grpc

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from toolway.errors import UserError
 from toolway.options import MemberOptions, ServiceOptions, WorkerOptions
+from toolway.ports import Address, shifted, worker_sockets
 from toolway.tokens import VARIABLES
-from toolway_cli.ports import Address, shifted, worker_sockets
 from toolway_cli.service import BAD_SETUP, until_signalled
 
 log = logging.getLogger(__name__)

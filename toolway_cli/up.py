@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from toolway.options import ControlOptions, RetrievalOptions, WorkerOptions
+from toolway.ports import Address, bind
 from toolway.tokens import VARIABLES, file_name, load_tokens
 from toolway.v1.status_pb2 import Status
 from toolway_cli import local
@@ -20,7 +21,6 @@ from toolway_cli.default_identity import DefaultIdentity
 from toolway_cli.exits import Exit, Failure
 from toolway_cli.indexing import follow_indexing
 from toolway_cli.output import count, note, say, working
-from toolway_cli.ports import Address, bind
 from toolway_cli.service import until_signalled
 from toolway_cli.steward import Steward
 from toolway_cli.supervisor import Child, supervised, worker_children

@@ -9,6 +9,7 @@ import typer
 
 from toolway.errors import UserError
 from toolway.options import ControlOptions, RetrievalOptions, WorkerOptions
+from toolway.ports import Address
 from toolway_cli.flags import (
     CONTROL_ADDRESS,
     DATA_DIR,
@@ -30,7 +31,6 @@ from toolway_cli.flags import (
     flag,
     split,
 )
-from toolway_cli.ports import Address
 
 if TYPE_CHECKING:
     from toolway_cli.up import Plan
