@@ -3,18 +3,15 @@
 import asyncio
 import contextlib
 import gc
-import os
 import resource
 import secrets
 import signal
 import socket
-import ssl
-from collections.abc import Callable, Iterator
-
-import uvicorn
+from collections.abc import Callable
 
 from dataplane.errors import BACKEND_FAILED, RpcError
 from dataplane.front.app import App
+from dataplane.front.server import Server
 from dataplane.gateway import Gateway
 from dataplane.readings import export_readings
 from dataplane.sessions.peer_port import PeerPort
@@ -22,36 +19,33 @@ from dataplane.trials import take_trials
 from toolway.errors import UserError
 from toolway.members import advertised
 from toolway.options import WorkerOptions
-from toolway.rpc import is_loopback, split_address
+from toolway.ports import Address, bind
+from toolway.rpc import is_loopback
 from toolway.v1.status_pb2 import Member
 
 # While other workers exist, a draining one stays open this long, unready, for balancers to notice.
 LAME_DUCK_SECONDS = 2
-# Longer than the 60 s for which balancers commonly keep an idle connection, so that they close it first.
-KEEP_ALIVE_SECONDS = 75
+# Then the connections that it has accepted get this long to send a request.
+LAST_CALL_SECONDS = 1
 # For writing session records and ending backend sessions, at the very end.
 PARTING_SECONDS = 2
-BACKLOG = 4096
 _CUT_SHORT = RpcError(BACKEND_FAILED, "The worker shut down during the call, which may have run")
-
-
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """The worker handles signals itself."""
-        yield
 
 
 async def serve(options: WorkerOptions) -> None:
     _use_the_machine()
-    listener = _bind(options.listen) if options.listen_fd is None else socket.socket(fileno=options.listen_fd)
-    peer_listener = _bind(options.peer_listen)
+    listener = (
+        bind(Address.parse(options.listen), "MCP")
+        if options.listen_fd is None
+        else socket.socket(fileno=options.listen_fd)
+    )
+    peer_listener = bind(Address.parse(options.peer_listen), "other workers")
     scheme = "https" if options.listen_tls.cert else "http"
     base_url = (options.public_url or f"{scheme}://{options.listen}").rstrip("/")
     gateway = Gateway(options, _member(options, peer_listener), base_url)
     app = App(gateway)
     export_readings(gateway)
-    server = _http_server(app, options)
+    server = Server(app, options.listen_tls, listener)
     peer_port = PeerPort(gateway.table, app.handle)
     await peer_port.start(peer_listener, options.tls)
     stop = asyncio.Event()
@@ -60,7 +54,7 @@ async def serve(options: WorkerOptions) -> None:
     async with asyncio.TaskGroup() as tasks:
         following = tasks.create_task(gateway.run())
         trials = tasks.create_task(take_trials(gateway))
-        serving = tasks.create_task(server.serve([listener]))
+        serving = tasks.create_task(server.run_until_stopped())
         await stop.wait()
         await _drain(gateway, server)
         await asyncio.wait([serving], timeout=PARTING_SECONDS)
@@ -72,7 +66,7 @@ async def serve(options: WorkerOptions) -> None:
         following.cancel()
 
 
-async def _drain(gateway: Gateway, server: uvicorn.Server) -> None:
+async def _drain(gateway: Gateway, server: Server) -> None:
     """Turn unready, stop taking requests, hand the sessions over, and let the running calls finish."""
     deadline = asyncio.get_running_loop().time() + gateway.options.drain_seconds
 
@@ -82,13 +76,15 @@ async def _drain(gateway: Gateway, server: uvicorn.Server) -> None:
 
     gateway.draining = True
     gateway.subscriber.report_now()
-    if gateway.workers() > 1:
-        server.config.timeout_lame_duck = min(LAME_DUCK_SECONDS, int(gateway.options.drain_seconds))
+    await until(lambda: server.started)
+    notice = min(LAME_DUCK_SECONDS, gateway.options.drain_seconds) if gateway.workers() > 1 else 0
+    # Meanwhile each response closes its connection, so that clients move on between two requests.
+    server.config.timeout_lame_duck = notice and notice + LAST_CALL_SECONDS
     server.should_exit = True
-    await until(lambda: server.started and not any(one.is_serving() for one in server.servers))
+    await asyncio.sleep(notice)
+    server.stop_accepting()
+    await asyncio.sleep(notice and LAST_CALL_SECONDS + 0.2)
     await gateway.table.flush(PARTING_SECONDS)
-    # Requests that were read before the listener closed still find their sessions here.
-    await asyncio.sleep(0.05)
     gateway.directory.leaving = True
     for session in list(gateway.table.sessions.values()):
         if not session.connection:
@@ -114,16 +110,6 @@ def _use_the_machine() -> None:
     gc.set_threshold(20_000, 20, 100)
 
 
-def _bind(address: str) -> socket.socket:
-    host, port = split_address(address)
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family, backlog=BACKLOG)
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-        raise UserError(f"Cannot listen on {address}: {cause}.") from None
-
-
 def _member(options: WorkerOptions, peer_listener: socket.socket) -> Member:
     host, port = peer_listener.getsockname()[:2]
     if not (is_loopback(host) or options.tls.cert or options.tls.plaintext):
@@ -140,31 +126,3 @@ def _member(options: WorkerOptions, peer_listener: socket.socket) -> Member:
         host=socket.gethostname(),
         listen=options.listen,
     )
-
-
-def _http_server(app: App, options: WorkerOptions) -> _Server:
-    tls = options.listen_tls
-    config = uvicorn.Config(
-        app,
-        interface="asgi3",
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        log_level="error",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        date_header=False,
-        backlog=BACKLOG,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        ssl_certfile=tls.cert,
-        ssl_keyfile=tls.key,
-        ssl_ca_certs=tls.ca and str(tls.ca),
-        ssl_cert_reqs=ssl.CERT_REQUIRED if tls.ca else ssl.CERT_NONE,
-    )
-    try:
-        config.load()
-    except OSError as error:
-        raise UserError(f"Cannot use {tls.cert} and {tls.key} for TLS: {error.strerror}.") from None
-    return _Server(config)

@@ -12,7 +12,8 @@ import mcp
 import pytest
 import yaml
 
-from tests.support.gateway import OPEN_TO_ALL, PATIENCE, Gateway, Process, free_port, is_listening
+from tests.support.balancer import Balancer
+from tests.support.gateway import OPEN_TO_ALL, PATIENCE, Cluster, Gateway, Process, free_port, is_listening
 from tests.support.mcp_tools import NODE_ENV, installed, loopback_only
 
 pytestmark = pytest.mark.timeout(600)
@@ -44,30 +45,40 @@ def failures(checks):
     ]
 
 
-def test_the_gateway_passes_every_required_server_scenario(tmp_path):
-    port = free_port()
-    config = {
-        "backends": [{"name": "ref", "urls": [f"http://127.0.0.1:{port}/mcp"]}],
-        "policies": OPEN_TO_ALL,
-    }
-    with Process([installed("reference/bin/mcp-everything-server"), "--port", port], tmp_path) as reference:
-        reference.expect(lambda: is_listening(port))
-        with Gateway(config) as gateway:
-            for revision in ERAS:
-                out = tmp_path / revision
-                command = suite(
-                    "server", "--url", f"{gateway.url}/ref", "--requirements", revision, "-o", out
-                )
-                subprocess.run(command, env=os.environ | NODE_ENV, capture_output=True, timeout=280)
-                found = {
-                    re.sub(r"^server-|-\d{4}-\d\d-\d\dT.*", "", str(file.parent.relative_to(out))): failures(
-                        file
-                    )
-                    for file in out.rglob("checks.json")
-                }
-                outcomes = {name: found.get(name, ["did not run"]) for name in required(revision, "server")}
-                assert len(outcomes) >= 30
-                assert {name: faults for name, faults in outcomes.items() if faults} == {}
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    """A config that mounts the suite's reference server."""
+    port, folder = free_port(), tmp_path_factory.mktemp("reference")
+    with Process([installed("reference/bin/mcp-everything-server"), "--port", port], folder) as server:
+        server.expect(lambda: is_listening(port))
+        yield {
+            "backends": [{"name": "ref", "urls": [f"http://127.0.0.1:{port}/mcp"]}],
+            "policies": OPEN_TO_ALL,
+        }
+
+
+def check_server_scenarios(url, folder):
+    for revision in ERAS:
+        out = folder / revision
+        command = suite("server", "--url", url, "--requirements", revision, "-o", out)
+        subprocess.run(command, env=os.environ | NODE_ENV, capture_output=True, timeout=280)
+        found = {
+            re.sub(r"^server-|-\d{4}-\d\d-\d\dT.*", "", str(file.parent.relative_to(out))): failures(file)
+            for file in out.rglob("checks.json")
+        }
+        outcomes = {name: found.get(name, ["did not run"]) for name in required(revision, "server")}
+        assert len(outcomes) >= 30
+        assert {name: faults for name, faults in outcomes.items() if faults} == {}
+
+
+def test_the_gateway_passes_every_required_server_scenario(reference, tmp_path):
+    with Gateway(reference) as gateway:
+        check_server_scenarios(f"{gateway.url}/ref", tmp_path)
+
+
+def test_so_do_three_workers_behind_a_round_robin_balancer(reference, tmp_path):
+    with Cluster(reference, workers=3, retrievals=0) as cluster, Balancer(cluster.workers, tmp_path) as nginx:
+        check_server_scenarios(f"http://127.0.0.1:{nginx.port}/mcp/ref", tmp_path)
 
 
 async def accept_defaults(context, params):

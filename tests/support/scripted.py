@@ -55,6 +55,8 @@ class Scripted(ThreadingHTTPServer):
         self.modern, self.tools = modern, list(tools)
         self.requests, self.runs, self.cancelled = [], Counter(), []
         self.sessions, self.streams, self.waiting = {}, [], {}
+        # Each run of the tool `tally`: its argument `id`, and its session.
+        self.tallied = []
         self.numbers = itertools.count(1)
         # Clear it to freeze the server.
         self.running = threading.Event()
@@ -140,7 +142,8 @@ class _Handler(BaseHTTPRequestHandler):
         server, self.streaming = self.server, False
         message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.running.wait()
-        server.requests.append((message, self.headers))
+        if (message.get("params") or {}).get("name") != "tally":
+            server.requests.append((message, self.headers))
         self.session, method = self.headers["Mcp-Session-Id"], message.get("method")
         if method == "initialize" and not server.modern:
             session = secrets.token_hex(8)
@@ -228,6 +231,9 @@ class _Handler(BaseHTTPRequestHandler):
             case "count":
                 server.sessions[self.session] = server.sessions.get(self.session, 0) + 1
                 return text(server.sessions[self.session])
+            case "tally":
+                server.tallied.append((arguments["id"], self.session))
+                time.sleep(arguments["seconds"])
             case "ask" if server.modern:
                 picks = json.loads(params.get("requestState", "[]"))
                 picks += [answer["content"]["pick"] for answer in params.get("inputResponses", {}).values()]

@@ -22,7 +22,8 @@ def _is_asked_for(signal: str) -> bool:
     exporter = os.environ.get(f"OTEL_{signal}_EXPORTER", "").strip().lower()
     if exporter not in ("", "otlp", "none"):
         raise UserError(
-            f"OTEL_{signal}_EXPORTER takes otlp or none; not {exporter!r}. For Prometheus use --metrics-listen."
+            f"OTEL_{signal}_EXPORTER takes otlp or none; not {exporter!r}. "
+            "For Prometheus, use --metrics-listen."
         )
     endpoints = "OTEL_EXPORTER_OTLP_ENDPOINT", f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT"
     return exporter == "otlp" or (not exporter and any(map(os.environ.get, endpoints)))

@@ -87,7 +87,8 @@ def test_a_client_that_stops_reading_slows_nobody_else(site):
 
 def test_past_its_memory_budget_a_worker_refuses_with_a_retry_time_and_recovers(site):
     size, client = 30 * 2**20, Wire(site.port, MODERN)
-    head = f"POST /mcp HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\nContent-Length: {size}\r\n\r\n"
+    head = "POST /mcp HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
+    head += f"Content-Length: {size}\r\n\r\n"
     uploads = [socket.create_connection(("127.0.0.1", site.port)) for _ in range(MAX_HELD_BYTES // size)]
     for upload in uploads:
         upload.sendall(head.encode() + bytes(size - 1))
