@@ -5,7 +5,7 @@ import enum
 import itertools
 import secrets
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec import UNSET
@@ -58,7 +58,8 @@ class Call:
         self.method, self.exchange, self.deadline = method, exchange, deadline
         # Set where the reply comes on a channel that the calling task does not read itself.
         self.reply: asyncio.Future[Message] | None = None
-        self.questions: tuple[asyncio.Task[Any], ...] = ()
+        # For each open question that may be this call's, what to call when the call ends.
+        self.questions: tuple[Callable[[], None], ...] = ()
         self.relay: asyncio.Task[None] | None = None
 
     def tell(self, method: str, params: Params) -> None:
@@ -102,7 +103,7 @@ def sort(
             return Kind.PING, None, params
         return (
             Kind.QUESTION,
-            carrier if carrier and carrier.method in ASKING else _likely_cause(calls),
+            carrier if carrier and carrier.method in ASKING else likely_cause(calls),
             params,
         )
     if method == "notifications/progress":
@@ -124,12 +125,12 @@ def sort(
     return Kind.NOTICE, None, params | {"_meta": meta} if meta else params
 
 
-def _likely_cause(calls: Mapping[Any, Call]) -> Call | None:
-    """The newest call with the fewest open questions; but none where they are of different callers."""
-    asking = [call for call in reversed(list(calls.values())) if call.method in ASKING]
+def likely_cause(calls: Mapping[Any, Call]) -> Call | None:
+    """The newest call that may ask; but none where such calls are of different callers."""
+    asking = [call for call in calls.values() if call.method in ASKING]
     if len({call.exchange.caller.subject for call in asking}) != 1:
         return None
-    return min(asking, key=lambda call: len(call.questions))
+    return asking[-1]
 
 
 def _is_wanted(level: Any, lowest: str | None) -> bool:

@@ -4,7 +4,7 @@ import asyncio
 from typing import NamedTuple, Protocol
 
 from dataplane.background import spawn
-from dataplane.errors import BackendError, RpcError
+from dataplane.errors import INVALID_PARAMS, BackendError, RpcError
 from dataplane.exchange import Binding, ClientProfile
 from dataplane.protocol.revisions import MODERN, is_modern
 from dataplane.upstream.children import Children, Tenant, wait_out
@@ -70,7 +70,9 @@ class Connector:
                     await link.greet(self._config.revision)
             except BaseException as error:
                 spawn(link.close())
-                if not _blames_route(error):
+                # What one caller declared must not change how the others are served.
+                callers_fault = isinstance(error, RpcError) and error.code == INVALID_PARAMS and owner.caller
+                if not _blames_route(error) or (callers_fault and known and route is known.route):
                     raise
                 refusals[route] = str(error) or "No answer"
             else:
@@ -89,7 +91,9 @@ class Connector:
         if self.children:
             self.children.backoff.reset()
         # A replica that does not speak the caller's era speaks only the other, to callers of both.
-        for era in {modern, link.modern}:
+        # One that knows no revision as new as the caller's does not know the modern one either.
+        outdated = link.greeting.revision < link.owner.client.revision
+        for era in {modern, link.modern, outdated or modern}:
             self._findings[replica, era] = Finding(link.route, link.stateful)
             self._stateful[era] = any(
                 found.stateful for key, found in self._findings.items() if key[1] == era

@@ -88,11 +88,14 @@ class _GuardedResolver(aiohttp.ThreadedResolver):
 class Dialer:
     def __init__(self, config: Backend) -> None:
         self._tls = config.tls
+        self._closed = False
         # The addresses then come from the document, which must not lead to a cloud's metadata service.
         self._guarded = bool(config.openapi) and not config.urls
 
     @functools.cached_property
     def _connector(self) -> aiohttp.TCPConnector:
+        if self._closed:
+            raise BackendError("The backend was removed or changed", sent=False)
         # The backend's gate bounds the calls, and so the connections. Streams must not queue behind them.
         return aiohttp.TCPConnector(
             limit=0,
@@ -130,5 +133,6 @@ class Dialer:
         raise Unreachable(f"The backend cannot be reached: {reason}", sent=False)
 
     async def close(self) -> None:
+        self._closed = True
         if connector := vars(self).pop("_connector", None):
             await connector.close(abort_ssl=True)

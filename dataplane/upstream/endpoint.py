@@ -14,7 +14,7 @@ EVENT_STREAM = {"Accept": "text/event-stream"}
 
 
 def is_stream(response: Response) -> bool:
-    return response.headers.get("content-type", "").lower().startswith("text/event-stream")
+    return "text/event-stream" in response.headers.get("content-type", "").lower()
 
 
 class Endpoint:

@@ -43,6 +43,6 @@ class StateLost(BackendError):
     def __init__(self) -> None:
         super().__init__(
             "The backend's session has ended, and whatever earlier calls left in it is lost. "
-            "This call did not run; call again to start a new session",
+            "The next call starts a new session",
             sent=False,
         )

@@ -189,9 +189,11 @@ class HttpClient:
             if not unasked:
                 raise Unreachable("The backend closed the connection", sent=False)
         try:
-            protocol.set_response_params(
-                skip_payload=method == "HEAD", read_until_eof=True, max_field_size=MAX_HEADER_BYTES
-            )
+            # A new parser costs a tenth of the request, so only HEAD and what follows it get one.
+            if protocol._parser is None or protocol._skip_payload or method == "HEAD":
+                protocol.set_response_params(
+                    skip_payload=method == "HEAD", read_until_eof=True, max_field_size=MAX_HEADER_BYTES
+                )
             protocol.transport.write(message)
             head, content = await protocol.read()
             while head.code < 200:

@@ -6,7 +6,6 @@ questions to the right caller, and tells the server of a cancellation.
 
 import abc
 import asyncio
-import contextlib
 import logging
 from collections.abc import Collection, Coroutine, Mapping
 from typing import Any, Protocol
@@ -14,7 +13,7 @@ from typing import Any, Protocol
 from msgspec import Raw
 
 from dataplane.background import spawn
-from dataplane.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, UNSUPPORTED_VERSION, BackendError, RpcError
+from dataplane.errors import UNSUPPORTED_VERSION, BackendError, RpcError
 from dataplane.exchange import ClientProfile, Exchange, Params
 from dataplane.protocol import jsonrpc
 from dataplane.protocol.jsonrpc import Message, RequestId, read
@@ -23,6 +22,7 @@ from dataplane.upstream.calls import CANCELLED, Call, Kind, OwnExchange, sort
 from dataplane.upstream.deadline import Deadline
 from dataplane.upstream.errors import TurnedAway
 from dataplane.upstream.negotiation import Greeting, Route, greeting_of, initialize_params, stamped
+from dataplane.upstream.question import Question
 from toolway.identity import Caller
 
 log = logging.getLogger(__name__)
@@ -131,8 +131,8 @@ class Link(abc.ABC):
             raise
         finally:
             del self.calls[call.id]
-            for question in call.questions:
-                question.cancel()
+            for call_ended in call.questions:
+                call_ended()
         if call.relay:
             await call.relay
         if message.error:
@@ -188,43 +188,26 @@ class Link(abc.ABC):
         return None
 
     def _take_question(self, message: Message, params: Params, call: Call | None, tied: bool) -> None:
-        assert isinstance(message.id, str | int)
-        request_id, asked = message.id, None
+        request_id = message.id
+        assert isinstance(request_id, str | int)
         # A child may log the messages that it reads and writes to its standard output.
         if request_id in self._questions or request_id in self.calls:
             return
-        if call:
-            self.untied |= not tied
-            asked = spawn(_ask_caller(call, message.method, params))
-            call.questions += (asked,)
-        task = spawn(self._answer(request_id, message.method, params, call, asked))
-        self._questions[request_id] = task
+        self.untied |= call is not None and not tied
+        question = Question(message.method, params, self.calls, call, tied)
+        task = self._questions[request_id] = spawn(self._answer(request_id, question))
         task.add_done_callback(lambda _: self._questions.pop(request_id, None))
+        task.add_done_callback(lambda _: question.withdraw())
 
-    async def _answer(
-        self, request_id: RequestId, method: str, params: Params, call: Call | None, asked: Any
-    ) -> None:
-        answer: Any = None
-        if asked:
-            try:
-                await asyncio.wait([asked])
-            finally:
-                asked.cancel()
-            answer = None if asked.cancelled() else asked.result()
-        if method == "ping":
-            answer = {}
-        elif answer is None and (call is None or method == "roots/list"):
-            # Servers ask for roots right after the handshake, when some call may just happen to be running.
-            answer = await _outcome(self.owner.ask(method, params))
-        elif answer is None:
-            answer = RpcError(INTERNAL_ERROR, "The call ended before its caller answered")
+    async def _answer(self, request_id: RequestId, question: Question) -> None:
+        answer = await question.answer(self.owner.ask)
         if isinstance(answer, RpcError):
             body = jsonrpc.failure(request_id, answer)
         else:
             body = jsonrpc.success(
                 request_id, answer if isinstance(answer, bytes) else jsonrpc.encode(answer)
             )
-        await self._tell(body, call.exchange.caller if call else self.owner.caller)
+        await self._tell(body, question.call.exchange.caller if question.call else self.owner.caller)
 
     def fail_calls(self, error: Exception) -> None:
         for call in self.calls.values():
@@ -248,25 +231,6 @@ class Link(abc.ABC):
         self.fail_calls(error)
         for task in self._questions.values():
             task.cancel()
-
-
-async def _ask_caller(call: Call, method: str, params: Params) -> Any:
-    deadline, task = call.deadline, asyncio.current_task()
-    try:
-        with deadline.paused() if deadline else contextlib.nullcontext():
-            if call.relay:
-                await asyncio.wait([call.relay])
-            return await _outcome(call.exchange.ask(method, params))
-    finally:
-        call.questions = tuple(other for other in call.questions if other is not task)
-
-
-async def _outcome(asking: Coroutine[Any, Any, Any]) -> Any:
-    try:
-        return await asking
-    except RpcError as error:
-        # The codes of 2026-07-28 mean nothing to a server that asks by request.
-        return RpcError(METHOD_NOT_FOUND, error.message) if -32022 <= error.code <= -32020 else error
 
 
 async def errand(work: Coroutine[Any, Any, Any]) -> None:

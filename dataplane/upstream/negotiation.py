@@ -76,6 +76,10 @@ def carried(capabilities: dict[str, Any]) -> dict[str, Any]:
     return capabilities
 
 
+def _info_of(client: ClientProfile) -> dict[str, Any]:
+    return GATEWAY_INFO | client.info if client.info else GATEWAY_INFO
+
+
 def takes_questions(client: ClientProfile) -> bool:
     return not EVERY_CAPABILITY.keys().isdisjoint(client.capabilities)
 
@@ -85,7 +89,7 @@ def initialize_params(client: ClientProfile, pinned: str) -> Params:
     return {
         "protocolVersion": pinned if pinned in LEGACY else own,
         "capabilities": carried(client.capabilities),
-        "clientInfo": GATEWAY_INFO | (client.info or {}),
+        "clientInfo": _info_of(client),
     }
 
 
@@ -95,7 +99,7 @@ def stamped(params: Params, exchange: Exchange, modern: bool, request_id: str) -
     if modern:
         meta[VERSION_KEY] = MODERN
         meta[CAPABILITIES_KEY] = carried(exchange.client.capabilities)
-        meta[CLIENT_INFO_KEY] = GATEWAY_INFO | (exchange.client.info or {})
+        meta[CLIENT_INFO_KEY] = _info_of(exchange.client)
         if exchange.log_level:
             meta[LOG_LEVEL_KEY] = exchange.log_level
     if exchange.wants_progress:

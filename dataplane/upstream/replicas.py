@@ -41,7 +41,8 @@ class Replicas:
     """`probe` is `HttpClient.probe`. Without it, only a call that succeeds brings a replica back."""
 
     def __init__(self, urls: Iterable[str], probe: Callable[[str], Awaitable[bool]] | None = None) -> None:
-        self.all = [Replica(url) for url in dict.fromkeys(urls)]
+        self.by_url = {url: Replica(url) for url in urls}
+        self.all = list(self.by_url.values())
         self.probe = probe
         self.last_error = ""
         self._probes: dict[Replica, asyncio.Task[None]] = {}
@@ -51,9 +52,6 @@ class Replicas:
     @property
     def healthy(self) -> int:
         return sum(not replica.ejected for replica in self.all)
-
-    def find(self, url: str) -> Replica | None:
-        return next((replica for replica in self.all if replica.url == url), None)
 
     def pick(self, key: str | None = None, avoid: Sequence[Replica] = ()) -> Replica:
         """The least loaded replica or, for a `key`, the same one on every worker."""

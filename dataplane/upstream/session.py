@@ -6,9 +6,10 @@ the session's home and takes every request. A home that ends is opened again by 
 if tools had run in it, the next tool call fails once to say that their state is gone.
 """
 
+# Otherwise each request would evaluate the annotations of the functions that it defines.
+from __future__ import annotations
+
 import asyncio
-import contextlib
-import functools
 from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any, TypeVar
@@ -16,19 +17,18 @@ from typing import Any, TypeVar
 import msgspec
 
 from dataplane.background import spawn
-from dataplane.errors import HEADER_MISMATCH, BackendError, Overloaded, RpcError
+from dataplane.errors import BackendError
 from dataplane.exchange import Binding, ClientProfile, Exchange, Listener, Params
 from dataplane.protocol import jsonrpc
-from dataplane.protocol.revisions import LOG_LEVELS, is_modern
 from dataplane.upstream.backoff import Backoff
-from dataplane.upstream.calls import ASKING, OwnExchange
+from dataplane.upstream.calls import OwnExchange
 from dataplane.upstream.children import wait_out
 from dataplane.upstream.deadline import Deadline
 from dataplane.upstream.errors import SessionGone, StateLost, TurnedAway, Unreachable
 from dataplane.upstream.link import Link, errand
-from dataplane.upstream.listing import read_list
 from dataplane.upstream.negotiation import takes_questions
 from dataplane.upstream.replicas import Replica
+from dataplane.upstream.sender import Sender
 from dataplane.upstream.shared import Shared
 from dataplane.upstream.watch import Watch
 from toolway.catalog import Tool
@@ -37,6 +37,10 @@ from toolway.identity import Caller
 T = TypeVar("T")
 
 _CATALOG_CHANGES = ("notifications/tools/list_changed", "notifications/prompts/list_changed")
+_EXPIRED = {
+    "level": "warning",
+    "data": "The backend's session was ended while idle, so this call starts a new one",
+}
 # These change nothing at the backend, so they may be sent twice.
 _SAFE = frozenset(
     {
@@ -72,17 +76,13 @@ class BackendSession:
         self._home: Link | None = None
         self._links: dict[str, Link] = {}
         self._opening: dict[str, asyncio.Lock] = {}
-        self._turn = asyncio.Lock()
-        self._asked = takes_questions(client)
-        self._takes_turns = self._asked and (
-            is_modern(client.revision) or shared.config.isolation == "shared"
-        )
-        self._has_state = self._state_lost = self._closed = False
+        self._sender = Sender(shared, client)
+        self._has_state = self._state_lost = self._state_expired = self._closed = False
         self._crashes = Backoff()
         self._busy, self._used = 0, monotonic()
         self._idle_timer: asyncio.TimerHandle | None = None
         self._watch: Watch | None = None
-        if binding and binding.movable and binding.session_id and shared.replicas.find(binding.replica):
+        if binding and binding.movable and binding.session_id and binding.replica in shared.replicas.by_url:
             self._home, self._has_state = shared.connector.reattach(self, binding), True
             self._keep()
         elif binding:
@@ -98,95 +98,22 @@ class BackendSession:
         replica: str | None = None,
     ) -> Reply:
         async def send(link: Link, deadline: Deadline) -> Reply:
-            if method != "tools/call":
-                return Reply(await self._send(link, method, params, exchange, tool, deadline), link.replica)
-            if self._state_lost:
+            runs_tool = method == "tools/call"
+            if runs_tool and self._state_lost:
                 self._state_lost = False
                 raise StateLost
+            if runs_tool and self._state_expired:
+                self._state_expired = False
+                await exchange.notify("notifications/message", _EXPIRED)
             try:
-                return Reply(await self._send(link, method, params, exchange, tool, deadline), link.replica)
+                result = await self._sender.send(link, method, params, exchange, tool, deadline)
             finally:
-                self._has_state |= link is self._home
+                self._has_state |= runs_tool and link is self._home
+            return Reply(result, link.replica)
 
         self.caller = exchange.caller
         safe = method in _SAFE or (tool is not None and tool.trusted_read_only)
         return await self.on_link(send, safe=safe, replica=replica)
-
-    def _send(
-        self,
-        link: Link,
-        method: str,
-        params: Params,
-        exchange: Exchange,
-        tool: Tool | None,
-        deadline: Deadline,
-    ) -> Awaitable[msgspec.Raw]:
-        if link.modern and link.has_headers:
-            return self._mirrored(link, method, params, exchange, tool, deadline)
-        if not link.modern and (exchange.log_level or exchange.wants_progress or self._takes_turns):
-            return self._in_turn(link, method, params, exchange, deadline)
-        return link.request(method, params, exchange, deadline)
-
-    async def _mirrored(
-        self,
-        link: Link,
-        method: str,
-        params: Params,
-        exchange: Exchange,
-        tool: Tool | None,
-        deadline: Deadline,
-    ) -> msgspec.Raw:
-        mirroring = self._shared.mirroring
-        try:
-            return await link.request(
-                method, params, exchange, deadline, mirroring.headers(method, params, tool)
-            )
-        except RpcError as error:
-            if error.code != HEADER_MISMATCH or method != "tools/call":
-                raise
-        # The tool's schema is not the one that the gateway holds, and the call did not run.
-        own = OwnExchange(exchange.caller, exchange.client)
-        mirroring.learn(await read_list(functools.partial(link.request, exchange=own), "tools"))
-        self._shared.stale()
-        return await link.request(method, params, exchange, deadline, mirroring.headers(method, params, tool))
-
-    async def _prepare(self, link: Link, exchange: Exchange) -> None:
-        """Let a legacy server's logs and progress arrive. Many send them on the GET stream."""
-        if link.stateful:
-            await link.hear_all()
-        level = exchange.log_level
-        if level not in LOG_LEVELS or level == link.log_level or "logging" not in link.greeting.capabilities:
-            return
-        # The level is the whole session's, so it must not rise while another call may want more.
-        if link.log_level and link.calls and LOG_LEVELS.index(level) > LOG_LEVELS.index(link.log_level):
-            return
-        with contextlib.suppress(RpcError):
-            await link.request(
-                "logging/setLevel", {"level": level}, OwnExchange(exchange.caller, self.client)
-            )
-        link.log_level = level
-
-    async def _in_turn(
-        self, link: Link, method: str, params: Params, exchange: Exchange, deadline: Deadline
-    ) -> msgspec.Raw:
-        """One call at a time, so that a question which names no call can only be this one's."""
-        if exchange.log_level or exchange.wants_progress:
-            await self._prepare(link, exchange)
-        if not (self._takes_turns and link.untied and method in ASKING):
-            return await link.request(method, params, exchange, deadline)
-        if self._turn.locked():
-            with deadline.paused():
-                try:
-                    async with asyncio.timeout(self._shared.timeouts.silence):
-                        await self._turn.acquire()
-                except TimeoutError:
-                    raise Overloaded("An earlier call to this backend is still running", 1) from None
-        else:
-            await self._turn.acquire()
-        try:
-            return await link.request(method, params, exchange, deadline)
-        finally:
-            self._turn.release()
 
     async def on_link(
         self, work: Callable[[Link, Deadline], Awaitable[T]], *, safe: bool, replica: str | None = None
@@ -217,8 +144,8 @@ class BackendSession:
             for last in (False, True):
                 home = self._home
                 wanted = home.replica if home else replica
-                only = replicas.find(wanted) if wanted else None
-                key = None if shared.connector.stateful(self.client) is False else self._key
+                only = replicas.by_url.get(wanted) if wanted else None
+                key = None if self._pooled else self._key
                 try:
                     if shared.connector.children:
                         return await attempt()
@@ -263,7 +190,7 @@ class BackendSession:
 
     async def _settle(self, link: Link) -> None:
         # Servers send questions on the GET stream unless their authors took care to name the call.
-        if link.stateful and self._asked and self._listener:
+        if link.stateful and self._listener and takes_questions(self.client):
             await link.hear_all()
         if self._pooled and link.stateful:
             # The backend now keeps state, which strangers must not share: this link serves one request.
@@ -367,6 +294,7 @@ class BackendSession:
         if left > 0:
             self._idle_timer = asyncio.get_running_loop().call_later(left, self._check_idle)
         else:
+            self._state_expired |= self._has_state
             self._rest()
 
     def evict(self) -> None:

@@ -56,7 +56,7 @@ class StreamableLink(Link):
         sent = self._headers(POST_HEADERS)
         if self.modern:
             sent["Mcp-Method"] = call.method
-            sent.update(headers)
+            sent |= headers
         exchange = call.exchange
         response = await self._endpoint.send("POST", self._url, sent, body, exchange.caller, exchange.headers)
         if response.status >= 300:

@@ -6,6 +6,7 @@ import json
 import secrets
 
 from google.protobuf.json_format import ParseDict
+from msgspec import Raw
 
 from dataplane.credentials import StaticSource
 from dataplane.errors import BackendError, RpcError
@@ -56,7 +57,7 @@ class Hearer:
 
 def plain(params):
     return {
-        key: value if isinstance(value, dict) else json.loads(bytes(value)) for key, value in params.items()
+        key: json.loads(bytes(value)) if isinstance(value, Raw) else value for key, value in params.items()
     }
 
 

@@ -86,7 +86,7 @@ class Conversation:
                 return {"content": [{"type": "text", "text": str(text)}]}
         return None
 
-    async def _call(self, params, send, text="", size=0, steps=0, pause=0, method="", untied=False):
+    async def _call(self, params, send, text="", size=0, steps=0, pause=0, method="", untied=False, after=""):
         match params["name"]:
             case "count":
                 self.count += 1
@@ -102,6 +102,9 @@ class Conversation:
                         progress = {"progressToken": token, "progress": step}
                         send({"method": "notifications/progress", "params": progress})
             case "ask":
+                while after and not any(seen.get("params", {}).get("name") == after for seen in self.log):
+                    self.log.append({"method": "(waiting)"})
+                    await asyncio.sleep(0.01)
                 number = secrets.token_hex(4)
                 answer = self._answers[number] = asyncio.get_running_loop().create_future()
                 question = {"message": text, "requestedSchema": {"type": "object", "properties": {}}}

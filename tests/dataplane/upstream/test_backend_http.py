@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import itertools
 import socket
 import ssl
 import subprocess
@@ -59,6 +60,31 @@ async def test_a_connection_is_kept_and_no_cookie_is(client):
             assert (await client.request(method, server.url, {})).body == b"ok"
     assert server.connections == 1
     assert not any("cookie" in request.headers for request in server.requests)
+
+
+async def test_no_reply_changes_how_the_next_on_its_connection_is_read(client):
+    large = bytes(range(256)) * 20_000
+    packed = gzip.compress(large)
+
+    async def answer(request):
+        if request.method == "HEAD":
+            request.writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n")
+        elif request.target == "/gzip":
+            request.reply(200, packed, content_encoding="gzip")
+        elif request.target == "/chunks":
+            request.open_stream()
+            request.chunk(b"parts")
+            request.chunk(b"")
+        else:
+            request.reply(int(request.target[1:]), b"plain" * (request.target == "/200"))
+
+    kinds = [("HEAD", "200", b""), ("GET", "gzip", large), ("GET", "chunks", b"parts")]
+    kinds += [("GET", "204", b""), ("GET", "200", b"plain")]
+    async with RawServer(answer) as server:
+        for pair in itertools.product(kinds, repeat=2):
+            for method, path, body in pair:
+                assert (await client.request(method, f"{server.url}/{path}", {})).body == body
+    assert server.connections == 1
 
 
 @pytest.mark.parametrize(

@@ -123,6 +123,23 @@ async def test_each_question_reaches_the_call_that_caused_it(kind, untied):
         await asyncio.gather(*map(ask, "abcde"))
 
 
+@pytest.mark.parametrize(("kind", "revision"), [("sse", "2025-11-25"), ("sessions", "2026-07-28")])
+async def test_a_question_outlasts_another_call_that_it_was_taken_for(kind, revision):
+    client = ClientProfile(revision, ASKABLE)
+    async with mounted(kind) as mount:
+        session, asker, bystander = await mount.session(client), Recorder(client), Recorder(client)
+        bystander.ready.clear()
+        asking = asyncio.create_task(session.call("ask", asker, untied=True, after="hang"))
+        while await session.call("seen", method="(waiting)") == "0":
+            await asyncio.sleep(0.01)
+        passing = asyncio.create_task(session.call("hang", bystander))
+        await until(lambda: bystander.asked)
+        passing.cancel()
+        await asyncio.wait([passing])
+        bystander.ready.set()
+        assert json.loads(await asking)["result"]["action"] == "accept"
+
+
 @pytest.mark.parametrize("kind", LEGACY_KINDS)
 async def test_a_ping_is_answered_without_the_caller(kind):
     async with mounted(kind) as mount:

@@ -7,7 +7,7 @@ import pytest
 from msgspec import Raw
 
 from dataplane.credentials import Proof
-from dataplane.errors import BackendError, Overloaded
+from dataplane.errors import BackendError, Overloaded, RpcError
 from dataplane.exchange import Binding, ClientProfile
 from tests.support.backend_side import LEGACY_CLIENT, MODERN_CLIENT, Mounted, Recorder
 from tests.support.gateway import free_port
@@ -74,7 +74,9 @@ async def test_an_idle_session_is_deleted_and_opened_again():
         session = await mount.session()
         await session.call("count")
         await until(lambda: not server.sessions)
-        assert await session.call("count") == "1"
+        exchange = Recorder()
+        assert await session.call("count", exchange) == "1"
+        assert [params["level"] for _, params in exchange.told] == ["warning"]
 
 
 @pytest.mark.parametrize(("before", "after"), [("modern", "sessionless"), ("sessionless", "modern")])
@@ -112,6 +114,32 @@ async def test_what_is_pinned_is_not_probed(kind, pins, first):
         == "initialize"
     )
     assert server.log[0]["params"]["protocolVersion"] == pins.get("revision", "2025-11-25")
+
+
+async def test_a_server_of_an_older_revision_is_not_probed_for_the_modern_one():
+    async def outdated(request):
+        request.body = request.body.replace(b"2025-11-25", b"2025-03-26")
+        await server.answer(request)
+
+    async with SmallServer("sessions") as server, Mounted(urls=[server.url]) as mount:
+        server.handle = outdated
+        for client in (LEGACY_CLIENT, MODERN_CLIENT):
+            assert await (await mount.session(client)).call("count") == "1"
+    assert not any(b"server/discover" in request.body for request in server.requests)
+
+
+async def test_a_caller_whose_handshake_is_refused_harms_no_other():
+    async def picky(request):
+        if b"nonsense" not in request.body:
+            return await server.answer(request)
+        error = {"id": json.loads(request.body)["id"], "error": {"code": -32602, "message": "Bad capability"}}
+        return request.reply(200, encode(error))
+
+    async with SmallServer("sessions") as server, Mounted(urls=[server.url]) as mount:
+        server.handle = picky
+        with pytest.raises(RpcError, match="Bad capability"):
+            await (await mount.session(ClientProfile("2025-11-25", {"roots": "nonsense"}))).call("count")
+        assert mount.replicas.healthy == 1
 
 
 async def test_a_pin_that_the_server_does_not_meet_is_an_error():
