@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import math
 import resource
 import secrets
 import signal
@@ -79,7 +80,7 @@ async def _drain(gateway: Gateway, server: Server) -> None:
     await until(lambda: server.started)
     notice = min(LAME_DUCK_SECONDS, gateway.options.drain_seconds) if gateway.workers() > 1 else 0
     # Meanwhile each response closes its connection, so that clients move on between two requests.
-    server.config.timeout_lame_duck = notice and notice + LAST_CALL_SECONDS
+    server.config.timeout_lame_duck = math.ceil(notice) and math.ceil(notice) + LAST_CALL_SECONDS
     server.should_exit = True
     await asyncio.sleep(notice)
     server.stop_accepting()

@@ -6,6 +6,8 @@
 4. the transport, which may find that another worker must serve it.
 """
 
+import asyncio
+import contextlib
 import functools
 import math
 from collections import Counter
@@ -36,6 +38,8 @@ MAX_BODY_BYTES = 32 * 1024 * 1024
 MAX_STREAMS = 50_000
 # The forms of the pages where users connect their accounts, which take no token.
 MAX_FORM_BYTES = 64 * 1024
+# A worker that has just started holds requests this long for its config. Then they get 503.
+FIRST_CONFIG_SECONDS = 10
 # A session moves at most once in a request's time, unless several workers fail together.
 MAX_FORWARDS = 6
 
@@ -134,13 +138,16 @@ class App:
         self._refused[str(error.status)] += 1
         await response.refuse(error)
 
-    def _config(self) -> Config:
+    async def _first_config(self) -> Config:
+        """A balancer without health checks sends requests to a worker as soon as it listens."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._gateway.configured.wait(), FIRST_CONFIG_SECONDS)
         if self._gateway.config is None:
             raise unavailable("This worker has no config yet")
         return self._gateway.config
 
     async def _view(self, request: Request, endpoint: Endpoint) -> View:
-        config = self._config()
+        config = self._gateway.config or await self._first_config()
         try:
             view = View(config, await config.authenticator.authenticate(request.token), endpoint)
         except Unauthenticated as refusal:
@@ -185,7 +192,8 @@ class App:
             reason = self._why_not_ready()
             return await response.whole(503 if reason else 200, f"{reason or 'ready'}\n".encode(), _TEXT)
         self._origins.check({b"host": request.headers.get(b"host", b"")})
-        if document := OAuthResource(self._config().snapshot, gateway.base_url).document(path, request.host):
+        config = gateway.config or await self._first_config()
+        if document := OAuthResource(config.snapshot, gateway.base_url).document(path, request.host):
             anyone = [(b"content-type", b"application/json"), (b"access-control-allow-origin", b"*")]
             return await response.whole(200, document, anyone)
         if credentials.serves(path):
