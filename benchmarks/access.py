@@ -11,6 +11,7 @@ revocation  From before the admin call until every worker has ended the caller's
 import asyncio
 import base64
 import contextlib
+import itertools
 import json
 import os
 import statistics
@@ -32,7 +33,7 @@ from toolway.policy import Access
 # Identities, policies, backends, and tools in each backend.
 SIZES = {"small": (1, 1, 1, 1), "large": (10_000, 1000, 20, 1000)}
 CASES = (("small", 1), ("large", 1), ("large", 10_000))
-ROUNDS, CALLS, CONNECTIONS = 9, 10_000, 16
+ROUNDS, CALLS, TURN, CONNECTIONS = 7, 10_000, 1000, 16
 WORKERS, REVOCATIONS = 4, 10
 
 
@@ -160,13 +161,17 @@ async def scale():
             )
             Admin(gateway).apply(backends=[mount | {"name": f"b{n}"} for n in range(backends)], **rules(size))
         times = {case: [] for case in CASES}
+        requests = {case: [request(gateways[case[0]].port, *call) for call in calls(*case)] for case in CASES}
+        workers = {size: gateway.services("worker")[0] for size, gateway in gateways.items()}
         for _ in range(1 + ROUNDS):
-            for size, callers in CASES:
-                port, (worker,) = gateways[size].port, gateways[size].services("worker")
-                requests = [request(port, *call) for call in calls(size, callers)]
+            spent = dict.fromkeys(CASES, 0.0)
+            for at, case in itertools.product(range(0, CALLS, TURN), CASES):
+                port, worker, turn = gateways[case[0]].port, workers[case[0]], requests[case][at : at + TURN]
                 start = sum(worker.cpu_times()[:2])
-                await asyncio.gather(*(send(port, requests[n::CONNECTIONS]) for n in range(CONNECTIONS)))
-                times[size, callers].append((sum(worker.cpu_times()[:2]) - start) / CALLS * 1e6)
+                await asyncio.gather(*(send(port, turn[n::CONNECTIONS]) for n in range(CONNECTIONS)))
+                spent[case] += sum(worker.cpu_times()[:2]) - start
+            for case, seconds in spent.items():
+                times[case].append(seconds / CALLS * 1e6)
     report({case: values[1:] for case, values in times.items()}, "per call")
     print(f"  each caller's first call: {times[CASES[-1]][0]:.0f} µs")
 

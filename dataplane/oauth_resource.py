@@ -1,7 +1,8 @@
 """The gateway as an OAuth resource server: where clients learn how to sign in (RFC 9728 and RFC 6750)."""
 
+import asyncio
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from urllib.parse import quote
 
 import msgspec
@@ -9,8 +10,12 @@ import msgspec
 from toolway import oauth_http
 from toolway.identity import Unauthenticated
 from toolway.snapshot import Snapshot
+from toolway.v1.access_pb2 import Issuer
 
 WELL_KNOWN = "/.well-known/oauth-protected-resource"
+SERVER_METADATA = "/.well-known/oauth-authorization-server"
+# Anyone may ask for the issuer's metadata, so this bounds how often that reaches the issuer.
+COPY_SECONDS = 30
 # Any name gets a document, so that the answer tells nobody which backends exist.
 _ENDPOINT = re.compile(r"/(mcp|sse)(/[\w.-]+)?/?", re.ASCII)
 _UNQUOTABLE = re.compile(r'[^ -~]|["\\]')
@@ -61,3 +66,29 @@ class OAuthResource:
             endpoint = quote(path.rstrip("/")) if _ENDPOINT.fullmatch(path) else ""
             fields["resource_metadata"] = self._base_for(host) + WELL_KNOWN + endpoint
         return "Bearer " + ", ".join(f'{k}="{_UNQUOTABLE.sub("", v)}"' for k, v in fields.items() if v)
+
+
+class ServerMetadata:
+    """Clients of 2025-03-26 look for the authorization server at the gateway's own root, so it has a copy."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._lock = asyncio.Lock()
+        self._issuer: Issuer | None = None
+        self._copy: bytes | None = None
+        self._expires = 0.0
+
+    async def of(self, snapshot: Snapshot) -> bytes | None:
+        if not snapshot.issuers:
+            return None
+        issuer = snapshot.issuers[min(snapshot.issuers)]
+        async with self._lock:
+            if issuer is not self._issuer or self._clock() >= self._expires:
+                try:
+                    self._copy = msgspec.json.encode(
+                        await oauth_http.OAuthHttp(issuer.ca).metadata(issuer.url)
+                    )
+                except oauth_http.Unreachable:
+                    self._copy = None
+                self._issuer, self._expires = issuer, self._clock() + COPY_SECONDS
+            return self._copy

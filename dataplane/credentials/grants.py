@@ -172,6 +172,6 @@ class Grants:
                 self._drop(key)
 
     async def _reload(self, key: Key) -> None:
-        """At once, so that sessions under a replaced account end now and not in the middle of the next call."""
+        """At once, so that sessions under a replaced account end now and not during the next call."""
         with contextlib.suppress(BackendError):
             await self.get(key)

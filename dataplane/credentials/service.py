@@ -13,6 +13,7 @@ from dataplane.credentials.grants import ControlLink, Grants, Held
 from dataplane.credentials.pages import Response
 from dataplane.credentials.proof import CredentialSource, Flights, NeedsConnection
 from dataplane.credentials.sources import StaticSource, TokenSource, WithDiscovery
+from dataplane.oauth_resource import SERVER_METADATA, ServerMetadata
 from toolway.identity import Caller
 from toolway.oauth_client import AuthorizationServer
 from toolway.oauth_http import TIMEOUT_SECONDS, base_url
@@ -24,11 +25,12 @@ from toolway.v1.backend_pb2 import Backend
 from toolway.v1.credential_pb2 import Credential
 
 KEY_SET = "/.well-known/jwks.json"
+_PUBLIC_JSON = ((b"content-type", b"application/json"), (b"access-control-allow-origin", b"*"))
 
 
 def serves(path: str) -> bool:
     """Whether `Credentials.route` answers for this path. These take no bearer token."""
-    return path == KEY_SET or path.startswith((LINKS, CALLBACKS))
+    return path in (KEY_SET, SERVER_METADATA) or path.startswith((LINKS, CALLBACKS))
 
 
 class Credentials:
@@ -46,6 +48,7 @@ class Credentials:
         self._connecting = Connecting(self._base_url, self._grants, self._accounts_of, clock)
         self._sources: dict[str, tuple[Backend, CredentialSource]] = {}
         self._accounts: dict[str, Accounts] = {}
+        self._server_metadata = ServerMetadata(clock)
         self._needed = asyncio.Event()
 
     def apply(self, snapshot: Snapshot) -> None:
@@ -89,7 +92,10 @@ class Credentials:
         if path == KEY_SET:
             from dataplane.credentials.assertions import key_set
 
-            return 200, [(b"content-type", b"application/json")], key_set(self._snapshot.sealing_keys)
+            return 200, list(_PUBLIC_JSON), key_set(self._snapshot.sealing_keys)
+        if path == SERVER_METADATA:
+            copy = await self._server_metadata.of(self._snapshot)
+            return (200, list(_PUBLIC_JSON), copy) if copy else None
         return await self._connecting.serve(method, path, query, body) if serves(path) else None
 
     def _accounts_of(self, backend: str) -> Accounts | None:

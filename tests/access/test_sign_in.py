@@ -117,6 +117,12 @@ async def names(client):
     return sorted(tool.name for tool in (await client.list_tools()).tools)
 
 
+def test_clients_of_2025_03_26_find_the_issuer_at_the_gateways_root(world):
+    gateway, backend = world
+    reply = httpx.get(gateway.url.replace("/mcp", "/.well-known/oauth-authorization-server"), trust_env=False)
+    assert reply.json()["token_endpoint"] == f"{backend.issuer}/token"
+
+
 async def test_two_users_sign_in_and_reach_one_backend_under_their_own_tokens(world):
     gateway, backend = world
     async with signed_in(gateway.url, "ada", "legacy") as ada, signed_in(gateway.url, "bob", "auto") as bob:

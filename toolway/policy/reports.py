@@ -75,7 +75,7 @@ def _target(snapshot: Snapshot, name: str) -> Target:
 def explain(snapshot: Snapshot, request: ExplainAccessRequest) -> ExplainAccessResponse:
     """Without a subject, the verdict for each one that sees the tool."""
     access, target = Access(snapshot), _target(snapshot, request.tool)
-    arguments = _canonical(target, request.arguments)
+    arguments = _canonical(target, request.arguments) if request.arguments else None
     response = ExplainAccessResponse(tool=target.tool.listed if target.tool else request.tool)
     if not request.subject:
         for subject in dict.fromkeys(_subjects(snapshot)):
@@ -91,21 +91,21 @@ def explain(snapshot: Snapshot, request: ExplainAccessRequest) -> ExplainAccessR
 
 
 def _canonical(target: Target, text: str) -> dict[str, Any] | Refused:
-    """As a call would have them. Asking without any is no fault, even where some are required."""
+    """As a call would have them."""
     from toolway.arguments import Arguments
 
     try:
-        given = msgspec.json.decode(text or "{}", type=dict[str, Any])
+        given = msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError) as error:
         raise UserError(f"The arguments are not a JSON object: {error}.") from None
     try:
         return Arguments(target.tool).canonical(text.encode()) if target.tool else given
     except Refused as refusal:
-        return refusal if text else {}
+        return refusal
 
 
 def _verdict(
-    access: Access, subject: str, caller: Caller, target: Target, arguments: dict[str, Any] | Refused
+    access: Access, subject: str, caller: Caller, target: Target, arguments: dict[str, Any] | Refused | None
 ) -> Verdict:
     ruling = access.rights(caller).ruling_on(target)
     if not isinstance(arguments, Refused):
@@ -114,6 +114,12 @@ def _verdict(
         decision = Decision(False, "", f"The arguments are refused before any policy sees them. {arguments}")
     else:
         decision = ruling.decision
+    if arguments is None and ruling.needs_arguments:
+        sides = ("denies", ruling.denies), ("allows", ruling.allows)
+        terms = (
+            f"{r.name} {verb} it when {r.policy.when}" for verb, side in sides for r in side if r.on_args
+        )
+        decision = replace(decision, reason=f"No arguments were given; {'; '.join(terms)}.")
     return Verdict(
         subject=subject,
         visible=ruling.visible,

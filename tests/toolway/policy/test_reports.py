@@ -75,6 +75,11 @@ def test_explain_names_the_rule_that_decides():
     assert [one[0] for one in verdicts("bank__wipe")] == ["identity:ada", "group:ops"]
 
 
+def test_without_arguments_explain_gives_the_conditions():
+    (verdict,) = explain(CONFIG, ExplainAccessRequest(tool="bank__refund", subject="ada")).verdicts
+    assert "small allows it when args.amount <= 100" in verdict.reason
+
+
 def test_explain_refuses_what_it_does_not_know():
     with pytest.raises(UserError, match="Did you mean bank__wipe"):
         verdicts("bank__wip")
