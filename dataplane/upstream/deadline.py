@@ -23,8 +23,8 @@ from toolway.v1.backend_pb2 import Backend
 DEFAULT_TIMEOUT = 60.0
 # Ends a call that reports progress for ever.
 DEFAULT_MAX_TIMEOUT = 3600.0
-# A call ends late by at most a tenth of its timeout, and by at most this.
-MAX_TICK_SECONDS = 0.5
+# A call ends late by at most two ticks. A tick is a twentieth of the timeout, and at most this.
+MAX_TICK_SECONDS = 0.25
 
 
 def seconds(duration: Duration, default: float) -> float:
@@ -36,18 +36,21 @@ class Timeouts:
         self.silence = seconds(config.timeout, DEFAULT_TIMEOUT)
         self.total = seconds(config.max_timeout, max(DEFAULT_MAX_TIMEOUT, self.silence))
         self._running: set[Deadline] = set()
+        self._ticked = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
     def _schedule(self) -> None:
-        tick = min(self.silence / 10, self.total / 10, MAX_TICK_SECONDS)
+        tick = min(self.silence / 20, self.total / 20, MAX_TICK_SECONDS)
         self._timer = asyncio.get_running_loop().call_later(tick, self._tick)
 
     def _tick(self) -> None:
-        now = monotonic()
+        last, now = self._ticked, monotonic()
+        self._ticked = now
         for deadline in list(self._running):
             if now - deadline._started >= self.total:
                 deadline._expire(f"The backend did not finish within {self.total:g} s (max_timeout)")
-            elif now - deadline._heard >= self.silence and not deadline._pauses:
+            # By the last tick's time: what arrived while the worker itself was stalled has been read since.
+            elif last - deadline._heard >= self.silence and not deadline._pauses:
                 deadline._expire(f"The backend did not answer within {self.silence:g} s (timeout)")
         self._timer = None
         if self._running:

@@ -1,4 +1,5 @@
 import asyncio
+import time
 from collections import Counter
 
 import pytest
@@ -154,4 +155,11 @@ async def test_a_call_does_not_queue_for_longer_than_the_timeout():
 async def test_a_deadline_leaves_its_task_usable():
     with pytest.raises(TimedOut), Deadline(Timeouts(Backend(timeout={"nanos": 10_000_000}))):
         await asyncio.Future()
+    assert asyncio.current_task().cancelling() == 0
+
+
+async def test_a_stall_of_the_worker_is_no_silence_of_the_backend():
+    with Deadline(Timeouts(Backend(timeout={"nanos": 100_000_000}))):
+        time.sleep(0.15)
+        await asyncio.sleep(0.001)
     assert asyncio.current_task().cancelling() == 0
