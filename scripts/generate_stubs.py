@@ -34,6 +34,8 @@ def main() -> None:
             path.write_bytes(stubs[path])
         else:
             path.unlink()
+    # The config file's schema and reference come from the stubs.
+    sys.exit(subprocess.call([sys.executable, ROOT / "scripts/generate_reference.py", *sys.argv[1:]]))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ class Steward:
         self._source = source
         self._watch = Watch([path] if path else [])
         self._resources = Resources()
+        self._is_empty = True
         self._load()
 
     async def start(self, admin: Admin, default: DefaultIdentity) -> None:
@@ -77,18 +78,19 @@ class Steward:
     def _load(self) -> None:
         if self.file:
             try:
-                self._resources = self.file.load()
+                tree = self.file.parse()
+                self._resources = self.file.resolve(tree)
+                # `backends: []` is meant, whereas a failed write leaves nothing or a bare key.
+                self._is_empty = all(value is None for value in tree.values())
             finally:
                 self._watch.add(self.file.inputs)
 
     async def _apply(self, admin: Admin) -> ApplyResponse:
         assert self.file
-        empty = not self._resources.ListFields()
+        empty = self._is_empty
         response = await apply_file(
             admin, self.file, self._resources, self._source, prune=not empty, keep=empty
         )
         if response.orphaned:
-            note(
-                f"{self.file.path} is empty, so nothing is pruned. To remove the rest, use `toolway delete`."
-            )
+            note(f"{self.file.path} is empty, so nothing is pruned. To remove all, write `backends: []`.")
         return response

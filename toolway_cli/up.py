@@ -48,8 +48,16 @@ class Plan:
 
     @property
     def url(self) -> str:
-        if self.worker.public_url:
-            return self.worker.public_url.rstrip("/").removesuffix("/mcp") + "/mcp"
+        public = self.worker.public_url
+        return public.rstrip("/").removesuffix("/mcp") + "/mcp" if public else self._direct_url
+
+    @property
+    def local_url(self) -> str:
+        """For commands on this machine. A certificate holds only for the public name."""
+        return self.url if self.worker.listen_tls.cert else self._direct_url
+
+    @property
+    def _direct_url(self) -> str:
         host, port = Address.parse(self.worker.listen)
         address = Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
         return f"{'https' if self.worker.listen_tls.cert else 'http'}://{address}/mcp"
@@ -69,7 +77,9 @@ def up(plan: Plan) -> None:
         if address:
             bind(Address.parse(address), purpose).close()
     source = steward.file.source if steward.file and not plan.source else None
-    with local.claim(data_dir, local.Running(plan.url, plan.control.listen, plan.retrieval.listen, source)):
+    with local.claim(
+        data_dir, local.Running(plan.local_url, plan.control.listen, plan.retrieval.listen, source)
+    ):
         # On etcd the control plane refuses to start unless they are all set.
         tokens = load_tokens(data_dir, generate=not plan.control.etcd)
         ready_file.unlink(missing_ok=True)

@@ -84,8 +84,11 @@ def test_search_can_say_how_each_score_came_about(gateway):
 
 
 def test_explain_names_the_deciding_policy(gateway):
-    assert "small-orders" in run(gateway, "explain shop__createOrder body.quantity=2 --subject clerk")
-    assert "refused" in run(gateway, "explain shop__createOrder body.quantity=3 --subject clerk", code=4)
+    asked = "explain shop__createOrder --subject clerk body.customerId=c body.productId=p body.quantity="
+    assert "small-orders" in run(gateway, f"{asked}2")
+    [verdict] = json.loads(gateway.run(*shlex.split(f"{asked}3 --json")).stdout)["verdicts"]
+    assert (verdict["visible"], verdict["allowed"]) == (True, False)
+    assert "refused" in run(gateway, f"{asked}3", code=4)
 
 
 def test_get_shows_resources_and_never_a_secret(gateway):

@@ -100,7 +100,7 @@ def test_stripping_comments_and_commas_never_alters_a_string(words):
     assert ClientFile(Path("f.json"), text.encode()).backends()[0]["command"] == ["run", *words]
 
 
-def test_importing_keeps_literal_secrets_out_of_the_config_file():
+def test_importing_keeps_literal_secrets_out_of_the_config_file(capsys):
     env = {"API_KEY": "abc", "DATABASE_URL": "postgres://u:pw@db/x", "LEVEL": "1e3"}
     Path("mcp.json").write_text(json.dumps({"mcpServers": {"db": {"command": "sh", "env": env}}}))
     [backend] = toolway("import", "mcp.json")
@@ -108,7 +108,9 @@ def test_importing_keeps_literal_secrets_out_of_the_config_file():
     assert "abc" not in Path("toolway.yaml").read_text()
     assert "pw@" not in Path("toolway.yaml").read_text()
     assert {file.stat().st_mode & 0o777 for file in Path(".toolway/secrets").iterdir()} == {0o600}
-    assert len(toolway("import", "mcp.json")) == 1
+    capsys.readouterr()
+    assert len(toolway("import", "mcp.json", "--json")) == 1
+    assert json.loads(capsys.readouterr().out) == {"added": []}
 
 
 def test_flags_after_a_program_belong_to_the_program():

@@ -112,7 +112,7 @@ def test_the_gateway_follows_its_file_and_retires_the_default_identity():
         wait_until(lambda: not tools(gateway, key))
         assert "support__list_tickets" in tools(gateway)
 
-        edit({"backends": [SUPPORT]}, "Deleted policies/open")
+        edit({"backends": []}, "Deleted backends/support, policies/open")
         gateway.process.stop()
         gateway.start()
         assert gateway.key is None
@@ -155,7 +155,8 @@ def test_services_are_restarted_connections_are_spread_and_ctrl_c_leaves_nothing
 
 
 def test_nothing_outlives_a_killed_supervisor():
-    with Gateway({"backends": [SUPPORT], "policies": OPEN_TO_ALL}) as gateway:
+    flags = ["--public-url", "https://tools.example.com"]
+    with Gateway({"backends": [SUPPORT], "policies": OPEN_TO_ALL}, flags=flags) as gateway:
         assert is_ready(gateway.port)
         assert gateway.run("call", "support__list_tickets").returncode == 0
         family = gateway.process.descendants()

@@ -8,7 +8,7 @@ import typer
 import typer.core
 
 from toolway.errors import UserError
-from toolway_cli.flags import DryRun, Target, flag, pairs, split
+from toolway_cli.flags import DryRun, Json, Target, flag, pairs, split
 
 ToFile = Annotated[Path | None, flag("Write to this config file, not to a running gateway.", "FILE")]
 Replace = Annotated[bool, flag("Overwrite a running gateway's backend of that name.", None, "--replace")]
@@ -51,6 +51,7 @@ def add(
     to: ToFile = None,
     replace: Replace = False,
     dry_run: DryRun = False,
+    as_json: Json = False,
     target: Target,
 ) -> None:
     """Mount a URL, an OpenAPI document or a command.
@@ -87,7 +88,7 @@ def add(
             for key, equals, value in (each.partition("=") for each in env or ())
         },
     }
-    Mount(target, to, dry_run, replace, skip_taken=False).run(
+    Mount(target, to, dry_run, replace, skip_taken=False, as_json=as_json).run(
         [entry | {key: value for key, value in given.items() if value}]
     )
 
@@ -99,6 +100,7 @@ def import_(
     to: ToFile = None,
     replace: Replace = False,
     dry_run: DryRun = False,
+    as_json: Json = False,
     target: Target,
 ) -> None:
     """Mount the servers in a Claude, Cursor or VS Code file.
@@ -124,4 +126,6 @@ def import_(
             raise UserError(f"{file} has no server {name!r}. {nearest(name, backends)}")
     for line in dict.fromkeys(client_file.notes):
         output.note(line)
-    Mount(target, to, dry_run, replace, skip_taken=True).run([backends[name] for name in chosen])
+    Mount(target, to, dry_run, replace, skip_taken=True, as_json=as_json).run(
+        [backends[name] for name in chosen]
+    )

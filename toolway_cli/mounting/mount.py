@@ -1,6 +1,8 @@
 """Puts new backends into a running gateway or, where none runs, into a config file."""
 
+import contextlib
 import shutil
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,18 +28,24 @@ class Mount:
     replace: bool
     # Whether a name that is taken is passed over with a note, or is an error.
     skip_taken: bool
+    as_json: bool
 
     def run(self, backends: list[Entry]) -> None:
+        with contextlib.redirect_stdout(sys.stderr if self.as_json else sys.stdout):
+            added = self._add(backends)
+        if self.as_json:
+            output.say_json({"added": [backend["name"] for backend in added]})
+
+    def _add(self, backends: list[Entry]) -> list[Entry]:
         gateway = local.running(local.find_data_dir(self.target.data_dir))
         for backend in backends:
             if gateway and gateway.url in (*backend.get("urls", ()), *backend.get("command", ())):
                 raise UserError(f"{backend['name']} is this gateway itself. Leave it out with --only.")
         if not self.file and (gateway or self.target.control):
-            admin.run(
+            return admin.run(
                 self.target, lambda api: self._into_gateway(api, backends, is_local=not self.target.control)
             )
-        else:
-            self._into_file(self.file or config_file_here() or Path(CONFIG_FILES[0]), backends, gateway)
+        return self._into_file(self.file or config_file_here() or Path(CONFIG_FILES[0]), backends, gateway)
 
     def _new(self, backends: list[Entry], taken: Collection[str], advice: str) -> list[Entry]:
         for name in (backend["name"] for backend in backends if backend["name"] in taken):
@@ -56,13 +64,13 @@ class Mount:
                     raise UserError(f"{program!r} is not a URL, a document or an installed program.")
                 output.note(f"Warning: {backend['name']} needs {program!r}, which is not installed here.")
 
-    async def _into_gateway(self, api: admin.Admin, backends: list[Entry], is_local: bool) -> None:
+    async def _into_gateway(self, api: admin.Admin, backends: list[Entry], is_local: bool) -> list[Entry]:
         if is_local:
             self._check_programs(backends)
         taken = () if self.replace else [backend.name for backend in await api.list("backends")]
         backends = self._new(backends, taken, "give --replace")
         if not backends:
-            return
+            return []
         resources = ConfigFile(Path(CONFIG_FILES[0])).resolve(
             {"backends": {each["name"]: each for each in backends}}
         )
@@ -79,21 +87,23 @@ class Mount:
                 output.note(f"No policy lets anyone use it yet. Allow {state.name}__* in one.")
         if failed := [f"{state.name} is added, but fails: {state.error}" for state in states if state.error]:
             raise Failure("\n".join(failed), Exit.UNHEALTHY)
+        return backends
 
-    def _into_file(self, path: Path, backends: list[Entry], gateway: local.Running | None) -> None:
+    def _into_file(self, path: Path, backends: list[Entry], gateway: local.Running | None) -> list[Entry]:
         self._check_programs(backends)
         file = ConfigFile(path)
         backends = self._new(backends, file.names("backends") if path.exists() else (), f"edit {path}")
         if not backends:
-            return
+            return []
         names = ", ".join(backend["name"] for backend in backends)
         if self.dry_run:
             output.say(f"Would add {names} to {path}.")
-            return
+            return backends
         append(path, backends)
         output.say(f"Added {names} to {path}.")
         if not (gateway and gateway.file == file.source):
             output.say(f"To serve it: toolway {'apply' if gateway or self.target.control else 'up'} {path}")
+        return backends
 
 
 async def _is_usable(api: admin.Admin, backend: str) -> bool:
