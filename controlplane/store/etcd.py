@@ -24,8 +24,9 @@ M = TypeVar("M", bound=Message)
 
 # How long a call keeps trying. It covers an election, which takes etcd one to three seconds.
 DEADLINE_SECONDS = 6
-# How long the first member asked may take. Each further attempt gets this much more, for a slow disk.
-ATTEMPT_SECONDS = 1.5
+# How long the first attempts may stall: on a frozen member, and on one that passed the call to a frozen
+# leader. The next attempt gets the rest of the time, in case the cause is a slow disk.
+ATTEMPT_SECONDS = (1.25, 1.25)
 PROBE_SECONDS = 0.5
 RETRY_SECONDS = 0.05
 # How long a dead control plane's members stay listed. It outlasts a move to another member of etcd.
@@ -166,7 +167,8 @@ class EtcdStore:
     async def _call(self, method: str, request: Message, reply: type[M]) -> M:
         clock = asyncio.get_running_loop().time
         deadline = clock() + DEADLINE_SECONDS
-        patience = ATTEMPT_SECONDS if len(self._channels) > 1 else DEADLINE_SECONDS
+        allowances = iter(ATTEMPT_SECONDS if len(self._channels) > 1 else ())
+        patience = next(allowances, DEADLINE_SECONDS)
         while True:
             member = self._current
             timeout = min(patience, max(deadline - clock(), RETRY_SECONDS))
@@ -188,7 +190,7 @@ class EtcdStore:
                 else:
                     self._leave(member)
                 if error.code() == _Code.DEADLINE_EXCEEDED:
-                    patience += ATTEMPT_SECONDS
+                    patience = next(allowances, DEADLINE_SECONDS)
                 if clock() + RETRY_SECONDS >= deadline:
                     raise Unavailable(reason) from None
             await asyncio.sleep(RETRY_SECONDS)
