@@ -132,10 +132,6 @@ class Corpus:
         )
 
     def _index_names(self) -> None:
-        # The words that some name has now, and for each of their terms the first of them.
-        self.used_words = np.flatnonzero(np.bincount(self.name_words.ravel())[1:]) + 1
-        backwards = sorted(self.used_words.tolist(), key=self.words.strings.__getitem__, reverse=True)
-        self.word_of_term = dict(zip(self.word_terms[backwards].tolist(), backwards, strict=True))
         # Each tool's place in the order of listed names, which breaks ties.
         self.order = np.argsort([self.row_of[name] for name in sorted(self.row_of)])
         self.rows_named: dict[str, list[int]] = {}

@@ -64,10 +64,7 @@ class Match:
         return {
             "bm25": bm25,
             "backend_bm25": self._best_of_backend(bm25),
-            "backend_any_task": np.broadcast_to(
-                self._best_of_backend(bm25 / (bm25.max(axis=1, keepdims=True) + 0.1)).max(axis=0), bm25.shape
-            ),
-            "backend_size": np.broadcast_to(np.log(corpus.backend_sizes[self._backends]) / 3, bm25.shape),
+            "backend_size": np.broadcast_to(np.log10(corpus.backend_sizes[self._backends]), bm25.shape),
             "backend_named": self._backend_named(),
             "query_covered": share @ np.maximum(frequency > 0, np.sqrt(self._topics())[self._backends]).T,
             "query_in_arguments": share @ ((counts[:, :, Field.ARGUMENTS] > 0) & (headline == 0)).T,
@@ -76,33 +73,23 @@ class Match:
         }
 
     def dense(self, vectors: CorpusVectors, meaning: Meaning) -> Features:
-        both = vectors.tools[self._rows].astype(np.float32)
-        both *= vectors.scales[self._rows, :, None]
-        names, texts = both[:, 0], both[:, 1]
-        name, text = meaning.texts @ names.T, meaning.texts @ texts.T
-        tools = unit(names + texts)
-        used, places = np.unique(self._corpus.name_words[self._rows], return_inverse=True)
-        words = [unit(states) for states in meaning.words]
-        known = [
-            vectors.words[[self._corpus.word_of_term.get(t, 0) for t in terms or [0]]]
-            for terms in self._query.terms
-        ]
-        gist = unit(np.array([states.sum(axis=0) for states in meaning.words]))
+        rows, texts = self._rows, len(meaning.texts)
+        packed, scales = vectors.tools[rows].astype(np.float32), vectors.scales[rows]
+        asked = np.vstack([meaning.texts, unit(np.vstack(meaning.words))])
+        # The texts and then their words, by candidates, by the tool's name and its whole text.
+        cosines = (asked @ packed.reshape(-1, vectors.width).T).reshape(len(asked), -1, 2) * scales
+        name, text = cosines[:, :, 0], cosines[:, :, 1]
+        starts = np.cumsum([0, *map(len, meaning.words[:-1])])
+        used, places = np.unique(self._corpus.name_words[rows], return_inverse=True)
+        name_words = np.maximum.reduceat(asked[texts:] @ vectors.words[used].T, starts)
+        typical = np.einsum("ij,ij->i", packed[:, 1], vectors.centres[self._backends]) * scales[:, 1]
         return {
-            "name_cosine": name,
-            "text_cosine": text,
-            "best_cosine": np.maximum(name, text),
-            "gist_cosine": gist @ tools.T,
-            "word_cosine": np.array([(states @ tools.T).max(axis=0) for states in words]),
-            "name_word_cosine": np.array(
-                [(states @ vectors.words[used].T).max(axis=0)[places].max(axis=1) for states in words]
-            ),
-            "known": np.array([(states @ tools.T).max(axis=0) for states in known]),
-            "backend_cosine": self._best_of_backend(name + text) / 2,
-            "backend_any_cos": np.broadcast_to(
-                self._best_of_backend(name + text).max(axis=0) / 2, name.shape
-            ),
-            "near_best": tools[np.argmax(name + text, axis=1)] @ tools.T,
+            "name_cosine": name[:texts],
+            "text_cosine": text[:texts],
+            "best_cosine": np.maximum(name[:texts], text[:texts]),
+            "word_cosine": np.maximum.reduceat(name[texts:] + text[texts:], starts) / 2,
+            "name_word_cosine": name_words[:, places].max(axis=2),
+            "typical": np.broadcast_to(typical, (texts, len(rows))),
         }
 
     def _best_of_backend(self, table: Floats) -> Floats:

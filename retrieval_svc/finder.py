@@ -1,14 +1,15 @@
 """A whole search: rewrite the query, rank the tools, and add their prerequisites."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 
 from retrieval_svc.chains import Graph, complete
 from retrieval_svc.ranker import Ranker
 from retrieval_svc.rewrite import Rewriter
 from retrieval_svc.scope import Scope
 from toolway.snapshot import Snapshot
-from toolway.v1.retrieval_pb2 import Explanation, Hit
+from toolway.v1.retrieval_pb2 import Explanation, Hit, Step
 
 # Each of a backend's tools is indexed with this much of what is said of the backend.
 MAX_ABOUT_CHARS = 400
@@ -52,8 +53,20 @@ class Knowledge:
 def find(
     ranker: Ranker, knowledge: Knowledge, query: str, limit: int, scope: Scope, explain: bool = False
 ) -> list[Hit]:
+    return find_at(ranker, knowledge, query, [limit], scope, explain)[0]
+
+
+def find_at(
+    ranker: Ranker,
+    knowledge: Knowledge,
+    query: str,
+    limits: Sequence[int],
+    scope: Scope,
+    explain: bool = False,
+) -> list[list[Hit]]:
+    """The result for each limit. Prerequisites share it, so a shorter one is not the start of a longer one."""
     corpus = ranker.corpus
-    ranking = ranker.rank(query, limit, scope, knowledge.rewriter.expand(query, scope.holds), explain)
+    ranking = ranker.rank(query, max(limits), scope, knowledge.rewriter.expand(query, scope.holds), explain)
     scores = dict(zip(ranking.names, ranking.scores, strict=True))
     explanations = {
         name: Explanation(
@@ -61,13 +74,14 @@ def find(
         )
         for name, why in zip(ranking.names, ranking.reasons, strict=False)
     }
+
+    def hit(name: str, steps: list[Step]) -> Hit:
+        summary, why = corpus.summaries[corpus.row_of[name]], explanations.get(name)
+        return Hit(name=name, score=scores.get(name, 0), description=summary, requires=steps, explanation=why)
+
     return [
-        Hit(
-            name=name,
-            score=scores.get(name, 0),
-            description=corpus.summaries[corpus.row_of[name]],
-            requires=steps,
-            explanation=explanations.get(name),
+        list(
+            starmap(hit, complete(knowledge.graph, query, ranking.names, n, scope.holds, ranking.scores[:n]))
         )
-        for name, steps in complete(knowledge.graph, query, ranking.names, limit, scope.holds, ranking.scores)
+        for n in limits
     ]

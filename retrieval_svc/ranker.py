@@ -9,7 +9,7 @@ from retrieval_svc.corpus import Corpus, Rows
 from retrieval_svc.engines import DenseEngine, LexicalEngine
 from retrieval_svc.faults import DENSE, LEXICAL, MODEL, Faults
 from retrieval_svc.features import Features, Match
-from retrieval_svc.models import Meaning, unit
+from retrieval_svc.models import Meaning
 from retrieval_svc.query import Query, parse
 from retrieval_svc.scope import Scope
 from retrieval_svc.scoring import contributions, shares
@@ -90,16 +90,9 @@ class Ranker:
         """The query, and its meaning if the model is there."""
         embeddings = self.vectors.embeddings if self.vectors else None
         query = parse(text, added, self.corpus, embeddings.model.knows if embeddings else lambda word: False)
-        if not embeddings or MODEL in self.faults:
-            return query, None
-        with self.faults.guard(MODEL):
-            if len(query.texts) == 1:
+        if embeddings and MODEL not in self.faults:
+            with self.faults.guard(MODEL):
                 return query, embeddings.read(query.texts)
-            # The blend of the tasks ranks as well as the whole query does, and saves reading it twice.
-            tasks = embeddings.read(query.texts[1:])
-            weights = np.sqrt([len(keywords) for keywords in query.keywords[1:]])
-            whole = unit(weights @ tasks.texts)
-            return query, Meaning(np.vstack([whole, tasks.texts]), [np.vstack(tasks.words), *tasks.words])
         return query, None
 
     def candidates(

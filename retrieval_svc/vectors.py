@@ -3,11 +3,14 @@
 import threading
 
 import numpy as np
+from numpy.typing import NDArray
 
 from retrieval_svc.corpus import Corpus, Rows
 from retrieval_svc.document import texts_to_embed
 from retrieval_svc.embeddings import Embeddings, Packed
 from retrieval_svc.models import Vectors, unit
+
+FIXED_POINT = 1 << 16
 
 
 class CorpusVectors:
@@ -24,6 +27,9 @@ class CorpusVectors:
         self.scales: Vectors = np.zeros((len(corpus), 2), np.float32)
         self.embedded = np.zeros(len(corpus), bool)
         self.words: Vectors = np.zeros((len(corpus.word_terms), self.width), np.float32)
+        # For each backend, the sum of its tools' whole texts, and nearly their mean.
+        self._sums = np.zeros((len(corpus.backends), self.width), np.int64)
+        self.centres: Vectors = np.zeros(self._sums.shape, np.float32)
         # Keeps the next version from copying a row that is half written.
         self._writing = threading.Lock()
         if previous and previous.corpus.words is corpus.words:
@@ -33,6 +39,13 @@ class CorpusVectors:
                 self.tools[:kept] = previous.tools[corpus.kept]
                 self.scales[:kept] = previous.scales[corpus.kept]
                 self.words[: len(previous.words)] = previous.words
+                sums = previous._sums.copy()
+                gone = np.setdiff1d(np.flatnonzero(previous.embedded), corpus.kept)
+                np.subtract.at(sums, previous.corpus.backend_of[gone], previous._fixed_point(gone))
+            by_name = dict(zip(previous.corpus.backends, sums, strict=True))
+            for index, backend in enumerate(corpus.backends):
+                self._sums[index] = by_name.get(backend, 0)
+            self._centre()
 
     def fill(self, rows: Rows) -> None:
         if not len(rows):
@@ -47,7 +60,19 @@ class CorpusVectors:
             self.words[words] = unit(packed[len(texts) :])
             self.tools[rows] = tools
             self.scales[rows] = 1 / (np.linalg.norm(tools.astype(np.float32), axis=2) + 1e-12)
+            np.add.at(self._sums, corpus.backend_of[rows], self._fixed_point(rows))
+            self._centre()
             self.embedded[rows] = True
+
+    def _fixed_point(self, rows: Rows) -> NDArray[np.int64]:
+        """Integers, whose sum is the same in whatever order tools come and go."""
+        return np.rint(unit(self.tools[rows, 1]) * FIXED_POINT).astype(np.int64)
+
+    def _centre(self) -> None:
+        # One more than there are, so that a backend's only tool is not the most typical of all.
+        self.centres = (self._sums / (FIXED_POINT * (self.corpus.backend_sizes[:, None] + 1))).astype(
+            np.float32
+        )
 
     def of(self, rows: Rows) -> Vectors:
         """One vector a tool, for a dense engine."""

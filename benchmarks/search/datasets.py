@@ -20,6 +20,9 @@ from toolway.catalog import Tool
 from toolway.snapshot import Snapshot
 from toolway_cli.evaluate.recall import Bench
 
+# Embedding the data sets takes minutes, so all benchmarks share the vectors in this folder.
+CACHE = Path(os.environ.get("TOOLWAY_BENCHMARK_CACHE", ".toolway/embeddings"))
+
 
 @dataclass(frozen=True)
 class DataSet:
@@ -51,9 +54,13 @@ def load(folder: Path, queries: str = "queries.jsonl", *, hashed: bool = False) 
     return DataSet(sorted(tools.values(), key=lambda tool: tool.backend), rows, listed)
 
 
+def half_of(query: dict[str, Any]) -> int:
+    """0 or 1. Queries for the same tools fall in the same half, in whichever set they are."""
+    return int(_hash(" ".join(sorted(query["relevant"])), 8), 16) % 2
+
+
 def is_for_tuning(query: dict[str, Any]) -> bool:
-    """Splits queries in two halves. Those for the same tools fall together, in whichever set they are."""
-    return int(_hash(" ".join(sorted(query["relevant"])), 8), 16) % 2 == 0
+    return half_of(query) == 0
 
 
 def _cut(name: str, room: int) -> str:
@@ -65,13 +72,12 @@ def _hash(text: str, digits: int) -> str:
 
 
 def index_of(tools: list[Tool]) -> Index:
-    """Embeddings are kept in the folder TOOLWAY_BENCHMARK_CACHE, or else in `.toolway/embeddings`."""
     return Index.of(tools, embeddings=embeddings())
 
 
 @functools.cache
 def embeddings() -> Embeddings:
-    return Embeddings(open_model(), Path(os.environ.get("TOOLWAY_BENCHMARK_CACHE", ".toolway/embeddings")))
+    return Embeddings(open_model(), CACHE)
 
 
 def bench_of(tools: list[Tool]) -> Bench:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dataplane.search_reply import search_reply
 from retrieval_svc.faults import MODEL
-from retrieval_svc.finder import Knowledge, find
+from retrieval_svc.finder import Knowledge, find, find_at
 from retrieval_svc.query import MAX_KEYWORDS
 from retrieval_svc.ranker import Ranker
 from retrieval_svc.scope import Scope
@@ -110,8 +110,9 @@ class Bench:
         replies: list[str] = []
         for labelled in queries:
             query, relevant = labelled.query, set(labelled.relevant)
-            # Prerequisites share the limit, so a shorter result is not the start of a longer one.
-            hits = {limit: find(self.ranker, self.knowledge, query, limit, self.scope) for limit in cutoffs}
+            hits = dict(
+                zip(cutoffs, find_at(self.ranker, self.knowledge, query, cutoffs, self.scope), strict=True)
+            )
             if MODEL in self.ranker.faults:
                 raise UserError(f"Cannot embed a query: {self.ranker.faults[MODEL]}.")
             default = {limit: [hit.name for hit in hits[limit]] for limit in cutoffs}

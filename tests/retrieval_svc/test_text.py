@@ -1,0 +1,113 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from retrieval_svc.corpus import Corpus
+from retrieval_svc.document import Field, read, texts_to_embed
+from retrieval_svc.query import MAX_KEYWORDS, MAX_TASKS, parse
+from retrieval_svc.text import sentences, terms, words
+from tests.support import snapshots
+from tests.support.search import TOOLS, tool
+
+CORPUS = Corpus([*TOOLS, tool("route-53__x", ""), tool("rds__x", "")], {})
+KEYS = st.sampled_from(
+    ["description", "title", "inputSchema", "properties", "enum", "items", "anyOf", "$defs"]
+)
+JSON = st.recursive(
+    st.none() | st.integers() | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner),
+    max_leaves=12,
+)
+
+
+def parsed(text, added=""):
+    return parse(text, added, CORPUS, lambda word: word == "paying")
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("listDBInstances", "list db instances"),
+        ("GetS3Bucket", "get s3 bucket"),
+        ("describeACLs", "describe acls"),
+        ("assignIPv6", "assign ipv6"),
+        ("repos/get-by_id", "repos get by id"),
+        ("Ｇｅｔ Straße", "get strasse"),
+    ],
+)
+def test_splits_identifiers_into_words(name, expected):
+    assert words(name) == expected.split()
+
+
+def test_indexes_a_camel_case_word_both_split_and_whole():
+    assert set(terms("GitHub")) == {*terms("git hub"), *terms("github")}
+
+
+def test_forms_of_one_word_give_one_term():
+    assert terms("the invoices") == terms("An INVOICE")
+    assert terms("café") == terms("cafe\u0301") == terms("cafe")
+
+
+def test_a_sentence_does_not_end_at_an_abbreviation_or_in_a_file_name():
+    assert sentences("Reads a.txt, e.g. notes. Fast!\n好。是") == [
+        "Reads a.txt, e.g. notes.",
+        "Fast!",
+        "好。",
+        "是",
+    ]
+
+
+@given(st.text())
+def test_every_term_is_one_word_to_an_engine(text):
+    assert " ".join(terms(text)).split() == terms(text)
+
+
+@given(st.dictionaries(KEYS, JSON))
+def test_reads_a_definition_of_any_shape(definition):
+    odd = snapshots.tool("odd__do_it", definition=json.dumps(definition).encode())
+    assert read(odd, "").fields[Field.BACKEND] == ["odd"]
+    assert all(text.startswith("odd do it") for text in texts_to_embed(odd))
+
+
+def test_a_name_that_says_nothing_is_replaced_by_the_summary():
+    assert read(tool("a__t9f3b27c41", "Deletes a bucket. Slow."), "").name_words == ["deletes", "bucket"]
+
+
+@pytest.mark.parametrize("typo", ["invocie", "invoce", "invoiice", "invoive"])
+def test_corrects_one_slip(typo):
+    assert parsed(f"delete an {typo}").texts == ["delete an invoice"]
+
+
+@pytest.mark.parametrize("text", ["refund", "paying", "see invocie.pdf", "bob@invocie", "/tmp/invocie"])
+def test_leaves_real_words_paths_and_addresses_alone(text):
+    assert parsed(text).texts == [text]
+
+
+def test_splits_a_query_into_its_tasks():
+    assert parsed("Refund the payment and send an email. Any storm warnings?").texts[1:] == [
+        "Refund the payment",
+        "send an email.",
+        "Any storm warnings?",
+    ]
+    assert len(parsed("create and delete an invoice").texts) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "backend"),
+    [
+        ("zones in Route 53", "route-53"),
+        ("route53 zones", "route-53"),
+        ("Relational Database Service", "rds"),
+    ],
+)
+def test_knows_a_backend_however_its_name_is_spelled(text, backend):
+    assert [CORPUS.backends[number] for number in parsed(text).backends[0]] == [backend]
+
+
+def test_a_long_query_is_bounded_and_keeps_its_last_task():
+    query = parsed("Send an email. " * 100 + "Book a mechanic.", "added")
+    assert len(query.texts) <= MAX_TASKS + 2
+    assert len(query.keywords[0]) <= MAX_KEYWORDS
+    assert query.keywords[0][-2:] == ["mechanic", "added"]
