@@ -28,7 +28,9 @@ from toolway.v1.trial_pb2 import Trial, TrialResult, TryCallRequest
 from toolway.v1.trial_pb2_grpc import TrialsStub
 from toolway.version import VERSION
 
-# How soon the stream is opened again, or follows the config stream to another control plane.
+_Stream = grpc.aio.StreamStreamCall[TrialResult, Trial]
+
+# How soon a broken stream is opened again.
 RETRY_SECONDS = 0.2
 # It declares no capability, so no backend asks it a question.
 _CLIENT = ClientProfile(LATEST_LEGACY, {}, {"name": "toolway console", "version": VERSION})
@@ -55,39 +57,45 @@ class _Kept:
 
 async def take_trials(gateway: Gateway) -> None:
     subscriber = gateway.subscriber
+    # It outlasts a stream, since any control plane can pass a result on.
+    outbox: asyncio.Queue[TrialResult] = asyncio.Queue()
     while True:
         if subscriber.connected:
-            channel = subscriber.channel
-            following = spawn(_follow(gateway, channel))
+            stream = TrialsStub(subscriber.channel).Take(metadata=subscriber.metadata)
+            sides = [
+                spawn(subscriber.link_ended()),
+                spawn(_write(stream, subscriber.member.id, outbox)),
+                spawn(_read(stream, gateway, outbox)),
+            ]
             try:
-                while not following.done() and subscriber.channel is channel:
-                    await asyncio.wait([following], timeout=RETRY_SECONDS * 5)
+                await asyncio.wait(sides, return_when=asyncio.FIRST_COMPLETED)
             finally:
-                following.cancel()
+                stream.cancel()
+                for side in sides:
+                    side.cancel()
         await asyncio.sleep(RETRY_SECONDS)
 
 
-async def _follow(gateway: Gateway, channel: grpc.aio.Channel) -> None:
-    stream = TrialsStub(channel).Take(metadata=gateway.subscriber.metadata)
-    writing = asyncio.Lock()
+async def _write(stream: _Stream, worker: str, outbox: asyncio.Queue[TrialResult]) -> None:
+    with contextlib.suppress(*_BROKEN):
+        await stream.write(TrialResult(worker=worker))
+        while True:
+            await stream.write(await outbox.get())
 
+
+async def _read(stream: _Stream, gateway: Gateway, outbox: asyncio.Queue[TrialResult]) -> None:
     async def answer(trial: Trial) -> None:
+        outbox.put_nowait(TrialResult(id=trial.id))
         result = TrialResult(id=trial.id, worker=trial.worker)
         try:
             await _run(gateway, trial.call, result)
         except (UserError, Unauthenticated, Overloaded) as refusal:
             result.outcome, result.error = "refused", str(refusal)
-        with contextlib.suppress(grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError):
-            async with writing:
-                await stream.write(result)
+        outbox.put_nowait(result)
 
-    try:
-        with contextlib.suppress(grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError):
-            await stream.write(TrialResult(worker=gateway.subscriber.member.id))
-            async for trial in stream:
-                spawn(answer(trial))
-    finally:
-        stream.cancel()
+    with contextlib.suppress(*_BROKEN):
+        async for trial in stream:
+            spawn(answer(trial))
 
 
 async def _run(gateway: Gateway, asked: TryCallRequest, result: TrialResult) -> None:
@@ -110,11 +118,8 @@ async def _run(gateway: Gateway, asked: TryCallRequest, result: TrialResult) -> 
     finally:
         timer.cancel()
         spawn(gateway.table.close(session, recorded=False))
-    result.outcome, result.policy, result.ms = (
-        call.outcome,
-        call.policy,
-        (time.perf_counter() - started) * 1e3,
-    )
+    result.outcome, result.policy = call.outcome, call.policy
+    result.ms = (time.perf_counter() - started) * 1000
     reply = msgspec.json.decode(kept.reply, type=_Reply)
     if len(kept.reply) > MAX_TRIAL_BYTES:
         result.error = f"The reply has {len(kept.reply):,} bytes, and a trial shows {MAX_TRIAL_BYTES:,}."

@@ -26,8 +26,8 @@ from toolway.trials import MAX_TRIAL_BYTES, TRIAL_SECONDS
 from toolway.v1.status_pb2 import Member
 from toolway.v1.trial_pb2 import Trial, TrialResult, TryCallRequest
 
-# On top of the worker's own limit, for the way there and back.
-TRAVEL_SECONDS = 5
+# For the way to the worker and back. Without a receipt by then, nobody waits for the result.
+TRAVEL_SECONDS = 10
 TRIAL, RESULT = "trial", "trial-result"
 
 
@@ -36,8 +36,8 @@ class Trials:
         self._config, self._cluster = config, cluster
         # What waits to go down each stream that ends here, by worker.
         self._streams: dict[str, asyncio.Queue[Trial]] = {}
-        # The trials that admins here wait for, by id.
-        self._results: dict[str, TrialResult | None] = {}
+        # The trials that admins here wait for, by id: empty, a receipt, or the result.
+        self._results: dict[str, TrialResult] = {}
         self._answered = Signal()
         self._listen(TRIAL, lambda data: self._hand_over(Trial.FromString(data)))
         self._listen(RESULT, lambda data: self._settle(TrialResult.FromString(data)))
@@ -54,16 +54,17 @@ class Trials:
         worker = await self._worker_for(request.tool)
         trial = Trial(id=secrets.token_hex(8), worker=worker.id, call=request)
         call.details |= {"caller": request.subject[:200], "worker": worker.id}
-        self._results[trial.id] = None
+        self._results[trial.id] = TrialResult()
         try:
             if not self._hand_over(trial):
                 await self._tell(TRIAL, trial)
-            with anyio.move_on_after(TRIAL_SECONDS + TRAVEL_SECONDS):
-                while not self._results[trial.id] and worker.id in self._cluster.members:
-                    await self._answered.until(lambda: self._results[trial.id], timeout=1)
+            if await self._answered.until(lambda: self._results[trial.id].id, TRAVEL_SECONDS):
+                await self._answered.until(
+                    lambda: self._results[trial.id].outcome, TRIAL_SECONDS + TRAVEL_SECONDS
+                )
         finally:
             result = self._results.pop(trial.id)
-        if result is None:
+        if not result.outcome:
             raise TimedOut(f"The worker on {worker.host} gave no answer. The call may have run.")
         call.details |= {"caller": result.subject, "call_outcome": result.outcome}
         return result

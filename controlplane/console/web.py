@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, MutableMapping
 from pathlib import Path
@@ -17,7 +16,8 @@ from controlplane.console import bridge
 from toolway.addresses import literal, origin_of
 from toolway.errors import UserError
 from toolway.options import ControlOptions
-from toolway.rpc import is_loopback, split_address
+from toolway.ports import Address, bind
+from toolway.rpc import is_loopback
 
 Event = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Event]]
@@ -55,7 +55,7 @@ class App:
             raise UserError(
                 f"--console-url takes an http or https URL, not {options.console_url!r}."
             ) from None
-        listen = split_address(options.console_listen or "")[0].lower()
+        listen = Address.parse(options.console_listen or "").host.lower()
         self._names = {"localhost", listen, urlsplit(self._public or "").hostname}
         self._files = {
             f"/{path.name}": (_TYPES[path.suffix], path.read_bytes())
@@ -154,15 +154,10 @@ async def serving(admin: grpc.GenericRpcHandler, options: ControlOptions) -> Asy
 
 
 def _bind(options: ControlOptions) -> socket.socket:
-    address = options.console_listen or ""
-    host, port = split_address(address)
-    if not (is_loopback(host) or options.tls.cert or options.tls.plaintext):
+    address = Address.parse(options.console_listen or "")
+    if not (is_loopback(address.host) or options.tls.cert or options.tls.plaintext):
         raise UserError(
             f"The console at {address} is reachable from other machines, so it needs TLS. Give --tls-cert "
             "and --tls-key, or --plaintext if the network encrypts for it."
         )
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-        raise UserError(f"Cannot listen on {address} for the console: {cause}.") from None
+    return bind(address, "the console")

@@ -47,7 +47,7 @@ class TrialsServicer:
     """
 
     def Take(self, request_iterator, context):
-        """The first message names the worker and answers no trial.
+        """The first message names the worker and answers no trial. A result without an outcome is a receipt.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

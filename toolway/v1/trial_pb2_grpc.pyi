@@ -17,7 +17,7 @@ class TrialsStub:
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Take: _aio.StreamStreamMultiCallable[_trial_pb2.TrialResult, _trial_pb2.Trial]
-    """The first message names the worker and answers no trial."""
+    """The first message names the worker and answers no trial. A result without an outcome is a receipt."""
 
 class TrialsServicer(metaclass=_abc_1.ABCMeta):
     """Brings the calls that admins try to workers (cluster token), which a control plane may be unable to dial."""
@@ -28,6 +28,6 @@ class TrialsServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _abc.AsyncIterator[_trial_pb2.TrialResult],
         context: _aio.ServicerContext[_abc.AsyncIterator[_trial_pb2.TrialResult], _abc.AsyncIterator[_trial_pb2.Trial]],
     ) -> _abc.AsyncIterator[_trial_pb2.Trial]:
-        """The first message names the worker and answers no trial."""
+        """The first message names the worker and answers no trial. A result without an outcome is a receipt."""
 
 def add_TrialsServicer_to_server(servicer: TrialsServicer, server: _aio.Server) -> None: ...
