@@ -1,0 +1,7 @@
+apiVersion: v2
+name: toolway
+description: One MCP endpoint through which an agent reaches thousands of tools.
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.27.0-0"
