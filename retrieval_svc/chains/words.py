@@ -41,7 +41,7 @@ VERBS = CREATING | MAYBE_CREATING | READING | CHANGING
 ARTICLES = _set("a an the s all any each one more your my this these its specified given existing")
 PREPOSITIONS = _set("about and as at by for from in into of on or to using via with")
 CLAUSE_WORDS = _set(
-    "are be being can if is it must not should that used was we when where which whose will you"
+    "are be being can if is it me must not should that used was we when where which whose will you"
 )
 FILLERS = ARTICLES | PREPOSITIONS | CLAUSE_WORDS
 

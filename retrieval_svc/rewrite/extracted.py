@@ -64,16 +64,16 @@ class Extracted:
     def additions(self, query: str, sees: Sees) -> Iterator[Addition]:
         tokens = _TOKEN.findall(query)[:MAX_TOKENS]
         context: set[str] = set()
-        tried = 0
+        terse, tried = len(tokens) <= TERSE_WORDS, 0
         for token in dict.fromkeys(tokens):
             shaped = [one for one in self._shaped(token).values() if any(map(sees, one.tools))]
             if phrase := max(shaped, key=lambda one: one.weight, default=None):
                 yield Addition(token, phrase.text, f"an id shape in {_source(phrase, sees)}")
                 continue
-            for short, form in self._short_forms(token, terse=len(tokens) <= TERSE_WORDS):
+            for short, form in self._short_forms(token, terse):
                 if (tried := tried + 1) > MAX_SHORT_FORMS:
                     return
-                if candidates := self._candidates(short, form):
+                if candidates := self._candidates(short, form, terse):
                     context = context or _context(tokens)
                     for one in _likeliest(candidates, context - {short}, sees):
                         origin = "spelled out in" if one.stated else "short for a noun of"
@@ -105,7 +105,7 @@ class Extracted:
             if not known:
                 yield token, "lower"
 
-    def _find_candidates(self, short: str, form: Form) -> list[Candidate]:
+    def _find_candidates(self, short: str, form: Form, terse: bool) -> list[Candidate]:
         lexicon = self.lexicon
         spellings = (
             [short, short[:-1]] if form == "lower" and len(short) > 2 and short[-1] == "s" else [short]
@@ -128,6 +128,8 @@ class Extracted:
                 score += 2 + (phrase.ids > 0)
             if phrase.words not in best or score > best[phrase.words].score:
                 doubtful = (form == "lower" and short.isalpha()) or cost >= SPARE_LETTER_COST
+                # In running text, capitals are as often a name from outside the catalog.
+                doubtful |= form == "capitals" and not terse and (cost > 0 or len(short) < 3)
                 best[phrase.words] = Candidate(score, phrase, phrase.company, needs_company=doubtful)
         if not lexicon.named[singular(short)] and not (common and form == "lower" and len(short) < 3):
             for phrase in (phrase for one in spellings for phrase in lexicon.defined.get(one, {}).values()):
