@@ -8,8 +8,21 @@ import { healthOf, live, poll, watch } from "./live.js";
 import { trafficTiles } from "./overview.js";
 import { href, remember } from "./routes.js";
 import {
-  action, backendLink, card, chip, code, empty, failure, heading, loader, problemList, searchBox, sparkline,
-  stateChip, table, tile,
+  action,
+  backendLink,
+  card,
+  chip,
+  code,
+  empty,
+  failure,
+  heading,
+  loader,
+  problemList,
+  searchBox,
+  sparkline,
+  stateChip,
+  table,
+  tile,
 } from "./widgets.js";
 
 // Bounds the rows that are drawn again at every poll. The filter reaches the rest.
@@ -23,8 +36,20 @@ export async function backendsPage(query, signal) {
   });
   function draw() {
     const found = live.backends.filter((backend) => backend.name.includes(filter.value.trim().toLowerCase()));
-    const columns = ["Backend", "State", "Kind", "#Tools", "Trend", "#Calls/s", "#Errors/s", "#Median", "#p99"];
-    const none = live.backends.length ? "No backend has such a name." : ["Mount one with ", h("code", "toolway add"), "."];
+    const columns = [
+      "Backend",
+      "State",
+      "Kind",
+      "#Tools",
+      "Trend",
+      "#Calls/s",
+      "#Errors/s",
+      "#Median",
+      "#p99",
+    ];
+    const none = live.backends.length
+      ? "No backend has such a name."
+      : ["Mount one with ", h("code", "toolway add"), "."];
     patch(
       body,
       found.length ? table(columns, found.slice(0, MAX_ROWS).map(backendRow)) : empty(none),
@@ -92,7 +117,14 @@ function figures(backend) {
       tile("Tools", number(backend.tools), `read ${ago(backend.refreshTime)}`),
       trafficTiles(backend, backend.name),
     ),
-    card("On each worker", backend.reports.length ? table(columns, backend.reports.map(row)) : empty("No worker reports on it.")),
-    skipped.length > 0 && card(null, h("details", h("summary", `${count(skipped.length, "operation")} left out`), h("ul.plain", skipped))),
+    card(
+      "On each worker",
+      backend.reports.length ? table(columns, backend.reports.map(row)) : empty("No worker reports on it."),
+    ),
+    skipped.length > 0 &&
+      card(
+        null,
+        h("details", h("summary", `${count(skipped.length, "operation")} left out`), h("ul.plain", skipped)),
+      ),
   ];
 }

@@ -13,7 +13,11 @@ export async function catalogPage(query, signal) {
   const body = h("section.card");
   const filter = searchBox("Filter by words, or a pattern such as shop__get*", query.filter, restart);
   const backend = backendPicker(query.backend, restart);
-  const who = await subjectPicker(signal, "Seen by", { wanted: query.as ?? "", extra: { "": "no filter" }, onChange: restart });
+  const who = await subjectPicker(signal, "Seen by", {
+    wanted: query.as ?? "",
+    extra: { "": "no filter" },
+    onChange: restart,
+  });
   // The token of each page up to the one shown.
   let tokens = [""];
 
@@ -32,14 +36,23 @@ export async function catalogPage(query, signal) {
   const load = loader(body, signal, async (signal) => {
     const pages = tokens;
     const request = { filter: filter.value, backend: backend.value, subject: who.value, pageSize: PAGE_SIZE };
-    const { tools, totalSize, nextPageToken } = await api("ListTools", { ...request, pageToken: pages.at(-1) }, signal);
+    const { tools, totalSize, nextPageToken } = await api(
+      "ListTools",
+      { ...request, pageToken: pages.at(-1) },
+      signal,
+    );
     if (!tools.length) return empty("No tool matches.");
     const first = (pages.length - 1) * PAGE_SIZE;
-    const button = (name, enabled, to) => h("button", { name, disabled: !enabled, onclick: () => turn(to, name) }, name);
+    const button = (name, enabled, to) =>
+      h("button", { name, disabled: !enabled, onclick: () => turn(to, name) }, name);
     return [
       h(
         "div.pager",
-        h("span.muted.grow", { role: "status" }, `${number(first + 1)}–${number(first + tools.length)} of ${count(totalSize, "tool")}`),
+        h(
+          "span.muted.grow",
+          { role: "status" },
+          `${number(first + 1)}–${number(first + tools.length)} of ${count(totalSize, "tool")}`,
+        ),
         button("Previous", first, pages.slice(0, -1)),
         button("Next", nextPageToken, [...pages, nextPageToken]),
       ),

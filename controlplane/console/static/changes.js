@@ -17,16 +17,28 @@ export async function changesPage(_, signal) {
   const body = h("div.stack");
   const waiting = () => live.backends.filter((backend) => backend.pendingChange);
   const load = loader(body, signal, async (signal) => {
-    const cards = waiting().slice(0, MAX_BACKENDS).map(async ({ name }) => {
-      const { changes } = await api("ListChanges", { name }, signal);
-      return changes.filter((change) => change.pending).map((change) => changeCard(name, change));
-    });
+    const cards = waiting()
+      .slice(0, MAX_BACKENDS)
+      .map(async ({ name }) => {
+        const { changes } = await api("ListChanges", { name }, signal);
+        return changes.filter((change) => change.pending).map((change) => changeCard(name, change));
+      });
     if (cards.length) return Promise.all(cards);
-    return card(null, empty("Nothing waits for review. A backend's changes wait here when it has ", h("code", "changes: review"), "."));
+    return card(
+      null,
+      empty(
+        "Nothing waits for review. A backend's changes wait here when it has ",
+        h("code", "changes: review"),
+        ".",
+      ),
+    );
   });
   let known;
   watch(signal, () => {
-    const ids = waiting().map((backend) => `${backend.name}/${backend.pendingChange}`).sort().join();
+    const ids = waiting()
+      .map((backend) => `${backend.name}/${backend.pendingChange}`)
+      .sort()
+      .join();
     if (ids !== known) load();
     known = ids;
   });
@@ -40,7 +52,12 @@ export function changeCard(name, { id, time, pending, definitions }) {
     "section.card.change",
     h(
       "header",
-      h("h2", backendLink(name), ` changed ${count(definitions.length, "definition")} `, h("span.muted", ago(time))),
+      h(
+        "h2",
+        backendLink(name),
+        ` changed ${count(definitions.length, "definition")} `,
+        h("span.muted", ago(time)),
+      ),
       pending ? action("Accept", accept, "primary") : chip("accepted"),
     ),
     definitions.map((definition) => diff(definition, pending && definitions.length <= DIFFS_OPEN)),
@@ -51,5 +68,10 @@ function diff({ name, kind, diff: text }, open) {
   const lines = h("pre.diff", { tabindex: 0 });
   const line = (each) => h(`span.${LINE_KINDS[each[0]] ?? ""}`, each + "\n");
   const ontoggle = () => fill(lines, text.trimEnd().split("\n").map(line));
-  return h("details", { open, ontoggle }, h("summary", chip(kind, KIND_TONES[kind]), " ", h("span.mono", name)), lines);
+  return h(
+    "details",
+    { open, ontoggle },
+    h("summary", chip(kind, KIND_TONES[kind]), " ", h("span.mono", name)),
+    lines,
+  );
 }

@@ -14,9 +14,14 @@ export function objectFields(schema, depth = 1) {
     .sort(([a], [b]) => required.includes(b) - required.includes(a))
     .map(([name, inner]) => ({ name, ...field(name, inner ?? {}, required.includes(name), depth) }));
   return {
-    element: h("div.fields", fields.map((each) => each.element)),
+    element: h(
+      "div.fields",
+      fields.map((each) => each.element),
+    ),
     json() {
-      const given = fields.map(({ name, json }) => [JSON.stringify(name), json()]).filter(([, value]) => value);
+      const given = fields
+        .map(({ name, json }) => [JSON.stringify(name), json()])
+        .filter(([, value]) => value);
       return given.length ? `{${given.map((pair) => pair.join(":")).join()}}` : "";
     },
   };
@@ -31,7 +36,8 @@ function typeOf(schema) {
 function field(name, schema, required, depth) {
   const type = typeOf(schema);
   const title = [h("span.mono", name), " ", h("span.muted", required ? `${type}, required` : type)];
-  const help = typeof schema.description === "string" && h("span.muted.clamp", { dir: "auto" }, schema.description);
+  const help =
+    typeof schema.description === "string" && h("span.muted.clamp", { dir: "auto" }, schema.description);
   if (type === "object" && depth < MAX_DEPTH && Object.keys(schema.properties ?? {}).length) {
     const inner = objectFields(schema, depth + 1);
     return {
@@ -48,7 +54,11 @@ function controlFor(name, schema, type) {
   const placeholder = shown(schema.default ?? schema.examples?.[0]);
   const choices = Array.isArray(schema.enum) ? schema.enum : type === "boolean" && [true, false];
   if (choices) {
-    const select = h("select", h("option"), choices.map((choice) => h("option", { value: JSON.stringify(choice) }, shown(choice))));
+    const select = h(
+      "select",
+      h("option"),
+      choices.map((choice) => h("option", { value: JSON.stringify(choice) }, shown(choice))),
+    );
     return [select, () => select.value];
   }
   if (type === "string") {
@@ -58,7 +68,11 @@ function controlFor(name, schema, type) {
   const isNumber = type === "integer" || type === "number";
   const input = isNumber
     ? h("input", { placeholder, inputmode: "decimal", pattern: `\\s*${NUMBER}\\s*`, title: "A number" })
-    : h("textarea.mono", { placeholder: placeholder ?? { array: "[]", object: "{}" }[type], rows: 2, spellcheck: "false" });
+    : h("textarea.mono", {
+        placeholder: placeholder ?? { array: "[]", object: "{}" }[type],
+        rows: 2,
+        spellcheck: "false",
+      });
   function json() {
     const text = input.value.trim();
     if (text && !isJson(text)) throw new Error(`${name} is not ${isNumber ? "a number" : "valid JSON"}.`);

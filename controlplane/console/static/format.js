@@ -3,7 +3,12 @@
 const whole = new Intl.NumberFormat("en");
 const rounded = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, notation: "compact" });
 const relative = new Intl.RelativeTimeFormat("en");
-const UNITS = [["day", 86400], ["hour", 3600], ["minute", 60], ["second", 0]];
+const UNITS = [
+  ["day", 86400],
+  ["hour", 3600],
+  ["minute", 60],
+  ["second", 0],
+];
 // Deeper levels are indented no further, so that the text grows in step with its input.
 const MAX_INDENT = 40;
 

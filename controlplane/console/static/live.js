@@ -37,9 +37,14 @@ export function pollLater() {
 }
 
 export function take({ status, problems, readOnly }) {
-  const onOnePort = Map.groupBy(status.members, ({ member }) => `${member.host}:${member.listen.split(":").at(-1)}`);
+  const onOnePort = Map.groupBy(
+    status.members,
+    ({ member }) => `${member.host}:${member.listen.split(":").at(-1)}`,
+  );
   const members = [...onOnePort].flatMap(([place, all]) =>
-    all.map((member, index) => memberOf(member, all.length > 1 ? `${place} #${index + 1}` : place, status.version)),
+    all.map((member, index) =>
+      memberOf(member, all.length > 1 ? `${place} #${index + 1}` : place, status.version),
+    ),
   );
   const reports = Map.groupBy(
     members.flatMap((member) => member.reports),
@@ -48,7 +53,10 @@ export function take({ status, problems, readOnly }) {
   const backends = status.backends.map((backend) => backendOf(backend, reports.get(backend.name) ?? []));
   const total = traffic([...reports.values()].flat());
   const rates = [["", total.rate], ...backends.map((backend) => [backend.name, backend.rate])];
-  const remembered = ([name, rate]) => [name, [...(live.history.get(name) ?? []), rate].slice(-HISTORY_POINTS)];
+  const remembered = ([name, rate]) => [
+    name,
+    [...(live.history.get(name) ?? []), rate].slice(-HISTORY_POINTS),
+  ];
   Object.assign(live, {
     status,
     readOnly,
@@ -67,9 +75,15 @@ const worstFirst = (a, b) => TONES.indexOf(a.tone) - TONES.indexOf(b.tone);
 /** Percentiles cannot be added up, so these are the highest among the reports that have calls. */
 export function traffic(reports) {
   const busy = reports.filter((report) => report.callsPerSecond);
-  const highest = (key) => (busy.length ? busy : reports).reduce((most, each) => Math.max(most, each[key]), 0);
+  const highest = (key) =>
+    (busy.length ? busy : reports).reduce((most, each) => Math.max(most, each[key]), 0);
   const sum = (key) => reports.reduce((total, report) => total + report[key], 0);
-  return { rate: sum("callsPerSecond"), errors: sum("errorsPerSecond"), p50: highest("p50Ms"), p99: highest("p99Ms") };
+  return {
+    rate: sum("callsPerSecond"),
+    errors: sum("errorsPerSecond"),
+    p50: highest("p50Ms"),
+    p99: highest("p99Ms"),
+  };
 }
 
 /** A backend as one worker sees it. */

@@ -40,8 +40,13 @@ function signOut(reason) {
     labelled("Admin or read-only token", token),
     h("button.primary", "Sign in"),
     outcome,
-    h("p.muted", "It is the value of ", h("code", "TOOLWAY_ADMIN_TOKEN"), ", or else in the data folder: ",
-      h("code", "cat .toolway/admin-token")),
+    h(
+      "p.muted",
+      "It is the value of ",
+      h("code", "TOOLWAY_ADMIN_TOKEN"),
+      ", or else in the data folder: ",
+      h("code", "cat .toolway/admin-token"),
+    ),
   );
   form.onsubmit = (event) => {
     event.preventDefault();
@@ -73,7 +78,10 @@ function frame(signal) {
   const drawFrame = () => {
     patch(bar, barContent());
     const since = `Showing what was known at ${live.time.toLocaleTimeString()}.`;
-    patch(banner, live.fault && h("p.banner", { role: "alert" }, `The control plane does not answer. ${since}`));
+    patch(
+      banner,
+      live.fault && h("p.banner", { role: "alert" }, `The control plane does not answer. ${since}`),
+    );
   };
   watch(signal, drawFrame);
 
@@ -99,9 +107,15 @@ function barContent() {
   const pending = live.backends.filter((backend) => backend.pendingChange).length;
   const serious = live.problems.filter((problem) => problem.serious).length;
   const link = (tab) =>
-    h("a", { href: href(tab.toLowerCase()), "aria-current": tab === route()[1] && "page" }, tab,
-      tab === "Changes" && pending > 0 && chip(pending, "warn"));
-  const health = serious ? { state: count(serious, "problem"), tone: "bad" } : { state: "Healthy", tone: "ok" };
+    h(
+      "a",
+      { href: href(tab.toLowerCase()), "aria-current": tab === route()[1] && "page" },
+      tab,
+      tab === "Changes" && pending > 0 && chip(pending, "warn"),
+    );
+  const health = serious
+    ? { state: count(serious, "problem"), tone: "bad" }
+    : { state: "Healthy", tone: "ok" };
   return [
     brand(),
     h("nav", { "aria-label": "Pages" }, TABS.map(link)),
@@ -113,7 +127,8 @@ function barContent() {
 }
 
 function jumpToSearch(event) {
-  if (event.key !== "/" || event.ctrlKey || event.metaKey || event.target.matches("input, textarea, select")) return;
+  if (event.key !== "/" || event.ctrlKey || event.metaKey || event.target.matches("input, textarea, select"))
+    return;
   event.preventDefault();
   const box = document.querySelector("[type=search]");
   if (box) box.focus();

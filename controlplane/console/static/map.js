@@ -18,7 +18,9 @@ export function indexProgress(index) {
 }
 
 export function clusterMap({ status, members, backends }) {
-  const [workers, searchers] = ["worker", "retrieval"].map((role) => members.filter((each) => each.role === role));
+  const [workers, searchers] = ["worker", "retrieval"].map((role) =>
+    members.filter((each) => each.role === role),
+  );
   const [shownWorkers, shownSearchers] = [workers.slice(0, MAX_ROWS), searchers.slice(0, MAX_ROWS - 1)];
   const shownBackends = mostTelling(backends);
   const control = {
@@ -29,16 +31,29 @@ export function clusterMap({ status, members, backends }) {
   const columns = [
     [
       box(control, "Control plane", `${number(status.controlPlanes)} on ${status.store}`),
-      ...(searchers.length ? shownSearchers.map((each) => box(each, "Search", indexProgress(each.index))) : [missing("Search")]),
+      ...(searchers.length
+        ? shownSearchers.map((each) => box(each, "Search", indexProgress(each.index)))
+        : [missing("Search")]),
     ],
     workers.length ? shownWorkers.map(workerBox) : [missing("Workers")],
-    backends.length ? shownBackends.map(backendBox) : [box({ tone: "idle" }, "Nothing is mounted", "toolway add URL")],
+    backends.length
+      ? shownBackends.map(backendBox)
+      : [box({ tone: "idle" }, "Nothing is mounted", "toolway add URL")],
   ];
   const rows = Math.max(...columns.map((column) => column.length));
   const y = (column, row) => ((rows - columns[column].length) / 2 + row + 0.5) * ROW_PIXELS;
   const line = (kind, from, to) => h(`path.${kind}`, { d: `M0 ${from}C50 ${from} 50 ${to} 100 ${to}` });
   const lines = (paths) =>
-    h("svg", { viewBox: `0 0 100 ${rows * ROW_PIXELS}`, height: rows * ROW_PIXELS, preserveAspectRatio: "none", "aria-hidden": "true" }, paths);
+    h(
+      "svg",
+      {
+        viewBox: `0 0 100 ${rows * ROW_PIXELS}`,
+        height: rows * ROW_PIXELS,
+        preserveAspectRatio: "none",
+        "aria-hidden": "true",
+      },
+      paths,
+    );
 
   const links = shownWorkers.map((_, row) =>
     [control, ...shownSearchers].map((_, place) => line("link", y(0, place), y(1, row))),
@@ -50,21 +65,31 @@ export function clusterMap({ status, members, backends }) {
       return report && line(`${tone}.${report.callsPerSecond ? "busy" : "still"}`, y(1, row), y(2, place));
     }),
   );
-  const title = (text, shown, all) => h("span.title", text, shown.length < all.length && ` · ${shown.length} of ${number(all.length)}`);
+  const title = (text, shown, all) =>
+    h("span.title", text, shown.length < all.length && ` · ${shown.length} of ${number(all.length)}`);
   return h(
     "div.scroll",
     h(
       "div.map",
-      h("span.title", "Services"), h("span"), title("Workers", shownWorkers, workers), h("span"),
+      h("span.title", "Services"),
+      h("span"),
+      title("Workers", shownWorkers, workers),
+      h("span"),
       title(h("a", { href: href("backends") }, "Backends"), shownBackends, backends),
-      h("div", columns[0]), lines(links), h("div", columns[1]), lines(routes), h("div", columns[2]),
+      h("div", columns[0]),
+      lines(links),
+      h("div", columns[1]),
+      lines(routes),
+      h("div", columns[2]),
     ),
   );
 }
 
 /** Rates choose among the healthy ones but do not order them, or boxes would swap places at every poll. */
 function mostTelling(backends) {
-  const byNeed = backends.toSorted((a, b) => (a.tone === "ok") - (b.tone === "ok") || (a.tone === "ok" ? b.rate - a.rate : 0));
+  const byNeed = backends.toSorted(
+    (a, b) => (a.tone === "ok") - (b.tone === "ok") || (a.tone === "ok" ? b.rate - a.rate : 0),
+  );
   const chosen = new Set(byNeed.slice(0, MAX_ROWS));
   return backends.filter((backend) => chosen.has(backend));
 }
@@ -74,8 +99,15 @@ function box({ state, tone }, title, detail, figures = [], link = null) {
     `${link ? "a" : "div"}.box.${tone}`,
     { href: link },
     h("span.dot"),
-    h("span.what", h("strong", title), h("span.muted", state && state !== "ok" && [h("b", state), " · "], detail)),
-    h("span.figures", figures.map((figure) => h("span", figure))),
+    h(
+      "span.what",
+      h("strong", title),
+      h("span.muted", state && state !== "ok" && [h("b", state), " · "], detail),
+    ),
+    h(
+      "span.figures",
+      figures.map((figure) => h("span", figure)),
+    ),
   );
 }
 

@@ -40,7 +40,12 @@ function members({ members }) {
     stateChip(member),
     versionOf(member.version),
     member.role === "worker" ? count(member.sessions, "session") : indexProgress(member.index),
-    Object.entries(member.labels).sort().map((label) => chip(label.join("="))),
+    Object.entries(member.labels)
+      .sort()
+      .map((label) => chip(label.join("="))),
   ];
-  return members.length > 0 && card("Members", table(["Member", "Role", "State", "Config", "Holds", "Labels"], members.map(row)));
+  return (
+    members.length > 0 &&
+    card("Members", table(["Member", "Role", "State", "Config", "Holds", "Labels"], members.map(row)))
+  );
 }

@@ -17,7 +17,8 @@ export async function subjectPicker(signal, label, { wanted, extra = {}, onChang
   ];
   const chosen = wanted ?? sessionStorage.getItem("subject") ?? subjects[0];
   const isListed = subjects.includes(chosen) || Object.hasOwn(extra, chosen);
-  const option = (value, text) => h("option", { value, selected: value === (isListed ? chosen : OTHER) }, text);
+  const option = (value, text) =>
+    h("option", { value, selected: value === (isListed ? chosen : OTHER) }, text);
   const select = h(
     "select",
     { "aria-label": label },

@@ -13,19 +13,37 @@ const MAX_VERDICTS = 200;
 
 export async function toolPage({ name }, signal) {
   const tool = await api("GetTool", { name }, signal);
-  const origin = [backendLink(tool.backend), tool.method && [" · ", h("span.mono", `${tool.method} ${tool.path}`)], " ", hints(tool)];
-  const [trial, access, chain] = await Promise.all([trialForm, accessCard, chainCard].map((part) => part(tool, signal)));
+  const origin = [
+    backendLink(tool.backend),
+    tool.method && [" · ", h("span.mono", `${tool.method} ${tool.path}`)],
+    " ",
+    hints(tool),
+  ];
+  const [trial, access, chain] = await Promise.all(
+    [trialForm, accessCard, chainCard].map((part) => part(tool, signal)),
+  );
   const definition = card(
     "Definition",
     h("p.prose", { dir: "auto" }, tool.description || "It has no description."),
     h("details", h("summary", "As JSON"), code(pretty(tool.definition))),
   );
-  return [heading(h("span.mono", tool.name), origin), h("div.halves", h("div.stack", definition, access, chain), trial)];
+  return [
+    heading(h("span.mono", tool.name), origin),
+    h("div.halves", h("div.stack", definition, access, chain), trial),
+  ];
 }
 
 function verdictRow({ subject, visible, allowed, policy, reason, dependsOnArguments }) {
-  const [text, tone] = dependsOnArguments ? ["by arguments", "warn"] : allowed ? ["allowed", "ok"] : ["refused", "bad"];
-  return [h("span.mono", subject), visible ? chip(text, tone) : chip("hidden"), [policy, h("div.muted", reason)]];
+  const [text, tone] = dependsOnArguments
+    ? ["by arguments", "warn"]
+    : allowed
+      ? ["allowed", "ok"]
+      : ["refused", "bad"];
+  return [
+    h("span.mono", subject),
+    visible ? chip(text, tone) : chip("hidden"),
+    [policy, h("div.muted", reason)],
+  ];
 }
 
 async function accessCard(tool, signal) {
@@ -38,7 +56,11 @@ async function accessCard(tool, signal) {
       verdicts.length > MAX_VERDICTS && empty(`The first ${MAX_VERDICTS} of ${verdicts.length}.`),
     ];
   });
-  const who = await subjectPicker(signal, "Ask about", { wanted: "", extra: { "": "all who see it" }, onChange: load });
+  const who = await subjectPicker(signal, "Ask about", {
+    wanted: "",
+    extra: { "": "all who see it" },
+    onChange: load,
+  });
   load();
   return h("section.card", h("header", h("h2", "Who may use it"), who.element), body);
 }
@@ -46,12 +68,19 @@ async function accessCard(tool, signal) {
 async function chainCard(tool, signal) {
   const body = h("div.stack");
   const load = loader(body, signal, async (signal) => {
-    const { edges } = await api("ExplainChain", { tool: tool.name, asSubject: who.value }, signal).catch((error) => {
-      if (error.status !== 404) throw error;
-      return {};
-    });
+    const { edges } = await api("ExplainChain", { tool: tool.name, asSubject: who.value }, signal).catch(
+      (error) => {
+        if (error.status !== 404) throw error;
+        return {};
+      },
+    );
     if (!edges) return empty(`${who.value} does not see this tool.`);
-    return edges.length ? tree(tool.name, Map.groupBy(edges, (edge) => edge.tool)) : empty("Nothing has to run before it.");
+    return edges.length
+      ? tree(
+          tool.name,
+          Map.groupBy(edges, (edge) => edge.tool),
+        )
+      : empty("Nothing has to run before it.");
   });
   const who = await subjectPicker(signal, "Chain for", { onChange: load });
   load();
@@ -65,7 +94,13 @@ function tree(name, edgesOf) {
   const branch = ({ requires, kind, argument, evidence, optional, alternative }) =>
     h(
       "li",
-      h("p", alternative && "or ", toolLink(requires), ` ${supplied(kind, argument)} `, optional && !alternative && chip("optional")),
+      h(
+        "p",
+        alternative && "or ",
+        toolLink(requires),
+        ` ${supplied(kind, argument)} `,
+        optional && !alternative && chip("optional"),
+      ),
       h("p.muted", evidence),
       !optional && !alternative && tree(requires, edgesOf),
     );

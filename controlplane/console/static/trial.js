@@ -14,7 +14,12 @@ const IMAGE_TYPES = ["image/png", "image/jpeg", "image/gif", "image/webp"];
 
 export async function trialForm(tool, signal) {
   const fields = objectFields(JSON.parse(tool.definition).inputSchema);
-  const raw = h("textarea.mono", { "aria-label": "Arguments as JSON", rows: 10, spellcheck: "false", hidden: true });
+  const raw = h("textarea.mono", {
+    "aria-label": "Arguments as JSON",
+    rows: 10,
+    spellcheck: "false",
+    hidden: true,
+  });
   const key = h("input", { type: "password", autocomplete: "off" });
   const keyField = Object.assign(labelled("API key or JWT", key), { hidden: true });
   const who = await subjectPicker(signal, "Call as", {
@@ -37,7 +42,13 @@ export async function trialForm(tool, signal) {
 
   async function send() {
     const caller = who.value === WITH_KEY ? { key: key.value } : { subject: who.value };
-    return result(await api("TryCall", { tool: tool.name, arguments: asJson.checked ? raw.value : fields.json(), ...caller }));
+    return result(
+      await api("TryCall", {
+        tool: tool.name,
+        arguments: asJson.checked ? raw.value : fields.json(),
+        ...caller,
+      }),
+    );
   }
 
   async function onsubmit(event) {
@@ -49,7 +60,11 @@ export async function trialForm(tool, signal) {
     button.ariaBusy = null;
   }
 
-  const consent = h("label.callout.warn", h("input", { type: "checkbox", required: true }), " I know that this may destroy data.");
+  const consent = h(
+    "label.callout.warn",
+    h("input", { type: "checkbox", required: true }),
+    " I know that this may destroy data.",
+  );
   return h(
     "form.card",
     { onsubmit },
@@ -73,7 +88,12 @@ function result({ outcome, subject, policy, ms, worker, result: json, error }) {
   const facts = [subject && `as ${subject}`, policy && `policy ${policy}`, `on ${where}`, ms && duration(ms)];
   const content = json && JSON.parse(json).content;
   return [
-    h("p", chip(outcome, outcome === "ok" ? "ok" : "bad"), " ", h("span.muted", facts.filter(Boolean).join(" · "))),
+    h(
+      "p",
+      chip(outcome, outcome === "ok" ? "ok" : "bad"),
+      " ",
+      h("span.muted", facts.filter(Boolean).join(" · ")),
+    ),
     error && failure(error),
     Array.isArray(content) && content.map(part),
     json && h("details", h("summary", "The whole result"), code(pretty(json))),
@@ -86,5 +106,8 @@ function part(block) {
   if (type === "image" && IMAGE_TYPES.includes(mimeType)) {
     return h("img.result", { src: `data:${mimeType};base64,${data}`, alt: "The image in the result" });
   }
-  return h("p.muted", [type, mimeType, uri, data && `${number(data.length)} characters of base64`].filter(Boolean).join(" · "));
+  return h(
+    "p.muted",
+    [type, mimeType, uri, data && `${number(data.length)} characters of base64`].filter(Boolean).join(" · "),
+  );
 }

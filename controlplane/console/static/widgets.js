@@ -31,8 +31,15 @@ export function hints(tool) {
 /** A column whose title starts with `#` holds numbers. */
 export function table(columns, rows) {
   const kind = (column) => (columns[column].startsWith("#") ? ".figure" : "");
-  const head = columns.map((title, column) => h(`th${kind(column)}`, { scope: "col" }, title.replace("#", "")));
-  const body = rows.map((cells) => h("tr", cells.map((cell, column) => h(`td${kind(column)}`, cell))));
+  const head = columns.map((title, column) =>
+    h(`th${kind(column)}`, { scope: "col" }, title.replace("#", "")),
+  );
+  const body = rows.map((cells) =>
+    h(
+      "tr",
+      cells.map((cell, column) => h(`td${kind(column)}`, cell)),
+    ),
+  );
   return h("div.scroll", h("table", h("thead", h("tr", head)), h("tbody", body)));
 }
 
@@ -45,7 +52,9 @@ export function sparkline(backend = "") {
   const rates = live.history.get(backend) ?? [];
   const top = Math.max(1, ...rates);
   const step = HISTORY_POINTS / Math.max(1, rates.length - 1);
-  const points = rates.map((value, index) => `${(index * step).toFixed(1)} ${(19 - (17 * value) / top).toFixed(1)}`);
+  const points = rates.map(
+    (value, index) => `${(index * step).toFixed(1)} ${(19 - (17 * value) / top).toFixed(1)}`,
+  );
   const box = { viewBox: `0 0 ${HISTORY_POINTS} 20`, preserveAspectRatio: "none", "aria-hidden": "true" };
   return h("svg.spark", box, h("path", { d: `M${points.join("L") || "0 19"}` }));
 }
@@ -55,9 +64,18 @@ export function problemList(problems) {
     const backend = about.match(/^backend (.+)/)?.[1];
     return h(
       `li.callout.${serious ? "bad" : "warn"}`,
-      h("p", chip(serious ? "Problem" : "Notice", serious ? "bad" : "warn"), " ",
-        h("strong", backend ? backendLink(backend) : about), " ", problem),
-      h("p.muted", advice.split("`").map((part, index) => (index % 2 ? h("code", part) : part))),
+      h(
+        "p",
+        chip(serious ? "Problem" : "Notice", serious ? "bad" : "warn"),
+        " ",
+        h("strong", backend ? backendLink(backend) : about),
+        " ",
+        problem,
+      ),
+      h(
+        "p.muted",
+        advice.split("`").map((part, index) => (index % 2 ? h("code", part) : part)),
+      ),
     );
   });
   const hidden = problems.length - PROBLEMS_SHOWN;
@@ -83,7 +101,13 @@ export function loader(target, pageSignal, load) {
 
 export function searchBox(label, value, onChange) {
   let timer;
-  const box = h("input.grow", { type: "search", "aria-label": label, placeholder: label, value, spellcheck: "false" });
+  const box = h("input.grow", {
+    type: "search",
+    "aria-label": label,
+    placeholder: label,
+    value,
+    spellcheck: "false",
+  });
   box.oninput = () => {
     clearTimeout(timer);
     timer = setTimeout(() => box.isConnected && onChange(), TYPING_MS);
@@ -94,7 +118,12 @@ export function searchBox(label, value, onChange) {
 export function backendPicker(value, onchange) {
   const names = live.backends.map((backend) => backend.name).sort();
   const options = names.map((name) => h("option", { selected: name === value }, name));
-  return h("select", { "aria-label": "Backend", onchange }, h("option", { value: "" }, "All backends"), options);
+  return h(
+    "select",
+    { "aria-label": "Backend", onchange },
+    h("option", { value: "" }, "All backends"),
+    options,
+  );
 }
 
 /** A button for a change. It is off for a read-only token, and shows a refusal beside itself. */

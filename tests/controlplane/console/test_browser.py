@@ -175,7 +175,9 @@ def test_a_destructive_call_waits_for_consent_and_numbers_keep_their_digits(visi
     page.get_by_label("Edit as JSON").check()
     page.get_by_label("Arguments as JSON").fill('{"id": 12345678901234567891}')
     page.get_by_role("button", name="Call").click()
-    page.get_by_label("I know that this may destroy data").check()
+    consent = page.get_by_label("I know that this may destroy data")
+    expect(consent).to_be_focused()
+    consent.check()
     page.get_by_role("button", name="Call").click()
     expect(page.locator("form pre").first).to_contain_text('"id": 12345678901234567891')
     assert gateway.wiki.runs["echo"] == 1
