@@ -4,18 +4,18 @@
 
 FROM python:3.12-slim AS build
 WORKDIR /src
-COPY pyproject.toml constraints.txt README.md ./
+COPY pyproject.toml README.md ./
 COPY controlplane controlplane
 COPY dataplane dataplane
 COPY retrieval_svc retrieval_svc
 COPY toolway toolway
 COPY toolway_cli toolway_cli
-RUN python -m venv /opt/toolway && /opt/toolway/bin/pip install --no-cache-dir --constraint constraints.txt .
+RUN python -m venv /opt/toolway && /opt/toolway/bin/pip install --no-cache-dir .
 
 FROM build AS build-engines
 # Only pyserini's jar is used, so its dependencies stay out.
-RUN /opt/toolway/bin/pip install --no-cache-dir --constraint constraints.txt ".[milvus,lucene]" \
-    && /opt/toolway/bin/pip install --no-cache-dir --constraint constraints.txt --no-deps pyserini
+RUN /opt/toolway/bin/pip install --no-cache-dir ".[milvus,lucene]" \
+    && /opt/toolway/bin/pip install --no-cache-dir --no-deps "pyserini>=1.6,<3"
 
 FROM python:3.12-slim AS runtime
 RUN useradd --uid 10001 --user-group --create-home --home-dir /var/lib/toolway toolway
