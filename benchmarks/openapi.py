@@ -41,7 +41,8 @@ from fastmcp import FastMCP
 def tools(data):
     document = json.loads(data) if data.lstrip()[:1] == b"{" else yaml.load(data, yaml.CSafeLoader)
     server = FastMCP.from_openapi(document, client=httpx2.AsyncClient(base_url="http://127.0.0.1:9"))
-    return [tool.to_mcp_tool().model_dump_json(exclude_none=True) for tool in asyncio.run(server.list_tools())]
+    listed = asyncio.run(server.list_tools())
+    return [tool.to_mcp_tool().model_dump_json(exclude_none=True) for tool in listed]
 """
 MEASURE = """
 import resource, sys, time
@@ -61,13 +62,19 @@ def compile_cost(name, python, program, file):
 
 
 def synthetic(resources):
-    """Four operations for each resource, whose schemas refer to each other in one large cycle."""
+    """Four operations for each resource, whose schemas refer to each other in cycles of five.
+
+    No definition reaches the size budget, so each operation is the same work at either size.
+    """
     paths, schemas = {}, {}
     for number in range(resources):
         fields = {
             f"field{n}": {"type": "string", "description": f"Field {n} of {number}."} for n in range(12)
         }
-        related = {f"link{n}": {"$ref": f"#/components/schemas/R{(number + n) % resources}"} for n in (1, 7)}
+        related = {
+            f"link{n}": {"$ref": f"#/components/schemas/R{number - number % 5 + (number + n) % 5}"}
+            for n in (1, 2)
+        }
         schemas[f"R{number}"] = {"type": "object", "required": ["field0"], "properties": fields | related}
         content = {"content": {"application/json": {"schema": {"$ref": f"#/components/schemas/R{number}"}}}}
         replies = {"responses": {"200": content}}

@@ -44,7 +44,10 @@ def declared(document: Document, operation: Operation) -> list[Json]:
         spec = document.resolve(value)
         name, place = text(spec.get("name")), text(spec.get("in")).lower()
         if not name and place != "body":
-            raise Broken("a parameter has no name")
+            if flag(spec.get("required")):
+                raise Broken("a required parameter has no name")
+            # Exports from Postman hold its empty rows.
+            continue
         if place not in (*get_args(Place), "body", "formdata"):
             raise Broken(f"the parameter {name!r} does not say where it goes (`in`)")
         clean = (
