@@ -58,7 +58,6 @@ class Gateway:
         self.directory = Directory(self.table, self.peers, self.subscriber)
         # None until the control plane has sent the first.
         self.config: Config | None = None
-        self.configured = asyncio.Event()
         self.calls: set[Call] = set()
         # Those with an open stream.
         self.feeds: set[Feed] = set()
@@ -70,7 +69,6 @@ class Gateway:
         self.credentials.apply(snapshot)
         new = self.config = await build_config(snapshot, old, self.base_url, self.workers, self._connect)
         self.table.keys = new.keys
-        self.configured.set()
         for name, mount in old.mounts.items() if old else ():
             if name not in new.mounts or new.mounts[name].upstream is not mount.upstream:
                 spawn(self._retire(mount.upstream, replaced=name in new.mounts))

@@ -1,6 +1,7 @@
 """A backend as this worker holds it."""
 
 import asyncio
+import contextlib
 import functools
 import secrets
 from collections.abc import Callable
@@ -114,7 +115,9 @@ class Prepared:
         self.arguments = Arguments(tool)
         self.mirrors: list[Mirror] = []
         if b'"x-mcp-header"' in tool.definition and not tool.plan:
-            self.mirrors = mirrors_of(msgspec.json.decode(tool.definition).get("inputSchema"))
+            # A bad annotation means nothing to a backend that takes no such headers.
+            with contextlib.suppress(ValueError):
+                self.mirrors = mirrors_of(msgspec.json.decode(tool.definition).get("inputSchema"))
 
 
 class Personal:

@@ -64,6 +64,8 @@ class WorkerOptions(MemberOptions):
     listen_fd: int | None = None
     # The worker is not ready until this file exists.
     ready_file: Path | None = None
+    # It takes no request until this file exists, and it serves the config version that the file names.
+    applied_file: Path | None = None
     drain_seconds: float = 30
     audit_log: str | None = None
     audit_payloads: bool = False

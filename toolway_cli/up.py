@@ -13,6 +13,7 @@ from typing import TypeVar
 from toolway.options import ControlOptions, RetrievalOptions, WorkerOptions
 from toolway.ports import Address, bind
 from toolway.tokens import VARIABLES, file_name, load_tokens
+from toolway.v1.admin_pb2 import GetStatusRequest
 from toolway.v1.status_pb2 import Status
 from toolway_cli import local
 from toolway_cli.admin import connect
@@ -67,8 +68,9 @@ def up(plan: Plan) -> None:
     """The file and the ports are checked before anything is made or started."""
     steward = Steward(plan.file, plan.source)
     data_dir = plan.control.data_dir
-    ready_file = data_dir / "ready"
-    workers = worker_children(dataclasses.replace(plan.worker, ready_file=ready_file), plan.workers)
+    ready_file, applied_file = data_dir / "ready", data_dir / "applied"
+    options = dataclasses.replace(plan.worker, ready_file=ready_file, applied_file=applied_file)
+    workers = worker_children(options, plan.workers)
     for purpose, address in (
         ("the admin API", plan.control.listen),
         ("search", plan.retrieval.listen),
@@ -83,6 +85,7 @@ def up(plan: Plan) -> None:
         # On etcd the control plane refuses to start unless they are all set.
         tokens = load_tokens(data_dir, generate=not plan.control.etcd)
         ready_file.unlink(missing_ok=True)
+        applied_file.unlink(missing_ok=True)
         for worker in workers:
             worker.options = dataclasses.replace(worker.options, token=tokens.cluster)  # type: ignore[call-arg]
             # Commands run where the file is.
@@ -98,6 +101,9 @@ def up(plan: Plan) -> None:
                     with working("Starting"):
                         await _patiently(lambda: admin.list("issuers"))
                         await steward.start(admin, default)
+                        # Until now the store held the last run's config, with keys that may be revoked.
+                        applied = await _patiently(lambda: admin.call("GetStatus", GetStatusRequest()))
+                        applied_file.write_text(applied.version)
                         status = await _patiently(lambda: served(admin, PATIENCE_SECONDS, plan.workers, 1))
                     ready_file.touch()
                     _greet(plan, status, default.key)

@@ -7,9 +7,9 @@
 """
 
 import asyncio
-import contextlib
 import functools
 import math
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
@@ -30,6 +30,7 @@ from dataplane.sessions.frames import DECLINED
 from dataplane.sessions.peers import PeerLost
 from dataplane.view import Endpoint, View
 from toolway.identity import IssuerUnavailable, Unauthenticated
+from toolway.snapshot import is_behind
 from toolway.telemetry.metrics import reading
 
 # Room for a 20 MB upload in base64. Past it a request gets 413.
@@ -90,6 +91,7 @@ class App:
             lambda: self._forwarded,
             total=True,
         )
+        self._serving = False
         self._released = gateway.options.ready_file is None
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
@@ -140,14 +142,24 @@ class App:
 
     async def _first_config(self) -> Config:
         """A balancer without health checks sends requests to a worker as soon as it listens."""
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._gateway.configured.wait(), FIRST_CONFIG_SECONDS)
-        if self._gateway.config is None:
-            raise unavailable("This worker has no config yet")
-        return self._gateway.config
+        deadline = time.monotonic() + FIRST_CONFIG_SECONDS
+        while not ((config := self._gateway.config) and self._is_current(config)):
+            if time.monotonic() > deadline:
+                raise unavailable("This worker has no config yet")
+            await asyncio.sleep(0.05)
+        self._serving = True
+        return config
+
+    def _is_current(self, config: Config) -> bool:
+        """Under `up`, the store first holds what the config file said at the last run."""
+        file = self._gateway.options.applied_file
+        if self._serving or file is None:
+            return True
+        version = file.read_text() if file.exists() else ""
+        return bool(version) and not is_behind(config.snapshot.version, version)
 
     async def _view(self, request: Request, endpoint: Endpoint) -> View:
-        config = self._gateway.config or await self._first_config()
+        config = (self._serving and self._gateway.config) or await self._first_config()
         try:
             view = View(config, await config.authenticator.authenticate(request.token), endpoint)
         except Unauthenticated as refusal:
@@ -192,7 +204,7 @@ class App:
             reason = self._why_not_ready()
             return await response.whole(503 if reason else 200, f"{reason or 'ready'}\n".encode(), _TEXT)
         self._origins.check({b"host": request.headers.get(b"host", b"")})
-        config = gateway.config or await self._first_config()
+        config = await self._first_config()
         if document := OAuthResource(config.snapshot, gateway.base_url).document(path, request.host):
             anyone = [(b"content-type", b"application/json"), (b"access-control-allow-origin", b"*")]
             return await response.whole(200, document, anyone)

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from tests.support.gateway import OPEN_TO_ALL, Cluster, Gateway, free_port, is_ready, toolway, wait_until
+from tests.support.wire import MODERN, Wire
 from toolway_cli import caller
 from toolway_cli.demo import HERE
 from toolway_cli.exits import Failure
@@ -199,3 +200,18 @@ support.main()
             release.touch()
         assert call.result().stdout == "finished\n"
         assert workers.child.wait(60) == 0
+
+
+def test_a_key_that_left_the_file_while_it_was_stopped_never_works_again():
+    key, open_to_keys = "k" * 40, [{"name": "all", "subjects": ["authenticated"], "allow": ["*"]}]
+    with Gateway(
+        {"identities": [{"name": "a", "api_key": {"value": key}}], "policies": open_to_keys}
+    ) as gateway:
+        client = Wire(gateway.port, MODERN, key=key)
+        assert client.start("tools/list").status == 200
+        gateway.process.stop()
+        gateway.write({"identities": [], "policies": open_to_keys})
+        with ThreadPoolExecutor(1) as pool:
+            first = pool.submit(wait_until, lambda: client.start("tools/list").status)
+            gateway.start()
+            assert first.result() in (401, 503)
