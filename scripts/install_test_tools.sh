@@ -66,3 +66,4 @@ conda_packages() {
 }
 
 part deploy conda_packages kubernetes-helm docker-compose prometheus
+part grpcurl conda_packages grpcurl
