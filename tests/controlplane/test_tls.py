@@ -1,6 +1,5 @@
 """TLS on the gRPC port, and TLS and passwords towards etcd."""
 
-
 import pytest
 
 from tests.support.certificates import authority
