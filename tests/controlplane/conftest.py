@@ -5,12 +5,6 @@ import pytest
 from controlplane import collector
 from tests.support.control import control_plane
 from tests.support.etcd import Etcd
-from tests.support.loop import Loop
-
-
-@pytest.fixture(scope="session")
-def anyio_backend():
-    return "asyncio", {"loop_factory": Loop}
 
 
 @pytest.fixture(autouse=True)
