@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 TOOLS_CHANGED = "notifications/tools/list_changed"
 PROMPTS_CHANGED = "notifications/prompts/list_changed"
+_CHANGES = TOOLS_CHANGED, PROMPTS_CHANGED, RESOURCES_CHANGED
 # Events wait here while a client does not read. Past this its stream is ended, and it reconnects.
 MAX_BACKLOG_BYTES = 1024 * 1024
 
@@ -71,15 +72,17 @@ class Feed:
 
     __slots__ = ("_fingerprints", "_tag", "_wanted", "links", "on_look", "stream", "subscriptions", "view")
 
-    def __init__(self, view: View, wanted: set[str] | None = None, tag: RequestId | None = None) -> None:
-        self.view = view
+    # Set only while there is a stream, so that an idle session keeps no old config in memory.
+    view: View
+
+    def __init__(self, wanted: set[str] | None = None, tag: RequestId | None = None) -> None:
         self.stream: Stream | None = None
         self.links: dict[str, Link] = {}
         # Each is a backend's name and its own URI.
         self.subscriptions: set[tuple[str, str]] = set()
         # A modern client names the notifications that it wants, and each carries its request's id.
         self._wanted, self._tag = wanted, tag
-        self._fingerprints: tuple[int, int] | None = None
+        self._fingerprints: tuple[int, ...] | None = None
         # Joins the links that a newer config calls for.
         self.on_look: Callable[[], None] | None = None
 
@@ -98,7 +101,7 @@ class Feed:
             self.stream.push(KEEP_ALIVE)
 
     def hear(self, backend: str, method: str, params: Params) -> None:
-        mount = self.view.config.mounts.get(backend)
+        mount = self.stream and self.view.config.mounts.get(backend)
         if mount is None or not self.view.rights.reaches(backend):
             return
         if method == RESOURCE_UPDATED:
@@ -110,19 +113,21 @@ class Feed:
 
     def look(self, view: View, *, missed_changes: bool = False) -> None:
         """Take a newer view, and tell the client which of its lists differ in it."""
-        before = (0, 0) if missed_changes else self._fingerprints
-        resources = [[mount.name for mount in one.offering("resources")] for one in (self.view, view)]
-        self.view, self._fingerprints = view, view.fingerprints()
-        for method, old, new in zip(
-            (TOOLS_CHANGED, PROMPTS_CHANGED, RESOURCES_CHANGED),
-            (*(before or self._fingerprints), resources[0]),
-            (*self._fingerprints, resources[1]),
-            strict=True,
-        ):
+        before = (0, 0, 0) if missed_changes else self._fingerprints
+        self.view, now = view, view.fingerprints()
+        self._fingerprints = now
+        for method, old, new in zip(_CHANGES, before or now, now, strict=True):
             if old != new:
                 self.send(method)
         if self.on_look:
             self.on_look()
+
+    def rest(self) -> None:
+        """The stream has ended."""
+        self.stream = None
+        del self.view
+        for link in self.links.values():
+            link.unlisten(self)
 
     async def follow(self, link: Link) -> None:
         """Hear this link's events, and renew on it the subscriptions to its backend."""

@@ -136,13 +136,15 @@ class Gateway:
         for number, work in enumerate(open_work):
             if number % REVIEW_STRIDE == 0:
                 await asyncio.sleep(0)
+            if not (work in self.calls or work in self.feeds):
+                continue
             view = await self._renewed(work.view)
             if isinstance(work, Call):
                 # A token need only be valid when its call begins.
                 lapsed = view is None and work.caller.expires > time.time()
                 if lapsed or (view and work.permit and not work.permit(view.rights).allowed):
                     work.stop(REVOKED)
-            elif view and view.exists():
+            elif work.stream and view and view.exists():
                 work.look(view)
             elif work.stream:
                 work.stream.end()

@@ -136,14 +136,15 @@ class View:
             return None
         return (mount.name + URI_JOINT).__add__
 
-    def fingerprints(self) -> tuple[int, int]:
-        """Of the tool list and the prompt list, to tell whether a client must hear of a change."""
+    def fingerprints(self) -> tuple[int, ...]:
+        """Of the tools, the prompts and the backends with resources, to tell a client what has changed."""
         return self.memo("fingerprints", self._fingerprints)
 
-    def _fingerprints(self) -> tuple[int, int]:
+    def _fingerprints(self) -> tuple[int, ...]:
         tools = tuple((self.name_of(tool), tool.definition) for tool in self.listed())
         meta_tools = self.searches() and 1 + self.has_read_only_tools()
-        return hash((tools, meta_tools)), hash(repr(self.prompts()))
+        resources = tuple(mount.name for mount in self.offering("resources"))
+        return hash((tools, meta_tools)), hash(repr(self.prompts())), hash(resources)
 
     def key(self) -> Hashable:
         """Equal for views that show the same."""

@@ -51,7 +51,7 @@ def _link(feed: Feed, session: Session, upstream: Upstream) -> Link:
 async def subscribe(gateway: Gateway, call: Call) -> Json:
     mount, uri = find_resource(call, text_param(call.params, "uri"))
     assert call.session
-    feed = call.session.feed_for(call.view)
+    feed = call.session.own_feed()
     _check_room(len(feed.subscriptions) + 1, [uri])
     link = feed.links[mount.name] = _link(feed, call.session, mount.upstream)
     await link.subscribe(uri, feed)
@@ -63,7 +63,7 @@ async def subscribe(gateway: Gateway, call: Call) -> Json:
 
 async def unsubscribe(gateway: Gateway, call: Call) -> Json:
     assert call.session
-    feed, found = call.session.feed_for(call.view), call.view.resource(text_param(call.params, "uri"))
+    feed, found = call.session.own_feed(), call.view.resource(text_param(call.params, "uri"))
     if found and (subscription := (found[0].name, found[1])) in feed.subscriptions:
         feed.subscriptions.remove(subscription)
         await call.session.save()
@@ -76,7 +76,7 @@ async def stream_session(gateway: Gateway, session: Session, view: View, stream:
     """Serve a legacy session's stream until it ends. A newer stream replaces an older one."""
     # The first stream after a takeover cannot know what changed while the client had none.
     taken_over = session.feed is None and session.epoch > 0
-    feed = session.feed_for(view)
+    feed = session.own_feed()
     if feed.stream:
         feed.stream.end()
     feed.stream = stream
@@ -102,10 +102,8 @@ async def _serve(gateway: Gateway, feed: Feed, stream: Stream) -> None:
         await stream.run()
     finally:
         if feed.stream is stream:
-            feed.stream = None
             gateway.feeds.discard(feed)
-            for link in feed.links.values():
-                link.unlisten(feed)
+            feed.rest()
 
 
 async def listen(gateway: Gateway, call: Call) -> Json:
@@ -118,7 +116,7 @@ async def listen(gateway: Gateway, call: Call) -> Json:
         PROMPTS_CHANGED: asked.prompts_list_changed,
         RESOURCES_CHANGED: asked.resources_list_changed,
     }
-    feed = Feed(call.view, {_ACKNOWLEDGED, RESOURCE_UPDATED, *filter(wishes.__getitem__, wishes)}, call.id)
+    feed = Feed({_ACKNOWLEDGED, RESOURCE_UPDATED, *filter(wishes.__getitem__, wishes)}, call.id)
     accepted = []
     for uri in asked.resource_subscriptions:
         with contextlib.suppress(RpcError, Refused):
@@ -130,15 +128,15 @@ async def listen(gateway: Gateway, call: Call) -> Json:
     # A stream is no call of any one backend, and each event is checked as it is sent.
     call.name, call.mount, call.permit, call.outcome = "", None, None, "ok"
 
-    def backends() -> set[str]:
-        changing = feed.view.offering("resources", "listChanged") if asked.resources_list_changed else []
+    def backends(view: View) -> set[str]:
+        changing = view.offering("resources", "listChanged") if asked.resources_list_changed else []
         return {mount.name for mount in changing} | {backend for backend, _ in feed.subscriptions}
 
-    session = await session_of(gateway, call) if backends() else None
+    session = await session_of(gateway, call) if backends(call.view) else None
     following: list[asyncio.Task[None]] = []
 
     def follow_backends() -> None:
-        for name in backends():
+        for name in backends(feed.view):
             mount, link = feed.view.config.mounts.get(name), feed.links.get(name)
             if mount and (link is None or link.ended or link.mcp is not mount.upstream.mcp):
                 link = feed.links[name] = own_link(call.caller, call.client, mount.upstream, session)

@@ -15,7 +15,6 @@ from dataplane.protocol.jsonrpc import RequestId
 from dataplane.protocol.revisions import is_modern
 from dataplane.questions import Questions
 from dataplane.sessions.link import Link, answer_for_nobody
-from dataplane.view import View
 from toolway.identity import Caller
 
 
@@ -83,9 +82,9 @@ class Session:
                 spawn(self.feed.follow(link))
         return link
 
-    def feed_for(self, view: View) -> Feed:
+    def own_feed(self) -> Feed:
         if self.feed is None:
-            self.feed = Feed(view)
+            self.feed = Feed()
             self.feed.subscriptions = self.state.subscriptions
         return self.feed
 
