@@ -64,7 +64,7 @@ def find_at(
     scope: Scope,
     explain: bool = False,
 ) -> list[list[Hit]]:
-    """The result for each limit. Prerequisites share it, so a shorter one is not the start of a longer one."""
+    """The result for each limit. Prerequisites share it, so a short one is not the start of a long one."""
     corpus = ranker.corpus
     ranking = ranker.rank(query, max(limits), scope, knowledge.rewriter.expand(query, scope.holds), explain)
     scores = dict(zip(ranking.names, ranking.scores, strict=True))

@@ -2,13 +2,13 @@
 
 import re
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import TypeVar
 
 from retrieval_svc.corpus import Corpus
-from retrieval_svc.text import keywords, sentences, stem, words
+from retrieval_svc.text import STOP_WORDS, keywords, sentences, stem
 
 T = TypeVar("T")
 
@@ -22,6 +22,7 @@ MAX_KEYWORDS = 256
 MIN_TYPO_CHARS = 4
 
 _CONJUNCTION = re.compile(r",? (?:and then|and also|as well as|along with|and|then) |, ")
+_RUN = re.compile("[a-z0-9]+")
 _TITLE_WORD = re.compile(r"\b(?:[A-Z][a-z]+|v\d+)\b")
 _PLAIN_WORD = re.compile(rf"(?<![\w./@-])[A-Za-z][a-z]{{{MIN_TYPO_CHARS - 1},23}}(?![\w/@-]|\.\w)")
 
@@ -60,13 +61,15 @@ def _with_whole(tasks: list[list[T]]) -> list[list[T]]:
 
 def _backends(text: str, corpus: Corpus) -> list[int]:
     """A name may be written apart or together, and a short one may be the initials of a longer one."""
-    said = words(text)[:MAX_KEYWORDS]
-    names = ["".join(said[at : at + size]) for size in (1, 2, 3) for at in range(len(said) - size + 1)]
+    said = _RUN.findall(text.lower())[:MAX_KEYWORDS]
     initials = [(word if word[-1].isdigit() else word[0]).lower() for word in _TITLE_WORD.findall(text)]
-    names += ["".join(initials[at : at + size]) for size in (3, 4) for at in range(len(initials) - size + 1)]
-    return sorted({backend for name in names for backend in corpus.backends_spelled.get(name, ())})[
-        :MAX_TASKS
-    ]
+    names = [*said, *_joined(said, 2), *_joined(said, 3), *_joined(initials, 3), *_joined(initials, 4)]
+    spelled = corpus.backends_spelled
+    return sorted({backend for name in spelled.keys() & names for backend in spelled[name]})[:MAX_TASKS]
+
+
+def _joined(parts: list[str], size: int) -> Iterator[str]:
+    return map("".join, zip(*(parts[at:] for at in range(size)), strict=False))
 
 
 def _tasks(text: str) -> list[str]:
@@ -88,7 +91,7 @@ def _tasks(text: str) -> list[str]:
 
 def _corrected(written: str, corpus: Corpus, is_word: Callable[[str], bool]) -> str:
     word = written.lower()
-    if corpus.term_id(stem(word)) or not keywords(word) or is_word(word):
+    if corpus.term_id(stem(word)) or word in STOP_WORDS or is_word(word):
         return written
     options = [(corpus.term_id(stem(edit)), edit) for edit in corpus.spellings.intersection(_edits(word))]
     return max(((corpus.frequency[term], edit) for term, edit in options if term), default=(0, written))[1]

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from functools import lru_cache
-from itertools import chain, pairwise
+from itertools import pairwise
 
 from tantivy import Filter, TextAnalyzerBuilder, Tokenizer
 
@@ -48,20 +48,25 @@ def stem(word: str) -> str:
 
 def terms(text: str) -> list[str]:
     """What is indexed and searched: stems without stop words, a camelCase word both split and whole."""
-    return list(chain.from_iterable(map(_terms, text.split())))
-
-
-def _terms(chunk: str) -> tuple[str, ...]:
-    return _cached_terms(chunk) if len(chunk) <= MAX_WORD_CHARS else _cached_terms.__wrapped__(chunk)
-
-
-@lru_cache(CACHED_WORDS)
-def _cached_terms(chunk: str) -> tuple[str, ...]:
-    return tuple(map(stem, keywords(chunk)))
+    return [term for chunk in text.split() for term in _read(chunk)[1]]
 
 
 def keywords(text: str) -> list[str]:
     """The words behind `terms`, before stemming."""
+    return [word for chunk in text.split() for word in _read(chunk)[0]]
+
+
+def _read(chunk: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    return _cached(chunk) if len(chunk) <= MAX_WORD_CHARS else _cached.__wrapped__(chunk)
+
+
+@lru_cache(CACHED_WORDS)
+def _cached(chunk: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    found = _keywords(chunk)
+    return tuple(found), tuple(map(stem, found))
+
+
+def _keywords(text: str) -> list[str]:
     found: list[str] = []
     for unspaced, run in _RUN.findall(unicodedata.normalize("NFKC", text)):
         if unspaced:

@@ -2,7 +2,7 @@
 
     python -m benchmarks.search.accuracy DATA_FOLDER [recall] [size] [tokens]
 
-It searches in this process, with the code that the retrieval service runs. `size` writes docs/search-size.svg.
+It searches in this process, with the retrieval service's code. `size` writes docs/search-size.svg.
 """
 
 import math
@@ -75,7 +75,8 @@ def plot(lines: dict[str, list[Estimate]]) -> str:
         return " ".join(f"{x:.0f},{y(share):.1f}" for x, share in zip(across, shares, strict=True))
 
     parts = [
-        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 620 350" font-family="sans-serif" font-size="13">',
+        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 620 350"',
+        ' font-family="sans-serif" font-size="13">',
         '<rect width="620" height="350" fill="white"/>',
         '<text x="60" y="24" font-size="15">Recall@15 in percent, with 95% intervals</text>',
         '<text x="295" y="342" text-anchor="middle">Tools in the catalog</text>',
@@ -103,9 +104,8 @@ def tokens(root: Path) -> None:
     tools = {tool.listed: tool for tool in random.Random(0).sample(data.tools, 372)}
     queries = [query for query in labelled(data) if tools.keys() >= set(query.relevant)]
     replies = bench_of(list(tools.values())).measure(queries, [USUAL]).replies
-    print(
-        f"{len(queries)} queries, median reply {statistics.median(len(r.encode()) for r in replies):,.0f} bytes"
-    )
+    median = statistics.median(len(reply.encode()) for reply in replies)
+    print(f"{len(queries)} queries, median reply {median:,.0f} bytes")
     for tokenizer in TOKENIZERS:
         print(measure_tokens(tokenizer, tools, replies))
 

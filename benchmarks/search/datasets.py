@@ -59,10 +59,6 @@ def half_of(query: dict[str, Any]) -> int:
     return int(_hash(" ".join(sorted(query["relevant"])), 8), 16) % 2
 
 
-def is_for_tuning(query: dict[str, Any]) -> bool:
-    return half_of(query) == 0
-
-
 def _cut(name: str, room: int) -> str:
     return name if len(name) <= room else f"{name[: room - 5]}-{_hash(name, 4)}"
 

@@ -74,7 +74,7 @@ def examples_of(root: Path, source: str) -> tuple[dict[str, list[str]], list[Exa
 
 
 def fit(examples: list[Example], width: int) -> np.ndarray:
-    """The weights of the first `width` features: a row for each text, and one for the whole query beside it."""
+    """The weights of the first `width` features: a row for each text, and one for its context."""
     table = np.concatenate([one.table[:, :, :width].reshape(-1, width) for one in examples])
     spread = table.std(axis=0)
     table /= spread

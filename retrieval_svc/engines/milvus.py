@@ -15,7 +15,8 @@ from toolway.errors import UserError
 
 # A search waits this long, and then goes on without Milvus.
 SEARCH_SECONDS = 2
-# Bounds every other request, so that a frozen Milvus is noticed and tried again.
+# These bound other requests, so that a frozen Milvus is noticed and tried again.
+READ_SECONDS = 10
 WRITE_SECONDS = 30
 # Milvus gives at most 16,384 rows at a time.
 PAGE_ROWS = 16_000
@@ -39,12 +40,19 @@ class MilvusEngine:
         self._is_lite = False
 
     def ids(self) -> set[int]:
+        """Halves a range of ids until it fits one reply. Lite lacks a call that the iterator needs."""
+        found: set[int] = set()
+        ranges = [(0, 2**63 - 1)]
         with self._connected() as client:
-            pages = client.query_iterator(
-                self.collection, PAGE_ROWS, filter="id >= 0", output_fields=["id"], timeout=WRITE_SECONDS
-            )
-            with contextlib.closing(pages):
-                return {row["id"] for page in iter(lambda: pages.next() or None, None) for row in page}
+            while ranges:
+                low, high = ranges.pop()
+                within = f"id >= {low} and id <= {high}"
+                rows = client.query(self.collection, within, ["id"], READ_SECONDS, limit=PAGE_ROWS)
+                if len(rows) < PAGE_ROWS:
+                    found.update(row["id"] for row in rows)
+                else:
+                    ranges += [(low, (low + high) // 2), ((low + high) // 2 + 1, high)]
+        return found
 
     def add(self, ids: Sequence[int], backends: Sequence[str], vectors: Vectors) -> None:
         rows = [

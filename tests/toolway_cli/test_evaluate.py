@@ -99,7 +99,7 @@ def test_milvus_and_lucene_rank_as_the_embedded_engines_do(gateway):
         for query in ("my car is broken", "remove an invoice", "refund him, then send an email"):
             assert search(real.url, query)["tools"][:2] == search(gateway.url, query)["tools"][:2]
         assert real.process.stop() == 0
-        assert "Traceback" not in real.output() and "WARNING" not in real.output()
+        assert "Traceback" not in real.output() and "warning" not in real.output().lower()
 
 
 def test_workers_fail_over_between_retrieval_services():
