@@ -1,6 +1,7 @@
 """An authorization server that tests can script and break. tests/access/test_sign_in.py uses a real one."""
 
 import base64
+import contextlib
 import hashlib
 import json
 import secrets
@@ -23,6 +24,10 @@ class JsonHandler(BaseHTTPRequestHandler):
         self.send_header("content-length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)
+
+    def handle(self):
+        with contextlib.suppress(ConnectionError):
+            super().handle()
 
     do_GET = do_POST = do_DELETE = answer
 
