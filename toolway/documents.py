@@ -49,6 +49,13 @@ _ESCAPES = re.compile(r"\\\\|\\(?=u[dD][89a-fA-F][0-9a-fA-F]{2})")
 _MOVED_ESCAPE = re.compile(chr(_PRIVATE + ord("\\")) + "u(....)")
 _MOVED_BACK = {_PRIVATE + code: code for code in (9, 92, *range(0x7F, 0xA0), 0x2028, 0x2029, 0xFFFE, 0xFFFF)}
 
+# What a pasted file often holds, and libyaml's message does not name.
+_SLIPS = {
+    r"^\s*```": "is a Markdown fence; remove it",
+    r"^\s*/[/*]": "is a comment of a kind that JSON and YAML lack",
+    "\xa0": "holds a non-breaking space; type a plain one",
+    r"^ *\t": "is indented with a tab; YAML takes only spaces",
+}
 _OUTSIDE_REFERENCE = re.compile(r"""\$ref["']?\s*:\s*["']?[^#"'\s]""")
 
 
@@ -67,7 +74,7 @@ def parse(data: bytes, name: str, *, last_key_wins: bool = False, as_text: bool 
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         start = f" ({error.context}, line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise UserError(f"{name}:{line}: {error.problem}{start}") from None
+        raise UserError(f"{name}:{line}: {error.problem}{start}{_likely_cause(text, line)}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, text.find(chr(error.character))) + 1
         raise UserError(
@@ -172,6 +179,16 @@ def _decode(data: bytes, name: str) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{name}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
+
+
+def _likely_cause(text: str, line: int) -> str:
+    """A scanner notices some slips only a line or two later."""
+    near = list(enumerate(text.split("\n", line)[:line], 1))[-3:]
+    for slip, cause in _SLIPS.items():
+        for number, content in near:
+            if re.search(slip, content) and not ("tab" in cause and text.lstrip()[:1] == "{"):
+                return f". Line {number} {cause}"
+    return ""
 
 
 def _for_libyaml(text: str) -> str:

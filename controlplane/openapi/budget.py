@@ -111,6 +111,9 @@ class _Rendering:
         schemas = {name: self._write(place) for name, place in places.items()}
         shared = (slot for slot in self._slots.values() if slot.name and slot.body is not None)
         definitions = {slot.name: self._write_body(slot) for slot in shared}
+        # Slots form cycles as their schemas do, and the collector is off while a document compiles.
+        for slot in self._slots.values():
+            slot.places.clear()
         return Rendered(schemas, definitions, self._budget - self._left, self._cut)
 
     def _spend(self, size: int) -> bool:

@@ -56,6 +56,9 @@ class Document:
         self.location, self._files = root, files
         # Messages reach people who may not see a key in the URL's query.
         self.name = root.partition("?")[0]
+        if files[root][:200].lstrip().lower().startswith((b"<!doctype html", b"<html")):
+            advice = "Give the document that it shows, such as /openapi.json; `toolway add` looks for that"
+            raise UserError(f"{self.name} is a web page, not an OpenAPI document. {advice}")
         self.root = mapping(parse(files[root], self.name, last_key_wins=True))
         self.version = text(self.root.get("openapi") or self.root.get("swagger"))
         if not self.version:

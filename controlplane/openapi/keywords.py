@@ -101,11 +101,10 @@ def merge_bounds(part: Json, into: Json) -> None:
         bound = retyped(given, ["number"])
         if bound is NO_VALUE or not abs(bound) < 1e300:
             continue
-        if keyword.endswith(_COUNTS):
-            if bound < 0 or bound != int(bound):
-                continue
-            bound = int(bound)
-        elif keyword in ("minimum", "maximum") and flag(part.get(f"exclusive{keyword.title()}")):
+        bound = int(bound) if abs(bound) < 2**63 and bound == int(bound) else bound
+        if keyword.endswith(_COUNTS) and (bound < 0 or type(bound) is not int):
+            continue
+        if keyword in ("minimum", "maximum") and flag(part.get(f"exclusive{keyword.title()}")):
             keyword = f"exclusive{keyword.title()}"
         into[keyword] = (max if keyword in _LOWER else min)(bound, into.get(keyword, bound))
 

@@ -26,8 +26,8 @@ class _Operation:
     def __init__(self, tool: Tool) -> None:
         self.plan = plan = decode_plan(tool.plan)
         self.requests = Requests(plan)
-        # Some APIs change things on GET, which an admin says by taking the tool's hints away.
-        self.is_safe = tool.read_only and tool.idempotent
+        # Some APIs change things on GET, which an admin says with `read_only: false`.
+        self.is_safe = tool.read_only
         self.own_server = Replicas([plan.server]) if plan.server else None
         self.reply_headers = tuple(plan.reply_headers)
         self.uri = f"toolway://{tool.backend}/replies/{tool.name}"
@@ -81,6 +81,9 @@ class RestBackend:
             # A 401 says that the request did not run, so it may go again with a fresh token.
             if response.status != 401 or is_last or not self._credentials.rejected(exchange.caller, proof):
                 break
+        # One user's own credential is that user's trouble, not the backend's.
+        if response.status == 401 and not self._credentials.per_user:
+            self._replicas.note("The backend answered 401 Unauthorized")
         return result_of(response, plan.method, operation.reply_headers, signature.redact, operation.uri)
 
     def _new_signature(self, proof: Proof, key: KeyPlace | None) -> Signature:

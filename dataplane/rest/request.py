@@ -17,10 +17,12 @@ class Requests:
         self._others = {each.argument: each for each in plan.parameters if each.place != "path"}
         self._prefixes = {each.argument: escape(each.name) + "=" for each in plan.parameters}
         self._headers = {"accept-encoding": "gzip"} | ({"accept": plan.accept} if plan.accept else {})
-        # The names in the query or cookies that the keys of an object must not take.
-        self._names = {each.name for each in plan.parameters if each.place in ("query", "cookie")}
-        self._names.update(pair.partition("=")[0] for pair in plan.query.split("&") if pair)
-        self._names.update([plan.key.name] if plan.key and plan.key.name else [])
+        # What the keys of an object must not be called, in any case, since many backends ignore it.
+        names = [each.name for each in plan.parameters if each.place in ("query", "cookie")]
+        names += [pair.partition("=")[0] for pair in plan.query.split("&")] + [
+            plan.key.name if plan.key else ""
+        ]
+        self._names = {name.casefold() for name in names if name}
 
     def build(self, arguments: dict[str, Any]) -> tuple[str, dict[str, str], bytes | None]:
         """The path with its query, the headers with lower-case names, and the body."""
@@ -70,7 +72,7 @@ class Requests:
         escaped = styles.in_cookie if parameter.style == "cookie" else escaped
         written = []
         for key, text in styles.pairs(parameter.name, value, parameter.style, parameter.explode, escaped):
-            styles.check_own(key, parameter.name, self._names)
+            styles.check_own(key.casefold(), parameter.name.casefold(), self._names)
             is_declared_cookie = parameter.place == "cookie" and key == parameter.name
             written.append(f"{key if is_declared_cookie else escape(key)}={text}")
         return written
@@ -80,7 +82,7 @@ class Requests:
             return [escape(styles.as_json(value) if parameter.style == "json" else styles.scalar(value))]
         written = []
         for key, text in styles.form(value, parameter.fields):
-            styles.check_own(key, parameter.name, self._names)
+            styles.check_own(key.casefold(), parameter.name.casefold(), self._names)
             written.append(f"{escape(key)}={text}")
         return written
 

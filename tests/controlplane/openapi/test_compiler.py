@@ -56,6 +56,12 @@ def test_a_bad_operation_is_skipped_by_name_and_the_rest_mount():
     ]
 
 
+def test_the_page_that_shows_a_document_is_named_as_the_mistake():
+    page = b"\n  <!DOCTYPE html>\n<html><script>ui({\n url: '/openapi.json',\n})</script></html>"
+    with pytest.raises(UserError, match="docs is a web page"):
+        compile_document(config(), "docs", {"docs": page}, None)
+
+
 @pytest.mark.parametrize(
     ("spec", "settings", "message"),
     [

@@ -180,7 +180,7 @@ def test_allow_reserved_never_lets_a_value_add_a_parameter():
         (styled("cookie", "cookie", True), {"c": "a; admin=1"}),
         (styled("query", "pipeDelimited", False), {"c": ["a|b"]}),
         (styled("query", "deepObject", True), {"c": {"a][b": 1}}),
-        (tool({"parameters": [parameter("c"), parameter("org")]}), {"c": {"org": "other"}}),
+        (tool({"parameters": [parameter("c"), parameter("org")]}), {"c": {"Org": "other"}}),
         (UPLOAD, {"body": {"files": ["plain text here"]}}),
         (PET, {"body": {"a><b": 1}}),
         (PET, {"body": {"name": "\0"}}),
