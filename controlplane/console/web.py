@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, MutableMapping
 from pathlib import Path
 from typing import Any
@@ -126,7 +127,10 @@ class _Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def serving(admin: grpc.GenericRpcHandler, options: ControlOptions) -> AsyncIterator[None]:
-    """Serve on `options.console_listen` while the block lasts. Browsers are asked for no certificate."""
+    """Serve on `options.console_listen` while the block lasts."""
+    address = Address.parse(options.console_listen or "")
+    # This port opens the whole admin API, so other machines need the certificate that the gRPC port demands.
+    clients_ca = None if is_loopback(address.host) else options.tls.ca
     config = uvicorn.Config(
         App(admin, options),
         interface="asgi3",
@@ -141,9 +145,11 @@ async def serving(admin: grpc.GenericRpcHandler, options: ControlOptions) -> Asy
         timeout_graceful_shutdown=STOP_SECONDS,
         ssl_certfile=options.tls.cert,
         ssl_keyfile=options.tls.key,
+        ssl_ca_certs=str(clients_ca) if clients_ca else None,
+        ssl_cert_reqs=ssl.CERT_REQUIRED if clients_ca else ssl.CERT_NONE,
     )
     server = _Server(config)
-    with _bind(options) as listener:
+    with _bind(address, options) as listener:
         task = asyncio.create_task(server.serve([listener]))
         try:
             yield
@@ -153,8 +159,7 @@ async def serving(admin: grpc.GenericRpcHandler, options: ControlOptions) -> Asy
                 await task
 
 
-def _bind(options: ControlOptions) -> socket.socket:
-    address = Address.parse(options.console_listen or "")
+def _bind(address: Address, options: ControlOptions) -> socket.socket:
     if not (is_loopback(address.host) or options.tls.cert or options.tls.plaintext):
         raise UserError(
             f"The console at {address} is reachable from other machines, so it needs TLS. Give --tls-cert "

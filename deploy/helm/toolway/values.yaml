@@ -40,7 +40,8 @@ control:
   replicas: 2
   # On SQLite only.
   storage: {size: 2Gi, className: ""}
-  # Where browsers reach the console, if you put a proxy before it.
+  # Where browsers reach the console, if you put a proxy before it. The proxy needs a client certificate from
+  # the links' authority. Without this, the console is on the pod's loopback, for `kubectl port-forward`.
   consoleUrl: ""
   args: []
   env: []

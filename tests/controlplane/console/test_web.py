@@ -10,7 +10,7 @@ import pytest
 
 from controlplane.console.bridge import ADMIN
 from controlplane.console.web import MAX_BODY_BYTES
-from tests.controlplane.test_tls import authority
+from tests.support.certificates import authority
 from tests.support.control import TOKENS, control_plane, identity, rest
 from tests.support.gateway import free_port
 from toolway.errors import UserError
@@ -22,11 +22,11 @@ UNARY = [one.name for one in ADMIN.methods if not (one.client_streaming or one.s
 
 
 @contextlib.asynccontextmanager
-async def console(folder, verify=False, **options):
-    address = f"127.0.0.1:{free_port()}"
-    url = f"{'https' if verify else 'http'}://{address}"
+async def console(folder, verify=False, host="127.0.0.1", **options):
+    port = free_port()
+    url = f"{'https' if verify else 'http'}://127.0.0.1:{port}"
     async with (
-        control_plane(folder, console_listen=address, **options) as plane,
+        control_plane(folder, console_listen=f"{host}:{port}", **options) as plane,
         httpx.AsyncClient(base_url=url, verify=verify, trust_env=False, timeout=90) as http,
     ):
         http.plane = plane
@@ -116,12 +116,25 @@ async def test_other_hosts_and_other_pages_are_refused(tmp_path):
         assert (await http.get("/", headers={"host": "rebound.example.com"})).status_code == 403
 
 
-async def test_it_uses_the_control_planes_certificate_and_asks_browsers_for_none(tmp_path):
+async def test_on_loopback_it_uses_the_control_planes_certificate_and_asks_for_none(tmp_path):
     tls = authority(tmp_path, "ours")
     async with console(tmp_path, ssl.create_default_context(cafile=tls.ca), tls=tls) as http:
         assert (await post(http, "GetStatus")).json()["store"] == "sqlite"
         with pytest.raises(httpx.TransportError):
             await http.get(http.base_url.copy_with(scheme="http"))
+
+
+async def test_beyond_loopback_with_mutual_tls_a_token_is_not_enough(tmp_path):
+    tls, other = authority(tmp_path, "ours"), authority(tmp_path, "theirs")
+    member, stranger, nobody = (ssl.create_default_context(cafile=tls.ca) for _ in range(3))
+    member.load_cert_chain(tls.cert, tls.key)
+    stranger.load_cert_chain(other.cert, other.key)
+    async with console(tmp_path, member, "0.0.0.0", tls=tls) as http:
+        assert (await post(http, "GetStatus")).json()["store"] == "sqlite"
+        for trust in (stranger, nobody):
+            async with httpx.AsyncClient(base_url=http.base_url, verify=trust, trust_env=False) as outsider:
+                with pytest.raises((httpx.TransportError, ssl.SSLError)):
+                    await post(outsider, "GetStatus")
 
 
 async def test_a_console_that_cannot_be_served_safely_stops_the_start(tmp_path):

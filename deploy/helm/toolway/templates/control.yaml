@@ -27,7 +27,7 @@ spec:
           args:
             - control
             - --listen=0.0.0.0:8401
-            - --console-listen=0.0.0.0:8403
+            - --console-listen={{ if .Values.control.consoleUrl }}0.0.0.0{{ else }}127.0.0.1{{ end }}:8403
             - --audit-log=-
             {{- with .Values.control.consoleUrl }}
             - {{ print "--console-url=" . | quote }}
