@@ -70,6 +70,7 @@ class Call:
         "stopped",
         "task",
         "trace",
+        "trial",
         "view",
         "wants_progress",
     )
@@ -109,6 +110,8 @@ class Call:
         self.mount: Mount | None = None
         self.outcome = "ok"
         self.trace: Trace | None = None
+        # An admin makes it, in the caller's name.
+        self.trial = False
 
     @property
     def modern(self) -> bool:

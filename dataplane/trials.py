@@ -111,6 +111,7 @@ async def _run(gateway: Gateway, asked: TryCallRequest, result: TrialResult) -> 
     envelope = Envelope({"name": Raw(encode(asked.tool)), "arguments": Raw(arguments)})
     request, kept = Request("POST", "/mcp", b"", {}), _Kept()
     call = Call(1, "tools/call", envelope, request, kept, view, _CLIENT, gateway.questions, session, None)
+    call.trial = True
     timer = asyncio.get_running_loop().call_later(TRIAL_SECONDS, call.stop, _TOO_SLOW)
     started = time.perf_counter()
     try:

@@ -46,6 +46,7 @@ class _Call(msgspec.Struct, tag="call", tag_field="event", omit_defaults=True, g
     policy: str | None
     outcome: str
     ms: float
+    trial: bool = False
     arguments: Any = None
     result: Any = None
 
@@ -97,8 +98,12 @@ class Audit:
         seconds: float,
         arguments: Any = None,
         result: Any = None,
+        trial: bool = False,
     ) -> None:
-        """`caller` is None for a token that was refused. Payloads are values, or JSON as bytes."""
+        """`caller` is None for a token that was refused. Payloads are values, or JSON as bytes.
+
+        A `trial` is an admin's call in the caller's name.
+        """
         if self._path is None:
             return
         if len(self._waiting) >= MAX_WAITING_LINES:
@@ -106,6 +111,7 @@ class Audit:
             return
         subject, ms = caller.subject if caller else None, int(seconds * 1e6) / 1e3
         line = _Call(_now(UTC), subject, method, name[:MAX_NAME_CHARACTERS], policy or None, outcome, ms)
+        line.trial = trial
         if arguments is not None or result is not None:
             line.arguments, line.result = _payload(arguments), _payload(result)
         self._waiting.append(line)

@@ -179,5 +179,5 @@ def _record(
         if gateway.options.audit_payloads and call.arguments is not None:
             arguments, result = call.arguments, None if isinstance(outcome, RpcError) else outcome
         gateway.audit.call(
-            call.caller, method, call.name, call.policy, call.outcome, seconds, arguments, result
+            call.caller, method, call.name, call.policy, call.outcome, seconds, arguments, result, call.trial
         )

@@ -71,7 +71,7 @@ def test_a_trial_runs_once_is_audited_twice_and_leaves_nothing_readable_in_the_s
     assert (answer["outcome"], answer["subject"], answer["policy"]) == ("ok", ANN, "all")
     assert "confidential" in answer["result"]
     assert cluster.server.runs["echo"] == before + 1
-    audited(cluster, "worker.log", subject=ANN, name="desk__echo", outcome="ok")
+    audited(cluster, "worker.log", subject=ANN, name="desk__echo", outcome="ok", trial=True)
     audited(cluster, "control.log", subject="admin#1", method="TryCall", name="tools/desk__echo", caller=ANN)
     command = [program("etcdctl"), "--endpoints", cluster.etcd.urls[0], "get", "--prefix", "/"]
     stored = subprocess.check_output(command, env=os.environ | {"ETCDCTL_API": "3"})
