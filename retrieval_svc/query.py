@@ -12,8 +12,8 @@ from retrieval_svc.text import STOP_WORDS, keywords, sentences, stem
 
 T = TypeVar("T")
 
-# Several paragraphs. It bounds the time that one search takes.
-MAX_QUERY_CHARS = 8192
+# A task may come with a whole document pasted into it. This bounds the time that reading it takes.
+MAX_QUERY_CHARS = 100_000
 # Each task costs a run of the model and a search of each engine. Further ones are joined to their neighbours.
 MAX_TASKS = 8
 # Bounds the tables of tools by terms that one search builds.

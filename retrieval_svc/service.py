@@ -39,6 +39,7 @@ DEFAULT_LIMIT = 15
 MAX_LIMIT = 200
 # These bound the memory of the caches: some 30 MB of results, and 9 bytes a tool for each scope.
 MAX_CACHED_HITS = 60_000
+MAX_CACHED_QUERY_CHARS = 4096
 MAX_SCOPES = 256
 # More than a machine has cores, since a search may wait for Milvus or an embedding endpoint.
 SEARCH_THREADS = 16
@@ -126,7 +127,7 @@ class Retrieval(RetrievalServicer):
             degraded=self._indexer.degraded() or degraded,
             version=(snapshot if indexed.tools is snapshot.tools else indexed).version,
         )
-        if not response.degraded:
+        if not response.degraded and len(query) <= MAX_CACHED_QUERY_CHARS:
             version.keep(key, response)
         return response
 

@@ -188,9 +188,9 @@ async def test_the_chain_of_a_hidden_tool_is_as_missing_as_the_tool(service):
             await service.call("Retrieval.Explain", token="clerk-key", tool=name)
 
 
-async def test_refuses_a_query_past_the_limit(service):
+async def test_takes_a_pasted_document_and_refuses_a_query_past_the_limit(service):
     assert await service.names("email, " * (MAX_QUERY_CHARS // 7))
-    with refused("INVALID_ARGUMENT", "8,192"):
+    with refused("INVALID_ARGUMENT", "100,000"):
         await service.search("x" * (MAX_QUERY_CHARS + 1))
 
 
