@@ -17,13 +17,6 @@ from toolway_cli.config.reader import Fault, Place, Reader, nearest
 
 # How the control plane starts each line of a refusal.
 RESOURCE_FAULT = re.compile(r"^(\w+)/(\S+): ", re.MULTILINE)
-# What pasting leaves in a file, and the parser only reports as a syntax error further on.
-SLIPS = {
-    rb"^```": "is a Markdown fence: remove it",
-    rb"^[ \t]*//": "starts a comment with //: use #",
-    rb"(^ *|:|-)\xc2\xa0": "has a no-break space: type a plain one",
-    rb"^ *\t+[\w-]": "is indented with a tab: use spaces",
-}
 
 
 class ConfigFile:
@@ -45,10 +38,7 @@ class ConfigFile:
             self._data = self.path.read_bytes()
         except OSError as error:
             raise UserError(f"Cannot read {self.path}: {error.strerror}.") from None
-        try:
-            self._tree = documents.parse(self._data, str(self.path))
-        except UserError as error:
-            raise UserError(f"{error}{_slip(self._data)}") from None
+        self._tree = documents.parse(self._data, str(self.path))
         if not isinstance(self._tree, dict | None):
             raise UserError(f"{self.path}:1: a config file starts with keys such as backends and policies.")
         if self._tree and ("openapi" in self._tree or "swagger" in self._tree):
@@ -131,14 +121,6 @@ class ConfigFile:
 
     def _spelling(self, place: Place) -> str:
         return str(functools.reduce(operator.getitem, place, _as_typed(self._data)))
-
-
-def _slip(data: bytes) -> str:
-    for pattern, advice in SLIPS.items():
-        if found := re.search(pattern, data, re.MULTILINE):
-            line = data.count(b"\n", 0, found.start()) + 1
-            return f". Line {line} {advice}."
-    return ""
 
 
 def _is_beside(folder: Path, word: str) -> bool:
