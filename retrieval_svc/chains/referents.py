@@ -74,8 +74,9 @@ class Referents:
         said = (*argument.words, *summary)
         for words, source in self._readings(profile, argument, base, key, described):
             noun = self._named_elsewhere(backend, words, said) or self._suppliers.noun(backend, words)
-            if base and words == base and not (noun and noun.created):
-                noun = self._longer(profile, base, key) or noun
+            named = source == "its name" and (words == base or (noun and len(words) > 1))
+            if named and not (noun and noun.created):
+                noun = self._longer(profile, words, key) or noun
             if noun:
                 return noun, _says(source, words)
         for words in suffixes(base) if key else ():
@@ -144,6 +145,9 @@ class Referents:
         """A created noun that `base` is short for, or else another backend's."""
         backend = profile.tool.backend
         kinds = list(self._suppliers.returning(backend, (*base, key)))
+        if self._suppliers.noun(backend, base):
+            # A gateway's route table returns the gateway's id, and is still no kind of gateway.
+            kinds = [noun for noun in kinds if ends_with(noun.words, base)]
         heads = [
             noun
             for noun in self._suppliers.created_with_head(backend, base[-1])

@@ -8,6 +8,7 @@ import msgspec
 
 from retrieval_svc.chains.profile import WRAPPERS, Profile, shape_of
 from retrieval_svc.chains.words import (
+    CHANGING,
     CREATING,
     DELETING,
     FILLERS,
@@ -190,7 +191,8 @@ class Suppliers:
             # An id that a tool gives back without having been told it is one that it has just made.
             if other in returned and leaf[-1] in keys and other not in taken and other != noun:
                 own = not holder or ends_with(noun, holder) or ends_with(holder, other)
-                if own and (verb not in VERBS or other[-1][:5] in (word[:5] for word in profile.words)):
+                doing = (verb,) if verb in CHANGING else profile.words
+                if own and (verb not in VERBS or other[-1][:5] in (word[:5] for word in doing)):
                     yield other, RETURNED, f'it returns "{" ".join(leaf)}" without taking one'
                 elif own and verb in CREATING | MAYBE_CREATING and len(returned) <= 2:
                     yield other, 0.4, f'it returns "{" ".join(leaf)}" without taking one'
