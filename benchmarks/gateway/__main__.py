@@ -1,8 +1,8 @@
 """Measures the gateway, and checks every answer.
 
-    python -m benchmarks.gateway [peers] [survey] [scale] [sessions] [--write]
+    python -m benchmarks.gateway [peers] [survey] [scale] [changes] [sessions] [--write]
 
-It needs nginx, and uv to fetch FastMCP and mcp-proxy. With --write the figures replace those in
+It needs Linux, nginx, and uv to fetch FastMCP and mcp-proxy. With --write the figures replace those in
 docs/performance.md, and the plot docs/images/call-cost.svg.
 """
 
@@ -14,7 +14,7 @@ import uvloop
 
 from tests.support.needs import ROOT
 
-PARTS = ("peers", "survey", "scale", "sessions")
+PARTS = ("peers", "survey", "scale", "changes", "sessions")
 PAGE, PLOT = ROOT / "docs/performance.md", ROOT / "docs/images/call-cost.svg"
 
 
@@ -29,6 +29,7 @@ def main(words):
             before, _, after = re.split(f"(<!-- {part} -->.*<!-- /{part} -->)", PAGE.read_text(), flags=re.S)
             PAGE.write_text(f"{before}<!-- {part} -->\n{figures}\n<!-- /{part} -->{after}")
             if plot:
+                PLOT.parent.mkdir(exist_ok=True)
                 PLOT.write_text(plot)
 
 

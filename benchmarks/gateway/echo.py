@@ -1,10 +1,11 @@
 """The backend of the gateway benchmarks, quick enough not to be what they measure.
 
-    python echo.py PORT [CERT KEY]    a REST service and MCP servers; with a certificate, by TLS on PORT + 1 too
+    python echo.py PORT [CERT KEY]    a REST service and MCP servers; with a certificate, TLS on PORT + 1
     python echo.py                    an MCP server on stdio
 
 The tool `echo` gives back its `text`, padded to `size` bytes, after `steps` progress messages. The path
 /<kind>/<n> is an MCP server with n more tools, where kind is `legacy`, `stateful` or `modern`.
+/v1/traces takes spans and drops them.
 """
 
 import asyncio
@@ -21,19 +22,7 @@ encode, decode = msgspec.json.encode, msgspec.json.decode
 MODERN = "2026-07-28"
 PROPERTIES = {"text": {"type": "string"}, "size": {"type": "integer"}, "steps": {"type": "integer"}}
 ECHO = {"name": "echo", "description": "Echo.", "inputSchema": {"type": "object", "properties": PROPERTIES}}
-NOUNS = [
-    "order",
-    "invoice",
-    "ticket",
-    "volume",
-    "cluster",
-    "user",
-    "report",
-    "alarm",
-    "bucket",
-    "route",
-    "key",
-]
+NOUNS = ["order", "invoice", "ticket", "volume", "cluster", "user", "report", "alarm", "disk", "route", "key"]
 VERBS = ["Create", "List", "Get", "Update", "Delete", "Start", "Stop"]
 
 
@@ -80,13 +69,8 @@ def messages_for(message, kind="legacy", more=0):
         case "ping", False:
             result = {}
         case _:
-            return [
-                {
-                    "jsonrpc": "2.0",
-                    "id": message["id"],
-                    "error": {"code": -32601, "message": "No such method"},
-                }
-            ]
+            error = {"code": -32601, "message": "No such method"}
+            return [{"jsonrpc": "2.0", "id": message["id"], "error": error}]
     result |= {"resultType": "complete"} if kind == "modern" else {}
     return [*ahead, {"jsonrpc": "2.0", "id": message["id"], "result": result}]
 
@@ -113,6 +97,8 @@ class Http(asyncio.Protocol):
         path, _, query = self._url.partition("?")
         if path == "/echo":
             return 200, "application/json", encode({"text": padded(dict(parse_qsl(query)))}), ""
+        if path == "/v1/traces":
+            return 200, "application/x-protobuf", b"", ""
         if self._parser.get_method() != b"POST":
             return 405, "text/plain", b"", ""
         message, (_, kind, more) = decode(self._body), path.split("/")

@@ -3,16 +3,20 @@
 import asyncio
 import contextlib
 import itertools
+import re
 import statistics
 import time
 from dataclasses import dataclass, field
 
 import httptools
-import psutil
-from msgspec.json import encode
+from msgspec import Raw, Struct
+from msgspec.json import decode, encode
 
-LEGACY, MODERN = "2025-11-25", "2026-07-28"
+from benchmarks.gateway.echo import MODERN, padded
+
+LEGACY = "2025-11-25"
 CONNECTIONS = 16
+_STAMP = {"io.modelcontextprotocol/protocolVersion": MODERN, "io.modelcontextprotocol/clientCapabilities": {}}
 _numbers = itertools.count(1)
 
 
@@ -29,22 +33,44 @@ class Target:
     token: str | None = None
     tls: object = None
     method: str = "tools/call"
-    # What a right answer holds. A call of `echo` must give back its own text instead.
-    expect: bytes = b""
+    # The name of the tool that `call_tool` is to call.
+    inner: str = ""
+    # How many tools a whole list must hold.
+    tools: int = 0
     connections: int = CONNECTIONS
     # Sessions are opened here, where that is another worker than the one that is called.
     home: int | None = None
 
-    def cpu_seconds(self):
-        total = 0
-        for process in family(self.processes):
-            with contextlib.suppress(psutil.Error):
-                total += sum(process.cpu_times()[:2])
-        return total
+
+class _Text(Struct):
+    text: str
+
+
+class _Named(Struct):
+    name: str
+
+
+class _Result(Struct, rename="camel"):
+    content: list[_Text] = []
+    is_error: bool = False
+    tools: list[_Named] = []
+    next_cursor: str | None = None
+    protocol_version: str = ""
+
+
+class _Reply(Struct):
+    id: int
+    result: _Result | None = None
+    error: Raw = Raw()
 
 
 def family(processes):
     return [one for process in processes for one in (process, *process.children(recursive=True))]
+
+
+def cpu_seconds(processes):
+    """From Linux's CPU clock for each process, since /proc counts in steps of 10 ms."""
+    return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
 
 
 def megabytes(processes):
@@ -78,48 +104,66 @@ class Client(asyncio.Protocol):
     async def initialize(self):
         self.session = ""
         about = {"capabilities": {}, "clientInfo": {"name": "load", "version": "1"}}
-        answer = await self.post(
-            {"id": 0, "method": "initialize", "params": about | {"protocolVersion": LEGACY}}
-        )
-        assert b"protocolVersion" in answer, answer[:300]
+        result = await self._request("initialize", about | {"protocolVersion": LEGACY})
+        assert result.protocol_version == LEGACY
         await self.post({"method": "notifications/initialized"})
 
-    async def once(self):
-        target, number = self.target, next(_numbers)
-        if target.method == "initialize":
-            return await self.initialize()
-        text, params, headers = f"t{number}-", {}, f"Mcp-Method: {target.method}\r\n"
-        if target.method == "tools/call":
-            arguments = {
-                name: value(number) if callable(value) else value for name, value in target.arguments.items()
-            }
-            params = {
-                "name": target.tool,
-                "arguments": arguments if target.expect else arguments | {"text": text},
-            }
-            params |= {"_meta": {"progressToken": number}} if "steps" in arguments else {}
-            headers += f"Mcp-Name: {target.tool}\r\n"
-        if target.revision == MODERN:
-            stamp = {"protocolVersion": MODERN, "clientCapabilities": {}}
-            params["_meta"] = params.get("_meta", {}) | {
-                f"io.modelcontextprotocol/{k}": v for k, v in stamp.items()
-            }
-        message = {"id": number, "method": target.method, "params": params}
-        answer = await self.post(message, headers if target.revision == MODERN else "")
-        assert (target.expect or text.encode()) in answer and b'"isError":true' not in answer[-300:], answer[
-            :300
-        ]
-        assert len(answer) > target.arguments.get("size", 0)
-        return answer
+    def once(self):
+        work = {"initialize": self.initialize, "tools/list": self._list, "tools/call": self._call}
+        return work[self.target.method]()
+
+    async def _list(self):
+        names, params = set(), {}
+        while True:
+            page = await self._request("tools/list", params)
+            names.update(tool.name for tool in page.tools)
+            if not page.next_cursor:
+                break
+            params = {"cursor": page.next_cursor}
+        assert len(names) == self.target.tools, len(names)
+
+    async def _call(self):
+        target = self.target
+        arguments = target.arguments | {"text": f"t{next(_numbers)}-"}
+        wrapped = {"name": target.inner, "arguments": arguments} if target.inner else arguments
+        params = {"name": target.tool, "arguments": wrapped}
+        params |= {"_meta": {"progressToken": arguments["text"]}} if "steps" in arguments else {}
+        result = await self._request("tools/call", params, arguments.get("steps", 0))
+        text = result.content[0].text
+        # A REST backend's answer is the JSON of an object.
+        text = decode(text, type=_Text).text if text[:1] == "{" else text
+        assert text == padded(arguments) and not result.is_error, text[:300]
+
+    async def _request(self, method, params, ahead=0):
+        """Its result, after as many other messages as `ahead` says."""
+        number, headers = next(_numbers), ""
+        if self.target.revision == MODERN:
+            params["_meta"] = params.get("_meta", {}) | _STAMP
+            headers = f"Mcp-Method: {method}\r\nMcp-Name: {params['name']}\r\n"
+        body = await self.post({"id": number, "method": method, "params": params}, headers)
+        events = [body] if body[:1] == b"{" else re.findall(rb"(?m)^data: ?(\{.*)", body)
+        assert len(events) == ahead + 1, body[:300]
+        reply = decode(events[-1], type=_Reply)
+        assert reply.id == number and reply.result, body[:300]
+        return reply.result
+
+    async def listen(self, session=None):
+        """Opens a session's GET stream on a connection of its own, and gives that."""
+        target = self.target
+        reader, writer = await asyncio.open_connection("127.0.0.1", target.port)
+        headers = f"Authorization: Bearer {target.token}\r\nMcp-Session-Id: {session or self.session}\r\n"
+        writer.write(f"GET {target.path} HTTP/1.1\r\nHost: 127.0.0.1\r\n{headers}\r\n".encode())
+        assert b" 200 " in await reader.readline()
+        return writer
 
     def post(self, message, headers=""):
         target, body = self.target, encode({"jsonrpc": "2.0"} | message)
         headers += f"Authorization: Bearer {target.token}\r\n" if target.token else ""
         headers += f"Mcp-Session-Id: {self.session}\r\n" if self.session else ""
         head = (
-            f"POST {target.path} HTTP/1.1\r\nHost: 127.0.0.1:{target.port}\r\nContent-Type: application/json\r\n"
-            f"Accept: application/json, text/event-stream\r\nMCP-Protocol-Version: {target.revision}\r\n"
-            f"{headers}Content-Length: {len(body)}\r\n\r\n"
+            f"POST {target.path} HTTP/1.1\r\nHost: 127.0.0.1:{target.port}\r\n"
+            "Content-Type: application/json\r\nAccept: application/json, text/event-stream\r\n"
+            f"MCP-Protocol-Version: {target.revision}\r\n{headers}Content-Length: {len(body)}\r\n\r\n"
         )
         self._answer, self._parts = asyncio.get_running_loop().create_future(), []
         self.transport.write(head.encode() + body)
@@ -167,23 +211,26 @@ async def _flat_out(clients, seconds):
     end = time.monotonic() + seconds
 
     async def drive(client):
-        for count in itertools.count(1):
+        count = 0
+        while not count or time.monotonic() < end:
             await client.once()
-            if time.monotonic() > end:
-                return count
+            count += 1
+        return count
 
     return sum(await asyncio.gather(*map(drive, clients)))
 
 
-async def cpu_per_call(targets, seconds=1.0, rounds=3):
-    """Microseconds for each target, with every connection busy: the median of rounds in which they take turns."""
+async def cpu_per_call(targets, seconds=0.5, rounds=3):
+    """Microseconds for each target with every connection busy: the median of alternating rounds."""
     samples = {name: [] for name in targets}
     for _, (name, target) in itertools.product(range(rounds), targets.items()):
         async with clients_of(target) as clients:
-            await _flat_out(clients, seconds / 5)
-            before = target.cpu_seconds()
+            if target.method == "tools/call":
+                await _flat_out(clients, seconds / 5)
+            processes = family(target.processes)
+            before = cpu_seconds(processes)
             calls = await _flat_out(clients, seconds)
-            samples[name].append((target.cpu_seconds() - before) / calls * 1e6)
+            samples[name].append((cpu_seconds(processes) - before) / calls * 1e6)
     return {name: statistics.median(values) for name, values in samples.items()}
 
 

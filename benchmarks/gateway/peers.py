@@ -8,7 +8,7 @@ from benchmarks.gateway.stand import STDIO, Stand
 
 # Calls a second: about a third of what the slowest can take.
 RATE = 200
-ROUNDS, SECONDS = 3, 2
+ROUNDS = 3
 
 
 async def measure():
@@ -27,16 +27,17 @@ async def measure():
             ("stdio", "toolway"): on_stdio.target("stdio__echo"),
             ("stdio", "mcp-proxy 0.13"): stand.mcp_proxy(),
         }
+        # mcp-proxy refuses these clients, and nginx cannot tell them apart.
         modern = {
-            (*key, MODERN): replace(one, revision=MODERN)
-            for key, one in targets.items()
-            if key[1][:3] in ("too", "Fas")
+            (backend, name, MODERN): replace(target, revision=MODERN)
+            for (backend, name), target in targets.items()
+            if name.startswith(("toolway", "FastMCP"))
         }
-        cost = await cpu_per_call(targets | modern, SECONDS, ROUNDS)
+        cost = await cpu_per_call(targets | modern, 1, ROUNDS)
         took = {key: [] for key in ("direct", *targets)}
         for _ in range(ROUNDS):
             for key, target in ({"direct": stand.direct()} | targets).items():
-                took[key] = sorted(took[key] + await latencies(target, RATE, SECONDS))
+                took[key] = sorted(took[key] + await latencies(target, RATE, 2))
         rows = []
         for key, target in targets.items():
             added = [
@@ -52,7 +53,7 @@ async def measure():
         "Backend",
         "Gateway",
         "CPU, µs",
-        "× toolway",
+        "Ratio to toolway",
         "CPU for a 2026-07-28 client, µs",
         "Added P50, ms",
         "Added P99, ms",
@@ -62,8 +63,9 @@ async def measure():
 
 
 def _plot(cost):
+    size = f'viewBox="0 0 720 {len(cost) * 28 + 50}"'
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 {len(cost) * 28 + 50}" font-family="sans-serif" font-size="13">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',
         '<text x="10" y="22" font-weight="bold">CPU per proxied call, in µs (less is better)</text>',
     ]

@@ -2,12 +2,10 @@
 
 import asyncio
 import resource
+from dataclasses import replace
 
-import psutil
-
-from benchmarks.gateway.load import Client, Target, cpu_per_call, latencies, percentile, table
-from benchmarks.gateway.stand import KEY, Stand, access
-from tests.support.gateway import Cluster
+from benchmarks.gateway.load import Client, cpu_per_call, latencies, percentile, table
+from benchmarks.gateway.stand import Stand
 
 SESSIONS = 10_000
 RATE = 1000
@@ -19,19 +17,9 @@ async def measure():
     with Stand() as stand:
         backend = stand.mcp("b", "stateful")
         rows = await _memory(stand.toolway([backend]))
-    with (
-        Stand() as stand,
-        Cluster({"backends": [stand.mcp("b", "stateful")]} | access(), retrievals=0) as cluster,
-    ):
-        first, second = cluster.workers
-        workers = [psutil.Process(process.child.pid) for process in cluster.workers.values()]
-        cost = await cpu_per_call(
-            {
-                name: Target(port, "/mcp", workers, "b__echo", token=KEY, home=first)
-                for name, port in (("direct", first), ("forwarded", second))
-            },
-            seconds=2,
-        )
+    with Stand() as stand:
+        owner, other = stand.workers([stand.mcp("b", "stateful")], 2)
+        cost = await cpu_per_call({"direct": owner, "forwarded": replace(other, home=owner.port)}, 1, 5)
         rows += [
             ["CPU of a call at its session's owner", f"{cost['direct']:.0f} µs"],
             [
@@ -43,7 +31,7 @@ async def measure():
         with Stand() as stand:
             gateway = stand.toolway([stand.mcp("b", "stateful")], flags=["--workers", count])
             # Opened on one connection and called on another, a session lands on any worker.
-            took = await latencies(gateway.target("b__echo", home=gateway.port), RATE, 8)
+            took = await latencies(gateway.target("b__echo", home=gateway.port), RATE, 5)
             figures = f"{percentile(took, 0.5):.2f} ms, {percentile(took, 0.99):.2f} ms"
             rows.append([f"P50 and P99 at {RATE:,} calls a second, `--workers {count}`", figures])
     return table(["Measure", "Figure"], rows)
@@ -67,13 +55,7 @@ async def _memory(gateway):
         *(open_sessions(client, SESSIONS // 8 - (client is clients[0])) for client in clients)
     )
     idle = worker.memory_info().rss - before
-    streams = []
-    for session in (one for ids in opened for one in ids):
-        reader, writer = await asyncio.open_connection("127.0.0.1", gateway.port)
-        headers = f"Host: 127.0.0.1\r\nAuthorization: Bearer {KEY}\r\nMcp-Session-Id: {session}\r\n"
-        writer.write(f"GET /mcp HTTP/1.1\r\n{headers}\r\n".encode())
-        assert b" 200 " in await reader.readline()
-        streams.append(writer)
+    streams = [await clients[0].listen(session) for ids in opened for session in ids]
     streaming = worker.memory_info().rss - before
     for writer in streams:
         writer.close()

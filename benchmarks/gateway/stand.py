@@ -12,26 +12,21 @@ from benchmarks.gateway.echo import PROPERTIES
 from benchmarks.gateway.load import Target
 from tests.support.balancer import Balancer
 from tests.support.certificates import authority
-from tests.support.gateway import Gateway, Process, free_port, is_listening
+from tests.support.gateway import Cluster, Gateway, Process, free_port, is_listening
 
 HERE = Path(__file__).parent
 KEY = "k" * 43
 STDIO = [sys.executable, str(HERE / "echo.py")]
-FASTMCP = [
-    "uv",
-    "run",
-    "--quiet",
-    "--no-project",
-    "--isolated",
-    "--with",
-    "fastmcp==4.2.12,uvicorn[standard]",
-]
+# The peers run on toolway's own interpreter, with uvloop and httptools at hand.
+UV = ["uv", "run", "--quiet", "--no-project", "--isolated", "--python", sys.executable]
+UV += ["--with", "uvicorn[standard]", "--with"]
+FASTMCP = [*UV, "fastmcp==4.2.12", "python", "-P", HERE / "fastmcp_gateway.py"]
+MCP_PROXY = [*UV, "mcp-proxy==0.13.*", "mcp-proxy", "--log-level", "ERROR"]
 FASTMCP_ENV = {
     "FASTMCP_CHECK_FOR_UPDATES": "off",
     "FASTMCP_TELEMETRY_MODE": "off",
     "FASTMCP_LOG_ENABLED": "false",
 }
-MCP_PROXY = ["uvx", "--quiet", "mcp-proxy==0.13.*", "--log-level", "ERROR"]
 
 
 def document(tools=()):
@@ -95,16 +90,22 @@ class Stand(contextlib.ExitStack):
         """With authentication, policy, limits, validation, metrics and the audit log on."""
         watched = ["--metrics-listen", f"127.0.0.1:{free_port()}", "--audit-log", "audit.jsonl", *flags]
         gateway = self.enter_context(Gateway({"backends": backends} | (rest or access()), env, watched))
-        processes = [psutil.Process(gateway.process.child.pid)]
-        gateway.target = lambda tool="", path="/mcp", **more: Target(
-            gateway.port, path, processes, tool, **{"token": KEY} | more
+        gateway.target = lambda tool="", **more: Target(
+            gateway.port, "/mcp", [psutil.Process(gateway.process.child.pid)], tool, **{"token": KEY} | more
         )
         return gateway
+
+    def workers(self, backends, count=1):
+        """A target for each worker of a cluster that has no retrieval service. Each counts the CPU of all."""
+        config, flags = {"backends": backends} | access(), ["--audit-log", "audit.jsonl"]
+        cluster = self.enter_context(Cluster(config, workers=count, retrievals=0, worker_flags=flags))
+        processes = [psutil.Process(process.child.pid) for process in cluster.workers.values()]
+        return [Target(port, "/mcp", processes, "b__echo", token=KEY) for port in cluster.workers]
 
     def fastmcp(self, backend):
         port, kind = free_port(), "rest" if "openapi" in backend else "mcp"
         words = [port, kind, backend["urls"][0], *([backend["openapi"]] if kind == "rest" else [])]
-        uv = self._start([*FASTMCP, "python", "-P", HERE / "fastmcp_gateway.py", *words], port, FASTMCP_ENV)
+        uv = self._start([*FASTMCP, *words], port, FASTMCP_ENV)
         return Target(port, "/mcp", uv.children())
 
     def mcp_proxy(self):

@@ -5,7 +5,6 @@ import ssl
 from benchmarks.gateway.load import MODERN, cpu_per_call, table
 from benchmarks.gateway.stand import STDIO, Stand, access
 from tests.support.authority import Authority
-from tests.support.gateway import free_port
 
 SIZES = {"100 B": 100, "10 KB": 10_000, "1 MB": 1_000_000, "20 MB": 20_000_000}
 
@@ -35,8 +34,9 @@ async def measure():
         by_tls = stand.toolway(
             [secured], flags=["--listen-cert", stand.pem.cert, "--listen-key", stand.pem.key]
         )
-        # Nothing listens there, so the spans are recorded and then fail to leave.
-        tracing = {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+        tracing = {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{stand.url}/v1/traces"}
+        sampling = {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.01"}
+        traced, sampled = (stand.toolway(backends[:1], env=env) for env in (tracing, tracing | sampling))
         targets = {
             "Legacy client, MCP backend without sessions": call("legacy__echo"),
             "Legacy client, MCP backend with sessions": call("stateful__echo"),
@@ -45,21 +45,20 @@ async def measure():
             "Modern client, backend with sessions": call("stateful__echo", revision=MODERN),
             "REST backend": call("rest__echo"),
             "stdio backend, child included": call("stdio__echo"),
-            "Through `call_tool`": call(
-                "call_tool", arguments={"name": "legacy__echo", "arguments": {"text": "hi"}}, expect=b'"hi"'
-            ),
+            "Through `call_tool`": call("call_tool", inner="legacy__echo"),
             "With a JWT": call("legacy__echo", token=issuer.jwt()),
             "With a condition on the arguments": call("guarded__echo"),
             "With TLS on both sides": by_tls.target(
                 "tls__echo", tls=ssl.create_default_context(cafile=stand.pem.ca)
             ),
             "With ten progress messages": call("legacy__echo", arguments={"steps": 10}),
-            "With every call traced": stand.toolway(backends[:1], env=tracing).target("legacy__echo"),
-            "`initialize` and its notification": call(method="initialize"),
+            "With every call traced": traced.target("legacy__echo"),
+            "With one call in 100 traced": sampled.target("legacy__echo"),
         }
-        kinds = await cpu_per_call({name: one for name, one in targets.items() if one.method != "initialize"})
-        # One caller may hold only so many sessions.
-        kinds |= await cpu_per_call(dict([targets.popitem()]), seconds=0.2)
+        kinds = await cpu_per_call(targets)
+        # Briefly, since one caller may hold only so many sessions.
+        opening = {"`initialize` and its notification": call(method="initialize")}
+        kinds |= await cpu_per_call(opening, seconds=0.2)
         tools = {
             "MCP over HTTP": "legacy__echo",
             "REST": "rest__echo",
