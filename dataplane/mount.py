@@ -85,6 +85,8 @@ class Upstream:
             healthy_replicas=self.replicas.healthy,
             last_error=self.replicas.last_error,
         )
+        if report.last_error:
+            report.error_time.FromSeconds(int(self.replicas.error_time))
         report.MergeFrom(self.meter.report())
         return report
 

@@ -19,7 +19,10 @@ ADVICE = (
         r"no such file|cannot (start|run)|not executable",
         "Install the program on the worker's host, or fix `command`.",
     ),
-    (r"exited|exit code|ended", "Run its `command` by hand. Its own messages are in the worker's log."),
+    (
+        r"exited|exit code|ended",
+        "Run its `command` by hand. With --log-level info, the worker logs its output.",
+    ),
     (r"resolve|\bdns\b|name or service", "Check the host name in its `urls`."),
     (
         r"refused|connect|unreachable",
@@ -27,6 +30,10 @@ ADVICE = (
     ),
     (r"time(d)? ?out|silent", "Check its load, or raise its `timeout`."),
     (r"", "Check the backend's own log."),
+)
+# A program that never lists its tools is not under load: most often it waits for a download or for input.
+SILENT_COMMAND = (
+    "Run its `command` by hand. It gets few of your variables, so name a proxy or registry in its `env`."
 )
 
 
@@ -40,7 +47,9 @@ class Problem:
 
 
 def _advice(error: str) -> str:
-    return next(advice for pattern, advice in ADVICE if re.search(pattern, error, re.IGNORECASE))
+    """Further lines are the backend's own words."""
+    ours = error.partition("\n")[0]
+    return next(advice for pattern, advice in ADVICE if re.search(pattern, ours, re.IGNORECASE))
 
 
 def reports_by_backend(status: Status) -> defaultdict[str, list[BackendReport]]:
@@ -62,7 +71,9 @@ def _is_news(seen: BackendReport, backend: BackendStatus) -> bool:
 def _backend_problems(backend: BackendStatus, reports: list[BackendReport]) -> Iterator[Problem]:
     about = f"backend {backend.name}"
     if backend.error:
-        yield Problem(about, backend.error, f"{_advice(backend.error)} Then: toolway refresh {backend.name}")
+        is_silent = backend.kind == "command" and "(timeout)" in backend.error
+        advice = SILENT_COMMAND if is_silent else _advice(backend.error)
+        yield Problem(about, backend.error, f"{advice} Then: toolway refresh {backend.name}")
     down = [seen for seen in reports if seen.healthy_replicas < seen.replicas]
     if failing := [seen for seen in down or reports if _is_news(seen, backend)]:
         last = max(failing, key=lambda seen: seen.error_time.ToNanoseconds())

@@ -45,6 +45,7 @@ class Children:
         # The child has yet to start and answer within the same timeout.
         self._patience = seconds(config.timeout, DEFAULT_TIMEOUT) / 2
         self.backoff = Backoff()
+        self.latest: StdioLink | None = None
 
     async def start(self, tenant: Tenant, new: Callable[[], StdioLink]) -> StdioLink:
         if self._places.locked():
@@ -57,7 +58,7 @@ class Children:
         except TimeoutError:
             message = f"All {self._limit} processes of the backend {self._name} are in use (max_processes)"
             raise Overloaded(message, PLACE_SECONDS) from None
-        link = new()
+        link = self.latest = new()
         self._tenants[link] = tenant
         link.life.add_done_callback(lambda _: self._free(link))
         return link

@@ -9,7 +9,7 @@ import contextlib
 import hashlib
 import random
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from time import monotonic
+from time import monotonic, time
 from typing import TypeVar
 
 from dataplane.upstream.errors import TimedOut, Unreachable
@@ -44,7 +44,7 @@ class Replicas:
         self.by_url = {url: Replica(url) for url in urls}
         self.all = list(self.by_url.values())
         self.probe = probe
-        self.last_error = ""
+        self.last_error, self.error_time = "", 0.0
         self._probes: dict[Replica, asyncio.Task[None]] = {}
         self._turn = 0
         self._budget, self._refilled = RETRY_RESERVE, monotonic()
@@ -104,8 +104,12 @@ class Replicas:
                 replica.failures, replica.ejected, replica.down = 0, False, False
             return result
 
+    def note(self, error: str) -> None:
+        """For `toolway status`. It counts against no replica."""
+        self.last_error, self.error_time = error, time()
+
     def failed(self, replica: Replica, reason: str, *, at_once: bool = False) -> None:
-        self.last_error = reason
+        self.note(reason)
         replica.failures += not replica.ejected
         if at_once or replica.failures >= EJECT_AFTER:
             replica.ejected = True

@@ -155,7 +155,7 @@ class BackendSession:
                         raise
                 except Unreachable as error:
                     if not only:
-                        replicas.last_error = str(error)
+                        replicas.note(str(error))
                     # A session leaves its replica only for one that works, since its state stays behind.
                     if last or not only or not replicas.healthy or (error.sent and not only.down):
                         raise

@@ -105,7 +105,11 @@ def test_a_backends_escape_sequences_do_not_reach_the_terminal(capsys):
 def test_status_names_each_problem_with_what_to_do():
     replicas = {"name": "pets", "replicas": 2, "healthy_replicas": 1, "last_error": "Connection refused"}
     state = Status(
-        backends=[{"name": "pets", "pending_change": "7"}, {"name": "docs", "error": "It answered 401"}],
+        backends=[
+            {"name": "pets", "pending_change": "7"},
+            {"name": "docs", "error": "It answered 401"},
+            {"name": "files", "kind": "command", "error": "The backend did not answer within 60 s (timeout)"},
+        ],
         members=[{"member": {"role": "worker"}, "report": {"backends": [replicas]}}],
     )
     found = [(each.about, each.serious, each.advice.split()[:3]) for each in problems(state)]
@@ -114,4 +118,5 @@ def test_status_names_each_problem_with_what_to_do():
         ("backend pets", True, ["Check", "that", "it"]),
         ("backend pets", False, ["Read", "it", "with"]),
         ("backend docs", True, ["Check", "its", "`credential`,"]),
+        ("backend files", True, ["Run", "its", "`command`"]),
     ]
