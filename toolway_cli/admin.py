@@ -123,8 +123,8 @@ def run(target: Target, work: Callable[[Admin], Awaitable[T]]) -> T:
     tokens = load_tokens(target.data_dir or (DATA_DIR if target.control else data_dir), generate=False)
     token = tokens.admin or tokens.read_only
     if not (token or target.control or gateway):
-        message = f"No gateway is running on {data_dir}. Start `toolway up`, or give --control or --data-dir."
-        raise Failure(message, Exit.UNREACHABLE)
+        advice = "Start `toolway up`, go to the folder where it runs, or give --control or --data-dir."
+        raise Failure(f"No gateway is running on {data_dir.absolute()}. {advice}", Exit.UNREACHABLE)
     if not token:
         raise Failure(
             f"Found no admin token: TOOLWAY_ADMIN_TOKEN is not set, and {data_dir} holds none. "

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import difflib
 import json
 import ssl
 from collections.abc import Iterator
@@ -66,6 +67,10 @@ def _key_in_file(path: Path, name: str | None) -> str | None:
     return file.key_of(name.removeprefix("identity:"))
 
 
+class UnknownTool(Failure):
+    pass
+
+
 class Session:
     def __init__(self, http: httpx.Client, caller: Caller) -> None:
         self._http = http
@@ -76,6 +81,13 @@ class Session:
         return self.request(
             "tools/call", {"name": name, "arguments": arguments, "_meta": {"progressToken": 1}}
         )
+
+    def nearest(self, name: str) -> str:
+        """What follows "Unknown tool": the closest that this caller may use."""
+        found = self.call("search_tools", {"query": name.replace("_", " ")}).get("structuredContent", {})
+        if close := difflib.get_close_matches(name, [tool["name"] for tool in found.get("tools", [])], n=1):
+            return f"Did you mean {close[0]}?"
+        return "`toolway search` finds the tools that this caller may use."
 
     def input_schema(self, name: str) -> Any:
         """None for an unknown tool, which the call will report."""
@@ -91,8 +103,7 @@ class Session:
                     return result
                 case {"error": {"code": code, "message": text}}:
                     if code == -32602 and text.startswith("Unknown tool"):
-                        advice = "`toolway search` finds the tools that this caller may use."
-                        raise Failure(f"{text}. {advice}", Exit.NOT_FOUND)
+                        raise UnknownTool(text, Exit.NOT_FOUND)
                     raise Failure(text, Exit.FAILED)
                 case {"method": "notifications/progress", "params": step}:
                     total = f"/{step['total']:g}" if step.get("total") else ""
@@ -109,7 +120,8 @@ class Session:
             kind = reply.headers.get("Content-Type", "")
             if reply.status_code == 401:
                 cause = "does not accept this key" if self._caller.key else "needs a key"
-                raise Failure(f"The gateway {cause}. Give --key, TOOLWAY_KEY or --as IDENTITY.", Exit.DENIED)
+                advice = "Give --key or TOOLWAY_KEY or, in the folder of `toolway up`, --as IDENTITY."
+                raise Failure(f"The gateway {cause}. {advice}", Exit.DENIED)
             if kind.startswith("text/event-stream"):
                 yield from _events(reply)
             elif kind.startswith("application/json") and b'"jsonrpc"' in reply.read():

@@ -19,6 +19,7 @@ from toolway_cli.output import note
 from toolway_cli.watch import STILL_SECONDS, Watch
 
 POLL_SECONDS = 0.25
+FIXED_VARIABLES = " `toolway up` has the variables that it started with: restart it, or use {file: PATH}."
 
 
 class Steward:
@@ -68,7 +69,8 @@ class Steward:
                     await asyncio.to_thread(self._load)
                     report(await self._apply(admin))
                 except UserError as error:
-                    note(f"{error}\nThe last good config stays in use.")
+                    advice = FIXED_VARIABLES if "the environment variable" in str(error) else ""
+                    note(f"{error}{advice}\nThe last good config stays in use.")
                     if isinstance(error, Failure) and error.code is Exit.UNREACHABLE:
                         self._watch.retry()
             # A policy may also arrive through the admin API. A restarting control plane is asked again.

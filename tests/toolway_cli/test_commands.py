@@ -1,6 +1,7 @@
 """The commands beside a running gateway, typed with no flags to find it."""
 
 import json
+import re
 import shlex
 import sys
 
@@ -69,6 +70,8 @@ def test_search_and_call_have_the_rights_of_the_caller(gateway):
     assert [tool["name"] for tool in found["tools"]] == ["shop__createOrder"]
     assert "needs a key" in run(gateway, "search order", code=4)
     run(gateway, "call shop__listOrders --as clerk", code=5)
+    assert "Did you mean shop__listOrders?" in run(gateway, "call shop__list_orders --as boss", code=5)
+    assert "listOrders" not in run(gateway, "call shop__list_orders --as clerk", code=5)
     assert "no order 9" in run(gateway, "call shop__getOrder orderId=9 --as boss", code=1)
     picked = run(
         gateway, "call shop__getOrder - --as boss --select quantity", input='{"orderId": "ord_1002"}'
@@ -118,6 +121,15 @@ def test_a_broken_backend_is_added_found_in_status_and_deleted(gateway):
     assert "Problem: backend broken" in run(gateway, "status", code=6)
     run(gateway, "delete backends desk nosuch", code=5)
     assert run(gateway, "delete backends desk broken") == "Deleted backends/desk\nDeleted backends/broken\n"
+
+
+def test_status_tells_when_a_backend_last_refused_the_credential(gateway):
+    url = json.loads(run(gateway, "get backends shop --json"))["urls"][0]
+    run(gateway, f"add --name expired --server {url} --bearer-env OLD {HERE / 'shop.yaml'}", env={"OLD": "x"})
+    assert "401" in run(gateway, "call expired__listOrders --as boss", code=1)
+    told = r"backend expired: last error at 2\S+Z: .* 401 .*\n  Check its `credential`"
+    wait_until(lambda: re.search(told, gateway.run("status").stdout), "the notice")
+    run(gateway, "delete backends expired")
 
 
 def test_a_changed_definition_is_shown_and_served_once_accepted(gateway):

@@ -81,6 +81,12 @@ def test_servers_are_found_wherever_clients_keep_them(text):
     assert ClientFile(Path("f.json"), text.encode()).backends() == [{"name": "a", "command": ["run", "x"]}]
 
 
+def test_a_piece_that_was_copied_with_its_markdown_fence_is_read():
+    text = b'```json\r\n{"mcpServers": {"a": {"command": "b", "args": ["```"]}}}\r\n```\r\n'
+    [backend] = ClientFile(Path("f.json"), text).backends()
+    assert backend["command"] == ["b", "```"]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -231,6 +237,12 @@ def test_a_url_is_told_apart_by_what_it_answers(pages, path, key, found):
 def test_a_document_behind_the_credential_is_fetched_with_it():
     with site({"/spec": (401, "", ""), ("/spec", "Bearer t"): (200, "", DOCUMENT)}) as url:
         assert detect([f"{url}/spec"], None, {"Authorization": "Bearer t"})["openapi_credential"]
+
+
+@pytest.mark.parametrize("typed", ["localhost:8000", "127.0.0.1:8000/openapi.json"])
+def test_a_url_without_its_scheme_is_shown_with_one(typed):
+    with pytest.raises(UserError, match=f"as in http://{typed}"):
+        detect([typed], None, {})
 
 
 def test_an_ordinary_web_page_is_refused():

@@ -101,6 +101,7 @@ def test_the_gateway_follows_its_file_and_retires_the_default_identity():
         wait_until(lambda: "shop__findOrders" in tools(gateway, key))
 
         edit("backends: [", "The last good config stays in use.")
+        edit("identities: [{name: ann, api_key: {env: SET_SINCE}}]", "restart it, or use {file: PATH}")
         edit("# nothing\n", "nothing is pruned")
         assert {"support__list_tickets", "shop__findOrders"} <= tools(gateway, key)
 

@@ -82,7 +82,7 @@ def _check_identity(identity: Identity) -> None:
         if secret.HasField("value"):
             _need(
                 len(secret.value) >= MIN_KEY_CHARACTERS,
-                f"an API key needs at least {MIN_KEY_CHARACTERS} characters; try `openssl rand -hex 32`",
+                f"an API key needs at least {MIN_KEY_CHARACTERS} characters; `toolway keygen` makes one",
             )
             _need(
                 re.fullmatch("[!-~]+", secret.value), "an API key must be ASCII without spaces or line breaks"

@@ -39,7 +39,9 @@ def set_up_logging(process: str, level: str) -> None:
     if form not in ("text", "json"):
         raise UserError(f"TOOLWAY_LOG_FORMAT takes text or json; not {form!r}.")
     handler = logging.StreamHandler()
-    text = logging.Formatter(f"%(asctime)s {process} %(levelname)s %(message)s")
+    # Another process of the gateway may be drawing a spinner on this line.
+    clear = "\r\x1b[K" if sys.stderr.isatty() else ""
+    text = logging.Formatter(f"{clear}%(asctime)s {process} %(levelname)s %(message)s")
     handler.setFormatter(text if form == "text" else _Json(process))
     logging.basicConfig(level=level.upper(), handlers=[handler])
     # These log whole URLs, which may hold credentials.

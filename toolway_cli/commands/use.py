@@ -69,9 +69,13 @@ def call(
 
     with caller.session(caller.resolve(who)) as session:
         given = call_arguments.parse(arguments or (), lambda: session.input_schema(tool))
-        if select:
-            tool, given = "call_tool", {"name": tool, "arguments": given, "select": select}
-        result = session.call(tool, given)
+        try:
+            if select:
+                result = session.call("call_tool", {"name": tool, "arguments": given, "select": select})
+            else:
+                result = session.call(tool, given)
+        except caller.UnknownTool as unknown:
+            raise Failure(f"{unknown}. {session.nearest(tool)}", unknown.code) from None
     if as_json:
         output.say_json(result)
     elif result.get("isError"):

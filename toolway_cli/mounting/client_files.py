@@ -13,6 +13,7 @@ from toolway_cli.mounting import names
 
 # A string comes first in both, so that what only looks like a comment or a comma inside one is passed over.
 STRING = r'"(?:[^"\\\n]|\\.)*+"'
+FENCE = re.compile(r"^```\w*", re.MULTILINE)
 COMMENT = re.compile(rf"({STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 TRAILING_COMMA = re.compile(rf"({STRING})|,(?=\s*+(?:[\]}}]|\Z))")
 PLACEHOLDER = re.compile(r"\$\{(?:(env|input):)?([^}:]+)(:-[^}]*)?\}")
@@ -159,10 +160,11 @@ def _within(holder: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def _parse(data: bytes, name: str) -> Any:
-    """JSON with comments and trailing commas, or a piece from a README without its outer braces."""
+    """JSON with comments and trailing commas, or a README's piece: fenced, or without outer braces."""
     documents.check_size(name, len(data))
     try:
         text = data.decode(json.detect_encoding(data))
+        text = FENCE.sub("", text)
         text = COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
         text = TRAILING_COMMA.sub(lambda found: found[1] or "", text)
         return json.loads(text if text.lstrip().startswith(("{", "[")) else f"{{{text}}}")

@@ -4,6 +4,7 @@ It only ever sends GET, so that asking changes nothing at a service that turns o
 """
 
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,7 @@ DOCUMENT_PATHS = ("openapi.json", "openapi.yaml", "swagger.json", "v3/api-docs",
 # What MCP servers answer to a GET that has no session.
 MCP_STATUSES = (400, 401, 405, 406)
 PROBE_SECONDS = 20
+HOST_AND_PORT = re.compile(r"[\w.-]+:\d+(/.*)?")
 
 Entry = dict[str, Any]
 
@@ -35,6 +37,8 @@ def is_location(word: str) -> bool:
 def detect(words: Sequence[str], kind: str | None, headers: Mapping[str, str]) -> Entry:
     """`headers` hold the credential. An entry whose document needed them has `openapi_credential: True`."""
     first = words[0]
+    if kind != "command" and HOST_AND_PORT.fullmatch(first):
+        raise UserError(f"A URL starts with http:// or https://, as in http://{first}")
     if kind == "command" or not (kind or is_location(first)):
         return _command(words)
     if len(words) > 1:
