@@ -1,5 +1,7 @@
 """The state of the whole cluster, and waiting for it to take up a version."""
 
+import re
+
 import anyio
 
 from controlplane.cluster import Cluster
@@ -19,6 +21,8 @@ DEFAULT_WAIT_SECONDS = 30
 # While waiting: the least time between two looks, and the most.
 LOOK_SECONDS = (0.01, 0.1)
 MAX_NAMED = 10
+
+_VERSION = re.compile(r".+/[0-9]{1,20}")
 
 
 class Overview:
@@ -51,7 +55,7 @@ class Overview:
             raise UserError("timeout must not be negative.")
         latest = (await self._config.latest()).version
         version = request.version or latest
-        if not version.rpartition("/")[2].isdecimal() or is_behind(latest, version):
+        if not _VERSION.fullmatch(version) or is_behind(latest, version):
             raise UserError(f"This store has no version {version[:100]!r}. Its latest is {latest}.")
         deadline = anyio.current_time() + seconds
         untried = request.backends_tried

@@ -17,11 +17,9 @@ from dataplane.gateway import Gateway
 from dataplane.readings import export_readings
 from dataplane.sessions.peer_port import PeerPort
 from dataplane.trials import take_trials
-from toolway.errors import UserError
 from toolway.members import advertised
 from toolway.options import WorkerOptions
-from toolway.ports import Address, bind
-from toolway.rpc import is_loopback
+from toolway.ports import Address, bind, require_tls
 from toolway.v1.status_pb2 import Member
 
 # While other workers exist, a draining one stays open this long, unready, for balancers to notice.
@@ -46,7 +44,7 @@ async def serve(options: WorkerOptions) -> None:
     gateway = Gateway(options, _member(options, peer_listener), base_url)
     app = App(gateway)
     export_readings(gateway)
-    server = Server(app, options.listen_tls, listener)
+    server = Server(app, gateway.bodies, options.listen_tls, listener)
     peer_port = PeerPort(gateway.table, app.handle)
     await peer_port.start(peer_listener, options.tls)
     stop = asyncio.Event()
@@ -79,6 +77,10 @@ async def _drain(gateway: Gateway, server: Server) -> None:
     gateway.subscriber.report_now()
     await until(lambda: server.started)
     notice = min(LAME_DUCK_SECONDS, gateway.options.drain_seconds) if gateway.workers() > 1 else 0
+    if not notice:
+        # No other worker can bring the answers to their questions.
+        running = set(gateway.calls)
+        await until(lambda: running.isdisjoint(gateway.calls))
     # Meanwhile each response closes its connection, so that clients move on between two requests.
     server.config.timeout_lame_duck = math.ceil(notice) and math.ceil(notice) + LAST_CALL_SECONDS
     server.should_exit = True
@@ -113,11 +115,7 @@ def _use_the_machine() -> None:
 
 def _member(options: WorkerOptions, peer_listener: socket.socket) -> Member:
     host, port = peer_listener.getsockname()[:2]
-    if not (is_loopback(host) or options.tls.cert or options.tls.plaintext):
-        raise UserError(
-            f"{options.peer_listen} is reachable from other machines, so it needs TLS. Give a certificate "
-            "and key, or --plaintext if the network encrypts for it."
-        )
+    require_tls(Address(host, port), options.tls, "other workers")
     return Member(
         id=secrets.token_hex(6),
         role="worker",

@@ -12,6 +12,7 @@ from retrieval_svc.service import Retrieval
 from toolway import rpc
 from toolway.members import advertised
 from toolway.options import RetrievalOptions
+from toolway.ports import Address
 from toolway.subscriber import Subscriber
 from toolway.telemetry.metrics import reading
 from toolway.v1.retrieval_pb2_grpc import add_RetrievalServicer_to_server
@@ -19,7 +20,7 @@ from toolway.v1.status_pb2 import Member
 
 # A request is a query and a few names. Callers are not trusted, and this is read before their key.
 MAX_REQUEST_BYTES = 1 << 20
-# A search gives up the interpreter at most NumPy calls, and waits this long to get it back from an
+# A search gives up the interpreter at many of its NumPy calls, and waits this long to get it back from an
 # indexing thread. Python's default of 5 ms would make it take half a second.
 SWITCH_SECONDS = 0.0002
 # How long searches in flight have to finish at a stop.
@@ -39,7 +40,7 @@ async def serve(options: RetrievalOptions) -> None:
         role="retrieval",
         address=advertised(options.listen, port, options.advertise),
         host=socket.gethostname(),
-        listen=f"{options.listen.rpartition(':')[0]}:{port}",
+        listen=str(Address.parse(options.listen)._replace(port=port)),
     )
     subscriber = Subscriber(member, options, service)
     reading("toolway.index.tools", "Tools in the lexical index.", lambda: indexer.report().tools)

@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Set
 
+from toolway.ports import Address
 from toolway.v1.backend_pb2 import Backend
 
 
@@ -19,7 +20,7 @@ def advertised(listen: str, port: int, advertise: str | None) -> str:
         host, _, given = advertise.rpartition(":")
         if given.isdigit() and (host.endswith("]") or (host and ":" not in host)):
             return advertise
-    host = (advertise or listen.rpartition(":")[0]).strip("[]")
+    host = advertise.strip("[]") if advertise else Address.parse(listen).host
     if host in ("0.0.0.0", "::"):
         host = socket.gethostname()
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return str(Address(host, port))

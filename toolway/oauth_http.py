@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from toolway import rpc
+from toolway import ports
 
 # A call may be waiting on the answer, so a silent server must fail soon.
 TIMEOUT_SECONDS = 10
@@ -21,7 +21,7 @@ class Unreachable(Exception):
 
 
 def is_loopback(url: str) -> bool:
-    return rpc.is_loopback(urlsplit(url).hostname or "")
+    return ports.is_loopback(urlsplit(url).hostname or "")
 
 
 def is_secure(url: str) -> bool:

@@ -1,14 +1,19 @@
 """Listening addresses, and the sockets that worker processes share."""
 
 import errno
+import ipaddress
+import re
 import socket
 import sys
 from typing import NamedTuple
 
 from toolway.errors import UserError
+from toolway.options import Tls
 
 # Connections that may wait for one worker, also while it restarts. The kernel may cap it lower.
 BACKLOG = 4096
+
+_ADDRESS = re.compile(r"(?:(?:\[([\w:.%]+)\]|([\w.-]*)):)?(\d{1,5})", re.ASCII)
 
 
 class Address(NamedTuple):
@@ -18,13 +23,29 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Address":
         """A bare port means loopback."""
-        host, _, port = text.rpartition(":")
-        if not port.isdecimal() or int(port) > 65535 or "/" in host:
+        found = _ADDRESS.fullmatch(text.strip())
+        if not found or int(found[3]) > 65535:
             raise UserError(f"{text!r} is not an address. Write HOST:PORT, such as 127.0.0.1:8400.")
-        return cls(host.strip("[]") or "127.0.0.1", int(port))
+        return cls(found[1] or found[2] or "127.0.0.1", int(found[3]))
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def require_tls(address: Address, tls: Tls, purpose: str) -> None:
+    """For a port that carries tokens or secrets."""
+    if not (tls.cert or tls.plaintext or is_loopback(address.host)):
+        raise UserError(
+            f"{address}, for {purpose}, is reachable from other machines, so it needs TLS. Give --tls-cert "
+            "and --tls-key, or --plaintext if the network encrypts for it."
+        )
 
 
 def shifted(text: str, by: int) -> str:

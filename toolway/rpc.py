@@ -1,8 +1,6 @@
 """gRPC channels and servers, set up the same way in every process."""
 
-import ipaddress
 import os
-import socket
 import ssl
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +14,7 @@ import grpc
 
 from toolway.errors import UserError
 from toolway.options import Tls
+from toolway.ports import Address, bind, is_loopback, require_tls
 from toolway.tokens import values
 
 # An apply carries every local document of a file, and a first delta every catalog.
@@ -38,6 +37,8 @@ _CHANNEL = _SHARED | {
     "grpc.min_reconnect_backoff_ms": 5000,
     "grpc.dns_min_time_between_resolutions_ms": 1000,
     "grpc.use_local_subchannel_pool": 1,
+    # Of a name with several addresses, a new channel must be able to reach another than the last one did.
+    "grpc.service_config": '{"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": true}}]}',
     # HTTPS_PROXY is meant for backends. These links stay inside the cluster.
     "grpc.enable_http_proxy": 0,
     # A refused apply lists its faults in the status message, which travels as metadata.
@@ -49,20 +50,6 @@ _SERVER = _SHARED | {
     "grpc.http2.min_ping_interval_without_data_ms": 1000,
     "grpc.http2.max_ping_strikes": 0,
 }
-
-
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not host or "/" in host or not (port.isascii() and port.isdigit()) or int(port) > 65535:
-        raise UserError(f"{address!r} is not an address of the form HOST:PORT.")
-    return host.strip("[]"), int(port)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def bearer(token: str) -> tuple[tuple[str, str], ...]:
@@ -81,7 +68,8 @@ def token_of(context: grpc.aio.ServicerContext[Any, Any]) -> str | None:
 
 def channel(address: str, tls: Tls, options: Options = ()) -> grpc.aio.Channel:
     """Uses TLS if `tls` names a CA or a certificate. Beyond loopback it does so unless `tls.plaintext`."""
-    host, _ = split_address(address)
+    target = Address.parse(address)
+    host, address = target.host, str(target)
     settings = list((_CHANNEL | dict(options)).items())
     if not (tls.ca or tls.cert) and (tls.plaintext or is_loopback(host) or host in ("0.0.0.0", "::")):
         return grpc.aio.insecure_channel(address, settings)
@@ -101,12 +89,8 @@ def server(
     from grpc_health.v1 import health, health_pb2, health_pb2_grpc
     from grpc_reflection.v1alpha import reflection
 
-    host, port = split_address(listen)
-    if not (tls.cert or tls.plaintext or is_loopback(host)):
-        raise UserError(
-            f"{listen} is reachable from other machines, so it needs TLS. Give a certificate and key, "
-            "or --plaintext if the network encrypts for it."
-        )
+    address = Address.parse(listen)
+    require_tls(address, tls, "gRPC")
     if tls.ca and not tls.cert:
         raise UserError(f"To check client certificates, {listen} needs a certificate and key of its own.")
     made = grpc.aio.server(options=list((_SERVER | dict(options)).items()))
@@ -115,17 +99,15 @@ def server(
     health_pb2_grpc.add_HealthServicer_to_server(checks, made)
     reflection.enable_server_reflection((*services, health.SERVICE_NAME, reflection.SERVICE_NAME), made)
     ca, key, cert = _read_pem(tls)
+    # gRPC does not say why a bind failed.
+    bind(address, "gRPC").close()
     try:
-        # gRPC does not say why a bind failed.
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
         if key and cert:
             credentials = grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=ca is not None)
-            return made, made.add_secure_port(listen, credentials)
-        return made, made.add_insecure_port(listen)
-    except (OSError, RuntimeError) as error:
-        number = getattr(error, "errno", None) or 0
-        cause = os.strerror(number) if number > 0 else error
-        raise UserError(f"Cannot listen on {listen}: {cause}.") from None
+            return made, made.add_secure_port(str(address), credentials)
+        return made, made.add_insecure_port(str(address))
+    except RuntimeError as error:
+        raise UserError(f"Cannot listen on {address}: {error}") from None
 
 
 def _read_pem(tls: Tls) -> tuple[bytes | None, bytes | None, bytes | None]:

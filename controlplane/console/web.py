@@ -17,8 +17,7 @@ from controlplane.console import bridge
 from toolway.addresses import literal, origin_of
 from toolway.errors import UserError
 from toolway.options import ControlOptions
-from toolway.ports import Address, bind
-from toolway.rpc import is_loopback
+from toolway.ports import Address, bind, is_loopback, require_tls
 
 Event = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Event]]
@@ -160,9 +159,5 @@ async def serving(admin: grpc.GenericRpcHandler, options: ControlOptions) -> Asy
 
 
 def _bind(address: Address, options: ControlOptions) -> socket.socket:
-    if not (is_loopback(address.host) or options.tls.cert or options.tls.plaintext):
-        raise UserError(
-            f"The console at {address} is reachable from other machines, so it needs TLS. Give --tls-cert "
-            "and --tls-key, or --plaintext if the network encrypts for it."
-        )
+    require_tls(address, options.tls, "the console")
     return bind(address, "the console")

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from dataplane.front.asgi import HttpError
 from toolway.options import WorkerOptions
-from toolway.rpc import is_loopback, split_address
+from toolway.ports import Address, is_loopback
 
 
 class Origins:
@@ -15,7 +15,7 @@ class Origins:
 
     def __init__(self, options: WorkerOptions) -> None:
         public = urlsplit(options.public_url or "")
-        self._names = {"localhost", public.hostname, split_address(options.listen)[0].lower()}
+        self._names = {"localhost", public.hostname, Address.parse(options.listen).host.lower()}
         self._own = f"{public.scheme}://{public.netloc}".lower()
         self._others = {origin.rstrip("/").lower() for origin in options.allowed_origins}
         self._check = functools.lru_cache(maxsize=256)(self._cors_headers)

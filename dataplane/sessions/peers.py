@@ -12,7 +12,7 @@ from dataplane.sessions import frames
 from dataplane.sessions.frames import BROKEN, DECLINED, Find, Forwarded, frame, next_frame
 from dataplane.sessions.ticket import Owner
 from toolway.options import Tls
-from toolway.rpc import split_address
+from toolway.ports import Address
 from toolway.sealing import KeyRing
 
 # A worker that does not answer a greeting in this time counts as gone, and loses its sessions.
@@ -46,6 +46,10 @@ class _Peer:
         self.idle.clear()
 
 
+def _forwarded(request: Request) -> Forwarded:
+    return Forwarded(request.method, request.path, request.query, request.headers, request.body)
+
+
 class Peers:
     def __init__(self, tls: Tls, keys: Callable[[], KeyRing], departures: Departures) -> None:
         self._tls, self._keys, self._departures = frames.tls_context(tls, server=False), keys, departures
@@ -65,9 +69,7 @@ class Peers:
         self._departures.watch(response, writer.transport.abort)
         reusable = False
         try:
-            writer.write(
-                frame(Forwarded(request.method, request.path, request.query, request.headers, request.body))
-            )
+            writer.write(frame(_forwarded(request)))
             part = frames.read_part(await next_frame(reader))
             peer.heard = time.monotonic()
             if part.status == DECLINED:
@@ -90,23 +92,27 @@ class Peers:
             self._rest(peer, connection, reusable)
 
     async def find(self, session_id: str, workers: Sequence[Owner]) -> Owner | None:
-        async def owns(owner: Owner) -> bool:
-            peer = self._peers.setdefault(owner, _Peer())
-            if (connection := await self._connection(owner, peer)) is None:
-                return False
-            status = DECLINED
-            try:
-                async with asyncio.timeout(GREETING_SECONDS):
-                    connection.writer.write(frame(Find(session_id)))
-                    status = frames.read_part(await next_frame(connection.reader)).status
-            except BROKEN:
-                pass
-            finally:
-                self._rest(peer, connection, status != DECLINED)
-            return status == 200
+        statuses = await asyncio.gather(*(self._brief(owner, Find(session_id)) for owner in workers))
+        return next((owner for owner, status in zip(workers, statuses, strict=True) if status == 200), None)
 
-        answers = await asyncio.gather(*map(owns, workers))
-        return next((owner for owner, owned in zip(workers, answers, strict=True) if owned), None)
+    async def tell(self, owner: Owner, request: Request) -> None:
+        """Pass on a notification, whatever comes of it."""
+        await self._brief(owner, _forwarded(request))
+
+    async def _brief(self, owner: Owner, message: Find | Forwarded) -> int:
+        peer = self._peers.setdefault(owner, _Peer())
+        if (connection := await self._connection(owner, peer)) is None:
+            return DECLINED
+        status = DECLINED
+        try:
+            async with asyncio.timeout(GREETING_SECONDS):
+                connection.writer.write(frame(message))
+                status = frames.read_part(await next_frame(connection.reader)).status
+        except BROKEN:
+            pass
+        finally:
+            self._rest(peer, connection, status != DECLINED)
+        return status
 
     def relaying_calls(self) -> bool:
         """Whether any request that it relays will end by itself, as a stream will not."""
@@ -138,7 +144,7 @@ class Peers:
         writer = None
         try:
             async with asyncio.timeout(GREETING_SECONDS):
-                reader, writer = await asyncio.open_connection(*split_address(owner.address), ssl=self._tls)
+                reader, writer = await asyncio.open_connection(*Address.parse(owner.address), ssl=self._tls)
                 greeting = self._keys().seal(b"", frames.greeting_purpose(owner.id))
                 writer.write(len(greeting).to_bytes(4) + greeting)
                 await next_frame(reader, frames.MAX_GREETING_BYTES)

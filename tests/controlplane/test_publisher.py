@@ -1,7 +1,6 @@
 """The Config stream, from a real control plane to real subscribers."""
 
 import asyncio
-import contextlib
 
 import pytest
 
@@ -18,7 +17,8 @@ from tests.support.control import (
     rest,
 )
 from tests.support.gateway import free_port
-from toolway import replica, rpc, subscriber
+from tests.support.relay import Relay
+from toolway import replica, subscriber
 from toolway.errors import UserError
 from toolway.identity import hash_key
 
@@ -165,43 +165,9 @@ async def test_members_learn_of_each_other_and_status_shows_their_reports(plane)
 
 async def test_waiting_for_a_version_that_the_store_never_had_fails_at_once(plane):
     await plane.apply(backends=[mcp("docs")])
-    for version in ("other/1", "nonsense", plane.config.state.version + "0"):
+    for version in ("other/1", "nonsense", *(plane.config.state.version + "0" * n for n in (1, 5000))):
         with refused("INVALID_ARGUMENT", "no version"):
             await plane.call("WaitForVersion", version=version)
-
-
-class Wire:
-    """A TCP relay to a control plane that can be slow, and can fall silent without closing anything."""
-
-    def __init__(self, plane, bytes_per_second=1e9):
-        self._target, self._rate = rpc.split_address(plane.address), bytes_per_second
-        self._tasks, self._dead = [], set()
-
-    async def __aenter__(self):
-        self._server = await asyncio.start_server(self._relay, "127.0.0.1", 0)
-        self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
-        return self
-
-    async def __aexit__(self, *_):
-        self._server.close()
-        for task in self._tasks:
-            task.cancel()
-
-    def swallow_open_connections(self):
-        self._dead = set(self._tasks)
-
-    async def _relay(self, near_reader, near_writer):
-        self._tasks.append(task := asyncio.current_task())
-
-        async def pump(reader, writer):
-            with contextlib.closing(writer):
-                while data := await reader.read(16384):
-                    await asyncio.sleep(3600 if task in self._dead else len(data) / self._rate)
-                    writer.write(data)
-
-        far_reader, far_writer = await asyncio.open_connection(*self._target)
-        with contextlib.suppress(asyncio.CancelledError, OSError):
-            await asyncio.gather(pump(near_reader, far_writer), pump(far_reader, near_writer))
 
 
 async def test_a_config_that_takes_longer_to_arrive_than_a_member_bears_silence_still_arrives(
@@ -209,7 +175,7 @@ async def test_a_config_that_takes_longer_to_arrive_than_a_member_bears_silence_
 ):
     monkeypatch.setattr(subscriber, "SILENCE_SECONDS", (1.5, 1.5))
     await plane.apply(rewrite_rules=[{"name": "large", "pattern": "a", "words": "word " * 500_000}])
-    async with Wire(plane, bytes_per_second=1_000_000) as wire, Follower(wire) as worker:
+    async with Relay(plane, bytes_per_second=1_000_000) as wire, Follower(wire) as worker:
         assert len(worker.snapshot.rewrite_rules["large"].words) == 2_500_000
 
 
@@ -217,7 +183,7 @@ async def test_both_ends_give_up_on_a_link_that_falls_silent(plane, monkeypatch)
     monkeypatch.setattr(publisher, "BEAT_SECONDS", 0.1)
     monkeypatch.setattr(subscriber, "REPORT_SECONDS", 0.1)
     monkeypatch.setattr(subscriber, "SILENCE_SECONDS", (1.2, 30))
-    async with Wire(plane) as wire, Follower(wire) as worker, Follower(plane) as frozen:
+    async with Relay(plane) as wire, Follower(wire) as worker, Follower(plane) as frozen:
         wire.swallow_open_connections()
         frozen.subscriber._send_report = lambda: None
         await worker.holds((await plane.apply(policies=[allow("new")])).version)

@@ -12,7 +12,9 @@ pytestmark = pytest.mark.anyio
 async def test_a_port_in_use_is_named_with_the_cause():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         listen = f"127.0.0.1:{taken.getsockname()[1]}"
-        with pytest.raises(UserError, match=f"Cannot listen on {listen}: Address already in use"):
+        with pytest.raises(
+            UserError, match=f"Port {taken.getsockname()[1]} on 127.0.0.1, for gRPC, is in use"
+        ):
             rpc.server(listen, Tls())
 
 
@@ -28,11 +30,3 @@ async def test_two_servers_never_share_a_port():
 async def test_a_port_beyond_loopback_needs_tls_or_consent(listen):
     with pytest.raises(UserError, match="--plaintext"):
         rpc.server(listen, Tls())
-
-
-@pytest.mark.parametrize(
-    "address", ["8401", ":8401", "host", "host:port", "host:70000", "http://host:1", "h:²"]
-)
-def test_an_address_needs_a_host_and_a_port(address):
-    with pytest.raises(UserError, match="HOST:PORT"):
-        rpc.split_address(address)

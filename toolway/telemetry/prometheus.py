@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from toolway.errors import UserError
-from toolway.rpc import split_address
+from toolway.ports import Address
 from toolway.telemetry.metrics import BOUNDS, REGISTRY, Durations
 
 # Marks the address of a child, which only its supervisor reads.
@@ -97,7 +97,7 @@ def serve_children(address: str, children: Mapping[str, str]) -> None:
 
 
 def _serve(address: str, registry: CollectorRegistry) -> None:
-    host, port = split_address(address)
+    host, port = Address.parse(address)
     try:
         start_http_server(port, host, registry)
     except OSError as error:
