@@ -14,7 +14,7 @@ from controlplane import blobs
 from controlplane.config import Config
 from controlplane.refresher import OUTCOMES
 from controlplane.state import load_tables
-from controlplane.store import Conflict, Unavailable, batches
+from controlplane.store import Conflict, Unavailable, write_unless_changed
 from toolway.v1.stored_pb2 import CollectionMark, Root
 
 MARK = "collection/mark"
@@ -48,13 +48,10 @@ async def collect(config: Config, now: float) -> None:
         ).blobs
     unused = [c for c in chunks if c.revision <= mark.revision and blobs.digest_in(c.key) not in needed]
     unused += [outcome for outcome in outcomes if outcome.key.removeprefix(OUTCOMES) not in state.backends]
-    revisions = {entry.key: entry.revision for entry in unused}
     after = CollectionMark(time=now, revision=revision, manifest=state.root.manifest)
     try:
         # Of several control planes, the one that moves the mark collects.
         await store.commit({MARK: entry.revision if entry else 0}, {MARK: after.SerializeToString()})
     except Conflict:
         return
-    for batch in batches((key, b"") for key in revisions):
-        with contextlib.suppress(Conflict):
-            await store.commit({key: revisions[key] for key in batch}, {}, batch)
+    await write_unless_changed(store, (entry._replace(deleted=True) for entry in unused))

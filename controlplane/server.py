@@ -29,6 +29,7 @@ from toolway import rpc
 from toolway.audit import Audit
 from toolway.errors import UserError
 from toolway.options import ControlOptions
+from toolway.ports import Address
 from toolway.telemetry import metrics
 from toolway.tokens import REQUIRED, VARIABLES, Tokens, load_tokens, values
 from toolway.v1 import admin_pb2, config_pb2, credentials_pb2, sessions_pb2, trial_pb2
@@ -52,11 +53,9 @@ class ControlPlane:
 
 async def serve(options: ControlOptions) -> None:
     async with running(options) as plane:
-        host = options.listen.rpartition(":")[0]
         log.info(
-            "Control plane on %s:%d, config %s in %s",
-            host,
-            plane.port,
+            "Control plane on %s, config %s in %s",
+            Address.parse(options.listen)._replace(port=plane.port),
             plane.config.state.version,
             plane.config.store.kind,
         )
@@ -83,9 +82,7 @@ async def running(options: ControlOptions, tokens: Tokens | None = None) -> Asyn
         publisher = Publisher(config)
         cluster = Cluster(store, publisher)
         refresher = Refresher(config, mounts, publisher, cluster, audit)
-        sessions = Sessions(
-            store, cluster, publisher, options.session_idle_seconds, options.max_sessions_per_caller
-        )
+        sessions = Sessions(store, cluster, publisher)
         admin = Admin(config, mounts, writer, refresher, Overview(config, publisher, cluster, refresher))
         _export_readings(config, cluster, refresher)
         trials = Trials(config, cluster)

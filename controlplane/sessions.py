@@ -17,8 +17,9 @@ import anyio
 from controlplane.cluster import Cluster
 from controlplane.errors import Aborted, Exhausted, FailedPrecondition, NotFound
 from controlplane.publisher import Publisher
-from controlplane.store import Conflict, Entry, Store, Unavailable, batches, follow
+from controlplane.store import Conflict, Entry, Store, Unavailable, follow, write_unless_changed
 from toolway.errors import UserError
+from toolway.session_limits import IDLE_SECONDS, MAX_SESSIONS_PER_CALLER
 from toolway.v1.config_pb2 import ToMember
 from toolway.v1.sessions_pb2 import RenewSessionsRequest, RenewSessionsResponse, SessionMoved, SessionRecord
 from toolway.v1.stored_pb2 import SessionHandover, StoredSession
@@ -51,12 +52,10 @@ class Sessions:
         store: Store,
         cluster: Cluster,
         publisher: Publisher,
-        idle_seconds: float,
-        per_caller: int,
         clock: Callable[[], float] = time.time,
     ) -> None:
         self._store, self._cluster, self._publisher = store, cluster, publisher
-        self._idle, self._per_caller, self._clock = idle_seconds, per_caller, clock
+        self._clock = clock
         self._index: dict[str, _Summary] = {}
         # The ids of each caller's open records, with those that are being written.
         self._open: dict[str, set[str]] = {}
@@ -70,7 +69,7 @@ class Sessions:
             while True:
                 with contextlib.suppress(Unavailable):
                     await self.sweep()
-                await asyncio.sleep(min(SWEEP_SECONDS, self._idle))
+                await asyncio.sleep(SWEEP_SECONDS)
 
     async def get(self, id: str) -> SessionRecord:
         stored, _ = await self._read(id)
@@ -122,7 +121,7 @@ class Sessions:
     async def renew(self, request: RenewSessionsRequest) -> RenewSessionsResponse:
         await self._loaded.wait()
         response, due = RenewSessionsResponse(), []
-        fresh = self._clock() - self._idle * RENEWAL_SHARE
+        fresh = self._clock() - IDLE_SECONDS * RENEWAL_SHARE
         for id in request.ids:
             summary = self._index.get(id)
             # Another owner is read from the store too: the index may be a moment behind a takeover.
@@ -130,18 +129,14 @@ class Sessions:
                 due.append(id)
         for start in range(0, len(due), PARALLEL_READS):
             ids = due[start : start + PARALLEL_READS]
-            revisions, writes = {}, []
+            writes = []
             for id, (stored, revision) in zip(ids, await asyncio.gather(*map(self._read, ids)), strict=True):
                 if stored and stored.record.owner != request.owner:
                     response.moved.append(_moved(id, stored.record))
                 elif stored:
                     stored.touched = self._clock()
-                    revisions[PREFIX + id] = revision
-                    writes.append((PREFIX + id, stored.SerializeToString()))
-            for batch in batches(writes):
-                # After a conflict the batch stays due, and the next renewal comes long before expiry.
-                with contextlib.suppress(Conflict):
-                    await self._store.commit({key: revisions[key] for key in batch}, batch)
+                    writes.append(Entry(PREFIX + id, stored.SerializeToString(), revision))
+            await write_unless_changed(self._store, writes)
         return response
 
     async def sweep(self) -> None:
@@ -154,13 +149,12 @@ class Sessions:
                 closed.setdefault(summary.subject, []).append((id, summary))
         for records in closed.values():
             records.sort(key=lambda item: -item[1].touched)
-            gone.update(records[self._per_caller * CLOSED_PER_OPEN :])
-        for batch in batches((PREFIX + id, b"") for id in gone):
-            with contextlib.suppress(Conflict):
-                await self._store.commit({key: gone[key[len(PREFIX) :]].revision for key in batch}, {}, batch)
+            gone.update(records[MAX_SESSIONS_PER_CALLER * CLOSED_PER_OPEN :])
+        deletions = (Entry(PREFIX + id, b"", summary.revision, deleted=True) for id, summary in gone.items())
+        await write_unless_changed(self._store, deletions)
 
     def _cutoff(self) -> float:
-        return self._clock() - self._idle * (1 + RENEWAL_SHARE)
+        return self._clock() - IDLE_SECONDS * (1 + RENEWAL_SHARE)
 
     async def _read(self, id: str) -> tuple[StoredSession | None, int]:
         """The record unless it has expired, and the key's revision."""
@@ -175,7 +169,7 @@ class Sessions:
     def _make_room(self, record: SessionRecord) -> list[str]:
         """Count a new record against its caller. At the bound, gives one to drop whose worker is gone."""
         ids, evicted = self._open.setdefault(record.subject, set()), []
-        if len(ids) >= self._per_caller and record.id not in ids:
+        if len(ids) >= MAX_SESSIONS_PER_CALLER and record.id not in ids:
             cutoff, members = self._cutoff(), self._cluster.members
             held = ((self._index[id], id) for id in ids if id in self._index)
             unused = [(s.touched, id) for s, id in held if s.owner not in members or s.touched < cutoff]

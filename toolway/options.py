@@ -34,9 +34,6 @@ class ControlOptions(ServiceOptions):
     console_listen: str | None = None
     # Where browsers reach the console through a proxy: the allowed `Host` and `Origin`.
     console_url: str | None = None
-    # A session's record expires once no worker has written or renewed it for this long.
-    session_idle_seconds: float = 24 * 3600
-    max_sessions_per_caller: int = 10_000
     # A file to append audit lines to, or "-" for standard output.
     audit_log: str | None = None
 

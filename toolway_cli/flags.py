@@ -87,17 +87,11 @@ class StoreFlags:
     etcd_cert: Annotated[Path | None, pem("Client certificate for etcd.")] = None
     etcd_key: Annotated[Path | None, pem("Its private key.")] = None
     etcd_ca: Annotated[Path | None, pem("The authority that signed etcd's certificate.")] = None
-    session_idle_seconds: Annotated[float, flag("An unused client session ends after this.", "SECONDS")] = (
-        86400
-    )
-    max_sessions_per_caller: Annotated[int, flag("How many sessions one caller may hold.", "N")] = 10_000
 
     def options(self) -> dict[str, Any]:
         return {
             "etcd": split([self.etcd]),
             "etcd_prefix": self.etcd_prefix,
-            "session_idle_seconds": self.session_idle_seconds,
-            "max_sessions_per_caller": self.max_sessions_per_caller,
             "etcd_user": self.etcd_user,
             "etcd_password": self.etcd_password,
             "etcd_tls": key_pair("--etcd", Tls(self.etcd_cert, self.etcd_key, self.etcd_ca)),

@@ -97,6 +97,27 @@ def batches(items: Iterable[tuple[str, bytes]]) -> Iterator[dict[str, bytes]]:
         yield batch
 
 
+async def write_unless_changed(store: Store, entries: Iterable[Entry]) -> None:
+    """Write or delete each entry whose key is still at the entry's revision, and skip the others."""
+
+    async def commit(group: list[Entry]) -> None:
+        try:
+            await store.commit(
+                {entry.key: entry.revision for entry in group},
+                {entry.key: entry.value for entry in group if not entry.deleted},
+                [entry.key for entry in group if entry.deleted],
+            )
+        except Conflict:
+            now = await asyncio.gather(*(store.get(entry.key) for entry in group))
+            rest = [e for e, held in zip(group, now, strict=True) if held and held.revision == e.revision]
+            if rest and len(rest) < len(group):
+                await commit(rest)
+
+    by_key = {entry.key: entry for entry in entries}
+    for batch in batches((key, entry.value) for key, entry in by_key.items()):
+        await commit([by_key[key] for key in batch])
+
+
 async def follow(store: Store, prefix: str, receive: Callable[[list[Entry], bool], None]) -> None:
     """Forever pass on what `prefix` holds: whole (True) at first and after any fault, else its changes.
 

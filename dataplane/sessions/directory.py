@@ -13,14 +13,15 @@ from dataplane.errors import OVERLOADED, RpcError
 from dataplane.exchange import ClientProfile
 from dataplane.front.asgi import HttpError, Request
 from dataplane.sessions.peers import Peers
-from dataplane.sessions.records import Conflict, StoreDown, TooManyRecords
+from dataplane.sessions.records import Conflict, StoreDown, RecordRefused
 from dataplane.sessions.session import Session
-from dataplane.sessions.table import IDLE_SECONDS, SessionTable
+from dataplane.sessions.table import SessionTable
 from dataplane.sessions.ticket import Owner, Ticket, open_ticket, seal_ticket
 from dataplane.view import View
 from toolway.bounded import remember
 from toolway.identity import Caller
 from toolway.sealing import BadSeal
+from toolway.session_limits import IDLE_SECONDS
 from toolway.subscriber import Subscriber
 from toolway.v1.sessions_pb2 import SessionRecord
 
@@ -101,6 +102,9 @@ class Directory:
     def worker(self, worker_id: str) -> Owner | None:
         return next((owner for owner in self._workers() if owner.id == worker_id), None)
 
+    def others(self) -> list[Owner]:
+        return [owner for owner in self._workers() if owner != self._me]
+
     def _workers(self) -> list[Owner]:
         """The workers that this one shares sessions with, itself included."""
         labels = self._subscriber.member.labels
@@ -157,11 +161,11 @@ class Directory:
         claim.epoch += 1
         try:
             return await self._table.records.put(claim)
-        except TooManyRecords:
-            raise unavailable("The caller has too many sessions") from None
+        except RecordRefused as refusal:
+            raise unavailable(f"The session cannot be taken over: {str(refusal).rstrip('.')}") from None
 
     async def _take_without_store(self, session_id: str, existed: bool, request: Request) -> None:
-        others = [owner for owner in self._workers() if owner != self._me and owner.id not in request.avoid]
+        others = [owner for owner in self.others() if owner.id not in request.avoid]
         if owner := await self._peers.find(session_id, others):
             self._table.route(session_id, owner)
             raise Elsewhere(owner)

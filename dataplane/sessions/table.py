@@ -13,22 +13,20 @@ from dataplane.background import spawn
 from dataplane.errors import Overloaded
 from dataplane.exchange import ClientProfile
 from dataplane.questions import Questions
-from dataplane.sessions.records import Conflict, Records, StoreDown, TooManyRecords
+from dataplane.sessions.records import Conflict, Records, StoreDown, RecordRefused
 from dataplane.sessions.session import Session, SessionState
 from dataplane.sessions.ticket import Owner
 from toolway.bounded import remember
 from toolway.identity import Caller
 from toolway.sealing import KeyRing
+from toolway.session_limits import IDLE_SECONDS, MAX_SESSIONS_PER_CALLER
 from toolway.v1.sessions_pb2 import SessionRecord
 
 log = logging.getLogger(__name__)
 
-# A session without a request or an open stream for this long is over. The store keeps records as long.
-IDLE_SECONDS = 24 * 3600
 # A session with no state gets a record at this age, so that a missing record later means that it expired.
 RECORD_AFTER_SECONDS = 3600
-# Many clients never end a session. Past this a caller's quiet ones leave memory, and return if used.
-MAX_SESSIONS_PER_CALLER = 10_000
+# At a caller's bound, a session that was unused for this long may leave memory.
 QUIET_SECONDS = 60
 # A call that changes a record waits this long for the write, which then goes on without it.
 WRITE_WAIT_SECONDS = 0.2
@@ -123,7 +121,7 @@ class SessionTable:
                 except StoreDown:
                     self._unsaved.add(session)
                     await asyncio.sleep(random.uniform(0.2, 0.5))
-                except TooManyRecords as refusal:
+                except RecordRefused as refusal:
                     log.warning(
                         "A session of %s cannot outlive this worker: %s", session.caller.subject, refusal
                     )

@@ -3,6 +3,7 @@ import time
 
 import pytest
 
+from controlplane import sessions
 from tests.support.control import TOKENS, Follower, control_plane, eventually, refused
 
 pytestmark = pytest.mark.anyio
@@ -97,8 +98,9 @@ async def test_a_record_expires_by_idle_time_and_renewals_rarely_write(plane):
     assert (await put(plane, "used", used.revision)).revision == used.revision + 1
 
 
-async def test_a_caller_holds_a_bounded_number_of_open_sessions(tmp_path):
-    async with control_plane(tmp_path, max_sessions_per_caller=3) as plane, Follower(plane) as worker:
+async def test_a_caller_holds_a_bounded_number_of_open_sessions(tmp_path, monkeypatch):
+    monkeypatch.setattr(sessions, "MAX_SESSIONS_PER_CALLER", 3)
+    async with control_plane(tmp_path) as plane, Follower(plane) as worker:
         await eventually(lambda: worker.subscriber.members)
         results = await asyncio.gather(
             *(put(plane, f"s{n}", owner=worker.id) for n in range(6)), return_exceptions=True
@@ -113,15 +115,17 @@ async def test_a_caller_holds_a_bounded_number_of_open_sessions(tmp_path):
         assert (await get(plane, made[0].id)).closed
 
 
-async def test_at_the_bound_the_oldest_session_of_a_dead_worker_makes_room(tmp_path):
-    async with control_plane(tmp_path, max_sessions_per_caller=2) as plane:
+async def test_at_the_bound_the_oldest_session_of_a_dead_worker_makes_room(tmp_path, monkeypatch):
+    monkeypatch.setattr(sessions, "MAX_SESSIONS_PER_CALLER", 2)
+    async with control_plane(tmp_path) as plane:
         for id in ("first", "second", "third"):
             await put(plane, id)
         assert await stored(plane) == ["second", "third"]
 
 
-async def test_closed_records_are_bounded_too(tmp_path):
-    async with control_plane(tmp_path, max_sessions_per_caller=1) as plane:
+async def test_closed_records_are_bounded_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(sessions, "MAX_SESSIONS_PER_CALLER", 1)
+    async with control_plane(tmp_path) as plane:
         for n in range(13):
             await put(plane, f"s{n:02}", closed=True)
         await plane.sessions.sweep()
@@ -132,3 +136,19 @@ async def test_records_past_the_limits_are_refused(plane):
     for id, fields in (("", {}), ("x" * 2000, {}), ("s", {"state": "AAAA" * 100_000})):
         with refused("INVALID_ARGUMENT"):
             await put(plane, id, **fields)
+
+
+async def test_a_write_to_one_record_costs_no_other_its_renewal(plane, monkeypatch):
+    _, written = await put(plane, "quiet"), await put(plane, "written")
+    move_clock(plane, DAY - 60)
+    commit = plane.config.store.commit
+
+    async def after_another_write(*arguments):
+        monkeypatch.undo()
+        await put(plane, "written", written.revision, state="bmV3")
+        return await commit(*arguments)
+
+    monkeypatch.setattr(plane.config.store, "commit", after_another_write)
+    await renew(plane, "gone", "quiet", "written")
+    move_clock(plane, 1.5 * DAY)
+    assert [(await get(plane, id)).state for id in ("quiet", "written")] == [b"", b"new"]
