@@ -73,7 +73,7 @@ class Outline(msgspec.Struct, omit_defaults=True):
 
 
 class Listing(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """What an MCP server says of itself, exactly as it said it."""
+    """What an MCP server says of itself, exactly as it said it. A worker leaves tools and prompts encoded."""
 
     server_info: dict[str, Any] = {}
     instructions: str = ""
@@ -131,10 +131,19 @@ def decode_catalog(blob: bytes) -> Catalog:
     return catalog
 
 
-def encode_listing(listing: Listing) -> bytes:
-    """JSON inside, because a server's schemas may hold integers that MessagePack cannot."""
-    return zstandard.compress(msgspec.json.encode(listing))
+def encode_listing(listing: Listing) -> Iterator[bytes]:
+    """In parts, so that a worker can serve calls in between.
+
+    JSON inside, because a server's schemas may hold integers that MessagePack cannot.
+    """
+    stream, tools = zstandard.ZstdCompressor().compressobj(), listing.tools
+    rest = msgspec.json.encode(msgspec.structs.replace(listing, tools=[]))[1:-1]
+    yield stream.compress(b'{%b"tools":[' % (rest and rest + b","))
+    for at in range(0, len(tools), TOOLS_PER_FRAME):
+        run = msgspec.json.encode(tools[at : at + TOOLS_PER_FRAME])[1:-1]
+        yield stream.compress(b"," + run if at else run)
+    yield stream.compress(b"]}") + stream.flush()
 
 
 def decode_listing(data: bytes) -> Listing:
-    return msgspec.json.decode(zstandard.decompress(data), type=Listing)
+    return msgspec.json.decode(zstandard.ZstdDecompressor().decompressobj().decompress(data), type=Listing)

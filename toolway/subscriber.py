@@ -16,6 +16,7 @@ from toolway import rpc
 from toolway.catalog import Listing, encode_listing
 from toolway.errors import UserError
 from toolway.options import MemberOptions
+from toolway.pacing import paced
 from toolway.replica import Replica
 from toolway.snapshot import Snapshot
 from toolway.telemetry import metrics
@@ -37,8 +38,9 @@ SILENCE_SECONDS = (3, 30)
 REJOIN_SECONDS = 3
 # A shorter outage, such as the start of all services together, is not worth a warning.
 QUIET_SECONDS = 3
-# How long to stay with a control plane that has lost its store, when there are others to try.
-CUT_OFF_SECONDS = 1
+# How long to stay with a control plane that has lost its store, and so hears of no revocation. Even a single
+# address may lead to another. The stay doubles, up to the second value, while they all have lost it.
+CUT_OFF_SECONDS = (1, 8)
 # Bounds a discovery whose backend keeps answering but never finishes.
 DISCOVERY_SECONDS = 180
 
@@ -82,6 +84,7 @@ class Subscriber:
             "toolway.control.connected", "1 while a control plane is heard.", lambda: self.connected
         )
         self._patience = SILENCE_SECONDS[0]
+        self._stay = CUT_OFF_SECONDS[0]
         self._leave_at = math.inf
         self._ended = asyncio.Event()
 
@@ -162,10 +165,8 @@ class Subscriber:
                 return error.code(), error.details() or ""
             except TimeoutError:
                 self._patience = min(2 * self._patience, SILENCE_SECONDS[1])
-                # The connection may be dead without knowing it. The old channel closes once its calls end.
-                self._channels[self._current] = rpc.channel(
-                    self._options.control[self._current], self._options.tls
-                )
+                # The connection may be dead without knowing it.
+                self._drop_connection()
                 return grpc.StatusCode.UNAVAILABLE, "it does not answer"
             if not isinstance(message, ToMember):
                 return grpc.StatusCode.UNAVAILABLE, "it ended the stream"
@@ -175,7 +176,13 @@ class Subscriber:
                     continue
                 message, parts = ToMember.FromString(b"".join(parts)), []
             await self._receive(message, tasks)
+        self._stay = min(2 * self._stay, CUT_OFF_SECONDS[1])
+        self._drop_connection()
         return grpc.StatusCode.UNAVAILABLE, "it cannot reach its store"
+
+    def _drop_connection(self) -> None:
+        """The old channel closes once its calls end."""
+        self._channels[self._current] = rpc.channel(self._options.control[self._current], self._options.tls)
 
     async def _write(self, call: Stream) -> None:
         # The reader learns why a stream broke.
@@ -232,10 +239,10 @@ class Subscriber:
     def _set_members(self, membership: Membership) -> None:
         self._listed = list(membership.members)
         self.members = list({member.id: member for member in (*self._former, *self._listed)}.values())
-        is_stranded = membership.cut_off and self._served and len(self._channels) > 1
-        self._leave_at = (
-            min(self._leave_at, anyio.current_time() + CUT_OFF_SECONDS) if is_stranded else math.inf
-        )
+        if not membership.cut_off:
+            self._leave_at, self._stay = math.inf, CUT_OFF_SECONDS[0]
+        elif self._served:
+            self._leave_at = min(self._leave_at, anyio.current_time() + self._stay)
 
     async def _forget_former(self) -> None:
         await anyio.sleep(REJOIN_SECONDS)
@@ -247,7 +254,8 @@ class Subscriber:
         try:
             with anyio.move_on_after(DISCOVERY_SECONDS) as limit:
                 backend = self._replica.snapshot.backends[request.backend]
-                answer.listing = encode_listing(await cast(WorkerHandlers, self._handlers).discover(backend))
+                listing = await cast(WorkerHandlers, self._handlers).discover(backend)
+                answer.listing = b"".join([part async for part in paced(encode_listing(listing))])
             if limit.cancelled_caught:
                 answer.error = f"it did not list its tools within {DISCOVERY_SECONDS} s"
         except Exception as error:

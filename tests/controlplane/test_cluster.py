@@ -16,6 +16,8 @@ from controlplane.store import etcd as etcd_store
 from tests.support.control import Follower, allow, control_plane, eventually, mcp, refused
 from tests.support.etcd import Etcd
 from tests.support.gateway import free_port
+from tests.support.relay import Relay
+from toolway import subscriber
 from toolway.errors import UserError
 from toolway.snapshot import is_behind
 
@@ -160,6 +162,21 @@ async def test_a_worker_moves_to_another_plane_when_its_own(pair, fault, monkeyp
             assert "no route" in (await own.call("GetStatus")).degraded
         await worker.holds((await other.apply(policies=[allow("new")])).version)
         assert_never_went_back(worker)
+
+
+async def test_a_worker_behind_one_balanced_address_leaves_a_plane_that_lost_the_store(pair, monkeypatch):
+    async def unreachable(*_):
+        raise Unavailable("no route")
+
+    monkeypatch.setattr(subscriber, "CUT_OFF_SECONDS", (0.1, 0.1))
+    own, other = pair
+    await own.apply(policies=[allow("revoked")])
+    async with Relay(own) as balancer, Follower(balancer) as worker:
+        balancer.plane = other
+        monkeypatch.setattr(own.config.store, "_call", unreachable)
+        own.config.store._leave(0)
+        await other.call("DeletePolicy", name="revoked")
+        await eventually(lambda: not worker.snapshot.policies)
 
 
 @pytest.mark.parametrize(
