@@ -35,7 +35,8 @@ class CompilePool:
         self._jobs = 0
 
     async def build(self, job: Job) -> Built:
-        if 0 <= zstandard.frame_content_size(job.source) <= THREAD_BYTES:
+        # A listing is compressed as a stream, so no header gives its size.
+        if len(zstandard.ZstdDecompressor().stream_reader(job.source).read(THREAD_BYTES + 1)) <= THREAD_BYTES:
             return await anyio.to_thread.run_sync(build, job, limiter=self._thread, abandon_on_cancel=True)
         self._jobs += 1
         try:

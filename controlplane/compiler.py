@@ -2,14 +2,15 @@
 
 import difflib
 import json
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
-from toolway.catalog import Catalog, decode_catalog, decode_listing, encode_catalog, pack, unpack
+from toolway.catalog import Catalog, Outline, decode_catalog, decode_listing, encode_catalog, pack, unpack
 from toolway.names import assign_names
 from toolway.per_user import with_connect_tool
+from toolway.plan import decode_plan
 from toolway.shaping import catalog_of
 from toolway.v1.admin_pb2 import CatalogChange
 from toolway.v1.backend_pb2 import Backend
@@ -29,6 +30,8 @@ class Job:
     names: bytes = b""
     # The catalog being served, when the backend and not an admin brings the new source.
     served: bytes = b""
+    # The catalog being served, when an admin brings a document or its settings.
+    applied_over: bytes = b""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +55,8 @@ def build(job: Job) -> Built:
         from controlplane.openapi import compile_document
 
         root, files = unpack(job.source, tuple[str, dict[str, bytes]])
-        catalog = compile_document(backend, root, files, served)
+        applied_over = decode_catalog(job.applied_over) if job.applied_over else None
+        catalog = compile_document(backend, root, files, served, applied_over=applied_over)
     else:
         catalog = catalog_of(backend, decode_listing(job.source))
     catalog = with_connect_tool(backend, catalog)
@@ -73,7 +77,7 @@ def _compare(before: Catalog, after: Catalog) -> CatalogChange:
     for name in sorted(old.keys() | new.keys()):
         if old.get(name) == new.get(name):
             continue
-        was, now = _lines(old.get(name)), _lines(new.get(name))
+        was, now = _lines(old.get(name, [])), _lines(new.get(name, []))
         if was == now:
             continue
         if len(was) + len(now) > MAX_DIFFED_LINES:
@@ -85,24 +89,27 @@ def _compare(before: Catalog, after: Catalog) -> CatalogChange:
     return change
 
 
-def _definitions(catalog: Catalog) -> dict[str, tuple[bytes, bytes]]:
-    """All that a backend says to a model, and for REST where each call goes."""
-    found = {tool.name: (tool.detail or tool.definition, tool.outline) for tool in catalog.tools}
-    found |= {f"prompt:{prompt['name']}": (msgspec.json.encode(prompt), b"") for prompt in catalog.prompts}
-    if catalog.origins:
-        found["server:origins"] = msgspec.json.encode(catalog.origins), b""
-    if catalog.description:
-        found["server:instructions"] = msgspec.json.encode(catalog.description), b""
+def _definitions(catalog: Catalog) -> dict[str, list[bytes]]:
+    """All that a backend says to a model, and for REST where each call goes, as JSON texts by name.
+
+    A backend chooses its names and may give one to two things, so none replaces another.
+    """
+    found: dict[str, list[bytes]] = defaultdict(list)
+    for tool in catalog.tools:
+        if tool.plan:
+            outline = msgspec.msgpack.decode(tool.outline, type=Outline)
+            route = f"{outline.method.upper()} {decode_plan(tool.plan).server}{outline.path}"
+            found[tool.name].append(msgspec.json.encode(route))
+        found[tool.name].append(tool.detail or tool.definition)
+    for prompt in catalog.prompts:
+        found[f"prompt:{prompt['name']}"].append(msgspec.json.encode(prompt))
+    for name, value in (("urls", catalog.urls), ("instructions", catalog.description)):
+        if value:
+            found[f"server:{name}"].append(msgspec.json.encode(value))
     return found
 
 
-def _lines(definition: tuple[bytes, bytes] | None) -> list[str]:
+def _lines(texts: list[bytes]) -> list[str]:
     """Escaped to ASCII, which shows a reviewer the invisible characters that could hide instructions."""
-    if definition is None:
-        return []
-    text, outline = definition
-    lines = json.dumps(msgspec.json.decode(text), indent=1, sort_keys=True).splitlines()
-    if outline:
-        operation: dict[str, Any] = msgspec.msgpack.decode(outline)
-        lines.insert(0, json.dumps(f"{operation['method'].upper()} {operation['path']}"))
-    return lines
+    shown = (json.dumps(msgspec.json.decode(text), indent=1, sort_keys=True) for text in texts)
+    return [line for text in shown for line in text.splitlines()]

@@ -57,7 +57,9 @@ class Mounts:
         settings, inputs = _settings(backend)
         served = draft.base.catalogs.get(mount.catalog, b"")
         if mount.source and not (served and mount.source == before.source and inputs == before.inputs):
-            job = Job(settings, source or await self._read(mount.source), await self._read(mount.names))
+            over = draft.base.catalogs.get(before.catalog, b"") if stored and stored.openapi else b""
+            names = await self._read(mount.names)
+            job = Job(settings, source or await self._read(mount.source), names, applied_over=over)
             try:
                 built = await self._build(job, memo)
             except UserError:
@@ -66,7 +68,7 @@ class Mounts:
                 # The new settings may name something that only a newer document has.
                 source = await self._document(draft, backend, files, memo)
                 mount.source = draft.add_blob(source)
-                built = await self._build(Job(settings, source, job.names, served), memo)
+                built = await self._build(Job(settings, source, names, served), memo)
             _install(draft, mount, built, inputs)
         if mount != before or (mount.catalog and not served):
             draft.records[MOUNTS, name] = mount

@@ -15,18 +15,17 @@ from dataclasses import dataclass
 import anyio
 import anyio.abc
 
-from controlplane import secrecy
+from controlplane.attempts import Attempts
 from controlplane.cluster import Cluster
 from controlplane.config import Config
 from controlplane.deltas import Audience
 from controlplane.errors import Aborted, FailedPrecondition, TimedOut
-from controlplane.mounts import Mounts, fetch_document, id_of
+from controlplane.mounts import Mounts, id_of
 from controlplane.publisher import Link, Publisher
 from controlplane.store import Entry, Unavailable, follow
 from controlplane.validation import has_document_url, kind_of
 from controlplane.wakeup import Signal
 from toolway.audit import Audit
-from toolway.errors import UserError
 from toolway.subscriber import DISCOVERY_SECONDS
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.status_pb2 import BackendStatus
@@ -73,8 +72,8 @@ class Refresher:
     ) -> None:
         self.outcomes: dict[str, RefreshOutcome] = {}
         self.changed = Signal()
-        self._config, self._mounts, self._publisher, self._cluster = config, mounts, publisher, cluster
-        self._audit = audit
+        self._config, self._publisher, self._cluster = config, publisher, cluster
+        self._attempts = Attempts(config, mounts, publisher, audit)
         self._jobs: dict[str, _Job] = {}
         self._wake = asyncio.Event()
         self._turns = {kind: anyio.Semaphore(count) for kind, count in MAX_PARALLEL.items()}
@@ -207,7 +206,8 @@ class Refresher:
         with scope:
             try:
                 async with self._turns[kind_of(backend)]:
-                    error = (await self._refresh(backend, job))[:MAX_ERROR_CHARACTERS]
+                    witness, job.witness = job.witness, None
+                    error = (await self._attempts.make(backend, witness))[:MAX_ERROR_CHARACTERS]
                 await self._record(backend, error, is_news=was_asked or not job.failures)
             except (Aborted, Unavailable):
                 job.asked |= was_asked
@@ -233,53 +233,6 @@ class Refresher:
             self.outcomes[backend.name] = outcome
             if error:
                 log.warning("Could not list the tools of %s, and will try again: %s", backend.name, error)
-
-    async def _refresh(self, backend: Backend, job: _Job) -> str:
-        """Gives the reason if it fails."""
-        plain = secrecy.opened(backend, self._config.state.ring)
-        try:
-            source = await (fetch_document(plain) if backend.openapi else self._discover(backend, job))
-            change = await self._mounts.refresh(backend, source)
-        except (Aborted, Unavailable):
-            raise
-        except UserError as error:
-            return secrecy.scrub(str(error), plain)
-        except Exception as error:
-            log.exception("Refreshing %s failed", backend.name)
-            return f"toolway failed on what the backend sent: {type(error).__name__}"
-        if change:
-            outcome = "pending" if change.pending else "accepted"
-            changed = [f"{entry.kind} {entry.name}" for entry in change.definitions]
-            self._audit.admin(
-                "backend", "ChangeDefinitions", f"backends/{backend.name}", outcome, changes=changed
-            )
-            if change.pending:
-                log.warning("%s changed %d definitions, which wait for review", backend.name, len(changed))
-        return ""
-
-    async def _discover(self, backend: Backend, job: _Job) -> bytes:
-        def ready() -> list[Link]:
-            held = (
-                (link, link.answered.backends.get(backend.name))
-                for link in self._publisher.links.values()
-                if link.answered
-            )
-            return [
-                link for link, has in held if has and has.etag == backend.etag and link.audience.serves(has)
-            ]
-
-        if not await self._publisher.heard.until(ready, RECHECK_SECONDS):
-            raise Aborted("no worker holds the backend yet")
-        links = [link for link in ready() if not link.status.report.draining] or ready()
-        link = job.witness if job.witness and job.witness in links else random.choice(links)
-        job.witness, answer = None, None
-        with anyio.move_on_after(DISCOVERY_SECONDS + 10):
-            answer = await self._publisher.discover(link, backend.name)
-        if answer is None:
-            raise Aborted("the worker left")
-        if answer.error:
-            raise UserError(answer.error)
-        return answer.listing
 
     def _stale(self, name: str, link: Link) -> None:
         backend = self._config.state.backends.get(name)

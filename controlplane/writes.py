@@ -62,12 +62,13 @@ class Writer:
         memo = Memo()
         outcomes: list[Outcome] = []
 
-        def reads(table: str, name: str, record: Any) -> bool:
-            if table == MOUNTS:
-                return False
-            return (table, name) in keys or record.metadata.source == (write.source or None)
-
         async def edit(draft: Draft) -> None:
+            def reads(table: str, name: str, record: Any) -> bool:
+                if table == MOUNTS:
+                    # A first listing that arrives meanwhile was shaped by the settings that this replaces.
+                    return ("backends", name) in draft.records and not draft.base.mount(name).source
+                return (table, name) in keys or record.metadata.source == (write.source or None)
+
             outcome = Outcome(draft, deleted=write.plan(draft.base))
             outcomes[:] = [outcome]
             draft.reads = reads

@@ -32,21 +32,32 @@ CATALOG_DETAIL_BYTES = 128 * 1024 * 1024
 
 
 def compile_document(
-    backend: Backend, root: str, files: Mapping[str, bytes], previous: Catalog | None = None
+    backend: Backend,
+    root: str,
+    files: Mapping[str, bytes],
+    previous: Catalog | None = None,
+    *,
+    applied_over: Catalog | None = None,
 ) -> Catalog:
-    """`previous` is the catalog that a refresh replaces. Raises `UserError` if nothing can be mounted."""
+    """Raises `UserError` if nothing can be mounted.
+
+    `previous` is the catalog that a refresh replaces, and `applied_over` the one that an apply does.
+    The operations of either keep their names.
+    """
     # The collector would walk the whole growing document again and again, and find nothing to free.
     gc.disable()
     try:
-        return _compile(backend, Document(root, files), previous)
+        return _compile(backend, Document(root, files), previous, previous or applied_over)
     finally:
         gc.enable()
 
 
-def _compile(backend: Backend, document: Document, previous: Catalog | None) -> Catalog:
+def _compile(
+    backend: Backend, document: Document, previous: Catalog | None, named: Catalog | None
+) -> Catalog:
     skipped: list[str] = []
     found = list(operations(document, skipped))
-    sources = _sources(found, previous)
+    sources = _sources(found, named)
     shapes = [Shape(backend, source, prose.tool_name(source)) for source in sources]
     unused = unused_overrides(backend, shapes, sources)
     if unused and not previous:
@@ -64,7 +75,7 @@ def _compile(backend: Backend, document: Document, previous: Catalog | None) -> 
         )
     compiler = _Compiler(document, backend, mounted)
     tools = []
-    for (operation, source, shape), name in zip(mounted, _names(mounted, previous), strict=True):
+    for (operation, source, shape), name in zip(mounted, _names(mounted, previous, named), strict=True):
         try:
             tools.append(compiler.tool(operation, shape, name))
         except RecursionError:
@@ -95,7 +106,7 @@ def _check_refresh(backend: Backend, catalog: Catalog, previous: Catalog) -> Non
         raise UserError("the document now has no operations")
     has_secrets = backend.HasField("credential") or backend.headers or backend.tls.HasField("cert")
     moved = sorted(set(catalog.origins) - set(previous.origins))
-    if moved and (has_secrets or backend.forward_headers or backend.assert_identity):
+    if moved and (has_secrets or backend.api_keys or backend.forward_headers or backend.assert_identity):
         raise UserError(f"the document now sends the credential to {moved[0]}; set `urls` to allow that")
 
 
@@ -116,7 +127,9 @@ def _sources(found: list[Operation], previous: Catalog | None) -> list[str]:
     return sources
 
 
-def _names(mounted: list[tuple[Operation, str, Shape]], previous: Catalog | None) -> list[str]:
+def _names(
+    mounted: list[tuple[Operation, str, Shape]], previous: Catalog | None, named: Catalog | None
+) -> list[str]:
     holders: dict[str, str] = {}
     for _, source, shape in mounted:
         if shape.name and not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", shape.name):
@@ -127,7 +140,7 @@ def _names(mounted: list[tuple[Operation, str, Shape]], previous: Catalog | None
     own = {source: source for _, source, shape in mounted if not shape.name}
     if not previous and (clashes := sorted(holders.keys() & own.keys())):
         raise UserError(f"tools.{holders[clashes[0]]}.name: another tool is named {clashes[0]!r}")
-    holders = own | {tool.name: tool.source for tool in (previous.tools if previous else ())} | holders
+    holders = own | {tool.name: tool.source for tool in (named.tools if named else ())} | holders
     names = []
     for _, source, shape in mounted:
         name = shape.name or prose.tool_name(source)
@@ -188,10 +201,9 @@ class _Compiler:
         taken = self._security.taken(operation)
         path, query, parameters, arguments = self._parameters.of(operation, specs, taken, body is not None)
         plan = Plan(operation.method, path, query, parameters, key=self._security.key_place(operation))
+        plan.named_keys = self._security.named_keys(operation)
         if body:
             plan.body, arguments[BODY] = body
-        if self._backend.credential.HasField("api_key") and not plan.key:
-            raise UserError("credential.api_key: the document has no security scheme for it; use `header`")
         return plan, arguments
 
     def _hide(self, shape: Shape, arguments: dict[str, Argument], aliases: dict[str, str]) -> tuple[str, ...]:
@@ -204,7 +216,7 @@ class _Compiler:
         fields = {}
         if BODY in arguments:
             node = arguments[BODY].schema.node
-            fields = {f"{BODY}.{name}": name for each in node.alternatives() for name in each.properties}
+            fields = {f"{BODY}.{name}": name for name in node.every_property()}
             required += [f"{BODY}.{name}" for name in node.required]
         shape.check_arguments([*arguments, *fields], required)
         return tuple(fields[name] for name in shape.hidden if name not in arguments)
