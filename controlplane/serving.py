@@ -74,18 +74,21 @@ class Door:
 
     def _wrap(self, descriptor: MethodDescriptor, method: Method) -> "grpc.RpcMethodHandler[Any, Any]":
         async def handle(requests: AsyncIterator[Any], context: Context) -> Any:
-            call, code, reason, reply = Call("", context), grpc.StatusCode.OK, "", None
+            # A caller that hangs up cancels this task, maybe after its change was stored.
+            call, code, reason, reply = Call("", context), grpc.StatusCode.CANCELLED, "", None
             try:
                 call.role = self.admit(context, method.roles)
                 request = None if descriptor.client_streaming else await context.read()
                 if request is grpc.aio.EOF:
                     raise UserError("The call carries no request.")
                 reply = await method.run(request, call)
+                code = grpc.StatusCode.OK
             except Exception as error:
                 code, reason = _status_of(error, descriptor.name)
-            # A member with a wrong token tries twice a second, and would flood the log.
-            if call.name is not None or (not call.role and ADMIN in method.roles):
-                self._record(descriptor.name, call, code)
+            finally:
+                # A member with a wrong token tries twice a second, and would flood the log.
+                if call.name is not None or (not call.role and ADMIN in method.roles):
+                    self._record(descriptor.name, call, code)
             if reason:
                 await context.abort(code, reason[:MAX_STATUS_CHARACTERS])
             return reply

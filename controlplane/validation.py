@@ -3,17 +3,18 @@
 import functools
 import re
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
 from controlplane.secrecy import children, secrets_in
 from toolway import policy
+from toolway.documents import check_size
 from toolway.errors import UserError
 from toolway.oauth_http import is_secure
 from toolway.per_user import PER_USER_KINDS
-from toolway.shaping import nearest
+from toolway.shaping import HTTP_TOKEN, nearest
 from toolway.v1 import common_pb2
 from toolway.v1.backend_pb2 import Backend, BackendTls
 from toolway.v1.credential_pb2 import Credential, OAuthClient
@@ -27,7 +28,7 @@ MAX_RESOURCE_BYTES = 4 * 1024 * 1024
 # More often than this, refreshing would keep a backend and the control plane busy for nothing.
 MIN_REFRESH_SECONDS = 1
 
-_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_AUTHORITY = re.compile(r"([\w.-]+|\[[\w:.%]+\])(:\d*)?")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 # The gateway writes these itself, and another value would break the exchange.
 _OWN_HEADERS = frozenset(
@@ -76,7 +77,10 @@ def check(resource: Message) -> None:
                 )
     size = resource.ByteSize()
     if isinstance(resource, Backend):
-        size -= sum(len(name) + len(data) for name, data in resource.files.items())
+        in_files = sum(len(name) + len(data) for name, data in resource.files.items())
+        # The compiler counts only the files that the document names, but all are stored.
+        check_size(name="`files`", size=in_files, files=len(resource.files))
+        size -= in_files
     if size > MAX_RESOURCE_BYTES:
         raise UserError(f"it has {size} bytes, and a resource may have at most {MAX_RESOURCE_BYTES}.")
     if isinstance(resource, Backend):
@@ -139,19 +143,19 @@ def _check_backend(backend: Backend) -> None:
 def _check_url(path: str, url: str) -> None:
     try:
         parts = urlsplit(url)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        usable = parts.scheme in ("http", "https") and parts.port != 0 and _is_host(parts)
     except ValueError:
         usable = False
     if "@" in url.partition("//")[2].partition("/")[0]:
         raise UserError(f"{path}: a URL must not hold a user or password. Use `credential`.")
-    if (
-        not usable
-        or not url.isprintable()
-        or " " in url.partition("//")[2].partition("/")[0]
-        or url != url.strip()
-    ):
+    if not usable or not url.isprintable() or url != url.strip():
         shown = url.partition("?")[0][:200]
         raise UserError(f"{path}: {shown!r} is not a URL such as https://host:port/path.")
+
+
+def _is_host(parts: SplitResult) -> bool:
+    """Raises ValueError for a name with an empty or overlong label."""
+    return bool(_AUTHORITY.fullmatch(parts.netloc) and (parts.hostname or "").encode("idna"))
 
 
 def _check_command(backend: Backend) -> None:
@@ -177,7 +181,7 @@ def _check_headers(backend: Backend) -> None:
 
 
 def _check_header_name(path: str, name: str) -> None:
-    if not _HEADER_NAME.fullmatch(name):
+    if not HTTP_TOKEN.fullmatch(name):
         raise UserError(f"{path}: {name.partition(':')[0][:100]!r} must be a header's name alone.")
     if name.lower() in _OWN_HEADERS:
         raise UserError(f"{path}: the gateway sets {name} itself.")

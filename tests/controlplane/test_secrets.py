@@ -5,13 +5,25 @@ import dataclasses
 import json
 import logging
 
+import anyio
 import pytest
 import zstandard
 from google.protobuf.json_format import MessageToDict
 
 from controlplane import blobs
+from controlplane.inspector import Inspector
 from controlplane.server import serve
-from tests.support.control import TOKENS, Follower, allow, control_plane, identity, mcp, refused, rest
+from tests.support.control import (
+    TOKENS,
+    Follower,
+    allow,
+    control_plane,
+    eventually,
+    identity,
+    mcp,
+    refused,
+    rest,
+)
 from toolway.errors import UserError
 from toolway.options import ControlOptions
 from toolway.sealing import KeyRing
@@ -96,7 +108,11 @@ async def test_no_planted_secret_appears_in_any_reply_log_export_or_stored_byte(
         seen += [entry.value for entry in entries]
         for digest in {blobs.digest_in(entry.key) for entry in entries if entry.key.startswith(blobs.PREFIX)}:
             blob = await blobs.read(plane.config.store, digest)
-            seen.append(zstandard.decompress(blob) if blob.startswith(zstandard.FRAME_HEADER) else blob)
+            seen.append(
+                zstandard.ZstdDecompressor().stream_reader(blob).read()
+                if blob.startswith(zstandard.FRAME_HEADER)
+                else blob
+            )
     seen += [caplog.text, *(path.read_bytes() for path in tmp_path.iterdir())]
     text = b"".join(item if isinstance(item, bytes) else str(item).encode() for item in seen)
     assert b"https://id.test/token" in text
@@ -179,3 +195,15 @@ async def test_each_admin_change_and_refusal_is_one_audit_line(tmp_path):
         ("admin#1", "DeletePolicy", "policies/none", "not_found"),
     ]
     assert (lines[0]["created"], lines[0]["version"]) == (["policies/all"], version)
+
+
+async def test_a_change_is_audited_although_its_caller_hung_up(tmp_path, monkeypatch):
+    log = tmp_path / "audit.log"
+    monkeypatch.setattr(Inspector, "warnings", lambda *_: anyio.sleep_forever())
+    async with control_plane(tmp_path, audit_log=str(log)) as plane:
+        call = plane.start("Apply", source="a.yaml", resources={"policies": [allow("all")]})
+        await eventually(lambda: plane.config.state.tables["policies"])
+        call.cancel()
+        await eventually(log.read_text)
+    line = json.loads(log.read_text())
+    assert (line["name"], line["outcome"], line["created"]) == ("a.yaml", "cancelled", ["policies/all"])

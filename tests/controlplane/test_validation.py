@@ -37,6 +37,10 @@ def check(kind, **fields):
         ({"command": ["x"], "env": {f"A={SECRET}": {"value": ""}}}, "'A' is not a usable"),
         ({"urls": ["docs.test/mcp"]}, r"urls\[0\]: 'docs.test/mcp' is not a URL"),
         ({"urls": ["ftp://docs.test"]}, "is not a URL"),
+        ({"urls": ["https://${HOST}/mcp"]}, "is not a URL"),
+        ({"urls": ["https://docs.test\\mcp"]}, "is not a URL"),
+        ({"urls": ["https://docs..test"]}, "is not a URL"),
+        ({"urls": ["https://a.test,b.test"]}, "is not a URL"),
         ({"urls": [f"http://docs.test:port/?key={SECRET}"]}, "is not a URL"),
         ({"urls": ["http://docs.test/\r\nX: y"]}, "is not a URL"),
         ({"urls": [f"https://me:{SECRET}@docs.test"]}, "Use `credential`"),
@@ -113,3 +117,8 @@ def test_any_url_is_refused_or_has_a_host_and_no_line_break(start, rest):
         check("backends", urls=[start + rest])
         assert urlsplit(start + rest).hostname
         assert not {"\r", "\n", "\t"} & set(rest)
+
+
+def test_files_that_the_document_does_not_name_count_towards_its_limits():
+    with pytest.raises(UserError, match="10,000 files"):
+        check("backends", openapi="0", files={str(n): "" for n in range(10_001)})
