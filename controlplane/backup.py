@@ -5,7 +5,7 @@ import hashlib
 
 import msgspec
 
-from controlplane import blobs, sessions
+from controlplane import blobs, credentials, sessions
 from controlplane.config import Config, LostConfig
 from controlplane.errors import FailedPrecondition
 from controlplane.state import KINDS, State, load_catalogs, load_tables, parse_root
@@ -17,7 +17,7 @@ MAGIC = b"toolway backup\n"
 # A restore holds the whole file in memory. An etcd holds 2 GiB unless told otherwise.
 MAX_BACKUP_BYTES = 4 * 1024**3
 # The other folders of the store describe only running processes.
-COPIED = (sessions.PREFIX, "credentials/")
+COPIED = (sessions.PREFIX, credentials.PREFIX)
 
 
 class Backup(msgspec.Struct):
@@ -28,13 +28,12 @@ class Backup(msgspec.Struct):
 
 
 async def export(config: Config) -> bytes:
+    # These come first, so that the config holds every key that they are sealed under.
+    entries = {entry.key: entry.value for prefix in COPIED for entry in (await config.store.scan(prefix))[1]}
     state = await config.latest()
-    backup = Backup(state.root.SerializeToString())
+    backup = Backup(state.root.SerializeToString(), entries=entries)
     for digest in sorted(state.blobs):
         backup.blobs[digest] = state.catalogs.get(digest) or await blobs.read(config.store, digest)
-    for prefix in COPIED:
-        _, entries = await config.store.scan(prefix)
-        backup.entries.update((entry.key, entry.value) for entry in entries)
     body = msgspec.msgpack.encode(backup)
     return MAGIC + hashlib.sha256(body).digest() + body
 
@@ -52,10 +51,14 @@ async def restore(config: Config, file: bytes, replace: bool) -> State:
         current = await config.latest()
     except LostConfig:
         current = State()
-    if (held := count_resources(current)) and not replace:
-        raise FailedPrecondition(
-            f"The store already holds {held} resources. To overwrite them, set `replace`."
-        )
+    if not replace:
+        # Users' credentials outlive a pruned backend, so a store without resources may still hold some.
+        _, grants = await config.store.scan(credentials.PREFIX, keys_only=True)
+        for count, what in ((count_resources(current), "resources"), (len(grants), "users' credentials")):
+            if count:
+                raise FailedPrecondition(
+                    f"The store already holds {count} {what}. To overwrite them, set `replace`."
+                )
     await blobs.write(config.store, backup.blobs)
     config.vault.lock(root, keys)
     state = await config.replace(state, current)

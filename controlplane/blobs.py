@@ -13,7 +13,10 @@ CHUNK_BYTES = 512 * 1024
 
 class MissingBlob(FailedPrecondition):
     def __init__(self, digest: str) -> None:
-        super().__init__(f"The store is damaged: blob {digest} is missing or altered. Restore a backup.")
+        super().__init__(
+            f"The store is damaged: blob {digest} is missing or altered. Restore a backup, into a new "
+            "--data-dir or --etcd-prefix if the control plane does not start."
+        )
 
 
 def digest_of(data: bytes) -> str:

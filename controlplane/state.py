@@ -23,6 +23,8 @@ from toolway.v1.backend_pb2 import Backend
 from toolway.v1.resources_pb2 import Resources
 from toolway.v1.stored_pb2 import Keys, Mount, Root
 
+# Covers everything in the store and in a backup, down to catalogs and plans. Raise it for any change that the
+# release before would misread, such as a new kind of resource or a field that narrows a policy.
 FORMAT = 1
 # Part of the format. With 10,000 identities, a change to one rewrites about 20 KB.
 SHARDS = 32

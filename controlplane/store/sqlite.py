@@ -19,7 +19,10 @@ HISTORY_BYTES = 4 * 1024 * 1024
 # What an entry costs in memory beside its value.
 ENTRY_BYTES = 256
 
-SCHEMA = """
+# Of these tables. The format of the values in them has a version of its own.
+SCHEMA_VERSION = 1
+SCHEMA = f"""
+PRAGMA user_version = {SCHEMA_VERSION};
 CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, revision INTEGER NOT NULL, value BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS clock (id INTEGER PRIMARY KEY, revision INTEGER NOT NULL);
 INSERT OR IGNORE INTO clock VALUES (0, 1);
@@ -126,8 +129,12 @@ def _open(path: Path) -> sqlite3.Connection:
     db = sqlite3.connect(path, timeout=1, check_same_thread=False)
     try:
         # The exclusive lock lasts as long as the process, however that ends.
+        db.execute("PRAGMA locking_mode = EXCLUSIVE")
+        if db.execute("PRAGMA user_version").fetchone()[0] > SCHEMA_VERSION:
+            db.close()
+            raise UserError(f"A later release wrote {path}. Upgrade toolway. Nothing was changed.")
         db.executescript(
-            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
             f"PRAGMA secure_delete = ON; BEGIN EXCLUSIVE; {SCHEMA} COMMIT;"
         )
     except sqlite3.Error as error:

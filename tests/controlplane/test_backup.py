@@ -167,3 +167,28 @@ async def test_blobs_are_collected_an_hour_after_their_last_use_and_not_before(t
         assert await left_at(3) == plane.config.state.blobs
         await plane.apply(backends=[rest("pets", "old")])
         assert await left_at(4) >= plane.config.state.blobs
+
+
+async def test_a_key_rotation_during_an_export_loses_no_credential(plane, monkeypatch):
+    store = plane.config.store
+    scan = store.scan
+
+    async def after_a_rotation(prefix, **options):
+        if prefix == "credentials/":
+            monkeypatch.setattr(store, "scan", scan)
+            await plane.call("RotateKeys")
+            await store.commit({}, {"credentials/docs/ann": plane.config.state.ring.seal(b"grant", b"")})
+        return await scan(prefix, **options)
+
+    await plane.apply(**FILE)
+    monkeypatch.setattr(store, "scan", after_a_rotation)
+    await plane.restore(await plane.export(), replace=True)
+    assert plane.config.state.ring.open((await store.get("credentials/docs/ann")).value, b"") == b"grant"
+
+
+async def test_credentials_that_outlived_a_prune_are_overwritten_only_when_told(plane):
+    file = await plane.export()
+    await plane.config.store.commit({}, {"credentials/docs/ann": b""})
+    with refused("FAILED_PRECONDITION", "credentials", "replace"):
+        await plane.restore(file)
+    assert await plane.config.store.get("credentials/docs/ann")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
+import sqlite3
 
 import anyio
 import pytest
@@ -169,6 +170,16 @@ async def test_a_file_that_is_no_database_is_refused_untouched(tmp_path):
     with pytest.raises(UserError, match="not a database"):
         SqliteStore(path)
     assert path.read_bytes() == b"my notes" * 100
+
+
+async def test_a_sqlite_file_with_newer_tables_is_refused_untouched(tmp_path):
+    path = tmp_path / "store.db"
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        db.executescript("CREATE TABLE later (key); PRAGMA user_version = 2;")
+    before = path.read_bytes()
+    with pytest.raises(UserError, match="Upgrade toolway"):
+        SqliteStore(path)
+    assert path.read_bytes() == before
 
 
 async def test_a_watch_that_is_still_connecting_ends_when_its_member_is_given_up(etcd):
