@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from dataplane.limits import Limits
+from dataplane.limits import Limits, Seat
 from dataplane.mount import Mount, Upstream
 from toolway.identity import Authenticator
+from toolway.pacing import paced
 from toolway.policy import Access
 from toolway.sealing import KeyRing
 from toolway.snapshot import Snapshot
@@ -32,7 +33,7 @@ async def build_config(
     snapshot: Snapshot,
     previous: Config | None,
     audience: str | None,
-    workers: Callable[[], int],
+    seat: Callable[[], Seat],
     connect: Callable[[Backend, list[str]], Upstream],
 ) -> Config:
     """Reuses what has not changed, and lets calls run between its steps."""
@@ -44,11 +45,16 @@ async def build_config(
             urls = list(backend.urls or (catalog.urls if catalog else ()))
             kept = mount.upstream if mount and mount.upstream.serves(backend, urls) else None
             mount = Mount(backend, catalog, kept or connect(backend, urls))
+            # Bytes keep their hash, so comparing a client's tool lists then holds up no call.
+            async for tool in paced(catalog.tools if catalog and previous else ()):
+                hash(tool.definition)
             await asyncio.sleep(0)
         mounts[name] = mount
     authenticator = Authenticator(snapshot, audience, previous and previous.authenticator)
     await asyncio.sleep(0)
     access = Access(snapshot, previous and previous.access)
-    limits = Limits(snapshot, previous and previous.limits, workers)
+    async for _ in paced(access.preparing(previous.access) if previous else ()):
+        pass
+    limits = Limits(snapshot, previous and previous.limits, seat)
     per_user = [mount for mount in mounts.values() if mount.catalog and mount.catalog.per_user]
     return Config(snapshot, authenticator, access, limits, KeyRing(snapshot.sealing_keys), mounts, per_user)

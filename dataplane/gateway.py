@@ -11,12 +11,14 @@ from dataplane.config import Config, build_config
 from dataplane.credentials import Credentials
 from dataplane.errors import INVALID_REQUEST, RpcError
 from dataplane.feed import Feed
+from dataplane.front.bodies import Bodies
 from dataplane.front.departures import Departures
+from dataplane.limits import Seat
 from dataplane.mount import Upstream
 from dataplane.parking import Parking
 from dataplane.questions import Questions
 from dataplane.retrieval import Retrieval
-from dataplane.sessions.directory import Directory
+from dataplane.sessions.directory import Directory, unavailable
 from dataplane.sessions.peers import Peers
 from dataplane.sessions.records import Records
 from dataplane.sessions.table import SessionTable
@@ -26,6 +28,7 @@ from toolway.audit import Audit
 from toolway.catalog import Listing
 from toolway.identity import ANONYMOUS, IssuerUnavailable, Unauthenticated
 from toolway.options import WorkerOptions
+from toolway.pacing import paced
 from toolway.snapshot import Snapshot
 from toolway.subscriber import Subscriber
 from toolway.v1.backend_pb2 import Backend
@@ -36,8 +39,8 @@ from toolway.v1.status_pb2 import Member, Report
 TEND_SECONDS = 15
 # How often open streams and calls are checked for a token that has expired.
 EXPIRY_SECONDS = 1
-# A review lets other work run after this many streams or calls.
-REVIEW_STRIDE = 100
+# An open stream takes about 20 KB. Past this another gets 503.
+MAX_STREAMS = 50_000
 REVOKED = RpcError(INVALID_REQUEST, "The caller's access was revoked during the call, which may have run")
 
 
@@ -50,9 +53,10 @@ class Gateway:
         self.credentials.on_disconnect = self.forget_user
         self.audit = Audit(options.audit_log)
         self.retrieval = Retrieval(self.subscriber, options.tls)
+        self.bodies = Bodies()
         self.departures = Departures()
         self.questions = Questions(me.id)
-        self.parking = Parking(me)
+        self.parking = Parking(me, self.questions.unanswered)
         self.table = SessionTable(me, Records(self.subscriber), self.questions)
         self.peers = Peers(options.tls, lambda: self.table.keys, self.departures)
         self.directory = Directory(self.table, self.peers, self.subscriber)
@@ -67,7 +71,7 @@ class Gateway:
     async def apply(self, snapshot: Snapshot) -> None:
         old = self.config
         self.credentials.apply(snapshot)
-        new = self.config = await build_config(snapshot, old, self.base_url, self.workers, self._connect)
+        new = self.config = await build_config(snapshot, old, self.base_url, self._seat, self._connect)
         self.table.keys = new.keys
         for name, mount in old.mounts.items() if old else ():
             if name not in new.mounts or new.mounts[name].upstream is not mount.upstream:
@@ -80,6 +84,7 @@ class Gateway:
 
     async def _retire(self, upstream: Upstream, *, replaced: bool) -> None:
         """Calls that began under the old config finish under it."""
+        upstream.retire()
         while any(
             call.mount.upstream is upstream if call.mount else call.view.config is not self.config
             for call in self.calls
@@ -100,7 +105,12 @@ class Gateway:
         return Report(draining=self.draining, sessions=len(self.table.sessions), backends=backends)
 
     def workers(self) -> int:
-        return max(1, sum(member.role == "worker" for member in self.subscriber.members))
+        return self._seat()[1]
+
+    def _seat(self) -> Seat:
+        me = self.table.me.id
+        ids = sorted({me, *(member.id for member in self.subscriber.members if member.role == "worker")})
+        return ids.index(me), len(ids)
 
     def forget_user(self, backend: str, subject: str) -> None:
         """A user's credential for a backend has changed, so what was opened under the old one ends."""
@@ -110,6 +120,10 @@ class Gateway:
             if link := session.links.pop(backend, None):
                 spawn(link.end())
                 spawn(session.bound(backend, None))
+
+    def check_room_for_stream(self) -> None:
+        if len(self.feeds) >= MAX_STREAMS:
+            raise unavailable("This worker holds too many streams")
 
     def review_soon(self) -> None:
         self._review_due.set()
@@ -133,16 +147,15 @@ class Gateway:
                 )
 
     async def _review(self, open_work: Iterable[Call | Feed]) -> None:
-        for number, work in enumerate(open_work):
-            if number % REVIEW_STRIDE == 0:
-                await asyncio.sleep(0)
+        async for work in paced(open_work):
             if not (work in self.calls or work in self.feeds):
                 continue
             view = await self._renewed(work.view)
             if isinstance(work, Call):
-                # A token need only be valid when its call begins.
-                lapsed = view is None and work.caller.expires > time.time()
-                if lapsed or (view and work.permit and not work.permit(view.rights).allowed):
+                # A token need only be valid when its call begins, but the policy must hold throughout.
+                if view is None and work.caller.expires <= time.time() and self.config:
+                    view = View(self.config, work.caller, work.view.endpoint)
+                if view is None or (work.permit and not work.permit(view.rights).allowed):
                     work.stop(REVOKED)
             elif work.stream and view and view.exists():
                 work.look(view)
@@ -162,13 +175,17 @@ class Gateway:
             return None
         return View(self.config, caller, view.endpoint)
 
+    def _outlasting(self, view: View) -> View | None:
+        assert self.config
+        caller = self.config.authenticator.after_expiry(view.caller)
+        return View(self.config, caller, view.endpoint) if caller else None
+
     async def _tending(self) -> None:
         while True:
             await asyncio.sleep(TEND_SECONDS)
-            for number, feed in enumerate(list(self.feeds)):
-                feed.keep_alive()
-                if number % REVIEW_STRIDE == 0:
-                    await asyncio.sleep(0)
+            open_work: list[Call | Feed] = [*self.calls, *self.feeds]
+            async for work in paced(open_work):
+                work.keep_alive()
             self.peers.tend()
             await self.table.tend()
             await self.retrieval.tend()

@@ -7,9 +7,10 @@ import time
 from dataplane.background import spawn
 from dataplane.errors import BACKEND_FAULTS
 from dataplane.mount import Mount, Personal
+from dataplane.protocol.jsonrpc import encode, read
 from dataplane.view import View
 from toolway.bounded import remember
-from toolway.catalog import Catalog
+from toolway.catalog import Catalog, Listing
 from toolway.identity import Caller
 from toolway.names import assign_names
 from toolway.shaping import catalog_of
@@ -44,7 +45,8 @@ async def load_personal(view: View) -> None:
 
 async def _load(mount: Mount, caller: Caller, old: Personal) -> None:
     try:
-        catalog = catalog_of(mount.config, await mount.upstream.mcp.discover(caller))
+        listing = read(encode(await mount.upstream.mcp.discover(caller)), Listing)
+        catalog = catalog_of(mount.config, listing)
         catalog.tools = [tool for tool in catalog.tools if tool.name not in mount.tools]
         assign_names(catalog.tools, {tool.listed: tool.source for tool in mount.tools.values()})
         if mount.personal.get(caller.subject) is old:

@@ -27,10 +27,9 @@ class Trace:
         """`method` is one that the gateway knows, so that callers cannot choose the names of spans."""
         meta, headers = call.params.get("_meta", {}), call.request.headers
         # One HTTP request can carry several messages, so a message's own context comes first.
-        parent = traces.carrier(*(read(meta.pop(key, None), Any) for key in _KEYS))
-        parent = parent or traces.carrier(
-            *(headers.get(key.encode(), b"").decode("latin-1") for key in _KEYS)
-        )
+        parent = traces.carrier(*(read(meta.pop(key, None), Any) for key in _KEYS)) if meta else {}
+        if not parent and b"traceparent" in headers:
+            parent = traces.carrier(*(headers.get(key.encode(), b"").decode("latin-1") for key in _KEYS))
         self._method = method
         self._attributes = {"mcp.method.name": method, "mcp.protocol.version": call.client.revision}
         own = {"jsonrpc.request.id": str(call.id)[:100], "enduser.id": call.caller.subject}
@@ -41,7 +40,7 @@ class Trace:
 
     def hop(self, name: str, attributes: dict[str, str]) -> traces.Carrier:
         """The context to send along. The hop's span ends with the call."""
-        span, onward = traces.start(name, "CLIENT", self._context, attributes)
+        span, onward = traces.start(name, "CLIENT", self._context, attributes, self._server)
         self._hops.append(span)
         return onward
 
@@ -64,7 +63,7 @@ class Trace:
 
     def end(self, call: "Call", outcome: object) -> None:
         failure = "" if call.outcome == "ok" else "tool_error" if call.outcome == "error" else call.outcome
-        if self._server:
+        if self._server and self._server.is_recording():
             name, attributes = self._target(call)
             if isinstance(outcome, RpcError):
                 failure = attributes["rpc.response.status_code"] = str(outcome.code)

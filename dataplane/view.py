@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from dataplane.config import Config
+from dataplane.errors import INVALID_PARAMS, RpcError
 from dataplane.mount import Mount, Personal
 from dataplane.protocol.results import Rename
 from toolway.bounded import remember
@@ -14,6 +15,8 @@ from toolway.identity import Caller
 MAX_LISTED_TOOLS = 40
 # One entry for each endpoint and distinct set of rights in use.
 MAX_MEMO_ENTRIES = 4096
+# Policies try each spelling of a URI, so a longer one is refused. Web servers take a quarter of this.
+MAX_URI_CHARACTERS = 32 * 1024
 # On /mcp a resource is `<backend>+<uri>`. That is still a URI, which older clients insist on.
 URI_JOINT = "+"
 
@@ -122,6 +125,8 @@ class View:
 
     def resource(self, uri: str) -> tuple[Mount, str] | None:
         """A resource's backend, and its own URI there. A bare URI is fine while one backend has resources."""
+        if len(uri) > MAX_URI_CHARACTERS:
+            raise RpcError(INVALID_PARAMS, f"A URI may have {MAX_URI_CHARACTERS} characters at most")
         mounts = self.offering("resources")
         backend, joint, own = uri.partition(URI_JOINT)
         named = [mount for mount in mounts if mount.name == backend] if joint and not self.mount else []
@@ -141,7 +146,8 @@ class View:
         return self.memo("fingerprints", self._fingerprints)
 
     def _fingerprints(self) -> tuple[int, ...]:
-        tools = tuple((self.name_of(tool), tool.definition) for tool in self.listed())
+        listed = self.listed()
+        tools = tuple(map(self.name_of, listed)), tuple(tool.definition for tool in listed)
         meta_tools = self.searches() and 1 + self.has_read_only_tools()
         resources = tuple(mount.name for mount in self.offering("resources"))
         return hash((tools, meta_tools)), hash(repr(self.prompts())), hash(resources)

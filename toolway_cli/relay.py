@@ -134,7 +134,7 @@ class Relay:
             page = read(reply.result if reply and reply.result else {}, dict[str, Any])
             tools += page.get("tools", ())
             if page.get("nextCursor") is None:
-                self._mirroring.learn(tools)
+                await self._mirroring.learn(tools)
                 return
             params["cursor"] = page["nextCursor"]
 

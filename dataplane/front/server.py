@@ -6,25 +6,80 @@ import functools
 import socket
 import ssl
 from collections.abc import Iterator
+from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from dataplane.background import spawn
 from dataplane.front.app import App
+from dataplane.front.batching import BatchedWrites
+from dataplane.front.bodies import STALL_SECONDS, Bodies
 from toolway.errors import UserError
 from toolway.options import Tls
 from toolway.ports import BACKLOG
 
 # Longer than the 60 s for which balancers commonly keep an idle connection, so that they close it first.
 KEEP_ALIVE_SECONDS = 75
+# Twice the longest token. A head that is still incomplete past this gets 431.
+MAX_HEAD_BYTES = 64 * 1024
+
+
+class _Protocol(HttpToolsProtocol):
+    """uvicorn sets no bound on a request's head, nor on a response that its client does not read."""
+
+    def __init__(self, bodies: Bodies, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self._bodies = bodies
+        self._head_bytes = self._unread_bytes = 0
+        self._stall: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._socket = transport
+        self.transport = BatchedWrites(transport)  # type: ignore[assignment]
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        in_head = self.cycle is None or self.cycle.scope is not self.scope
+        self._head_bytes = self._head_bytes + len(data) if in_head else 0
+        if self._head_bytes > MAX_HEAD_BYTES:
+            self.transport.write(b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-length: 0\r\n\r\n")
+            self.transport.close()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._hold(self._socket.get_write_buffer_size())
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._hold(0)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._hold(0)
+
+    def _hold(self, unread: int) -> None:
+        self._bodies.held += unread - self._unread_bytes
+        self._unread_bytes = unread
+        if self._stall:
+            self._stall.cancel()
+        self._stall = self.loop.call_later(STALL_SECONDS, self._check_progress) if unread else None
+
+    def _check_progress(self) -> None:
+        unread = self._socket.get_write_buffer_size()
+        if unread < self._unread_bytes:
+            self._hold(unread)
+        else:
+            self._socket.abort()
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: App, tls: Tls, listener: socket.socket) -> None:
+    def __init__(self, app: App, bodies: Bodies, tls: Tls, listener: socket.socket) -> None:
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            http="httptools",
+            http=functools.partial(_Protocol, bodies),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             log_config=None,

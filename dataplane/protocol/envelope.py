@@ -1,7 +1,7 @@
 """Takes a client's request apart into the inner form: its params, and what it says of this hop."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -17,7 +17,10 @@ from dataplane.protocol.mirrors import NAMED_BY, Mirror, decode_header
 MAX_CAPABILITY_BYTES = 2048
 MAX_INFO_CHARACTERS = 100
 
-_Meta = dict[str, Raw]
+_Meta = dict[str, Raw] | None
+
+_DECIDING = frozenset({"name", "arguments", "uri", "ref", "type", "context", "requestState", "task", "_meta"})
+_FOLDED = {key.casefold(): key for key in _DECIDING}
 
 
 class Envelope(msgspec.Struct, gc=False):
@@ -32,9 +35,11 @@ class Envelope(msgspec.Struct, gc=False):
 
 def unwrap(message: Message) -> Envelope:
     params: Params = message.params or {}
+    if not params.keys() <= _DECIDING:
+        refuse_respellings(params)
     if "_meta" not in params:
         return Envelope(params)
-    meta = read(params.pop("_meta"), _Meta | None, "_meta") or {}
+    meta = read(params.pop("_meta"), _Meta, "_meta") or {}
     envelope = Envelope(
         params,
         meta.pop("progressToken", None),
@@ -46,6 +51,13 @@ def unwrap(message: Message) -> Envelope:
     if meta:
         params["_meta"] = meta
     return envelope
+
+
+def refuse_respellings(keys: Iterable[str]) -> None:
+    """Some backends match keys in any case, and would act on a `Name` that no policy has seen."""
+    for key in keys:
+        if key not in _DECIDING and key.casefold() in _FOLDED:
+            raise RpcError(INVALID_PARAMS, f'"{key}" must be spelled "{_FOLDED[key.casefold()]}"')
 
 
 def text_param(params: Params, key: str) -> str:

@@ -1,5 +1,6 @@
 """JSON-RPC messages. Payloads stay `Raw`, so that they pass through without being rebuilt."""
 
+import functools
 from typing import Any
 
 import msgspec
@@ -54,11 +55,15 @@ def parse(data: bytes | bytearray | memoryview | Raw) -> Message | list[Raw]:
     return message
 
 
+# Working out how to decode a type takes ten times as long as decoding a small value.
+_decoder_of = functools.cache(msgspec.json.Decoder)
+
+
 def read(value: Any, kind: Any, what: str = "params") -> Any:
     """A `Raw` or plain value as `kind`. Raises INVALID_PARAMS naming `what` if it is something else."""
     try:
         if isinstance(value, Raw | bytes):
-            return msgspec.json.decode(value, type=kind)
+            return _decoder_of(kind).decode(value)
         return msgspec.convert(value, kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as fault:
         raise RpcError(INVALID_PARAMS, f"Invalid {what}: {fault}") from None
@@ -75,7 +80,7 @@ def notification(method: str, params: Any = None) -> bytes:
 
 
 def success(request_id: RequestId, result: Json) -> bytes:
-    return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (encode(request_id), result)
+    return b"".join((b'{"jsonrpc":"2.0","id":', encode(request_id), b',"result":', result, b"}"))
 
 
 def failure(request_id: RequestId | None, error: RpcError) -> bytes:

@@ -4,6 +4,7 @@ A result is scanned once for its `Shape`. It is rebuilt only where it holds some
 client could not take, and even then its large values are copied and not parsed.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,7 @@ _CACHEABLE = {
     "resources/read",
 }
 _IDENTITY = b'"_meta":' + encode({SERVER_INFO_KEY: SERVER_INFO})
+_EMPTY_OBJECT = re.compile(rb"\{\s*\}")
 
 Rename = Callable[[str], str]
 _Object = dict[str, Raw]
@@ -88,7 +90,9 @@ def fit(result: Json, shape: Shape, method: str, revision: str, rename: Rename |
             raise BackendError(
                 f"The backend sent a result that is not valid MCP: {fault}", sent=True
             ) from None
-        if wrap:
+        if wrap and memoryview(shape.structured_content)[0] == ord("n"):
+            del fields["structuredContent"]
+        elif wrap:
             fields["structuredContent"] = {"result": shape.structured_content}
         if shared:
             fields["cacheScope"] = "private"
@@ -106,8 +110,8 @@ def _stamped(result: Json, shape: Shape, method: str) -> Json:
         added += [] if shape.cache_scope else [b'"cacheScope":"private"']
     if not added:
         return result
-    body = bytes(result)[:-1].rstrip()
-    return b"%b%b%b}" % (body, b"" if body == b"{" else b",", b",".join(added))
+    joint = b"" if _EMPTY_OBJECT.fullmatch(result) else b","
+    return b"".join((memoryview(result)[:-1], joint, b",".join(added), b"}"))
 
 
 def _convert(fields: dict[str, Any], revision: str, rename: Rename | None) -> None:

@@ -1,5 +1,6 @@
 """Cuts incoming bytes into stdio lines and server-sent events, in time linear in their size."""
 
+import io
 from typing import NamedTuple
 
 from dataplane.upstream.errors import TooLarge
@@ -16,24 +17,31 @@ class Lines:
 
     def __init__(self, limit: int = MAX_REPLY_BYTES) -> None:
         self._limit = limit
-        self._parts: list[bytes] = []
+        # The unfinished line. It grows in place, so that a long one is not held twice.
+        self._begun = io.BytesIO()
         self._size = 0
 
     def feed(self, data: bytes) -> list[bytes | None]:
-        *ended, rest = data.split(b"\n")
+        # `in` scans many times as fast as `split`.
+        *ended, rest = data.split(b"\n") if b"\n" in data else [data]
         lines: list[bytes | None] = []
         for part in ended:
             if self._size <= self._limit:
-                fits = self._size + len(part) <= self._limit
-                lines.append(b"".join([*self._parts, part]) if fits else None)
-            self._parts, self._size = [], 0
+                lines.append(self._ending_with(part) if self._size + len(part) <= self._limit else None)
+            if self._size:
+                self._begun, self._size = io.BytesIO(), 0
         if rest and self._size <= self._limit:
-            self._parts.append(rest)
-            self._size += len(rest)
+            self._size += self._begun.write(rest)
             if self._size > self._limit:
-                self._parts = []
+                self._begun = io.BytesIO()
                 lines.append(None)
         return lines
+
+    def _ending_with(self, part: bytes) -> bytes:
+        if not self._size:
+            return part
+        self._begun.write(part)
+        return self._begun.getvalue()
 
 
 class Event(NamedTuple):

@@ -8,9 +8,10 @@ and a `BackendError` says whether the request may have been sent.
 
 import asyncio
 import functools
+import io
 import re
 import string
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from urllib.parse import quote, urljoin
 
 from aiohttp import ClientError, StreamReader
@@ -75,7 +76,7 @@ def _hang_up(connection: Connection) -> None:
 class Response:
     """A reply whose head has arrived. `body` is set by `read`. Close or discard one that is not read."""
 
-    __slots__ = ("_connection", "_content", "body", "headers", "status", "url")
+    __slots__ = ("_connection", "_content", "body", "headers", "redact", "status", "url")
 
     def __init__(
         self, connection: Connection, head: RawResponseMessage, content: StreamReader, url: str
@@ -84,6 +85,8 @@ class Response:
         self.url, self.status, self.body = url, head.code, b""
         # Names in any case.
         self.headers: Mapping[str, str] = head.headers
+        # Set by whoever put a credential on the request.
+        self.redact: Callable[[bytes], bytes] = bytes
         content.on_eof(connection.release)
 
     async def chunk(self) -> bytes:
@@ -95,19 +98,19 @@ class Response:
             raise _broken(error) from None
 
     async def read(self) -> bytes:
-        parts, size = [], 0
+        # It grows in place. Joining a list of chunks would hold a large body twice.
+        body = io.BytesIO()
         try:
             while data := await self._content.readany():
-                parts.append(data)
-                size += len(data)
-                if size > MAX_REPLY_BYTES:
+                body.write(data)
+                if body.tell() > MAX_REPLY_BYTES:
                     raise TooLarge(MAX_REPLY_BYTES)
                 if self._content.at_eof():
                     break
         except BaseException as error:
             self.close()
             raise _broken(error) if isinstance(error, _BROKEN) else error from None
-        self.body = b"".join(parts)
+        self.body = body.getvalue()
         return self.body
 
     def close(self) -> None:

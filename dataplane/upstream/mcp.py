@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Raw
 
@@ -12,6 +12,7 @@ from dataplane.background import spawn
 from dataplane.credentials import CredentialSource
 from dataplane.errors import BackendError, RpcError
 from dataplane.exchange import Binding, ClientProfile, Listener, Params
+from dataplane.protocol import jsonrpc
 from dataplane.protocol.revisions import LATEST_LEGACY, MODERN, is_modern
 from dataplane.upstream.calls import OwnExchange
 from dataplane.upstream.connector import Connector
@@ -27,12 +28,18 @@ from dataplane.upstream.session import BackendSession, Reply
 from dataplane.upstream.shared import Shared
 from toolway.catalog import Listing
 from toolway.identity import Caller
+from toolway.pacing import paced
 from toolway.v1.backend_pb2 import Backend
 
 __all__ = ["BackendSession", "McpBackend", "Reply"]
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+
+def _name_of(tool: Raw) -> object:
+    fields = jsonrpc.read(tool, Any)
+    return fields.get("name") if isinstance(fields, dict) else None
 
 
 class McpBackend:
@@ -92,7 +99,7 @@ class McpBackend:
         return None
 
     async def discover(self, caller: Caller | None = None) -> Listing:
-        """What the server offers: to `caller`, or else to the gateway's own credential."""
+        """What the server offers: to `caller`, or else to the gateway's own credential. Items are `Raw`."""
         if self._per_user and caller is None:
             return Listing(per_user=True)
         # Probing a child for the modern era costs a process of its own, and old ones never answer.
@@ -116,22 +123,26 @@ class McpBackend:
             if "prompts" in said.capabilities:
                 listing.prompts = await read_list(request, "prompts")
             if link.modern and link.has_headers:
-                self._drop_unmirrorable(listing)
+                await self._drop_unmirrorable(listing)
             return listing
 
         try:
             return await self._visit(caller, client, read)
         except RpcError as error:
             raise BackendError(f"The backend's lists cannot be read: {error}", sent=True) from None
+        except BackendError as error:
+            # For admins alone, so not in a user's own listing.
+            children = None if caller else self._connector.children
+            if children and children.latest and (lines := children.latest.start_output):
+                raise BackendError("\n    ".join((f"{error}. It wrote:", *lines)), sent=False) from None
+            raise
 
-    def _drop_unmirrorable(self, listing: Listing) -> None:
-        faults = self._shared.mirroring.learn(listing.tools)
+    async def _drop_unmirrorable(self, listing: Listing) -> None:
+        faults = await self._shared.mirroring.learn(listing.tools)
         for name, fault in faults.items():
             log.warning("%s: the tool %s is left out: %s", self._shared.config.name, name, fault)
-        bad = list(faults)
-        listing.tools = [
-            tool for tool in listing.tools if not isinstance(tool, dict) or tool.get("name") not in bad
-        ]
+        if bad := list(faults):
+            listing.tools = [tool async for tool in paced(listing.tools) if _name_of(tool) not in bad]
 
     async def _visit(
         self, caller: Caller | None, client: ClientProfile, work: Callable[[Link, Deadline], Awaitable[T]]
@@ -141,6 +152,10 @@ class McpBackend:
             return await session.on_link(work, safe=True)
         finally:
             spawn(session.close())
+
+    def retire(self) -> None:
+        """From now on no session ends by idling."""
+        self._shared.retired = True
 
     async def close(self) -> None:
         """End children and streams. Sessions on Streamable HTTP stay open for whoever has their binding."""

@@ -10,6 +10,7 @@ from dataplane.exchange import Params
 from dataplane.protocol.jsonrpc import read
 from dataplane.protocol.mirrors import NAMED_BY, Mirror, encode_header, mirrors_of
 from toolway.catalog import Tool
+from toolway.pacing import paced
 
 
 @functools.lru_cache(maxsize=1024)
@@ -25,15 +26,16 @@ class Mirroring:
         # From the server's own list, which is newer than the catalog and has the arguments that it hides.
         self._listed: dict[str, list[Mirror]] = {}
 
-    def learn(self, tools: Iterable[Any]) -> dict[str, str]:
+    async def learn(self, tools: Iterable[Any]) -> dict[str, str]:
         """Take in a server's tools. Gives the fault of each that a client must leave out, by name."""
-        self._listed, faults = {}, {}
-        for tool in tools:
+        listed, faults = {}, {}
+        async for tool in paced(read(tool, Any) for tool in tools):
             if isinstance(tool, dict) and isinstance(name := tool.get("name"), str):
                 try:
-                    self._listed[name] = mirrors_of(tool.get("inputSchema"))
+                    listed[name] = mirrors_of(tool.get("inputSchema"))
                 except (ValueError, RecursionError) as fault:
                     faults[name] = str(fault)
+        self._listed = listed
         return faults
 
     def headers(self, method: str, params: Params, tool: Tool | None) -> dict[str, str]:

@@ -18,14 +18,17 @@ from dataplane.upstream.negotiation import takes_questions
 from dataplane.upstream.shared import Shared
 from toolway.catalog import Tool
 
+# The longest that a call waits behind one whose question is still unanswered.
+GIVE_WAY_SECONDS = 30
+
 
 class Sender:
     def __init__(self, shared: Shared, client: ClientProfile) -> None:
         self._shared = shared
         self._turn = asyncio.Lock()
-        # A legacy client with a session of its own can take a question on the stream of any of its calls.
-        own_session = not is_modern(client.revision) and shared.config.isolation != "shared"
-        self._takes_turns = takes_questions(client) and not own_session
+        self._holder: Exchange | None = None
+        # A legacy client can take a question on the stream of any of its calls.
+        self._takes_turns = takes_questions(client) and is_modern(client.revision)
 
     def send(
         self,
@@ -61,7 +64,7 @@ class Sender:
                 raise
         # The tool's schema is not the one that the gateway holds, and the call did not run.
         own = OwnExchange(exchange.caller, exchange.client)
-        mirroring.learn(await read_list(functools.partial(link.request, exchange=own), "tools"))
+        await mirroring.learn(await read_list(functools.partial(link.request, exchange=own), "tools"))
         self._shared.stale()
         return await link.request(method, params, exchange, deadline, mirroring.headers(method, params, tool))
 
@@ -91,14 +94,26 @@ class Sender:
         # One call at a time, so that a question which names no call can only be this one's.
         if self._turn.locked():
             with deadline.paused():
-                try:
-                    async with asyncio.timeout(self._shared.timeouts.silence):
-                        await self._turn.acquire()
-                except TimeoutError:
-                    raise Overloaded("An earlier call to this backend is still running", 1) from None
+                await self._wait_for_turn()
         else:
             await self._turn.acquire()
+        self._holder = exchange
         try:
             return await link.request(method, params, exchange, deadline)
         finally:
+            self._holder = None
             self._turn.release()
+
+    async def _wait_for_turn(self) -> None:
+        """A modern client refuses a question by never returning, so halfway its call is told to give way."""
+        patience = self._shared.timeouts.silence
+        nudge = asyncio.get_running_loop().call_later(
+            min(patience / 2, GIVE_WAY_SECONDS), lambda: self._holder and self._holder.give_way()
+        )
+        try:
+            async with asyncio.timeout(patience):
+                await self._turn.acquire()
+        except TimeoutError:
+            raise Overloaded("An earlier call to this backend is still running", 1) from None
+        finally:
+            nudge.cancel()

@@ -26,7 +26,7 @@ def command(transport):
 
 
 async def use(mount):
-    assert "trigger-sampling-request" in [tool["name"] for tool in (await mount.backend.discover()).tools]
+    assert "trigger-sampling-request" in [tool["name"] for tool in await mount.tools()]
     session, caller = await mount.session(CLIENT), Model(CLIENT, progress=True)
     assert "sampled" in await session.call("trigger-sampling-request", caller, prompt="hello")
     await session.call("trigger-long-running-operation", caller, duration=0.1, steps=2)

@@ -79,6 +79,9 @@ class Mounted:
         self.replicas.close()
         await self.http.close()
 
+    async def tools(self):
+        return [json.loads(bytes(tool)) for tool in (await self.backend.discover()).tools]
+
     async def session(self, client=LEGACY_CLIENT, binding=None, key=None):
         with contextlib.suppress(BackendError):
             await self.backend.stateful(client)

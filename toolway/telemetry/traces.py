@@ -1,12 +1,15 @@
 """W3C trace context, which passes through even while this process records no span."""
 
+import functools
 import re
 from collections.abc import Mapping
 from contextvars import ContextVar
+from types import ModuleType
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, Tracer
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 # The specification lets a hop drop a longer `tracestate`.
 MAX_STATE_CHARACTERS = 512
@@ -31,18 +34,30 @@ def carrier(parent: object, state: object = None) -> Carrier:
 
 
 def start(
-    name: str, kind: Literal["SERVER", "CLIENT"], parent: Carrier, attributes: Mapping[str, str]
+    name: str,
+    kind: Literal["SERVER", "CLIENT"],
+    parent: Carrier,
+    attributes: Mapping[str, str],
+    within: "Span | None" = None,
 ) -> "tuple[Span | None, Carrier]":
-    """A span, if spans are recorded, and the context for the next hop."""
-    if tracer is None:
+    """A span, if spans are recorded, and the context for the next hop. `within` is the parent, if ours."""
+    # What is not sampled has no sampled parts.
+    if tracer is None or (within and not within.is_recording()):
         return None, parent
+    trace, propagator = _api()
+    context = trace.set_span_in_context(within) if within else propagator.extract(parent)
+    span, onward = tracer.start_span(name, context, trace.SpanKind[kind], attributes), Carrier()
+    propagator.inject(onward, trace.set_span_in_context(span, context))
+    return span, onward
+
+
+@functools.cache
+def _api() -> "tuple[ModuleType, TraceContextTextMapPropagator]":
+    """Imported only where traces are exported."""
     from opentelemetry import trace
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-    propagator, onward = TraceContextTextMapPropagator(), Carrier()
-    span = tracer.start_span(name, propagator.extract(parent), trace.SpanKind[kind], attributes)
-    propagator.inject(onward, trace.set_span_in_context(span))
-    return span, onward
+    return trace, TraceContextTextMapPropagator()
 
 
 def end(span: "Span | None", error_type: str = "") -> None:

@@ -161,4 +161,4 @@ async def test_an_empty_cursor_is_followed_and_a_circle_of_pages_ends(pages, ite
         tools, cursor = pages[params.get("cursor")]
         return json.dumps({"tools": tools, "nextCursor": cursor}).encode()
 
-    assert await read_list(request, "tools") == items
+    assert [json.loads(bytes(item)) for item in await read_list(request, "tools")] == items

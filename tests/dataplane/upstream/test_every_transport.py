@@ -34,7 +34,7 @@ async def test_a_server_is_detected_and_serves_callers_of_both_eras(kind):
         for client in (MODERN_CLIENT, LEGACY_CLIENT):
             assert await mount.backend.stateful(client) == (kind not in ("modern", "sessionless"))
             assert await (await mount.session(client)).call("echo", text="héllo\n\u2028") == "héllo\n\u2028"
-        assert [tool["name"] for tool in (await mount.backend.discover()).tools] == TOOLS
+        assert [tool["name"] for tool in await mount.tools()] == TOOLS
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -220,7 +220,7 @@ async def test_odd_tools_do_not_fail_the_list_and_unmirrorable_ones_are_left_out
         SmallServer("modern", tools=[mirrored("bad", "object"), *odd]) as server,
         Mounted(urls=[server.url]) as mount,
     ):
-        assert (await mount.backend.discover()).tools == odd
+        assert await mount.tools() == odd
 
 
 async def test_a_response_that_breaks_is_resumed_from_its_last_event():
