@@ -159,7 +159,9 @@ async def test_a_deadline_leaves_its_task_usable():
 
 
 async def test_a_stall_of_the_worker_is_no_silence_of_the_backend():
-    with Deadline(Timeouts(Backend(timeout={"nanos": 100_000_000}))):
+    with Deadline(Timeouts(Backend(timeout={"nanos": 100_000_000}))) as deadline:
         time.sleep(0.15)
-        await asyncio.sleep(0.001)
+        # The overdue tick comes first, and then the reply that arrived during the stall.
+        asyncio.get_running_loop().call_later(0.001, deadline.extend)
+        await asyncio.sleep(0.002)
     assert asyncio.current_task().cancelling() == 0
