@@ -3,8 +3,12 @@
 import asyncio
 import base64
 import copy
+from collections.abc import Coroutine
 from typing import Any
 
+from msgspec import Raw
+
+from dataplane.background import spawn
 from dataplane.call import Call
 from dataplane.errors import BACKEND_FAULTS, INVALID_PARAMS, METHOD_NOT_FOUND, RESOURCE_NOT_FOUND, RpcError
 from dataplane.gateway import Gateway
@@ -15,6 +19,7 @@ from dataplane.mount import Mount
 from dataplane.protocol.envelope import text_param
 from dataplane.protocol.jsonrpc import Json, encode, read
 from dataplane.protocol.results import rename_field
+from dataplane.view import URI_JOINT
 
 # A merged list waits this long for a backend, and then names it as missing in its `_meta`.
 MERGE_SECONDS = 3
@@ -24,6 +29,8 @@ _LISTS = {
     "resources/list": ("resources", "uri"),
     "resources/templates/list": ("resourceTemplates", "uriTemplate"),
 }
+
+_Page = dict[str, Any] | None
 
 
 def _not_found(uri: str) -> RpcError:
@@ -47,12 +54,26 @@ async def read_resource(gateway: Gateway, call: Call) -> Json:
     mount, uri = find_resource(call, asked)
     link = await link_for(gateway, call, mount.upstream)
     try:
-        return await relay(call, mount, link, call.params | {"uri": uri})
+        return _without_denied(call, mount, await relay(call, mount, link, call.params | {"uri": uri}))
     except RpcError as error:
         # In the gateway's words, so that a missing resource cannot be told from a hidden one.
         if error.code in (RESOURCE_NOT_FOUND, INVALID_PARAMS) and "requestState" not in call.params:
             raise _not_found(asked) from None
         raise
+
+
+def _without_denied(call: Call, mount: Mount, result: Json) -> Json:
+    """Reading a folder may give what is in it, each under its own URI."""
+    whole = read(result, dict[str, Raw], "result from the backend")
+    contents = read(whole.get("contents", []), list[dict[str, Raw]], "result from the backend")
+
+    def is_denied(part: dict[str, Raw]) -> bool:
+        uri = read(part.get("uri", ""), str, "result from the backend").removeprefix(mount.name + URI_JOINT)
+        decision = call.view.rights.decide_resource(mount.name, uri)
+        return bool(decision.policy) and not decision.allowed
+
+    kept = [part for part in contents if not is_denied(part)]
+    return result if len(kept) == len(contents) else encode(whole | {"contents": kept})
 
 
 async def list_resources(gateway: Gateway, call: Call) -> Json:
@@ -62,13 +83,12 @@ async def list_resources(gateway: Gateway, call: Call) -> Json:
     cursors = _cursors(call)
     if cursors is not None:
         mounts = [mount for mount in mounts if mount.name in cursors]
-    if len(mounts) > 1:
+    merged = call.view.mount is None
+    if merged and mounts:
         # Settled first, since the request must not move to another worker once a backend has it.
         await session_of(gateway, call)
-    merged = call.view.mount is None
-    pages = await asyncio.gather(
-        *(_page(gateway, call, m, (cursors or {}).get(m.name), merged) for m in mounts)
-    )
+    asks = [_page(gateway, call, mount, (cursors or {}).get(mount.name), merged) for mount in mounts]
+    pages = await _in_time(asks, lasting=call.session is not None) if merged else [await ask for ask in asks]
     result: dict[str, Any] = (pages[0] or {}).copy() if pages and not merged else {}
     result[field] = [item for page in pages if page for item in page[field]]
     named = list(zip((mount.name for mount in mounts), pages, strict=True))
@@ -82,6 +102,18 @@ async def list_resources(gateway: Gateway, call: Call) -> Json:
     return call.fit(encode(result))
 
 
+async def _in_time(asks: list[Coroutine[Any, Any, _Page]], *, lasting: bool) -> list[_Page]:
+    """In a session that lasts, a late request goes on: cancelling it would end a child that is starting."""
+    tasks = list(map(spawn, asks))
+    try:
+        if tasks:
+            await asyncio.wait(tasks, timeout=MERGE_SECONDS)
+        return [task.result() if task.done() else None for task in tasks]
+    finally:
+        for task in () if lasting else tasks:
+            task.cancel()
+
+
 def _cursors(call: Call) -> dict[str, str] | None:
     cursor = read(call.params.get("cursor"), str | None, "cursor")
     try:
@@ -90,22 +122,19 @@ def _cursors(call: Call) -> dict[str, str] | None:
         raise RpcError(INVALID_PARAMS, "The cursor is not valid") from None
 
 
-async def _page(
-    gateway: Gateway, call: Call, mount: Mount, cursor: str | None, merged: bool
-) -> dict[str, Any] | None:
+async def _page(gateway: Gateway, call: Call, mount: Mount, cursor: str | None, merged: bool) -> _Page:
     """One backend's page, filtered and renamed. In a merged list, None if the backend fails."""
     field, key = _LISTS[call.method]
     params = {name: value for name, value in call.params.items() if name != "cursor"}
     try:
-        async with asyncio.timeout(MERGE_SECONDS if merged else None):
-            link = await link_for(gateway, call, mount.upstream)
-            # Each backend gets its own choice of the caller's headers.
-            part = copy.copy(call)
-            aim(part, mount)
-            result = await relay(part, mount, link, params if cursor is None else params | {"cursor": cursor})
+        link = await link_for(gateway, call, mount.upstream)
+        # Each backend gets its own choice of the caller's headers.
+        part = copy.copy(call)
+        aim(part, mount)
+        result = await relay(part, mount, link, params if cursor is None else params | {"cursor": cursor})
         page: dict[str, Any] = read(result, dict[str, Any], "result from the backend")
         items = read(page.get(field, []), list[dict[str, Any]], "result from the backend")
-    except (*BACKEND_FAULTS, TimeoutError) as fault:
+    except BACKEND_FAULTS as fault:
         if isinstance(fault, RpcError) and fault.code == METHOD_NOT_FOUND:
             return {field: []}
         if merged:

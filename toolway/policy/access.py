@@ -10,7 +10,7 @@ So a repeated decision takes two lookups, whatever the numbers of identities, po
 
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -19,8 +19,8 @@ from toolway.bounded import remember
 from toolway.catalog import Tool
 from toolway.identity import Caller
 from toolway.policy.conditions import caller_facts
-from toolway.policy.patterns import KINDS, PROMPT, RESOURCE, TOOL, Patterns, Shelf, Target
-from toolway.policy.rules import Decision, Rule, Ruling, rule_on, rule_on_connecting
+from toolway.policy.patterns import HINT_KINDS, KINDS, PROMPT, RESOURCE, TOOL, Patterns, Shelf, Target
+from toolway.policy.rules import Decision, Rule, Ruling, may_allow, rule_on, rule_on_connecting
 from toolway.snapshot import Snapshot
 
 # These bound the memory of what is remembered. Whatever is dropped is worked out again.
@@ -47,7 +47,7 @@ class _Section:
 
     def rule_on(self, target: Target) -> Ruling:
         if target.tool and target.tool.connects:
-            return rule_on_connecting(target, self.rules)
+            return rule_on_connecting(target, self.rules, self.caller)
         return rule_on(target, self.rules, self.caller)
 
     def visible_among(self, backend: str, tools: Shelf) -> Sequence[Tool]:
@@ -57,27 +57,25 @@ class _Section:
 
     def _sift(self, backend: str, tools: Shelf) -> Sequence[Tool]:
         """Tools that the same patterns match and no condition tells apart are ruled on once."""
-        marks = [0] * len(tools)
+        marks: defaultdict[int, int] = defaultdict(int)
         sides = (side for rule in self.rules for side in ((rule.allow, False), (rule.deny, True)))
         for bit, (patterns, loose) in enumerate(sides):
             if not patterns.cover(TOOL, backend):
                 for pattern in patterns.touching(TOOL, backend):
                     for place in tools.matching(pattern, loose):
                         marks[place] |= 1 << bit
-        by_name = any(
-            rule.condition and not rule.on_args and rule.condition.on_tool_name for rule in self.rules
-        )
-        kinds = [
-            (mark, tool.read_only, tool.destructive, tool.idempotent, tool.connects, by_name and tool.name)
-            for mark, tool in zip(marks, tools, strict=True)
-        ]
+        kinds = list(tools.hints)
+        for place, mark in marks.items():
+            kinds[place] += mark * HINT_KINDS
+        if any(rule.condition and not rule.on_args and rule.condition.on_tool_name for rule in self.rules):
+            kinds = list(range(len(tools)))
         samples = dict(zip(kinds, tools, strict=True))
         shown = {kind for kind, tool in samples.items() if self.rule_on(Target.of(tool)).visible}
         return tools if len(shown) == len(samples) else list(compress(tools, map(shown.__contains__, kinds)))
 
 
 class _View:
-    __slots__ = ("pinned", "pins", "rules", "sections")
+    __slots__ = ("pinned", "pins", "rights", "rules", "sections")
 
     def __init__(self, rules: tuple[tuple[Rule, str], ...], pins: tuple[str, ...]) -> None:
         # Each rule, with what it reads of the caller before a call.
@@ -85,6 +83,8 @@ class _View:
         self.pins = pins
         self.sections: dict[str, _Section] = {}
         self.pinned: Sequence[Tool] | None = None
+        # Shared by its callers, unless a rule tells them apart at call time.
+        self.rights: Rights | None = None
 
 
 class Rights:
@@ -173,12 +173,7 @@ class Rights:
         rules = self._section(backend).rules
         # Resources are never known in advance, and tools are not until the backend was discovered.
         kinds = (PROMPT, RESOURCE) if backend in self._access.tools_by_backend else KINDS
-        plain = [r for r in rules if not (r.condition and (r.on_args or r.condition.on_tool))]
-        return any(
-            any(rule.allow.touching(kind, backend) for rule in rules)
-            and not any(rule.deny.cover(kind, backend) for rule in plain)
-            for kind in kinds
-        )
+        return any(may_allow(rules, kind, backend, self._caller) for kind in kinds)
 
     def _section(self, backend: str) -> _Section:
         section = self._sections.get(backend)
@@ -215,11 +210,27 @@ class Access:
         if same_subjects and "_subjects" in vars(previous):
             self._subjects = previous._subjects
 
+    def preparing(self, previous: "Access") -> Iterator[None]:
+        """Indexes the changed catalogs in short steps, which the next list would do in one long one."""
+        if "tools_by_backend" not in vars(previous):
+            return
+        for backend, shelf in self.tools_by_backend.items():
+            if shelf is previous.tools_by_backend.get(backend):
+                continue
+            for rule in list(self._rules.values()):
+                yield
+                for patterns, loose in ((rule.allow, False), (rule.deny, True)):
+                    if patterns.touching(TOOL, backend) and not patterns.cover(TOOL, backend):
+                        yield from shelf.indexing(loose)
+
     def rights(self, caller: Caller) -> Rights:
         rights = self._rights.get(caller)
         if rights is None:
             facts = caller_facts(caller)
-            rights = Rights(self, self._view_of(caller, facts), facts)
+            view = self._view_of(caller, facts)
+            rights = view.rights or Rights(self, view, facts)
+            if not any(rule.personal_calls for rule, _ in view.rules):
+                view.rights = rights
             remember(self._rights, caller, rights, MAX_CALLERS)
         return rights
 

@@ -13,7 +13,9 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
+from toolway.catalog import Tool
 from toolway.identity import Caller
+from toolway.policy.disguises import PRESENCE, SIZE, WHOLE, Reads, other_case, other_type
 from toolway.policy.patterns import Target
 
 # The parser recurses, so a longer or deeper condition is refused before it can exhaust the stack.
@@ -40,10 +42,8 @@ _STEP = r"""\.([A-Za-z_]\w*)\b(?!\s*[(/])|\["([^"\\\n]*)"\]|\['([^'\\\n]*)'\]"""
 _USE = re.compile(rf"(?:\b(has|size)\( *)?(?=\b(caller|tool|args)\b((?:{_STEP})*)( *\)|\.size\(\))?)\w")
 _TEXT = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|//.*""")
 _BOUND = re.compile(r"\.\s*\w+\s*\(\s*(\w+)\s*,(?:\s*(\w+)\s*,)?")
-
-# What a condition reads of a value: some fields, or one of these three.
-_PRESENCE, _SIZE, _WHOLE = range(3)
-Reads = int | dict[str, "Reads"]
+# Wherever it stands: `.field`, `x['field']` or `'field' in`.
+_FIELD = re.compile(r"""\.\s*(\w+)\b(?!\s*\()|[\w\])]\[['"]([^'"]+)|['"]([^'"]+)['"]\s*in\b""")
 
 
 @cache
@@ -58,10 +58,10 @@ def _cel() -> Any:
 def _merge(reads: Reads | None, path: list[str], depth: int) -> Reads:
     if not path:
         if isinstance(reads, dict):
-            return reads if depth == _PRESENCE else _WHOLE
-        return max(reads or _PRESENCE, depth)
-    if reads in (_SIZE, _WHOLE):
-        return _WHOLE
+            return reads if depth == PRESENCE else WHOLE
+        return max(reads or PRESENCE, depth)
+    if reads in (SIZE, WHOLE):
+        return WHOLE
     fields = reads if isinstance(reads, dict) else {}
     return fields | {path[0]: _merge(fields.get(path[0]), path[1:], depth)}
 
@@ -70,11 +70,11 @@ def _reads(source: str) -> dict[str, Reads]:
     reads: dict[str, Reads] = {}
     for use in _USE.finditer(source):
         function, variable, steps, *_, after = use.groups("")
-        depth = _WHOLE
+        depth = WHOLE
         if after == ".size()":
-            depth = _SIZE
+            depth = SIZE
         elif function and after:
-            depth = _PRESENCE if function == "has" else _SIZE
+            depth = PRESENCE if function == "has" else SIZE
         reads[variable] = _merge(reads.get(variable), ["".join(s) for s in re.findall(_STEP, steps)], depth)
     return reads
 
@@ -83,22 +83,11 @@ def _pruned(value: Any, reads: Reads) -> Any:
     if isinstance(reads, dict):
         if isinstance(value, dict):
             return {key: _pruned(value[key], inner) for key, inner in reads.items() if key in value}
-    elif reads == _PRESENCE:
+    elif reads == PRESENCE:
         return True
-    elif reads == _SIZE and isinstance(value, list | dict):
+    elif reads == SIZE and isinstance(value, list | dict):
         return bytes(len(value))
     return value
-
-
-def _lookalike(value: Any, reads: Reads) -> str | None:
-    """A field that is read, and also given in another case. Some servers would take that for the field."""
-    if not (isinstance(reads, dict) and isinstance(value, dict)):
-        return None
-    others = {key.casefold() for key in value if key not in reads}
-    for key, inner in reads.items():
-        if found := key if key.casefold() in others else _lookalike(value.get(key), inner):
-            return found
-    return None
 
 
 def caller_facts(caller: Caller) -> dict[str, Any]:
@@ -125,6 +114,7 @@ class Condition:
         self.fault = ""
         self._reads: dict[str, Reads] = {}
         self._functions: dict[str, Any] = {}
+        self._words = frozenset(map("".join, _FIELD.findall(source)))
         try:
             self._compile(source)
         except ValueError as error:
@@ -167,16 +157,27 @@ class Condition:
         reads = self._reads.get("tool", {})
         return not isinstance(reads, dict) or "name" in reads
 
+    @property
+    def on_backend_alone(self) -> bool:
+        """For one caller, it comes out the same for everything of a backend."""
+        reads = self._reads.get("tool", {})
+        return not self.on_args and isinstance(reads, dict) and reads.keys() <= {"backend"}
+
     def reads_of(self, variable: str, value: Any) -> Any:
         """The part of a variable's value that can change the outcome."""
         return _pruned(value, self._reads[variable])
 
-    def evaluate(self, facts: Mapping[str, Any]) -> bool | str:
+    def evaluate(self, facts: Mapping[str, Any], tool: Tool | None = None) -> bool | str:
         """True, False, or why it failed."""
         if self.fault:
             return self.fault
-        if self.on_args and (field := _lookalike(facts["args"], self._reads["args"])):
-            return f"{field!r} must be written in just that case"
+        if self.on_args:
+            arguments, read = facts["args"], self._reads["args"]
+            if field := other_case(arguments, read, self._words):
+                return f"{field!r} must be written in just that case"
+            # A REST tool's arguments were validated.
+            if tool and not tool.plan and (field := other_type(tool, arguments, read)):
+                return f"{field[:64]!r} is not of the type that the tool's schema gives"
         context = {name: _pruned(facts[name], reads) for name, reads in self._reads.items()}
         try:
             result = self._program.execute(context | self._functions)

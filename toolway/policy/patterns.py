@@ -4,17 +4,23 @@
 A deny is also tried on every other spelling that could reach the same thing, ignoring case.
 """
 
-import posixpath
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
+from unicodedata import normalize
 from urllib.parse import unquote
 
 from toolway.catalog import Tool
+from toolway.policy import uris
 
 TOOL, PROMPT, RESOURCE = KINDS = ("tool", "prompt", "resource")
+# Indexing this many takes under a millisecond.
+TOOLS_PER_STEP = 500
+# The values of `Shelf.hints`.
+HINT_KINDS = 16
 _UNLISTABLE = re.compile(r"[^A-Za-z0-9_-]")
 
 
@@ -40,23 +46,12 @@ class Target(NamedTuple):
             names.add(self.tool.source)
             names.update([_UNLISTABLE.sub("_", name) for name in names])
         elif self.kind == RESOURCE:
-            names.update((unquote(self.name), *_readings(self.name)))
-        return {name.casefold() for name in (*self.exact_names(), *(f"{self.backend}__{n}" for n in names))}
+            names = uris.spellings(self.name)
+        return {_folded(name) for name in (*self.exact_names(), *(f"{self.backend}__{n}" for n in names))}
 
 
-def _readings(uri: str) -> tuple[str, str]:
-    """Some servers take a query or fragment as part of the path, and others drop it."""
-    return _resolved(uri), _resolved(re.split("[?#]", uri)[0])
-
-
-def _resolved(uri: str) -> str:
-    """Where a URI leads once a server has decoded it and followed its `..` steps."""
-    plain = re.sub("[\t\r\n]", "", unquote(unquote(uri))).replace("\\", "/").strip()
-    scheme, slashes, path = plain.partition("://") if "://" in plain else ("", "", plain)
-    if not path:
-        return plain
-    root = "/" if path.startswith("/") else ""
-    return f"{scheme}{slashes}{root}{posixpath.normpath('/' + path.lstrip('/'))[1:]}"
+def _folded(name: str) -> str:
+    return normalize("NFC", name).casefold()
 
 
 class Pattern:
@@ -70,7 +65,7 @@ class Pattern:
         # It covers everything of the backends that it touches, whatever the name.
         self.whole = glob == "*" or glob.partition("__")[2] == "*"
         self.kinds = (kind,) if kind else KINDS if self.whole else (TOOL,)
-        self._head, *rest = (glob.casefold() if loose else glob).split("*")
+        self._head, *rest = (_folded(glob) if loose else glob).split("*")
         self._tail = rest.pop() if rest else None
         self._middle = rest
 
@@ -125,21 +120,25 @@ class Patterns:
         return any(pattern.whole for pattern in self.touching(kind, backend))
 
     def match(self, target: Target) -> Pattern | None:
-        names: Iterable[str] = ()
-        for pattern in self.touching(target.kind, target.backend):
-            if pattern.whole:
-                return pattern
-            names = names or (target.loose_names() if self._loose else target.exact_names())
+        patterns = self.touching(target.kind, target.backend)
+        whole = next((pattern for pattern in patterns if pattern.whole), None)
+        if whole or not patterns:
+            return whole
+        if target.kind == RESOURCE and uris.climbs(target.name):
+            return patterns[0] if self._loose else None
+        names = target.loose_names() if self._loose else target.exact_names()
+        for pattern in patterns:
             if any(map(pattern.matches, names)) and (self._loose or _stays_within(pattern, target)):
                 return pattern
         return None
 
 
 def _stays_within(pattern: Pattern, target: Target) -> bool:
-    """`file:///public/../private` starts like an allowed URI and is not one."""
-    if target.kind != RESOURCE or ".." not in re.sub("[\t\r\n]", "", unquote(unquote(target.name))):
+    """`file:///key#.md` ends like an allowed URI and is not one."""
+    if target.kind != RESOURCE:
         return True
-    return all(pattern.matches(f"{target.backend}__{uri}") for uri in _readings(target.name))
+    marks = "".join(mark for mark in "?#" if mark not in pattern.text)
+    return pattern.matches(f"{target.backend}__{uris.without(target.name, marks)}")
 
 
 class Shelf(list[Tool]):
@@ -148,18 +147,31 @@ class Shelf(list[Tool]):
     def __init__(self) -> None:
         self._indexes: dict[bool, tuple[list[str], dict[str, list[int]]]] = {}
 
+    @cached_property
+    def hints(self) -> bytes:
+        """For each tool, a number that is equal where only the names tell tools apart."""
+        return bytes(t.read_only + 2 * t.destructive + 4 * t.idempotent + 8 * t.connects for t in self)
+
     def matching(self, pattern: Pattern, loose: bool) -> Iterator[int]:
         """The places of the tools that match."""
-        if loose not in self._indexes:
-            places: dict[str, list[int]] = {}
-            for place, tool in enumerate(self):
-                full = f"{tool.backend}__{tool.name}"
-                if tool.listed == full and tool.source == tool.name:
-                    names: Iterable[str] = (full.casefold() if loose else full,)
-                else:
-                    names = Target.of(tool).loose_names() if loose else Target.of(tool).exact_names()
-                for name in names:
-                    places.setdefault(name, []).append(place)
-            self._indexes[loose] = sorted(places), places
+        for _ in self.indexing(loose):
+            pass
         known, places = self._indexes[loose]
         return chain.from_iterable(map(places.__getitem__, pattern.among(known)))
+
+    def indexing(self, loose: bool) -> Iterator[None]:
+        """Builds the index if there is none, in short steps."""
+        if loose in self._indexes:
+            return
+        places: dict[str, list[int]] = {}
+        for place, tool in enumerate(self):
+            full = f"{tool.backend}__{tool.name}"
+            if tool.listed == full and tool.source == tool.name:
+                names: Iterable[str] = (_folded(full) if loose else full,)
+            else:
+                names = Target.of(tool).loose_names() if loose else Target.of(tool).exact_names()
+            for name in names:
+                places.setdefault(name, []).append(place)
+            if not (len(self) - 1 - place) % TOOLS_PER_STEP:
+                yield
+        self._indexes[loose] = sorted(places), places

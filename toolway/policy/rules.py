@@ -1,6 +1,6 @@
 """How the policies that name a caller decide on one tool, prompt or resource."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -35,6 +35,8 @@ class Rule:
         self.allowed = Decision(True, self.name, f"The policy {self.name} allows it.")
         # What callers see under it differs among them.
         self.personal = self.condition is not None and self.condition.on_caller and not self.on_args
+        # What callers who see the same may call under it differs among them.
+        self.personal_calls = bool(self.scopes or (self.condition and self.condition.on_caller))
         self._touches: dict[str, bool] = {}
 
     @cached_property
@@ -63,6 +65,14 @@ class Rule:
         if outcome is True:
             return ""
         return None if outcome is False or not self.policy.deny else outcome
+
+    def outcome_at(self, backend: str, caller: Mapping[str, Any]) -> bool | str | None:
+        """Of its condition, for everything of the backend. None if that depends on more."""
+        if self.condition is None:
+            return True
+        if not self.condition.on_backend_alone:
+            return None
+        return self.condition.evaluate({"caller": caller, "tool": {"backend": backend}})
 
     def denied(self, outcome: bool | str) -> Decision:
         return self._refusal(f"The policy {self.name} denies it", outcome)
@@ -100,12 +110,13 @@ class Ruling:
         if self.final:
             return self.decision
         facts = {"caller": caller, "tool": target_facts(self.target), "args": arguments or {}}
+        tool = self.target.tool
         for rule in self.denies:
-            if rule.condition and (outcome := rule.condition.evaluate(facts)) is not False:
+            if rule.condition and (outcome := rule.condition.evaluate(facts, tool)) is not False:
                 return rule.denied(outcome)
         refusals = []
         for rule in self.allows:
-            outcome = rule.condition.evaluate(facts) if rule.condition and rule.on_args else True
+            outcome = rule.condition.evaluate(facts, tool) if rule.condition and rule.on_args else True
             if outcome is not True:
                 refusals.append(rule.unmet(outcome))
             elif all(scope in caller["scopes"] for scope in rule.scopes):
@@ -150,12 +161,22 @@ def rule_on(target: Target, rules: Iterable[Rule], caller: Mapping[str, Any]) ->
     return Ruling(target, True, decision, tuple(denies), tuple(allows), not open_rules, needs_arguments)
 
 
-def rule_on_connecting(target: Target, rules: Iterable[Rule]) -> Ruling:
-    """Whoever might use a backend may connect an account, unless a plain deny names that tool."""
-    decision = NO_POLICY
+def may_allow(rules: Iterable[Rule], kind: str, backend: str, caller: Mapping[str, Any]) -> Rule | None:
+    """A rule that could allow something of this kind, where the names are not known in advance."""
+    found = None
     for rule in rules:
-        if rule.deny.match(target) and not (rule.condition and (rule.on_args or rule.condition.on_tool)):
-            return Ruling(target, False, rule.denied(True))
-        if decision is NO_POLICY and any(rule.allow.touching(kind, target.backend) for kind in KINDS):
-            decision = rule.allowed
-    return Ruling(target, decision.allowed, decision)
+        outcome = rule.outcome_at(backend, caller)
+        if outcome not in (None, False) and rule.deny.cover(kind, backend):
+            return None
+        if outcome in (None, True) and rule.allow.touching(kind, backend):
+            found = found or rule
+    return found
+
+
+def rule_on_connecting(target: Target, rules: Sequence[Rule], caller: Mapping[str, Any]) -> Ruling:
+    """Whoever might use a backend may connect an account, unless a plain deny names that tool."""
+    for rule in rules:
+        if rule.deny.match(target) and (outcome := rule.outcome_at(target.backend, caller)):
+            return Ruling(target, False, rule.denied(outcome))
+    allowing = next(filter(None, (may_allow(rules, kind, target.backend, caller) for kind in KINDS)), None)
+    return Ruling(target, True, allowing.allowed) if allowing else Ruling(target, False, NO_POLICY)

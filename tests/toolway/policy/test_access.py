@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -97,6 +98,14 @@ def test_a_rule_against_destructive_tools_spares_prompts_and_resources():
         "file:////private/./a",
         "file:///%70rivate/a#x",
         "FILE:///Private/a",
+        "file:///public/a%2fb/../../private/a",
+        "file:///public/a\\b/../../private/a",
+        "file:///public/..;/private/a",
+        "file:/private/a",
+        "file://localhost/private/a",
+        "\x01file:///private/a",
+        "file:///private/a/",
+        "file:///private/a%00.txt",
     ],
 )
 def test_no_spelling_of_a_uri_gets_around_a_rule(uri):
@@ -105,6 +114,69 @@ def test_no_spelling_of_a_uri_gets_around_a_rule(uri):
     for held in (allowing, denying):
         assert not held.sees_resource("docs", uri)
         assert held.sees_resource("docs", "file:///public/a..b/c")
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "https://wiki/../caf\u00e9/a",
+        "https://wiki:443/caf%C3%A9/a",
+        "https://me@wiki/caf\u00e9/a",
+        "https:wiki/caf\u00e9/a",
+        "https://wiki/cafe\u0301/a",
+        "https://wiki/./caf\u00e9/",
+    ],
+)
+def test_a_deny_knows_the_other_names_of_a_web_address(uri):
+    held = rights(["docs__x"], {"allow": ["*"], "deny": ["resource:docs__https://wiki/caf\u00e9/*"]})
+    assert not held.sees_resource("docs", uri)
+    assert held.sees_resource("docs", "https://wiki:8443/caf\u00e9/a")
+
+
+def test_a_query_or_fragment_cannot_supply_the_end_of_an_allow():
+    held = rights(["docs__x"], {"allow": ["resource:docs__file:///*.md", "resource:docs__find://all?q=*"]})
+    for joint in ("?", "#", "%00"):
+        assert not held.sees_resource("docs", f"file:///id_rsa{joint}.md")
+    assert held.sees_resource("docs", "file:///C%23.md")
+    assert held.sees_resource("docs", "find://all?q=what?")
+
+
+def test_a_condition_on_the_backend_keeps_the_others_out_of_reach():
+    tools = [tool(f"{backend}__connect", connects=True) for backend in ("docs", "pets")]
+    own = [{"allow": ["*"], "when": "tool.backend == caller.claims.team"}]
+    others = [{"allow": ["*"]}, {"deny": ["*"], "when": "tool.backend != caller.claims.team"}]
+    for policies in (own, others):
+        held = rights(tools, *policies)
+        assert names(held.visible()) == ["pets__connect"]
+        assert [held.reaches(backend) for backend in ("docs", "pets")] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("when", "fine", "disguised"),
+    [
+        ("args.force == true", {"force": False}, {"force": "true"}),
+        ("args.force == true", {"force": None}, {"force": 1}),
+        ("args.id == 7", {"id": 8.0, "force": "unread"}, {"id": "7"}),
+        ("7 in args.ids", {"ids": [8]}, {"ids": ["7"]}),
+        ("args.ids == [7]", {"ids": []}, {"ids": "[7]"}),
+        ("args.rows.exists(r, r.id == 7)", {"rows": [{"id": 8}]}, {"rows": [{"id": "7"}]}),
+        ("args.rows.exists(r, r.id == 7)", {"rows": [{"id": 8, "Other": 7}]}, {"rows": [{"id": 8, "ID": 7}]}),
+        ("'force' in args", {"id": 1}, {"Force": True}),
+    ],
+)
+def test_a_value_that_a_server_would_convert_does_not_get_past_a_deny(when, fine, disguised):
+    number = {"type": "integer"}
+    properties = {
+        "force": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+        "id": number,
+        "ids": {"type": "array", "items": number},
+        "rows": {"type": "array", "items": {"$ref": "#/$defs/Row"}},
+    }
+    schema = {"properties": properties, "$defs": {"Row": {"properties": {"id": number}}}}
+    wipe = tool("docs__wipe", definition=json.dumps({"inputSchema": schema}).encode())
+    held = rights([wipe], {"allow": ["*"]}, {"deny": ["*"], "when": when})
+    assert held.decide(wipe, fine).allowed
+    assert not held.decide(wipe, disguised).allowed
 
 
 def test_conditions_see_the_callers_claims_and_callers_who_differ_share_nothing():
