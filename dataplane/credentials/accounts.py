@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from dataplane.background import spawn
 from dataplane.credentials.grants import Grants, Held, Key, Outdated
-from dataplane.credentials.proof import Flights, NeedsConnection, Proof, proof_of
+from dataplane.credentials.proof import Flights, NeedsConnection, Proof, proof_in_header, proof_of
 from dataplane.credentials.sources import RETRY_SECONDS, server_failure
 from dataplane.errors import BackendError, Refused
 from toolway.identity import Caller
@@ -96,7 +96,7 @@ class Accounts:
     def _proof_of(self, token: str) -> Proof:
         form = self.backend.credential.user_secret
         if form.header:
-            return Proof(self._headers | {form.header.lower(): token})
+            return proof_in_header(form.header, token, self._headers)
         return proof_of(form.send_as, token, self._headers)
 
     @staticmethod

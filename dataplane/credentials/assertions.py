@@ -1,7 +1,7 @@
 """A signed statement of who the caller is, for backends that keep their own records or rules."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import msgspec
@@ -77,7 +77,7 @@ class Asserting:
             if caller:
                 claims |= {"sub": caller.subject, "groups": caller.groups, "scope": " ".join(caller.scopes)}
                 claims |= {name: caller.claims[name] for name in _PASSED if name in caller.claims}
-            proof = Proof(inner.headers | {HEADER: sign(self._key(), claims)}, inner.api_key)
+            proof = replace(inner, headers=inner.headers | {HEADER: sign(self._key(), claims)})
             signed = _Signed(inner, proof, now + ASSERTION_SECONDS / 2)
             remember(self._signed, caller, signed, MAX_ASSERTIONS)
         return signed.proof

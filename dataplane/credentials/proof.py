@@ -4,15 +4,17 @@ import asyncio
 import base64
 from collections.abc import Callable, Coroutine, Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Generic, Protocol, TypeVar
 
+from dataplane.credentials.redaction import Redactor, secrets_in_headers
 from dataplane.errors import Refused
 from toolway.identity import Caller
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Proof:
     """Never changed, and the same object for as long as it holds, so what is built from it can be cached."""
 
@@ -20,6 +22,13 @@ class Proof:
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     # For the OpenAPI document's security scheme to place.
     api_key: str | None = field(default=None, repr=False)
+    # The header that holds the secret, where an admin chose its name.
+    secret_header: str = field(default="", repr=False)
+
+    @cached_property
+    def redactor(self) -> Redactor:
+        """For what an MCP server sends back."""
+        return Redactor.for_messages(secrets_in_headers(self.headers, self.secret_header))
 
 
 class CredentialSource(Protocol):
@@ -47,6 +56,10 @@ def proof_of(form: str, secret: str, headers: dict[str, str]) -> Proof:
         return Proof(headers, secret)
     value = f"Basic {base64.b64encode(secret.encode()).decode()}" if form == "basic" else f"Bearer {secret}"
     return Proof(headers | {"authorization": value})
+
+
+def proof_in_header(name: str, secret: str, headers: dict[str, str]) -> Proof:
+    return Proof(headers | {name.lower(): secret}, secret_header=name.lower())
 
 
 class Flights(Generic[T]):

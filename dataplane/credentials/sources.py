@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from dataplane.credentials.proof import CredentialSource, Flights, Proof, proof_of
+from dataplane.credentials.proof import CredentialSource, Flights, Proof, proof_in_header, proof_of
 from dataplane.errors import BackendError, Refused
 from toolway.bounded import remember
 from toolway.identity import Caller
@@ -35,7 +35,7 @@ class StaticSource:
                     kind, f"{credential.basic.username}:{credential.basic.password.value}", headers
                 )
             case "header":
-                self._proof = Proof(headers | {credential.header.name.lower(): credential.header.value.value})
+                self._proof = proof_in_header(credential.header.name, credential.header.value.value, headers)
             case _:
                 self._proof = Proof(headers)
 

@@ -50,7 +50,6 @@ class RestBackend:
         self._config, self._http, self._replicas, self._credentials = config, http, replicas, credentials
         self._resolver = resolver
         self._timeouts = Timeouts(config)
-        self._credential_header = config.credential.header.name.lower()
         self._operations: dict[str, _Operation] = {}
         self._signatures: dict[tuple[object, object], Signature] = {}
 
@@ -89,5 +88,5 @@ class RestBackend:
     def _new_signature(self, proof: Proof, key: KeyPlace | None) -> Signature:
         if len(self._signatures) >= MAX_SIGNATURES:
             self._signatures.clear()
-        signature = self._signatures[proof, key] = Signature(proof, key, self._credential_header)
+        signature = self._signatures[proof, key] = Signature(proof, key)
         return signature

@@ -37,6 +37,7 @@ class Endpoint:
             response.discard()
             proof = await self._credentials.proof(caller)
             response = await self._http.stream(method, url, {**forwarded, **proof.headers, **headers}, body)
+        response.redact = proof.redactor.redact
         return response
 
     @staticmethod
@@ -44,7 +45,7 @@ class Endpoint:
         response: Response, request_id: str | None, modern: bool, in_session: bool
     ) -> Exception:
         try:
-            body = b"" if is_stream(response) else await response.read()
+            body = b"" if is_stream(response) else response.redact(await response.read())
         except BackendError:
             body = b""
         response.discard()

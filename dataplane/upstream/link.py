@@ -7,7 +7,7 @@ questions to the right caller, and tells the server of a cancellation.
 import abc
 import asyncio
 import logging
-from collections.abc import Collection, Coroutine, Mapping
+from collections.abc import Callable, Collection, Coroutine, Mapping
 from typing import Any, Protocol
 
 from msgspec import Raw
@@ -18,10 +18,18 @@ from dataplane.exchange import ClientProfile, Exchange, Params
 from dataplane.protocol import jsonrpc
 from dataplane.protocol.jsonrpc import Message, RequestId, read
 from dataplane.protocol.revisions import MODERN
-from dataplane.upstream.calls import CANCELLED, Call, Kind, OwnExchange, sort
+from dataplane.upstream.calls import ACKNOWLEDGED, CANCELLED, Call, Kind, OwnExchange, sort
 from dataplane.upstream.deadline import Deadline
 from dataplane.upstream.errors import TurnedAway
-from dataplane.upstream.negotiation import Greeting, Route, greeting_of, initialize_params, stamped
+from dataplane.upstream.http import Response
+from dataplane.upstream.negotiation import (
+    Greeting,
+    Route,
+    greeting_of,
+    initialize_params,
+    stamped,
+    takes_questions,
+)
 from dataplane.upstream.question import Question
 from toolway.identity import Caller
 
@@ -42,6 +50,8 @@ class Owner(Protocol):
     # Whose credential goes with messages that belong to no call. None for discovery.
     caller: Caller | None
     client: ClientProfile
+    # Whether different callers use it.
+    is_shared: bool
 
     def heard(self, method: str, params: Params) -> None: ...
 
@@ -65,6 +75,8 @@ class Link(abc.ABC):
         self.modern = route is Route.MODERN
         self.greeting = Greeting(MODERN if self.modern else "", {}, {}, "")
         self.log_level: str | None = None
+        # Takes out the secrets that the server was last given.
+        self.redact: Callable[[bytes], bytes] = bytes
         self.calls: dict[Any, Call] = {}
         self.ended = asyncio.Event()
         self._questions: dict[Any, asyncio.Task[None]] = {}
@@ -177,7 +189,9 @@ class Link(abc.ABC):
                 call.deadline.extend()
             call.tell(message.method, params)
         elif kind is Kind.NOTICE:
-            (call.tell if call else self.owner.heard)(message.method, params)
+            # In a shared session, a log message that names no call may be about a stranger's.
+            own = call and (carrier or message.method == ACKNOWLEDGED or not self.owner.is_shared)
+            (call.tell if call and own else self.owner.heard)(message.method, params)
         elif kind is Kind.CANCEL:
             if question := self._questions.get(read(params.get("requestId"), Any)):
                 question.cancel()
@@ -193,6 +207,9 @@ class Link(abc.ABC):
         # A child may log the messages that it reads and writes to its standard output.
         if request_id in self._questions or request_id in self.calls:
             return
+        # Strangers may share a session that offers no capability, and any of them may have caused it.
+        if not (tied or takes_questions(self.owner.client)):
+            call = None
         self.untied |= call is not None and not tied
         question = Question(message.method, params, self.calls, call, tied)
         task = self._questions[request_id] = spawn(self._answer(request_id, question))
@@ -208,6 +225,11 @@ class Link(abc.ABC):
                 request_id, answer if isinstance(answer, bytes) else jsonrpc.encode(answer)
             )
         await self._tell(body, question.call.exchange.caller if question.call else self.owner.caller)
+
+    def redacted(self, data: bytes, response: Response) -> bytes:
+        """A stream may outlast the token that opened it, and quote the one that the session has now."""
+        data = response.redact(data)
+        return data if self.redact == response.redact else self.redact(data)
 
     def fail_calls(self, error: Exception) -> None:
         for call in self.calls.values():

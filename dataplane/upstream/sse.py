@@ -51,7 +51,7 @@ class SseLink(Link):
                 for event in events.feed(chunk):
                     with contextlib.suppress(RpcError, ValueError):
                         if event.name == b"message":
-                            self.receive(event.data)
+                            self.receive(self.redacted(event.data, response))
                         elif event.name == b"endpoint" and not self._url:
                             self._url = urljoin(response.url, event.data.decode().strip())
                             named.set()
@@ -75,6 +75,7 @@ class SseLink(Link):
         if self.ended.is_set():
             raise SessionGone
         response = await self._endpoint.send("POST", self._url, POST_HEADERS, body, caller, forwarded)
+        self.redact = response.redact
         if response.status >= 300:
             error = await self._endpoint.failure(response, None, False, True)
             if isinstance(error, SessionGone):

@@ -8,10 +8,12 @@ import os
 import socket
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from dataplane.background import spawn
+from dataplane.credentials.redaction import Redactor, secrets_in_environment
 from dataplane.errors import BackendError, RpcError
 from dataplane.protocol.jsonrpc import Message, one_line
 from dataplane.upstream.calls import Call
@@ -26,11 +28,17 @@ from toolway.v1.backend_pb2 import Backend
 log = logging.getLogger(__name__)
 
 # All that a child inherits. The worker's own environment holds the cluster's tokens.
-BASE_ENVIRONMENT = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
+BASE_ENVIRONMENT = (
+    *("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER"),
+    # Paths of public certificates. Where a network has its own authority, npx and uvx hang without them.
+    *("CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "SSL_CERT_DIR", "SSL_CERT_FILE"),
+)
 # Protects the log from a child's longest lines.
 MAX_LOG_LINE_BYTES = 8192
 # Protects memory from a child that has stopped reading while calls keep timing out.
 MAX_UNSENT_BYTES = 2 * MAX_REPLY_BYTES
+# How much of a failed start's output goes into the backend's status, which every report carries.
+START_LINES, START_LINE_CHARACTERS = 4, 300
 
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
 
@@ -62,10 +70,14 @@ class StdioLink(Link):
     def __init__(self, owner: Owner, route: Route, config: Backend) -> None:
         super().__init__(owner, route, "")
         self._config = config
+        env = {name: secret.value for name, secret in config.env.items()}
+        self.redact = Redactor.for_messages(secrets_in_environment(env)).redact
         self._stdin: asyncio.WriteTransport | None = None
         self._stop = asyncio.Event()
         self._started = asyncio.Event()
         self._failure: BackendError = SessionGone()
+        # Its last lines while it has not answered. Later ones may hold a caller's data, and are only logged.
+        self.start_output: deque[str] = deque(maxlen=START_LINES)
         # Ends when the whole process tree has.
         self.life = spawn(self._live())
 
@@ -130,7 +142,7 @@ class StdioLink(Link):
         if line is None:
             return self.fail_calls(TooLarge(MAX_REPLY_BYTES))
         try:
-            self.receive(line)
+            self.receive(self.redact(line))
         except RpcError:
             # Noise without a line break of its own runs into the next message.
             start = line.find(b'{"')
@@ -142,15 +154,20 @@ class StdioLink(Link):
     def _log(self, line: bytes | None) -> None:
         text = "(a very long line)" if line is None else line[:MAX_LOG_LINE_BYTES].decode(errors="replace")
         for secret in self._config.env.values():
-            # Shorter values are settings such as "1", whose removal would garble the line.
-            if len(secret.value) >= 8:
-                text = text.replace(secret.value, "***")
+            for part in secret.value.splitlines():
+                # Shorter values are settings such as "1", whose removal would garble the line.
+                if len(part) >= 8:
+                    text = text.replace(part, "***")
         if text := text.rstrip():
             log.info("%s: %s", self._config.name, text)
+            # Indented lines are the frames of a stack trace, which would push out its message.
+            if not text[0].isspace():
+                self.start_output.append(text[:START_LINE_CHARACTERS])
 
     async def greet(self, pinned: str) -> None:
         await self._started.wait()
         await super().greet(pinned)
+        self.start_output = deque(maxlen=0)
 
     def _write(self, body: bytes) -> None:
         if self._stdin is None or self.ended.is_set():

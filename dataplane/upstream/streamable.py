@@ -59,6 +59,7 @@ class StreamableLink(Link):
             sent |= headers
         exchange = call.exchange
         response = await self._endpoint.send("POST", self._url, sent, body, exchange.caller, exchange.headers)
+        self.redact = response.redact
         if response.status >= 300:
             raise await self._failure(response, call.id)
         if call.method in ("initialize", "server/discover"):
@@ -68,7 +69,7 @@ class StreamableLink(Link):
         if is_stream(response):
             return await self._read_stream(call, response)
         try:
-            reply = self.receive(await response.read(), call)
+            reply = self.receive(response.redact(await response.read()), call)
         except RpcError:
             reply = None
         if reply is None:
@@ -97,7 +98,8 @@ class StreamableLink(Link):
             while chunk := await response.chunk():
                 for event in events.feed(chunk):
                     with contextlib.suppress(RpcError):
-                        if event.name == b"message" and (reply := self.receive(event.data, call)):
+                        data = self.redacted(event.data, response)
+                        if event.name == b"message" and (reply := self.receive(data, call)):
                             return reply
                     if call and call.relay:
                         # This stream is the call's own, so a slow client slows the backend and loses nothing.

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 class JsonHandler(BaseHTTPRequestHandler):
     def answer(self):
-        body = self.rfile.read(int(self.headers.get("content-length", 0))).decode()
+        body = self.rfile.read(int(self.headers.get("content-length", 0))).decode(errors="replace")
         status, reply = self.server.answer(self.command, self.path, self.headers, body)
         data = b"" if reply is None else json.dumps(reply).encode()
         self.send_response(status)

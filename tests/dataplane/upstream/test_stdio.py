@@ -36,10 +36,12 @@ async def test_each_session_keeps_a_child_of_its_own():
 
 async def test_a_child_gets_only_the_environment_that_its_config_names(monkeypatch):
     monkeypatch.setenv("TOOLWAY_CLUSTER_TOKEN", "secret")
+    monkeypatch.setenv("NODE_EXTRA_CA_CERTS", "/etc/company.pem")
     async with Mounted(command=command(), env={"GIVEN": {"value": "yes"}}) as mount:
         env = json.loads(await (await mount.session()).call("about"))["env"]
     assert env["GIVEN"] == "yes"
     assert "PATH" in env
+    assert env["NODE_EXTRA_CA_CERTS"] == "/etc/company.pem"
     assert "TOOLWAY_CLUSTER_TOKEN" not in env
 
 
@@ -53,10 +55,20 @@ async def test_trace_context_goes_in_meta():
 async def test_noise_breaks_nothing_and_reaches_the_log_without_secrets(caplog):
     caplog.set_level(logging.INFO)
     async with Mounted(command=command(), env={"TOKEN": {"value": "very-secret"}}) as mount:
-        assert await (await mount.session()).call("noise", text="very-secret") == "very-secret"
+        assert await (await mount.session()).call("noise", text="very-secret") == "[redacted]"
         await until(lambda: "small: to stderr ***" in caplog.text)
     assert "small: a banner" in caplog.text
     assert "very-secret" not in caplog.text
+
+
+async def test_what_a_child_wrote_before_it_failed_to_start_is_told_to_admins_alone():
+    script = 'echo "no folder /srv for $KEY" >&2; for n in 1 2 3 4 5; do echo "  at $n" >&2; done; exit 1'
+    async with Mounted(command=["sh", "-c", script], env={"KEY": {"value": "first-line\n"}}) as mount:
+        with pytest.raises(BackendError, match=r"status 1. It wrote:\n    no folder /srv for \*\*\*$"):
+            await mount.backend.discover()
+        with pytest.raises(BackendError, match="status 1") as failure:
+            await (await mount.session()).call("count")
+        assert "folder" not in str(failure.value)
 
 
 async def test_a_result_over_the_limit_fails_its_call_alone(monkeypatch):
