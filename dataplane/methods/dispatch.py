@@ -142,9 +142,11 @@ def _outcome_of(gateway: Gateway, call: Call, fault: Exception) -> Json | RpcErr
             outcome, code, message = "error", fault.code, fault.message
         case Refused():
             outcome, code, message = "invalid", errors.INVALID_PARAMS, str(fault)
+        case RecursionError():
+            outcome, code, message = "invalid", errors.INVALID_PARAMS, "The JSON is nested too deeply"
         case Overloaded():
             outcome, code = "limited", errors.OVERLOADED
-            message = f"{str(fault).rstrip('.')}. Nothing ran; retry in {fault.retry_after:.3g} s."
+            message = f"{str(fault).rstrip('.')}. Nothing ran; retry in {round(fault.retry_after, 2):g} s."
             data = {RETRY_AFTER_KEY: fault.retry_after}
         case BackendError():
             log.info("%s failed: %s", call.name or call.method, fault)

@@ -3,16 +3,18 @@
 from msgspec import Raw
 
 from dataplane.call import Call
+from dataplane.errors import Refused
 from dataplane.gateway import Gateway
 from dataplane.methods.admission import admit, pass_unknown_mirrors
 from dataplane.methods.links import link_for
 from dataplane.methods.relay import relay
-from dataplane.mount import Mount
+from dataplane.mount import Mount, Prepared
 from dataplane.personal import load_personal
 from dataplane.protocol.envelope import check_mirrors
 from dataplane.protocol.jsonrpc import Json
 from dataplane.protocol.results import text_result
 from toolway.catalog import Tool
+from toolway.policy import Decision, Rights
 
 
 async def find_tool(call: Call, name: str) -> Tool | None:
@@ -41,6 +43,8 @@ async def invoke(gateway: Gateway, call: Call, tool: Tool, raw: Raw | bytes | No
 
     # 2. Policy.
     admit(call, mount, lambda rights: rights.decide(tool, arguments))
+    if arguments is None:
+        call.permit = lambda rights: _decide_again(rights, prepared, raw)
     if tool.connects:
         return await _connect(gateway, call, mount, arguments or {})
 
@@ -66,6 +70,17 @@ async def invoke(gateway: Gateway, call: Call, tool: Tool, raw: Raw | bytes | No
     finally:
         if release:
             release()
+
+
+def _decide_again(rights: Rights, prepared: Prepared, raw: Raw | bytes | None) -> Decision:
+    """A policy that arrives during the call may read arguments that none did before."""
+    tool = prepared.tool
+    try:
+        return rights.decide(
+            tool, prepared.arguments.canonical(raw) if rights.needs_arguments(tool) else None
+        )
+    except Refused as refusal:
+        return Decision(False, "", str(refusal))
 
 
 async def _connect(gateway: Gateway, call: Call, mount: Mount, arguments: dict[str, object]) -> Json:

@@ -161,7 +161,7 @@ def test_a_limit_counts_every_route_and_each_outcome_is_audited(gateway):
     client.call("bank__refund", no="an argument")
     client.call("call_tool", name="bank__refund")
     Client(gateway.url + "/bank", KEYS["cyd"]).call("refund")
-    assert "Try again in 43" in str(client.call("bank__refund"))
+    assert "retry in 43" in str(client.call("bank__refund"))
     assert Client(gateway.url, "a-wrong-key").call("bank__refund")["status"] == 401
 
     def lines():

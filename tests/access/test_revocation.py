@@ -110,3 +110,35 @@ def test_a_removed_issuer_ends_its_callers_streams(cluster, pool):
         cluster.admin.apply(policies=[ALL])
         assert all(ended.result(60) for _, ended in streams)
         assert [client.call("bank__refund")["status"] for client in clients] == [401, 401]
+
+
+@pytest.mark.parametrize("left", [{"identities": [ADA]}, {"policies": [ALL]}], ids=["policy", "identity"])
+def test_a_call_that_outlasts_its_key_runs_on_until_its_caller_is_revoked(cluster, backends, pool, left):
+    cluster.admin.apply(identities=[ADA], policies=[ALL])
+    client = Client(cluster.url, KEY)
+    assert client.names()
+    # A call keeps the expiry that it began with, so this must be short, and may pass before the call.
+    for seconds in (1, 5, 30):
+        ends = datetime.fromtimestamp(time.time() + seconds, UTC).isoformat()
+        cluster.admin.apply(identities=[ADA | {"expires": ends}], policies=[ALL])
+        call = pool.submit(client.call, "bank__refund", hold=True)
+        wait_until(lambda call=call: backends.calls or call.done())
+        if backends.calls:
+            break
+    wait_until(lambda: client.call("bank__read_balance").get("status") == 401)
+    cluster.admin.apply(identities=[ADA | {"expires": ends, "groups": ["new"]}], policies=[ALL])
+    assert not call.done()
+    cluster.admin.apply(**{k: [ADA | {"expires": ends}] if k == "identities" else v for k, v in left.items()})
+    assert "revoked" in str(call.result(30))
+
+
+def test_a_new_condition_stops_only_the_running_calls_that_break_it(cluster, backends, pool):
+    cluster.admin.apply(identities=[ADA], policies=[ALL])
+    small, large = (
+        pool.submit(Client(cluster.url, KEY).call, "bank__refund", hold=True, amount=n) for n in (5, 500)
+    )
+    wait_until(lambda: len(backends.calls) == 2)
+    cluster.admin.apply(identities=[ADA], policies=[ALL | {"when": "args.amount <= 100"}])
+    assert "revoked" in str(large.result(60))
+    backends.release.set()
+    assert "done" in str(small.result(60))

@@ -12,9 +12,9 @@ ADA, BOB = Caller("identity:ada", groups=("ops",)), Caller("identity:bob")
 READ, WRITE = tool("docs__read"), tool("docs__write")
 
 
-def limiting(*limits, clock=None, workers=1, previous=None):
+def limiting(*limits, clock=None, workers=1, place=0, previous=None):
     config = snapshot(limits=[{"name": f"l{n}"} | limit for n, limit in enumerate(limits)])
-    return Limits(config, previous, lambda: workers, clock or Clock(1e6))
+    return Limits(config, previous, lambda: (place, workers), clock or Clock(1e6))
 
 
 def admitted(limits, tries=1, caller=ADA, one=READ):
@@ -32,8 +32,9 @@ def test_a_refusal_gives_a_retry_time_that_is_long_enough():
     clock = Clock(1e6)
     limits = limiting({"rate": "7/minute"}, clock=clock)
     assert admitted(limits, 20) == 7
-    with pytest.raises(Overloaded, match=r"l0 \(7/minute\) is reached. Try again in 8.6 s") as caught:
+    with pytest.raises(Overloaded, match=r"l0 \(7/minute\) is reached") as caught:
         limits.admit(ADA, READ)
+    assert caught.value.retry_after == 8.6
     clock.now += caught.value.retry_after - 0.1
     assert admitted(limits) == 0
     clock.now += 0.1
@@ -48,7 +49,8 @@ def test_a_refusal_gives_a_retry_time_that_is_long_enough():
 def test_all_workers_together_never_pass_the_burst_and_the_rate(workers, burst, calls):
     clock = Clock(1e6)
     cluster = [
-        limiting({"rate": "4/second", "burst": burst}, clock=clock, workers=workers) for _ in range(workers)
+        limiting({"rate": "4/second", "burst": burst, "per": "all"}, clock=clock, workers=workers)
+        for _ in range(workers)
     ]
     times = []
     for pause, worker in calls:
@@ -59,11 +61,25 @@ def test_all_workers_together_never_pass_the_burst_and_the_rate(workers, burst, 
             assert count <= max(burst, workers) + 4 * (end - start) + 1e-3
 
 
-def test_workers_split_an_allowance_unless_each_is_given_all_of_it():
-    assert admitted(limiting({"rate": "12/hour"}, workers=3), 20) == 4
-    assert admitted(limiting({"rate": "12/hour", "across": "worker"}, workers=3), 20) == 12
-    assert admitted(limiting({"concurrency": 7}, workers=3), 20) == 2
-    assert admitted(limiting({"concurrency": 1}, workers=3), 20) == 1
+@pytest.mark.parametrize(
+    ("fields", "each"),
+    [
+        ({}, 12),
+        ({"per": "caller-and-tool"}, 12),
+        ({"across": "cluster"}, 4),
+        ({"per": "tool"}, 4),
+        ({"per": "all"}, 4),
+        ({"per": "all", "across": "worker"}, 12),
+    ],
+)
+def test_workers_split_a_shared_allowance_and_not_a_callers_own(fields, each):
+    assert admitted(limiting({"rate": "12/hour"} | fields, workers=3), 20) == each
+
+
+@pytest.mark.parametrize(("cap", "slots"), [(7, [2, 2, 2, 1]), (8, [2, 2, 2, 2]), (2, [1, 1, 1, 1])])
+def test_the_workers_slots_add_up_to_the_cap_and_each_has_one(cap, slots):
+    cluster = [limiting({"concurrency": cap, "per": "all"}, workers=4, place=place) for place in range(4)]
+    assert [admitted(limits, 20) for limits in cluster] == slots
 
 
 @pytest.mark.parametrize(

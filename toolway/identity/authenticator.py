@@ -88,6 +88,13 @@ class Authenticator:
         remember(self._known, token, (caller, until), MAX_TOKENS)
         return caller
 
+    def after_expiry(self, caller: Caller) -> Caller | None:
+        """Who an expired token's bearer is now. None once their identity or issuer is gone."""
+        if caller.issuer:
+            return caller if caller.issuer in self._snapshot.issuers else None
+        identity = self._snapshot.identities.get(caller.name)
+        return caller_of(identity) if identity else None
+
     def _by_key(self, token: str) -> Caller | None:
         digest = hash_key(token)
         holders = self._holders.get(digest, ())
@@ -97,6 +104,8 @@ class Authenticator:
         return caller_of(identity, token, dict(keys_of(identity))[digest])
 
     async def _by_jwt(self, token: str) -> Caller:
+        if not token:
+            raise Unauthenticated("The Authorization header takes the word Bearer, a space, and the key.")
         if not self._snapshot.issuers or token.count(".") != 2:
             raise Unauthenticated("The token is not valid.")
         if not self._verifiers:

@@ -347,7 +347,9 @@ class Limit(_message.Message):
     per: _builtins.str
     """What gets an allowance of its own."""
     across: _builtins.str
-    """With `cluster` the workers split the allowance evenly. With `worker` each has all of it."""
+    """With `cluster` the workers split the allowance evenly. With `worker` each has all of it.
+    If unset, `worker` for a caller's own allowance and `cluster` for one that callers share.
+    """
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...
     @_builtins.property
