@@ -45,7 +45,7 @@ async def test_no_token_is_anonymous_only_if_a_policy_allows_that_and_a_bad_one_
     opened = Authenticator(snapshot(policies=[rule | {"allow": ["*"]}]))
     assert await opened.authenticate(None) is ANONYMOUS
     await refusal(opened, "wrong")
-    await refusal(opened, "")
+    assert "the word Bearer" in str(await refusal(opened, ""))
     await refusal(Authenticator(snapshot(policies=[rule | {"deny": ["*"]}])), None)
 
 
