@@ -57,10 +57,15 @@ class Graph:
             else derive_needs(list(self.profiles.values()))
         )
         self.needs = dict(self._derived)
-        self._usual: dict[str, tuple[list[Edge], set[str]]] = {}
         for edge in sorted(edges, key=lambda edge: (edge.remove, edge.name)):
             if edge.tool in self.profiles and edge.requires in self.profiles and edge.tool != edge.requires:
                 self.needs[edge.tool] = self._without(edge) if edge.remove else self._with(edge)
+        # Walked now rather than in a search, which needs a dozen of them.
+        self._usual = {goal: self._walk_usual(goal) for goal in self.needs}
+
+    def _walk_usual(self, goal: str) -> tuple[list[Edge], tuple[str, ...]]:
+        chain = self.chain(goal, sees_all, Intent())
+        return chain, tuple({one.tool for edge in chain for one in (edge.supplier, edge.alternative) if one})
 
     def _with(self, edge: Prerequisite) -> tuple[Need, ...]:
         """An admin's edge takes the place of what was derived for its argument."""
@@ -86,13 +91,7 @@ class Graph:
 
     def usual_chain(self, goal: str, sees: Sees) -> list[Edge]:
         """The chain that no query has shaped. Callers who see all of it share one, so do not change it."""
-        if goal not in self.needs:
-            return []
-        if goal not in self._usual:
-            chain = self.chain(goal, sees_all, Intent())
-            names = {one.tool for edge in chain for one in (edge.supplier, edge.alternative) if one}
-            self._usual[goal] = chain, names
-        chain, names = self._usual[goal]
+        chain, names = self._usual.get(goal, ([], ()))
         return chain if all(map(sees, names)) else self.chain(goal, sees, Intent())
 
     def chain(self, goal: str, sees: Sees, intent: Intent) -> list[Edge]:
