@@ -1,6 +1,7 @@
 """What one caller sees at one endpoint, and under which names."""
 
 from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 from dataplane.config import Config
@@ -147,7 +148,8 @@ class View:
 
     def _fingerprints(self) -> tuple[int, ...]:
         listed = self.listed()
-        tools = tuple(map(self.name_of, listed)), tuple(tool.definition for tool in listed)
+        parts = "name" if self.mount else "listed", "definition"
+        tools = tuple(tuple(map(attrgetter(part), listed)) for part in parts)
         meta_tools = self.searches() and 1 + self.has_read_only_tools()
         resources = tuple(mount.name for mount in self.offering("resources"))
         return hash((tools, meta_tools)), hash(repr(self.prompts())), hash(resources)
