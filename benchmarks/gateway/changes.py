@@ -19,7 +19,8 @@ RATE = 200
 
 
 async def measure():
-    with Stand() as stand:
+    # The large server has a process of its own, which writing its list keeps busy.
+    with Stand() as stand, Stand() as other:
         small = stand.mcp("small")
         gateway = stand.toolway([small])
         starts = {
@@ -35,7 +36,7 @@ async def measure():
         def apply(large):
             return asyncio.to_thread(gateway.apply, {"backends": [small, large]} | access())
 
-        server, document = stand.mcp("large", tools=TOOLS), stand.rest("large", map(filler, range(TOOLS)))
+        server, document = other.mcp("large", tools=TOOLS), stand.rest("large", map(filler, range(TOOLS)))
         # A client that lists every tool and holds a stream makes the worker look at each new catalog.
         listener = await Client.open(replace(gateway.target(), path="/mcp?tools=all"))
         stream = await listener.listen()
