@@ -13,8 +13,8 @@ from controlplane.paging import page
 from controlplane.state import State
 from toolway import policy
 from toolway.catalog import Catalog, Outline, Tool
+from toolway.errors import nearest
 from toolway.replica import index_tools, load_in_steps
-from toolway.shaping import nearest
 from toolway.snapshot import Snapshot
 from toolway.v1 import admin_pb2 as pb
 
@@ -72,7 +72,7 @@ class Inspector:
         tool = _find_tool(snapshot, name)
         if tool is None:
             hint = await asyncio.to_thread(nearest, name[:100], snapshot.tools)
-            raise NotFound(f"There is no tool {name[:100]}{hint or '.'}")
+            raise NotFound(f"There is no tool {name[:100]}.{hint}")
         info = _info(tool, _description(tool))
         whole = msgspec.structs.replace(tool, definition=tool.detail or tool.definition)
         info.definition = whole.named(tool.listed).decode()
@@ -104,7 +104,7 @@ def _list_tools(snapshot: Snapshot, request: pb.ListToolsRequest) -> pb.ListTool
     if backend := request.backend:
         if backend not in snapshot.backends:
             raise NotFound(
-                f"backends/{backend[:100]} does not exist{nearest(backend[:100], snapshot.backends) or '.'}"
+                f"backends/{backend[:100]} does not exist.{nearest(backend[:100], snapshot.backends)}"
             )
         tools = (tool for tool in tools if tool.backend == backend)
     wanted = request.filter.strip().casefold()

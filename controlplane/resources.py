@@ -14,8 +14,7 @@ from controlplane.paging import page
 from controlplane.serving import Call
 from controlplane.state import KINDS, State
 from controlplane.writes import Key, Write, Writer
-from toolway.errors import UserError
-from toolway.shaping import nearest
+from toolway.errors import UserError, nearest
 from toolway.v1 import admin_pb2
 from toolway.v1.admin_pb2 import ApplyRequest, ApplyResponse, DeleteRequest, GetRequest, ListRequest
 
@@ -31,7 +30,7 @@ def find(state: State, kind: str, name: str, etag: str = "") -> Any:
     if resource is None:
         names = state.tables[kind]
         hint = nearest(name[:100], names) if len(names) <= MAX_NAMES_COMPARED else ""
-        raise NotFound(f"{kind}/{name[:100]} does not exist{hint or '.'}")
+        raise NotFound(f"{kind}/{name[:100]} does not exist.{hint}")
     if etag and etag != resource.etag:
         raise Aborted(f"{kind}/{name} was changed after it was read. Read it again.")
     return resource

@@ -11,10 +11,10 @@ from google.protobuf.message import Message
 from controlplane.secrecy import children, secrets_in
 from toolway import policy
 from toolway.documents import check_size
-from toolway.errors import UserError
+from toolway.errors import UserError, nearest
+from toolway.http_syntax import HTTP_TOKEN
 from toolway.oauth_http import is_secure
 from toolway.per_user import PER_USER_KINDS
-from toolway.shaping import HTTP_TOKEN, nearest
 from toolway.v1 import common_pb2
 from toolway.v1.backend_pb2 import Backend, BackendTls
 from toolway.v1.credential_pb2 import Credential, OAuthClient
@@ -42,6 +42,7 @@ _KINDS_OF = {
     **dict.fromkeys(("env", "cwd", "max_processes"), ("command",)),
     **dict.fromkeys(("urls", "credential", "headers", "forward_headers", "tls"), ("openapi", "mcp")),
     **dict.fromkeys(("transport", "discovery_credential"), ("mcp",)),
+    "api_keys": ("openapi",),
     "assert_identity": ("openapi", "mcp"),
     "revision": ("mcp", "command"),
 }
@@ -73,7 +74,7 @@ def check(resource: Message) -> None:
             if (value := getattr(part, field)) and value not in choices:
                 where = f"{path}.{field}".lstrip(".")
                 raise UserError(
-                    f"{where}: {value!r} is not one of {', '.join(choices)}{_hint(value, choices)}"
+                    f"{where}: {value!r} is not one of {', '.join(choices)}.{nearest(value, choices)}"
                 )
     size = resource.ByteSize()
     if isinstance(resource, Backend):
@@ -101,10 +102,6 @@ def _choices(message: Descriptor) -> list[tuple[str, list[str]]]:
     return [(name, choices) for name, choices in found if choices]
 
 
-def _hint(value: str, choices: list[str]) -> str:
-    return nearest(value, choices) or "."
-
-
 def _check_backend(backend: Backend) -> None:
     if not (backend.openapi or backend.urls or backend.command):
         raise UserError(
@@ -118,6 +115,8 @@ def _check_backend(backend: Backend) -> None:
             raise UserError(f"{field.name}: this does not apply to a backend with {_KIND_WORDS[kind]}.")
     for index, url in enumerate(backend.urls):
         _check_url(f"urls[{index}]", url)
+        if backend.openapi and ("?" in url or "#" in url):
+            raise UserError(f"urls[{index}]: paths are added to it, so it cannot have a query or a fragment.")
     if len(set(backend.urls)) < len(backend.urls):
         raise UserError("urls: a replica is listed twice.")
     if has_document_url(backend):
@@ -174,6 +173,8 @@ def _check_headers(backend: Backend) -> None:
         _check_header_value(f"headers.{name}", secret.value)
     if len({name.lower() for name in backend.headers}) < len(backend.headers):
         raise UserError("headers: two names differ only in case.")
+    for name, secret in backend.api_keys.items():
+        _check_header_value(f"api_keys.{name}", secret.value)
     for name in backend.forward_headers:
         _check_header_name("forward_headers", name)
         if name.lower() in _NEVER_FORWARDED:

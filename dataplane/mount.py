@@ -1,7 +1,6 @@
 """A backend as this worker holds it."""
 
 import asyncio
-import contextlib
 import functools
 import secrets
 from collections.abc import Callable
@@ -12,7 +11,6 @@ from dataplane.background import spawn
 from dataplane.credentials import CredentialSource
 from dataplane.exchange import Binding, ClientProfile
 from dataplane.meter import Meter
-from dataplane.protocol.mirrors import Mirror, mirrors_of
 from dataplane.rest import RestBackend
 from dataplane.sessions.link import Holder, Link
 from dataplane.upstream.gate import Gate
@@ -23,6 +21,7 @@ from toolway.arguments import Arguments
 from toolway.bounded import remember
 from toolway.catalog import Catalog, Tool
 from toolway.identity import Caller
+from toolway.mirrors import mirrors_in
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.status_pb2 import BackendReport
 
@@ -90,6 +89,10 @@ class Upstream:
         report.MergeFrom(self.meter.report())
         return report
 
+    def retire(self) -> None:
+        if "mcp" in vars(self):
+            self.mcp.retire()
+
     async def close(self, *, keep_state: bool) -> None:
         """With `keep_state`, backend sessions that belong to a client's session stay open for it."""
         pooled = set(self._pooled.values())
@@ -115,11 +118,7 @@ class Prepared:
     def __init__(self, tool: Tool) -> None:
         self.tool = tool
         self.arguments = Arguments(tool)
-        self.mirrors: list[Mirror] = []
-        if b'"x-mcp-header"' in tool.definition and not tool.plan:
-            # A bad annotation means nothing to a backend that takes no such headers.
-            with contextlib.suppress(ValueError):
-                self.mirrors = mirrors_of(msgspec.json.decode(tool.definition).get("inputSchema"))
+        self.mirrors = [] if tool.plan else mirrors_in(tool.definition)
 
 
 class Personal:

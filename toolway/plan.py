@@ -26,33 +26,8 @@ Style = Literal[
 BodyKind = Literal["json", "lines", "form", "multipart", "text", "xml", "binary"]
 
 
-class Field(msgspec.Struct, omit_defaults=True, frozen=True):
-    """How one property of a form or multipart body is written."""
-
-    # Without a style, an array repeats the name and an object is JSON.
-    style: Style | None = None
-    explode: bool = False
-    allow_reserved: bool = False
-    media_type: str = ""
-    # The argument is base64, and its bytes are sent.
-    binary: bool = False
-
-
-class Parameter(msgspec.Struct, omit_defaults=True):
-    # The key in the canonical arguments.
-    argument: str
-    name: str
-    place: Place
-    style: Style
-    explode: bool = False
-    # Reserved characters are sent as they are, which in a path lets the value span segments.
-    allow_reserved: bool = False
-    # For a form that is the whole query string.
-    fields: dict[str, Field] = {}
-
-
 class XmlNode(msgspec.Struct, omit_defaults=True):
-    """How one schema is written as XML. Children are indexes into `Body.xml`, since schemas have cycles."""
+    """How one schema is written as XML. Children are indexes into its list, since schemas have cycles."""
 
     name: str = ""
     prefix: str = ""
@@ -63,9 +38,41 @@ class XmlNode(msgspec.Struct, omit_defaults=True):
     items: int | None = None
 
 
+class Field(msgspec.Struct, omit_defaults=True, frozen=True):
+    """How one property of a form or multipart body is written."""
+
+    # Without a style, an array repeats the name and an object is JSON.
+    style: Style | None = None
+    explode: bool = False
+    allow_reserved: bool = False
+    media_type: str = ""
+    # The argument is base64, and its bytes are sent.
+    binary: bool = False
+    # For an object that is a part of its own in XML.
+    xml: list[XmlNode] = []
+
+
+class Parameter(msgspec.Struct, omit_defaults=True):
+    # The key in the canonical arguments.
+    argument: str
+    name: str
+    place: Place
+    style: Style
+    explode: bool = False
+    # Reserved characters are sent as they are, unless they would end the value.
+    allow_reserved: bool = False
+    # In a path, a slash is sent as it is too.
+    spans_segments: bool = False
+    # For Swagger's arrays of arrays: the style of each level below the first.
+    inner_styles: list[Style] = []
+    # For a form that is the whole query string.
+    fields: dict[str, Field] = {}
+
+
 class Body(msgspec.Struct, omit_defaults=True):
     kind: BodyKind
     media_type: str
+    # By name. Where the parts have none, by position, with "" for those that follow.
     fields: dict[str, Field] = {}
     # The root comes first.
     xml: list[XmlNode] = []
@@ -89,7 +96,10 @@ class Plan(msgspec.Struct, omit_defaults=True):
     accept: str = ""
     # The operation's own base URL, where it differs from the catalog's.
     server: str = ""
+    # For the key in `credential`.
     key: KeyPlace | None = None
+    # For those in `api_keys`, by the name of their scheme.
+    named_keys: dict[str, KeyPlace] = {}
     # The reply headers that the document describes, in lower case.
     reply_headers: list[str] = []
 

@@ -1,7 +1,5 @@
 """Applies a backend's `include`, `exclude`, `tools` and `trust_hints` to what it offers."""
 
-import difflib
-import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -11,14 +9,11 @@ import msgspec
 from google.protobuf.json_format import MessageToDict
 
 from toolway.catalog import Catalog, Listing, Tool
-from toolway.errors import UserError
+from toolway.errors import UserError, nearest
+from toolway.mirrors import mirrors_of
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.shaping_pb2 import ToolFilter, ToolOverride
 
-HTTP_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-
-_SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
-_VALUES = ("const", "enum", "default", "examples", "example")
 _HINTS = {"read_only": "readOnlyHint", "destructive": "destructiveHint", "idempotent": "idempotentHint"}
 
 
@@ -53,7 +48,7 @@ class Shape:
         """A misspelt name must not leave an argument open to agents."""
         for name in self.hidden:
             if name not in known:
-                raise UserError(f"tools.{self.key}: there is no argument {name!r}{nearest(name, known)}")
+                raise UserError(f"tools.{self.key}: there is no argument {name!r}.{nearest(name, known)}")
             if name in required and name not in self.fixed:
                 raise UserError(f"tools.{self.key}: {name!r} is required, so give it a value under `fixed`")
 
@@ -116,11 +111,7 @@ def catalog_of(backend: Backend, listing: Listing) -> Catalog:
 
 def unused_overrides(backend: Backend, shapes: Iterable[Shape], names: Collection[str]) -> list[str]:
     unused = backend.tools.keys() - {shape.key for shape in shapes}
-    return [f"tools.{key}: there is no such tool{nearest(key, names)}" for key in sorted(unused)]
-
-
-def nearest(name: str, known: Iterable[str]) -> str:
-    return "".join(f"; did you mean {match!r}?" for match in difflib.get_close_matches(name, list(known), 1))
+    return [f"tools.{key}: there is no such tool.{nearest(key, names)}" for key in sorted(unused)]
 
 
 def _shaped_tool(shape: Shape, name: str, entry: dict[str, Any]) -> Tool:
@@ -133,7 +124,7 @@ def _shaped_tool(shape: Shape, name: str, entry: dict[str, Any]) -> Tool:
     execution = definition.get("execution")
     if isinstance(execution, dict) and execution.get("taskSupport") == "required":
         raise UserError("it runs only as a task, and the gateway routes no tasks")
-    _check_mirrored_headers(schema)
+    mirrors_of(schema)
     if shape.hidden:
         properties, required = schema.get("properties"), schema.get("required")
         properties = properties if isinstance(properties, dict) else {}
@@ -147,30 +138,6 @@ def _shaped_tool(shape: Shape, name: str, entry: dict[str, Any]) -> Tool:
     if hints := shape.hints(given if isinstance(given, dict) else {}):
         definition["annotations"] = hints
     return shape.tool(name, hints, msgspec.json.encode(definition))
-
-
-def _check_mirrored_headers(schema: dict[str, Any]) -> None:
-    """MCP 2026-07-28 has clients drop a tool whose `x-mcp-header` breaks one of these rules."""
-    headers: set[str] = set()
-    waiting: list[tuple[Any, bool]] = [(schema, True)]
-    while waiting:
-        part, is_argument = waiting.pop()
-        if isinstance(part, list):
-            waiting += [(item, False) for item in part]
-        if not isinstance(part, dict):
-            continue
-        if "x-mcp-header" in part:
-            header = part["x-mcp-header"]
-            if not is_argument or part.get("type") not in ("string", "integer", "boolean"):
-                raise UserError("x-mcp-header may mark only a string, integer or boolean property")
-            if not isinstance(header, str) or not HTTP_TOKEN.fullmatch(header) or header.lower() in headers:
-                raise UserError(f"x-mcp-header {header!r} is not a header name, or is used twice")
-            headers.add(header.lower())
-        for keyword, inner in part.items():
-            if keyword in _SCHEMAS_BY_NAME and isinstance(inner, dict):
-                waiting += [(each, is_argument and keyword == "properties") for each in inner.values()]
-            elif keyword not in _VALUES:
-                waiting.append((inner, False))
 
 
 def _has_name(entry: Any) -> bool:

@@ -5,11 +5,10 @@ from typing import Any
 
 import yaml
 
-from toolway.errors import UserError
+from toolway.errors import UserError, nearest
 from toolway.v1.resources_pb2 import Resources
 from toolway_cli import output
 from toolway_cli.admin import type_name
-from toolway_cli.config.reader import nearest
 
 KINDS = tuple(field.name for field in Resources.DESCRIPTOR.fields)
 # Beside the name and the source. A kind that is not here shows only those.
@@ -34,7 +33,7 @@ def kind_of(word: str, *others: str) -> str:
     squeezed = {spelling.replace("_", ""): kind for spelling, kind in spellings.items()}
     if kind := squeezed.get(word.lower().replace("-", "").replace("_", "")):
         return kind
-    raise UserError(f"There is no kind {word!r}. {nearest(word, (*KINDS, *others))}")
+    raise UserError(f"There is no kind {word!r}.{nearest(word, (*KINDS, *others), or_all=True)}")
 
 
 def as_yaml(value: Any) -> str:

@@ -247,6 +247,8 @@ class _Rendering:
     def _write_body(self, slot: _Slot, annotations: Json | None = None) -> Json:
         schema = {**slot.stub, **(annotations or {}), **(slot.body or {})}
         exact = not (self._cut or self._loose or self._reply or self._omit)
+        if not exact:
+            schema.pop("maxContains", None)
         for keyword, key, place in slot.places:
             if keyword in _NEEDS_EXACT and not exact and (keyword != "not" or place.use.parts != [{}]):
                 continue

@@ -38,7 +38,9 @@ def sequence(value: Any) -> list[Any]:
 
 
 def text(value: Any) -> str:
-    return value.strip() if type(value) is str else str(value) if type(value) in (int, float) else ""
+    if type(value) is str:
+        return value.strip()
+    return str(value).lower() if type(value) in (int, float, bool) else ""
 
 
 def flag(value: Any) -> bool:

@@ -64,6 +64,12 @@ def admits(types: Sequence[str], name: str) -> bool:
     return not types or name in types or (name == "integer" and "number" in types)
 
 
+def are_distinct(type_lists: Sequence[Sequence[str]]) -> bool:
+    """Whether no value can be of a type in two of the lists."""
+    names = [name for types in type_lists for name in {each.replace("integer", "number") for each in types}]
+    return all(type_lists) and len(set(names)) == len(names)
+
+
 def retyped(value: Any, types: Sequence[str]) -> Any:
     """`value` as one of `types`, such as 5 for "5", or `NO_VALUE`."""
     if admits(types, _TYPE_OF[type(value)]):

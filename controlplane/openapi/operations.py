@@ -8,7 +8,7 @@ from urllib.parse import urljoin, urlsplit
 from controlplane.openapi.document import Broken, Document, Json, mapping, sequence, text
 from toolway.addresses import is_link_local, origin_of
 from toolway.documents import is_url
-from toolway.shaping import HTTP_TOKEN
+from toolway.http_syntax import HTTP_TOKEN
 
 METHODS = ("get", "put", "post", "delete", "options", "head", "patch", "trace", "query")
 

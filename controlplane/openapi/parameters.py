@@ -6,12 +6,16 @@ from dataclasses import dataclass
 from typing import Any, cast, get_args
 from urllib.parse import parse_qsl, quote
 
-from controlplane.openapi import media
+from controlplane.openapi import forms
 from controlplane.openapi.document import Broken, Document, Json, flag, mapping, sequence, text
 from controlplane.openapi.operations import Operation
 from controlplane.openapi.schemas import Schemas, Use
+from toolway.http_syntax import HTTP_TOKEN
+from toolway.media_types import kind_of
 from toolway.plan import BODY, Parameter, Place, Style
-from toolway.shaping import HTTP_TOKEN
+
+# Swagger has four delimiters for arrays within arrays. Ends the walk over one that holds itself.
+MAX_ARRAY_LEVELS = 4
 
 _STYLES: dict[str, tuple[Style, ...]] = {
     "path": ("simple", "label", "matrix"),
@@ -28,6 +32,7 @@ _COLLECTION_FORMATS: dict[str, Style] = {
 # `{name}`, and what routers leave in: `{+name}`, `{name*}`, `{name:[0-9]{4}}`, `{name=shelves/*}`.
 _VARIABLE = re.compile(r"\{((?:[^{}]|\{[^{}]*\})*)\}")
 _QUERY_TEMPLATE = re.compile(r"\{[?&]([^{}]*)\}")
+_TEXT: Json = {"type": "string"}
 _URL_SAFE = "/%:@!$&'()*+,;="
 
 
@@ -53,7 +58,7 @@ def declared(document: Document, operation: Operation) -> list[Json]:
         clean = (
             spec if spec.get("name") == name and spec["in"] == place else spec | {"name": name, "in": place}
         )
-        found[place, name.lower() if place == "header" else name] = clean
+        found[place, {"header": name.lower(), "body": ""}.get(place, name)] = clean
     document.spend(len(found))
     return list(found.values())
 
@@ -132,17 +137,22 @@ class Parameters:
         if "collectionFormat" in spec or self._document.is_swagger:
             style, explode = swagger_style(spec, styles[0])
         parameter = Parameter(argument, spec["name"], place, style, explode)
-        markers = ("allowReserved", "x-ms-skip-url-encoding", "x-multi-segment")
-        parameter.allow_reserved = any(flag(spec.get(marker)) for marker in markers)
+        is_verbatim = flag(spec.get("x-ms-skip-url-encoding") or spec.get("x-multi-segment"))
+        parameter.spans_segments = is_verbatim and place == "path"
+        # It reached paths in 3.2, and even there a slash is escaped.
+        applies = place != "path" or self._document.version >= "3.2"
+        parameter.allow_reserved = is_verbatim or (applies and flag(spec.get("allowReserved")))
+        items = use.node.items if self._document.is_swagger else None
+        while items and items.node.items and len(parameter.inner_styles) < MAX_ARRAY_LEVELS:
+            given = text(items.first("collectionFormat"))
+            parameter.inner_styles.append(_COLLECTION_FORMATS.get(given, "simple"))
+            items = items.node.items
         media_type, content = self._content(spec)
-        if media.is_json(media.essence(media_type)):
+        if kind_of(media_type) == "json":
             parameter.style = "json"
         elif place == "querystring":
-            parameter.fields = media.form_fields(use.node, mapping(content.get("encoding")), multipart=False)
+            parameter.fields = forms.named_fields(use.node, mapping(content.get("encoding")))
         return parameter
-
-
-_TEXT: Json = {"type": "string"}
 
 
 def _split(key: str, in_path: dict[str, Json]) -> tuple[list[str], str, dict[str, str]]:
@@ -185,7 +195,7 @@ def _path_variables(path: list[str], in_path: dict[str, Json]) -> dict[str, Json
             raise Broken("its path has a variable without a name")
         spec = in_path.get(name) or by_lower_case.get(name.lower()) or {"name": name, "in": "path"}
         if re.search(r"^[+*]|[+*]$|:path$|=.*/", variable) and not re.search(r":.*[^.][+*]$", variable):
-            spec = spec | {"allowReserved": True}
+            spec = spec | {"x-multi-segment": True}
         path[at] = spec["name"]
         found[spec["name"]] = spec
     return found

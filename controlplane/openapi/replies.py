@@ -4,11 +4,11 @@ import re
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from controlplane.openapi import media
 from controlplane.openapi.document import Document, Json, mapping, sequence, text
 from controlplane.openapi.operations import Operation
 from controlplane.openapi.schemas import Node, Schemas, Use
 from toolway.catalog import Link
+from toolway.media_types import kind_of
 
 # An outline is a hint for search, held in memory for every tool.
 MAX_FIELDS = 64
@@ -69,13 +69,13 @@ class Replies:
         fields: list[str] = []
         nested: list[str] = []
         held: list[str] = []
-        for name, use in _properties(node).items():
+        for name, use in node.every_property().items():
             fields.append(name)
             path, use = (f"{name}[]", use.node.items) if use.node.items else (name, use)
             # A field that is an id or else the whole object, as in Stripe, counts as the id.
             if len(nested) < MAX_FIELDS and not use.node.is_leaf and not _may_be_scalar(use.node):
                 if use.node not in self._identifiers:
-                    self._identifiers[use.node] = list(filter(_IDENTIFIER.search, _properties(use.node)))
+                    self._identifiers[use.node] = list(filter(_IDENTIFIER.search, use.node.every_property()))
                 nested += [f"{path}.{field}" for field in self._identifiers[use.node][:MAX_FIELDS]]
                 held += [use.name] if use.name and self._identifiers[use.node] else []
         fields.sort(key=lambda name: not _IDENTIFIER.search(name))
@@ -88,15 +88,9 @@ def _may_be_scalar(node: Node) -> bool:
     return any(_SCALARS.intersection(each.types) for each in node.alternatives())
 
 
-def _properties(node: Node) -> dict[str, Use]:
-    if node.is_leaf:
-        return {}
-    return {name: use for each in node.alternatives() for name, use in each.properties.items()}
-
-
 def _accept(media_types: list[str]) -> str:
     """JSON where the operation offers it. Anything else is still better than a 406."""
-    as_json = [name for name in media_types if media.is_json(media.essence(name)) and "*" not in name]
+    as_json = [name for name in media_types if kind_of(name) == "json" and "*" not in name]
     if as_json:
         return "application/json" if "application/json" in as_json else as_json[0]
     return ", ".join(media_types[:8]) or "application/json, */*;q=0.8"

@@ -240,8 +240,13 @@ class Node:
         return self.types
 
     def alternatives(self) -> list["Node"]:
-        """Itself and its direct alternatives, which is where forms and replies keep their fields."""
+        """Itself and its direct alternatives."""
         return [self, *(branch.node for _, branches in self.unions for branch in branches)]
+
+    def every_property(self) -> dict[str, Use]:
+        """With those of its alternatives, where forms and replies often keep their fields."""
+        nodes = () if self.is_leaf else self.alternatives()
+        return {name: use for each in nodes for name, use in each.properties.items()}
 
     @cached_property
     def children(self) -> list[Child]:
@@ -283,13 +288,20 @@ class Node:
             for keyword in ("propertyNames", "unevaluatedProperties", "unevaluatedItems"):
                 if type(part.get(keyword)) in (dict, bool):
                     children.append((keyword, None, use(part[keyword])))
-            if type(part.get("contains")) is dict and part.get("minContains") != 0:
-                children.append(("contains", None, use(part["contains"])))
-            self.loose |= "minContains" in part or "maxContains" in part
             for name, others in mapping(part.get("dependentRequired")).items():
                 found.setdefault("dependentRequired", {})[name] = sorted(set(map(text, sequence(others))))
             self._note_discriminator(mapping(part.get("discriminator")))
-        return children
+        return children + self._contains()
+
+    def _contains(self) -> list[Child]:
+        holders = [part for part in self._parts if type(part.get("contains")) is dict]
+        if not holders:
+            return []
+        self.loose |= len(holders) > 1
+        for keyword in ("minContains", "maxContains"):
+            if type(count := holders[0].get(keyword)) is int and count >= 0:
+                self.keywords[keyword] = count
+        return [("contains", None, self._schemas.use(holders[0]["contains"]))]
 
     def _note_discriminator(self, discriminator: Json) -> None:
         if names := mapping(discriminator.get("mapping")):
@@ -306,7 +318,8 @@ class Node:
                 self.loose |= keyword == "oneOf"
                 continue
             if keyword == "oneOf" and not self._exclusive(branches):
-                keyword, self.loose = "anyOf", True
+                keyword = "anyOf"
+                self.loose |= not keywords.are_distinct([branch.node.types for branch in branches])
             self.loose |= self.admitted != self.types
             branches = [*branches, use(_NULL)] if self.nullable else branches
             children += [(keyword, at, branch) for at, branch in enumerate(branches)]

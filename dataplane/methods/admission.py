@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataplane.call import Call
 from dataplane.errors import Refused
 from dataplane.mount import Mount
-from dataplane.protocol.mirrors import Mirror
+from toolway.mirrors import Mirror
 from toolway.policy import Decision, Rights
 
 _MIRROR = b"mcp-param-"

@@ -11,7 +11,8 @@ from dataplane.errors import HEADER_MISMATCH, INVALID_PARAMS, UNSUPPORTED_VERSIO
 from dataplane.exchange import ClientProfile, Params
 from dataplane.protocol import revisions
 from dataplane.protocol.jsonrpc import Message, encode, read
-from dataplane.protocol.mirrors import NAMED_BY, Mirror, decode_header
+from dataplane.protocol.mirrors import NAMED_BY, decode_header
+from toolway.mirrors import Mirror
 
 # Capabilities travel in the session id, which must fit the header limits of proxies (4 to 8 KB).
 MAX_CAPABILITY_BYTES = 2048

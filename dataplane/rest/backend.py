@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import msgspec
+
 from dataplane.credentials import CredentialSource, Proof
 from dataplane.exchange import Exchange
 from dataplane.rest import downloads
@@ -12,8 +14,9 @@ from dataplane.upstream.deadline import Deadline, Timeouts
 from dataplane.upstream.http import UNAVAILABLE, HttpClient, Response
 from dataplane.upstream.replicas import Replica, Replicas
 from toolway.addresses import Resolver, resolve
+from toolway.bounded import remember
 from toolway.catalog import Catalog, Tool
-from toolway.plan import KeyPlace, decode_plan
+from toolway.plan import decode_plan
 from toolway.v1.backend_pb2 import Backend
 
 # The signatures kept for a backend whose credential differs by user. Past it they are made again.
@@ -21,13 +24,14 @@ MAX_SIGNATURES = 4_096
 
 
 class _Operation:
-    __slots__ = ("is_safe", "own_server", "plan", "reply_headers", "requests", "uri")
+    __slots__ = ("is_safe", "key_places", "own_server", "plan", "reply_headers", "requests", "uri")
 
     def __init__(self, tool: Tool) -> None:
         self.plan = plan = decode_plan(tool.plan)
         self.requests = Requests(plan)
         # Some APIs change things on GET, which an admin says with `read_only: false`.
         self.is_safe = tool.read_only
+        self.key_places = msgspec.msgpack.encode((plan.key, plan.named_keys))
         self.own_server = Replicas([plan.server]) if plan.server else None
         self.reply_headers = tuple(plan.reply_headers)
         self.uri = f"toolway://{tool.backend}/replies/{tool.name}"
@@ -51,7 +55,7 @@ class RestBackend:
         self._resolver = resolver
         self._timeouts = Timeouts(config)
         self._operations: dict[str, _Operation] = {}
-        self._signatures: dict[tuple[object, object], Signature] = {}
+        self._signatures: dict[tuple[Proof, bytes], Signature] = {}
 
     async def call(self, tool: Tool, arguments: dict[str, Any], exchange: Exchange) -> bytes:
         """The CallToolResult as JSON. Raises `Refused` before anything is sent, or `BackendError`."""
@@ -74,7 +78,7 @@ class RestBackend:
         replicas = operation.own_server or self._replicas
         for is_last in (False, True):
             proof = await self._credentials.proof(exchange.caller)
-            signature = self._signatures.get((proof, plan.key)) or self._new_signature(proof, plan.key)
+            signature = self._signature(proof, operation)
             signed_target, signed_headers = signature.sign(target, headers)
             response = await replicas.call(attempt, safe=operation.is_safe, unwell=_is_unavailable)
             # A 401 says that the request did not run, so it may go again with a fresh token.
@@ -85,8 +89,8 @@ class RestBackend:
             self._replicas.note("The backend answered 401 Unauthorized")
         return result_of(response, plan.method, operation.reply_headers, signature.redact, operation.uri)
 
-    def _new_signature(self, proof: Proof, key: KeyPlace | None) -> Signature:
-        if len(self._signatures) >= MAX_SIGNATURES:
-            self._signatures.clear()
-        signature = self._signatures[proof, key] = Signature(proof, key)
-        return signature
+    def _signature(self, proof: Proof, operation: _Operation) -> Signature:
+        key = proof, operation.key_places
+        return self._signatures.get(key) or remember(
+            self._signatures, key, Signature(proof, operation.plan, self._config.api_keys), MAX_SIGNATURES
+        )

@@ -15,13 +15,13 @@ class Requests:
         self.plan = plan
         self._in_path = {each.name: each for each in plan.parameters if each.place == "path"}
         self._others = {each.argument: each for each in plan.parameters if each.place != "path"}
+        self._nested = [each for each in plan.parameters if each.inner_styles]
         self._prefixes = {each.argument: escape(each.name) + "=" for each in plan.parameters}
         self._headers = {"accept-encoding": "gzip"} | ({"accept": plan.accept} if plan.accept else {})
         # What the keys of an object must not be called, in any case, since many backends ignore it.
         names = [each.name for each in plan.parameters if each.place in ("query", "cookie")]
-        names += [pair.partition("=")[0] for pair in plan.query.split("&")] + [
-            plan.key.name if plan.key else ""
-        ]
+        names += [pair.partition("=")[0] for pair in plan.query.split("&")]
+        names += [key.name for key in (plan.key, *plan.named_keys.values()) if key]
         self._names = {name.casefold() for name in names if name}
 
     def build(self, arguments: dict[str, Any]) -> tuple[str, dict[str, str], bytes | None]:
@@ -29,6 +29,9 @@ class Requests:
         plan, headers, content = self.plan, self._headers.copy(), None
         query = [plan.query] if plan.query else []
         cookies: list[str] = []
+        for each in self._nested:
+            flat = styles.flattened(each.argument, arguments.get(each.argument), each.inner_styles)
+            arguments = arguments | {each.argument: flat}
         for argument, value in arguments.items():
             parameter = self._others.get(argument)
             if parameter is None:
@@ -37,7 +40,9 @@ class Requests:
             elif value is None:
                 continue
             elif parameter.place == "header":
-                headers[parameter.name.lower()] = styles.in_header(parameter, value)
+                # As in a query, an empty array or object is no value.
+                if (text := styles.in_header(parameter, value)) or type(value) is str:
+                    headers[parameter.name.lower()] = text
             elif parameter.place == "cookie":
                 cookies += self._pairs(parameter, value)
             elif parameter.place == "querystring":
@@ -56,7 +61,7 @@ class Requests:
         for at in range(1, len(pieces), 2):
             parameter = self._in_path[pieces[at]]
             pieces[at] = text = styles.in_path(parameter, arguments.get(parameter.argument))
-            if parameter.allow_reserved and pieces[at - 1].endswith("/"):
+            if parameter.spans_segments and pieces[at - 1].endswith("/"):
                 pieces[at] = text = text.lstrip("/")
             if not text:
                 raise Refused(f"{parameter.argument!r} is part of the path, so it cannot be empty.")

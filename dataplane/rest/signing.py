@@ -1,38 +1,43 @@
 """Puts a backend's credential on a request, and keeps it out of the reply."""
 
 import base64
+from collections.abc import Mapping
 
 from dataplane.credentials import Proof
 from dataplane.credentials.redaction import Redactor, secrets_in_headers
 from dataplane.rest.request import add_cookie
 from dataplane.rest.styles import escape
-from toolway.plan import KeyPlace
+from toolway.plan import KeyPlace, Plan
+from toolway.v1.common_pb2 import Secret
 
 
 class Signature:
-    """One proof in one operation's place for it."""
+    """One proof, and the backend's `api_keys`, in one operation's places for them."""
 
-    def __init__(self, proof: Proof, key: KeyPlace | None) -> None:
-        self.proof = proof
+    def __init__(self, proof: Proof, plan: Plan, api_keys: Mapping[str, Secret]) -> None:
         self._headers, self._query = dict(proof.headers), ""
-        if proof.api_key is not None and key:
-            self._place(proof.api_key, key)
-        secrets = secrets_in_headers(self._headers, proof.secret_header)
-        self.redact = Redactor([proof.api_key or "", *secrets]).redact
+        if proof.api_key is not None and plan.key:
+            self._place(proof.api_key, plan.key)
+        for name, key in plan.named_keys.items():
+            if name in api_keys:
+                self._place(api_keys[name].value, key)
+        keys = [proof.api_key or "", *(secret.value for secret in api_keys.values())]
+        self.redact = Redactor([*keys, *secrets_in_headers(self._headers, proof.secret_header)]).redact
         self._cookie = self._headers.pop("cookie", "")
 
     def _place(self, secret: str, key: KeyPlace) -> None:
+        """A header keeps its first value, so that a shared key never replaces a caller's own credential."""
         if key.place == "query":
-            self._query = f"{escape(key.name)}={escape(secret)}"
+            self._query += f"{'&' if self._query else ''}{escape(key.name)}={escape(secret)}"
         elif key.place == "cookie":
             add_cookie(self._headers, f"{key.name}={secret}")
         elif key.place == "header":
-            self._headers[key.name.lower()] = secret
+            self._headers.setdefault(key.name.lower(), secret)
         elif key.place == "bearer":
-            self._headers["authorization"] = f"Bearer {secret}"
+            self._headers.setdefault("authorization", f"Bearer {secret}")
         else:
             pair = secret if ":" in secret else f"{secret}:"
-            self._headers["authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
+            self._headers.setdefault("authorization", f"Basic {base64.b64encode(pair.encode()).decode()}")
 
     def sign(self, target: str, headers: dict[str, str]) -> tuple[str, dict[str, str]]:
         if self._headers or self._cookie:

@@ -19,7 +19,7 @@ _is_unreserved = re.compile(r"[A-Za-z0-9._~-]*").fullmatch
 _LONE_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
 _NOT_IN_HEADER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\x85\u2028\u2029]|^[ \t]|[ \t]$")
 _NOT_IN_COOKIE = re.compile(r"[^\x20-\x7e]|;")
-_DEFAULT_FIELD = Field()
+DEFAULT_FIELD = Field()
 
 
 def escape(text: str) -> str:
@@ -29,6 +29,11 @@ def escape(text: str) -> str:
 def escape_in_query(text: str) -> str:
     """For `allowReserved`. What would end the value or the query, or mean a space, is still escaped."""
     return quote(_LONE_PERCENT.sub("%25", text), "%:/?@!$'()*,=")
+
+
+def escape_in_segment(text: str) -> str:
+    """For `allowReserved` in a path. An escaped dot is written plainly, so that a dot segment shows."""
+    return quote(_LONE_PERCENT.sub("%25", re.sub("%2[eE]", ".", text)), "%:@!$&'()*+,=")
 
 
 def escape_in_path(text: str) -> str:
@@ -72,9 +77,23 @@ def _joined(name: str, members: list[str], style: Style, escaped: Escape) -> str
     return delimiter.join(members)
 
 
+def flattened(name: str, value: Any, inner_styles: list[Style]) -> Any:
+    """An array whose inner arrays are joined into strings."""
+    if not inner_styles or type(value) is not list:
+        return value
+    style, *deeper = inner_styles
+    items = (flattened(name, item, deeper) for item in value)
+    return [
+        _joined(name, _members(item, False, str), style, str) if type(item) is list else item
+        for item in items
+    ]
+
+
 def in_path(parameter: Parameter, value: Any) -> str:
     style, explode = parameter.style, parameter.explode
-    escaped = escape_in_path if parameter.allow_reserved else escape
+    escaped: Escape = escape
+    if parameter.allow_reserved:
+        escaped = escape_in_path if parameter.spans_segments else escape_in_segment
     if style == "json":
         return escape(as_json(value))
     is_scalar = type(value) is not list and type(value) is not dict
@@ -150,8 +169,6 @@ def field_pairs(name: str, value: Any, field: Field, escaped: Escape) -> Iterato
     """The same for one property of a form."""
     if field.style:
         yield from pairs(name, value, field.style, field.explode, escaped)
-    elif field.media_type.partition(";")[0].endswith("json"):
-        yield name, escaped(as_json(value))
     else:
         yield from (
             (name, each) for each in _members(value if type(value) is list else [value], True, escaped)
@@ -160,7 +177,7 @@ def field_pairs(name: str, value: Any, field: Field, escaped: Escape) -> Iterato
 
 def form(value: dict[str, Any], fields: dict[str, Field]) -> Iterator[tuple[str, str]]:
     for name, inner in value.items():
-        field = fields.get(name, _DEFAULT_FIELD)
+        field = fields.get(name, DEFAULT_FIELD)
         if inner is not None:
             for pair in field_pairs(name, inner, field, escape_in_query if field.allow_reserved else escape):
                 check_own(pair[0], name, value)

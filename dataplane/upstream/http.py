@@ -23,6 +23,7 @@ from dataplane.errors import BackendError, Refused
 from dataplane.upstream.dialer import IDLE_SECONDS, Dialer, basic_auth, proxy_for
 from dataplane.upstream.errors import TooLarge, Unreachable
 from toolway.addresses import origin_of
+from toolway.http_syntax import HTTP_TOKEN
 from toolway.v1.backend_pb2 import Backend
 from toolway.version import VERSION
 
@@ -40,7 +41,6 @@ _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 # Whoever set these could address another host or append a second request.
 _FRAMING = frozenset({"host", "content-length", "transfer-encoding", "connection", "upgrade", "expect", "te"})
 _ORIGIN = re.compile(r"[^/]*//[^/?#]*")
-_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 # A stream that is read after its connection has gone raises RuntimeError.
 _BROKEN = (ClientError, HttpProcessingError, OSError, RuntimeError)
@@ -56,7 +56,7 @@ def same_origin(url: str, other: str) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _header_key(name: str) -> str:
     """The name in lower case, or "" for a header that only this module may set."""
-    if not _TOKEN.fullmatch(name):
+    if not HTTP_TOKEN.fullmatch(name):
         raise Refused(f"{name!r} cannot be the name of an HTTP header")
     return "" if name.lower() in _FRAMING else name.lower()
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec import Raw
 
@@ -12,7 +12,6 @@ from dataplane.background import spawn
 from dataplane.credentials import CredentialSource
 from dataplane.errors import BackendError, RpcError
 from dataplane.exchange import Binding, ClientProfile, Listener, Params
-from dataplane.protocol import jsonrpc
 from dataplane.protocol.revisions import LATEST_LEGACY, MODERN, is_modern
 from dataplane.upstream.calls import OwnExchange
 from dataplane.upstream.connector import Connector
@@ -28,18 +27,12 @@ from dataplane.upstream.session import BackendSession, Reply
 from dataplane.upstream.shared import Shared
 from toolway.catalog import Listing
 from toolway.identity import Caller
-from toolway.pacing import paced
 from toolway.v1.backend_pb2 import Backend
 
 __all__ = ["BackendSession", "McpBackend", "Reply"]
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-
-
-def _name_of(tool: Raw) -> object:
-    fields = jsonrpc.read(tool, Any)
-    return fields.get("name") if isinstance(fields, dict) else None
 
 
 class McpBackend:
@@ -123,7 +116,7 @@ class McpBackend:
             if "prompts" in said.capabilities:
                 listing.prompts = await read_list(request, "prompts")
             if link.modern and link.has_headers:
-                await self._drop_unmirrorable(listing)
+                await self._shared.mirroring.learn(listing.tools)
             return listing
 
         try:
@@ -136,13 +129,6 @@ class McpBackend:
             if children and children.latest and (lines := children.latest.start_output):
                 raise BackendError("\n    ".join((f"{error}. It wrote:", *lines)), sent=False) from None
             raise
-
-    async def _drop_unmirrorable(self, listing: Listing) -> None:
-        faults = await self._shared.mirroring.learn(listing.tools)
-        for name, fault in faults.items():
-            log.warning("%s: the tool %s is left out: %s", self._shared.config.name, name, fault)
-        if bad := list(faults):
-            listing.tools = [tool async for tool in paced(listing.tools) if _name_of(tool) not in bad]
 
     async def _visit(
         self, caller: Caller | None, client: ClientProfile, work: Callable[[Link, Deadline], Awaitable[T]]

@@ -2,23 +2,18 @@
 
 import functools
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
-
-import msgspec
 
 from dataplane.exchange import Params
 from dataplane.protocol.jsonrpc import read
-from dataplane.protocol.mirrors import NAMED_BY, Mirror, encode_header, mirrors_of
+from dataplane.protocol.mirrors import NAMED_BY, encode_header
 from toolway.catalog import Tool
+from toolway.errors import UserError
+from toolway.mirrors import Mirror, mirrors_in, mirrors_of
 from toolway.pacing import paced
 
-
-@functools.lru_cache(maxsize=1024)
-def _mirrors_in(definition: bytes) -> list[Mirror]:
-    try:
-        return mirrors_of(msgspec.json.decode(definition).get("inputSchema"))
-    except ValueError:
-        return []
+_mirrors_in = functools.lru_cache(maxsize=1024)(mirrors_in)
 
 
 class Mirroring:
@@ -26,17 +21,14 @@ class Mirroring:
         # From the server's own list, which is newer than the catalog and has the arguments that it hides.
         self._listed: dict[str, list[Mirror]] = {}
 
-    async def learn(self, tools: Iterable[Any]) -> dict[str, str]:
-        """Take in a server's tools. Gives the fault of each that a client must leave out, by name."""
-        listed, faults = {}, {}
+    async def learn(self, tools: Iterable[Any]) -> None:
+        listed = {}
         async for tool in paced(read(tool, Any) for tool in tools):
             if isinstance(tool, dict) and isinstance(name := tool.get("name"), str):
-                try:
+                # Shaping leaves such a tool out, and says why.
+                with suppress(UserError):
                     listed[name] = mirrors_of(tool.get("inputSchema"))
-                except (ValueError, RecursionError) as fault:
-                    faults[name] = str(fault)
         self._listed = listed
-        return faults
 
     def headers(self, method: str, params: Params, tool: Tool | None) -> dict[str, str]:
         name = params.get(NAMED_BY.get(method, ""))

@@ -230,7 +230,7 @@ async def test_tools_are_listed_by_backend_words_pattern_and_subject(plane):
     )
     (verdict,) = (await plane.call("Explain", tool="shop__listOrders")).verdicts
     assert (verdict.subject, verdict.allowed, verdict.policy) == ("identity:ann", True, "p")
-    with refused("NOT_FOUND", "did you mean 'pets__addPet'"):
+    with refused("NOT_FOUND", "Did you mean 'pets__addPet'"):
         await plane.call("GetTool", name="pets__adPet")
 
 

@@ -1,6 +1,7 @@
 """Small OpenAPI documents, and a server that records what it is sent."""
 
 import contextlib
+import email.policy
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -61,6 +62,20 @@ def canonical(compiled, arguments):
 def request(compiled, arguments):
     target, headers, content = Requests(decode_plan(compiled.plan)).build(canonical(compiled, arguments))
     return SimpleNamespace(target=target, headers=headers, body=content)
+
+
+def parts_of(sent):
+    head = f"Content-Type: {sent.headers['content-type']}\r\n\r\n".encode()
+    message = email.message_from_bytes(head + sent.body, policy=email.policy.HTTP)
+    return [
+        (
+            part.get_param("name", header="content-disposition"),
+            part.get_filename(),
+            part["content-type"],
+            part.get_payload(decode=True),
+        )
+        for part in message.iter_parts()
+    ]
 
 
 @contextlib.contextmanager

@@ -43,7 +43,7 @@ def test_what_models_write_becomes_one_canonical_form(given, expected):
         (b'{"body": {"age": 1, "age": 2}}', "'age' appears twice"),
         (rb'{"body": {"age": 1, "age": 2, "name": "\u003a"}}', "'age' appears twice"),
         (rb'{"body": "{\"age\": 1, \"age\": 2}"}', "'age' appears twice"),
-        (b'{"body": {}, "srot": "up"}', "did you mean 'sort'"),
+        (b'{"body": {}, "srot": "up"}', "Did you mean 'sort'"),
         (b'{"name": "Rex"}', "inside 'body'"),
         (b'{"body": {}, "sort": "left"}', 'sort: must be one of "up", "down"'),
         (b'{"body": {}, "ids": [1, "x"]}', r"ids\[1\]: .* not of type \"integer\""),
@@ -84,9 +84,9 @@ def test_the_config_can_fix_parameters_and_fields_of_the_body():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"op": {"fixed": {"srot": 1}}}, "did you mean 'sort'"),
+        ({"op": {"fixed": {"srot": 1}}}, "Did you mean 'sort'"),
         ({"op": {"hidden": ["body"]}}, "is required"),
-        ({"opp": {"name": "x"}}, "did you mean 'op'"),
+        ({"opp": {"name": "x"}}, "Did you mean 'op'"),
         ({"op": {"name": "a b"}}, "letters"),
     ],
 )

@@ -28,7 +28,7 @@ from toolway.v1 import credential_pb2 as toolway_dot_v1_dot_credential__pb2
 from toolway.v1 import shaping_pb2 as toolway_dot_v1_dot_shaping__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18toolway/v1/backend.proto\x12\ntoolway.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x17toolway/v1/common.proto\x1a\x1btoolway/v1/credential.proto\x1a\x18toolway/v1/shaping.proto\"\x8d\r\n\x07\x42\x61\x63kend\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\x13\n\x0b\x64\x65scription\x18\x04 \x01(\t\x12\x0c\n\x04urls\x18\x05 \x03(\t\x12\x0f\n\x07openapi\x18\x06 \x01(\t\x12-\n\x05\x66iles\x18\x07 \x03(\x0b\x32\x1e.toolway.v1.Backend.FilesEntry\x12\x32\n\x12openapi_credential\x18\x08 \x01(\x0b\x32\x16.toolway.v1.Credential\x12*\n\x07refresh\x18\t \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x42\n\x10server_variables\x18\n \x03(\x0b\x32(.toolway.v1.Backend.ServerVariablesEntry\x12\x16\n\x0eoutput_schemas\x18\x0b \x01(\x08\x12\x0f\n\x07\x63ommand\x18\x0c \x03(\t\x12)\n\x03\x65nv\x18\r \x03(\x0b\x32\x1c.toolway.v1.Backend.EnvEntry\x12\x0b\n\x03\x63wd\x18\x0e \x01(\t\x12*\n\ncredential\x18\x0f \x01(\x0b\x32\x16.toolway.v1.Credential\x12\x34\n\x14\x64iscovery_credential\x18\x10 \x01(\x0b\x32\x16.toolway.v1.Credential\x12\x31\n\x07headers\x18\x11 \x03(\x0b\x32 .toolway.v1.Backend.HeadersEntry\x12\x17\n\x0f\x66orward_headers\x18\x12 \x03(\t\x12#\n\x03tls\x18\x13 \x01(\x0b\x32\x16.toolway.v1.BackendTls\x12\x35\n\ttransport\x18\x14 \x01(\tB\"\xca\xf3\x18\x04\x61uto\xca\xf3\x18\x0fstreamable-http\xca\xf3\x18\x03sse\x12`\n\x08revision\x18\x15 \x01(\tBN\xca\xf3\x18\x04\x61uto\xca\xf3\x18\n2024-11-05\xca\xf3\x18\n2025-03-26\xca\xf3\x18\n2025-06-18\xca\xf3\x18\n2025-11-25\xca\xf3\x18\n2026-07-28\x12/\n\tisolation\x18\x16 \x01(\tB\x1c\xca\xf3\x18\x06\x63\x61ller\xca\xf3\x18\x04\x63\x61ll\xca\xf3\x18\x06shared\x12*\n\x07timeout\x18\x17 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0bmax_timeout\x18\x18 \x01(\x0b\x32\x19.google.protobuf.Duration\x12/\n\x0cidle_timeout\x18\x19 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\tmax_calls\x18\x1a \x01(\r\x12\x11\n\tmax_queue\x18\x1b \x01(\r\x12\x15\n\rmax_processes\x18\x1c \x01(\r\x12\'\n\x07include\x18\x1d \x01(\x0b\x32\x16.toolway.v1.ToolFilter\x12\'\n\x07\x65xclude\x18\x1e \x01(\x0b\x32\x16.toolway.v1.ToolFilter\x12-\n\x05tools\x18\x1f \x03(\x0b\x32\x1e.toolway.v1.Backend.ToolsEntry\x12\x13\n\x0btrust_hints\x18  \x01(\x08\x12\x31\n\x07workers\x18! \x03(\x0b\x32 .toolway.v1.Backend.WorkersEntry\x12%\n\x07\x63hanges\x18\" \x01(\tB\x14\xca\xf3\x18\x06\x61\x63\x63\x65pt\xca\xf3\x18\x06review\x12\x17\n\x0f\x61ssert_identity\x18# \x01(\x08\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a\x36\n\x14ServerVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a>\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.toolway.v1.Secret:\x02\x38\x01\x1a\x42\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.toolway.v1.Secret:\x02\x38\x01\x1a\x46\n\nToolsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.toolway.v1.ToolOverride:\x02\x38\x01\x1a.\n\x0cWorkersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"o\n\nBackendTls\x12\x1e\n\x02\x63\x61\x18\x01 \x01(\x0b\x32\x12.toolway.v1.Secret\x12 \n\x04\x63\x65rt\x18\x02 \x01(\x0b\x32\x12.toolway.v1.Secret\x12\x1f\n\x03key\x18\x03 \x01(\x0b\x32\x12.toolway.v1.Secretb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18toolway/v1/backend.proto\x12\ntoolway.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x17toolway/v1/common.proto\x1a\x1btoolway/v1/credential.proto\x1a\x18toolway/v1/shaping.proto\"\x85\x0e\n\x07\x42\x61\x63kend\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\x13\n\x0b\x64\x65scription\x18\x04 \x01(\t\x12\x0c\n\x04urls\x18\x05 \x03(\t\x12\x0f\n\x07openapi\x18\x06 \x01(\t\x12-\n\x05\x66iles\x18\x07 \x03(\x0b\x32\x1e.toolway.v1.Backend.FilesEntry\x12\x32\n\x12openapi_credential\x18\x08 \x01(\x0b\x32\x16.toolway.v1.Credential\x12*\n\x07refresh\x18\t \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x42\n\x10server_variables\x18\n \x03(\x0b\x32(.toolway.v1.Backend.ServerVariablesEntry\x12\x16\n\x0eoutput_schemas\x18\x0b \x01(\x08\x12\x0f\n\x07\x63ommand\x18\x0c \x03(\t\x12)\n\x03\x65nv\x18\r \x03(\x0b\x32\x1c.toolway.v1.Backend.EnvEntry\x12\x0b\n\x03\x63wd\x18\x0e \x01(\t\x12*\n\ncredential\x18\x0f \x01(\x0b\x32\x16.toolway.v1.Credential\x12\x34\n\x14\x64iscovery_credential\x18\x10 \x01(\x0b\x32\x16.toolway.v1.Credential\x12\x31\n\x07headers\x18\x11 \x03(\x0b\x32 .toolway.v1.Backend.HeadersEntry\x12\x17\n\x0f\x66orward_headers\x18\x12 \x03(\t\x12#\n\x03tls\x18\x13 \x01(\x0b\x32\x16.toolway.v1.BackendTls\x12\x35\n\ttransport\x18\x14 \x01(\tB\"\xca\xf3\x18\x04\x61uto\xca\xf3\x18\x0fstreamable-http\xca\xf3\x18\x03sse\x12`\n\x08revision\x18\x15 \x01(\tBN\xca\xf3\x18\x04\x61uto\xca\xf3\x18\n2024-11-05\xca\xf3\x18\n2025-03-26\xca\xf3\x18\n2025-06-18\xca\xf3\x18\n2025-11-25\xca\xf3\x18\n2026-07-28\x12/\n\tisolation\x18\x16 \x01(\tB\x1c\xca\xf3\x18\x06\x63\x61ller\xca\xf3\x18\x04\x63\x61ll\xca\xf3\x18\x06shared\x12*\n\x07timeout\x18\x17 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0bmax_timeout\x18\x18 \x01(\x0b\x32\x19.google.protobuf.Duration\x12/\n\x0cidle_timeout\x18\x19 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\tmax_calls\x18\x1a \x01(\r\x12\x11\n\tmax_queue\x18\x1b \x01(\r\x12\x15\n\rmax_processes\x18\x1c \x01(\r\x12\'\n\x07include\x18\x1d \x01(\x0b\x32\x16.toolway.v1.ToolFilter\x12\'\n\x07\x65xclude\x18\x1e \x01(\x0b\x32\x16.toolway.v1.ToolFilter\x12-\n\x05tools\x18\x1f \x03(\x0b\x32\x1e.toolway.v1.Backend.ToolsEntry\x12\x13\n\x0btrust_hints\x18  \x01(\x08\x12\x31\n\x07workers\x18! \x03(\x0b\x32 .toolway.v1.Backend.WorkersEntry\x12%\n\x07\x63hanges\x18\" \x01(\tB\x14\xca\xf3\x18\x06\x61\x63\x63\x65pt\xca\xf3\x18\x06review\x12\x17\n\x0f\x61ssert_identity\x18# \x01(\x08\x12\x32\n\x08\x61pi_keys\x18$ \x03(\x0b\x32 .toolway.v1.Backend.ApiKeysEntry\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a\x36\n\x14ServerVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a>\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.toolway.v1.Secret:\x02\x38\x01\x1a\x42\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.toolway.v1.Secret:\x02\x38\x01\x1a\x46\n\nToolsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.toolway.v1.ToolOverride:\x02\x38\x01\x1a.\n\x0cWorkersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x42\n\x0c\x41piKeysEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.toolway.v1.Secret:\x02\x38\x01\"o\n\nBackendTls\x12\x1e\n\x02\x63\x61\x18\x01 \x01(\x0b\x32\x12.toolway.v1.Secret\x12 \n\x04\x63\x65rt\x18\x02 \x01(\x0b\x32\x12.toolway.v1.Secret\x12\x1f\n\x03key\x18\x03 \x01(\x0b\x32\x12.toolway.v1.Secretb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -47,6 +47,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BACKEND_TOOLSENTRY']._serialized_options = b'8\001'
   _globals['_BACKEND_WORKERSENTRY']._loaded_options = None
   _globals['_BACKEND_WORKERSENTRY']._serialized_options = b'8\001'
+  _globals['_BACKEND_APIKEYSENTRY']._loaded_options = None
+  _globals['_BACKEND_APIKEYSENTRY']._serialized_options = b'8\001'
   _globals['_BACKEND'].fields_by_name['metadata']._loaded_options = None
   _globals['_BACKEND'].fields_by_name['metadata']._serialized_options = b'\320\363\030\001'
   _globals['_BACKEND'].fields_by_name['transport']._loaded_options = None
@@ -58,19 +60,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BACKEND'].fields_by_name['changes']._loaded_options = None
   _globals['_BACKEND'].fields_by_name['changes']._serialized_options = b'\312\363\030\006accept\312\363\030\006review'
   _globals['_BACKEND']._serialized_start=153
-  _globals['_BACKEND']._serialized_end=1830
-  _globals['_BACKEND_FILESENTRY']._serialized_start=1478
-  _globals['_BACKEND_FILESENTRY']._serialized_end=1522
-  _globals['_BACKEND_SERVERVARIABLESENTRY']._serialized_start=1524
-  _globals['_BACKEND_SERVERVARIABLESENTRY']._serialized_end=1578
-  _globals['_BACKEND_ENVENTRY']._serialized_start=1580
-  _globals['_BACKEND_ENVENTRY']._serialized_end=1642
-  _globals['_BACKEND_HEADERSENTRY']._serialized_start=1644
-  _globals['_BACKEND_HEADERSENTRY']._serialized_end=1710
-  _globals['_BACKEND_TOOLSENTRY']._serialized_start=1712
-  _globals['_BACKEND_TOOLSENTRY']._serialized_end=1782
-  _globals['_BACKEND_WORKERSENTRY']._serialized_start=1784
-  _globals['_BACKEND_WORKERSENTRY']._serialized_end=1830
-  _globals['_BACKENDTLS']._serialized_start=1832
-  _globals['_BACKENDTLS']._serialized_end=1943
+  _globals['_BACKEND']._serialized_end=1950
+  _globals['_BACKEND_FILESENTRY']._serialized_start=1530
+  _globals['_BACKEND_FILESENTRY']._serialized_end=1574
+  _globals['_BACKEND_SERVERVARIABLESENTRY']._serialized_start=1576
+  _globals['_BACKEND_SERVERVARIABLESENTRY']._serialized_end=1630
+  _globals['_BACKEND_ENVENTRY']._serialized_start=1632
+  _globals['_BACKEND_ENVENTRY']._serialized_end=1694
+  _globals['_BACKEND_HEADERSENTRY']._serialized_start=1696
+  _globals['_BACKEND_HEADERSENTRY']._serialized_end=1762
+  _globals['_BACKEND_TOOLSENTRY']._serialized_start=1764
+  _globals['_BACKEND_TOOLSENTRY']._serialized_end=1834
+  _globals['_BACKEND_WORKERSENTRY']._serialized_start=1836
+  _globals['_BACKEND_WORKERSENTRY']._serialized_end=1882
+  _globals['_BACKEND_APIKEYSENTRY']._serialized_start=1884
+  _globals['_BACKEND_APIKEYSENTRY']._serialized_end=1950
+  _globals['_BACKENDTLS']._serialized_start=1952
+  _globals['_BACKENDTLS']._serialized_end=2063
 # @@protoc_insertion_point(module_scope)

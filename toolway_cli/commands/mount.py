@@ -109,8 +109,8 @@ def import_(
     """
     import sys
 
+    from toolway.errors import nearest
     from toolway_cli import output
-    from toolway_cli.config.reader import nearest
     from toolway_cli.mounting import names
     from toolway_cli.mounting.client_files import ClientFile
     from toolway_cli.mounting.mount import Mount
@@ -123,7 +123,7 @@ def import_(
     chosen = list(dict.fromkeys(map(names.valid, split(only or ())))) or list(backends)
     for name in chosen:
         if name not in backends:
-            raise UserError(f"{file} has no server {name!r}. {nearest(name, backends)}")
+            raise UserError(f"{file} has no server {name!r}.{nearest(name, backends, or_all=True)}")
     for line in dict.fromkeys(client_file.notes):
         output.note(line)
     Mount(target, to, dry_run, replace, skip_taken=True, as_json=as_json).run(

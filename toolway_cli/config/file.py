@@ -10,10 +10,10 @@ from typing import Any
 from google.protobuf import json_format
 
 from toolway import documents
-from toolway.errors import UserError
+from toolway.errors import UserError, nearest
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.resources_pb2 import Resources
-from toolway_cli.config.reader import Fault, Place, Reader, nearest
+from toolway_cli.config.reader import Fault, Place, Reader
 
 # How the control plane starts each line of a refusal.
 RESOURCE_FAULT = re.compile(r"^(\w+)/(\S+): ", re.MULTILINE)
@@ -77,7 +77,9 @@ class ConfigFile:
         """Needs none of the file's other secrets."""
         entries = self._entries("identities")
         if identity not in entries:
-            raise UserError(f"{self.path} has no identity {identity!r}. {nearest(identity, entries)}")
+            raise UserError(
+                f"{self.path} has no identity {identity!r}.{nearest(identity, entries, or_all=True)}"
+            )
         [found] = self.resolve({"identities": {identity: entries[identity]}}).identities
         keys = (found.api_key, *(extra.key for extra in found.api_keys))
         return next((key.value for key in keys if key.value), "")

@@ -3,16 +3,16 @@
 It takes the spellings that people use, resolves secrets, and knows the place of every fault.
 """
 
-import difflib
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
+from toolway.errors import nearest
 from toolway.v1.common_pb2 import Secret
 from toolway_cli.config import fields
 
@@ -40,13 +40,6 @@ class Fault(Exception):
         self.place = place
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
-    """The sentence that follows "no such ...": the closest valid word, or all of them."""
-    known = list(known)
-    close = difflib.get_close_matches(word.lower(), known, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
-
-
 class Reader:
     def __init__(self, folder: Path, spelling: Callable[[Place], str]) -> None:
         self._folder = folder
@@ -66,7 +59,10 @@ class Reader:
             field = known.get(key) or known.get(re.sub(r"(?<=[a-z])([A-Z])|-", r"_\1", str(key)).lower())
             if field is None:
                 advice = "Put the arguments in `command`, after the program." if key == "args" else ""
-                raise Fault((*place, key), f"unknown key {key!r}. {advice or nearest(key, known)}")
+                raise Fault(
+                    (*place, key),
+                    f"unknown key {key!r}." + (f" {advice}" if advice else nearest(key, known, or_all=True)),
+                )
             slot = field.containing_oneof.name if field.containing_oneof else field.name
             if taken.setdefault(slot, key) != key:
                 raise Fault((*place, key), f"give only one of {taken[slot]!r} and {key!r}.")
@@ -116,7 +112,7 @@ class Reader:
         if field.cpp_type == FieldDescriptor.CPPTYPE_STRING:
             text, choices = self._text(value, place), fields.choices(field)
             if choices and text not in choices:
-                raise Fault(place, f"unknown value {text!r}. {nearest(text, choices)}")
+                raise Fault(place, f"unknown value {text!r}.{nearest(text, choices, or_all=True)}")
             return self._expanded(text, place) if field.full_name in fields.EXPANDED else text
         if field.cpp_type == FieldDescriptor.CPPTYPE_BOOL:
             if str(value).lower() not in TRUTHS:

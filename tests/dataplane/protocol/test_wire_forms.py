@@ -8,7 +8,7 @@ from dataplane.errors import BackendError, RpcError
 from dataplane.protocol import jsonrpc, revisions
 from dataplane.protocol.envelope import legacy_profile, modern_profile, unwrap
 from dataplane.protocol.events import event
-from dataplane.protocol.mirrors import decode_header, encode_header, mirrors_of
+from dataplane.protocol.mirrors import decode_header, encode_header
 from dataplane.protocol.results import fit, fit_definition, shape_of
 
 values = st.recursive(
@@ -68,19 +68,6 @@ def test_any_text_survives_a_header(text):
     header = encode_header(text)
     assert header.isascii() and header.isprintable() and header == header.strip()
     assert decode_header(header) == text
-
-
-@pytest.mark.parametrize(
-    "properties",
-    [
-        {"a": {"type": "string", "x-mcp-header": "two words"}},
-        {"a": {"type": "array", "x-mcp-header": "A"}},
-        {"a": {"type": "string", "x-mcp-header": "A"}, "b": {"type": "string", "x-mcp-header": "a"}},
-    ],
-)
-def test_a_header_annotation_that_is_not_allowed_is_refused(properties):
-    with pytest.raises(ValueError, match="x-mcp-header"):
-        mirrors_of({"properties": properties})
 
 
 @given(st.lists(parts, max_size=3), values, st.sampled_from(revisions.SUPPORTED), st.sampled_from([None, 1]))

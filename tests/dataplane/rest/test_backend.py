@@ -1,9 +1,11 @@
 import base64
 import gzip
 import json
+import zlib
 from types import SimpleNamespace
 
 import pytest
+import zstandard
 
 from dataplane.credentials import Proof, StaticSource
 from dataplane.errors import BackendError
@@ -11,6 +13,7 @@ from dataplane.rest import RestBackend
 from dataplane.upstream.http import MAX_REPLY_BYTES, HttpClient
 from dataplane.upstream.replicas import Replicas
 from tests.support.openapi import catalog, config, document, recorder
+from toolway.errors import UserError
 
 pytestmark = pytest.mark.anyio
 SECRET = "s3cret/key+0123"
@@ -36,9 +39,9 @@ def elsewhere(servers):
     return servers[1]
 
 
-async def call(api, reply, method="get", scheme=None, source=None, resolver=(), **settings):
+async def call(api, reply, method="get", scheme=None, source=None, resolver=(), spec=None, **settings):
     api.replies["/x"] = reply
-    spec = document({"/x": {method: {}}}, components={"securitySchemes": {"s": scheme}})
+    spec = spec or document({"/x": {method: {}}}, components={"securitySchemes": {"s": scheme}})
     backend, compiled = config(urls=[api.url], **settings), catalog(spec, **settings)
     http, source = HttpClient(backend), source or StaticSource(backend.credential)
     rest = RestBackend(backend, compiled, http, Replicas([api.url]), source, *resolver)
@@ -64,6 +67,19 @@ def text_of(result):
         ({"Content-Type": "application/json; charset=UTF-16"}, '{"a": "é"}'.encode("utf-16"), {"a": "é"}),
         ({"Content-Type": "application/x-ndjson"}, b'{"a":1}\n{"a":2}\n', {"result": [{"a": 1}, {"a": 2}]}),
         ({"Content-Type": "text/html"}, b'{"a": 1}', {"a": 1}),
+        (JSON, b'"ok"', {"result": "ok"}),
+        (JSON, '["é"]'.encode("utf-32"), {"result": ["é"]}),
+        (JSON, b'["\\ud83d"]', None),
+        (JSON, b'["\xe9"]', {"result": ["\ufffd"]}),
+        (JSON | {"Content-Encoding": "deflate"}, zlib.compress(b"{}"), {}),
+        (JSON | {"Content-Encoding": "br"}, b"\x8b\x00\x80{}\x03", {}),
+        (JSON | {"Content-Encoding": "zstd"}, zstandard.compress(b"{}"), {}),
+        (JSON | {"Content-Encoding": "gzip"}, b"", None),
+        ({"Content-Type": "application/json; charset=latin-1"}, '["é"]'.encode(), {"result": ["é"]}),
+        ({"Content-Type": "application/json; charset=latin-1"}, b'["\xe9"]', {"result": ["é"]}),
+        ({"Content-Type": "application/octet-stream"}, b'{"a": 1}', {"a": 1}),
+        ({}, b"[]", {"result": []}),
+        (JSON, b"[NaN]", None),
         (JSON, b'{"a": 1}, "isError": true', None),
         ({"Content-Type": "text/plain"}, b"12", None),
     ],
@@ -97,6 +113,30 @@ async def test_json_becomes_structured_content(api, headers, content, structured
 )
 async def test_other_replies_use_the_content_type_that_fits(api, media_type, content, block):
     assert (await call(api, (200, {"Content-Type": media_type}, content)))["content"] == [block]
+
+
+@pytest.mark.parametrize(
+    ("media_type", "content", "kind"),
+    [
+        ("application/json", b"%PDF\xff\0", "resource"),
+        ("application/json", b"<html>Sign in</html>", "text"),
+        ("text/html; charset=utf-8", b"\x89PNG\r\n\x1a\n\0", "resource"),
+        ("text/plain; charset=utf-8", b"cut short \xc3", "text"),
+        ("application/octet-stream", b"[section]", "resource"),
+        ("application/pdf; charset=utf-8", b"%PDF", "resource"),
+        ("application/x-pem-file", b"-----BEGIN", "text"),
+        ("image/jpg", b"\xff\xd8", "image"),
+    ],
+)
+async def test_a_wrong_or_rare_label_damages_nothing(api, media_type, content, kind):
+    assert (await call(api, (200, {"Content-Type": media_type}, content)))["content"][0]["type"] == kind
+
+
+@pytest.mark.parametrize(
+    ("media_type", "content"), [("text/html", b"no caf\xe9"), ("application/octet-stream", b"no cafe")]
+)
+async def test_a_failure_is_explained_whatever_its_label(api, media_type, content):
+    assert "no caf" in text_of(await call(api, (500, {"Content-Type": media_type}, content)))
 
 
 async def test_an_empty_reply_says_its_status(api):
@@ -143,6 +183,43 @@ async def test_a_key_goes_where_the_document_says_and_never_comes_back(api, sche
     assert "s3cret" not in json.dumps(result)
 
 
+def with_keys(place, *requirements):
+    schemes = {name: {"type": "apiKey", "in": place, "name": name} for name in ("other", "app", "user")}
+    security = [{name: [] for name in names} for names in requirements]
+    return document({"/x": {"get": {"security": security}}}, components={"securitySchemes": schemes})
+
+
+TWO_KEYS = {"credential": {"api_key": {"value": "user-key"}}, "api_keys": {"app": {"value": "apps-key"}}}
+
+
+@pytest.mark.parametrize(
+    ("place", "requirements", "sent"),
+    [
+        ("query", [["app", "user"]], "/x?user=user-key&app=apps-key"),
+        ("query", [["other"], ["app", "user"]], "/x?user=user-key&app=apps-key"),
+        ("query", [["app"]], "/x?app=apps-key"),
+        ("query", [["user"]], "/x?user=user-key"),
+        ("header", [["app", "user"]], "/x apps-key user-key"),
+        ("cookie", [["app", "user"]], "/x app=apps-key; user=user-key"),
+    ],
+)
+async def test_each_of_several_keys_goes_where_it_is_required_and_never_comes_back(
+    api, place, requirements, sent
+):
+    def shown(seen):
+        return " ".join(filter(None, [seen.target, *map(seen.headers.get, ("app", "user", "cookie"))]))
+
+    spec = with_keys(place, *requirements)
+    result = await call(api, lambda seen: (200, {}, shown(seen).encode()), spec=spec, **TWO_KEYS)
+    assert shown(api.seen[0]) == sent
+    assert "-key" not in text_of(result)
+
+
+async def test_a_key_for_a_scheme_that_the_document_lacks_fails_the_apply():
+    with pytest.raises(UserError, match="Did you mean 'app'"):
+        catalog(with_keys("query"), api_keys={"apps": {"value": SECRET}})
+
+
 async def test_a_redirect_keeps_the_credential_only_within_the_origin(api, elsewhere):
     api.replies["/y"] = (302, {"Location": f"{elsewhere.url}/file"}, b"")
     elsewhere.replies["/file"] = (200, {}, b"content")
@@ -176,6 +253,8 @@ async def test_a_call_that_may_have_run_is_repeated_only_if_it_just_reads(api, m
 
 async def test_a_rejected_token_is_renewed_once(api):
     class Source:
+        per_user = False
+
         async def proof(self, caller):
             return Proof({"authorization": f"Bearer {len(api.seen)}"})
 
@@ -186,6 +265,7 @@ async def test_a_rejected_token_is_renewed_once(api):
     assert [seen.headers["Authorization"] for seen in api.seen] == ["Bearer 0", "Bearer 1"]
 
 
-async def test_a_reply_is_limited_by_its_size_after_decompression(api):
+@pytest.mark.parametrize(("coding", "compress"), [("gzip", gzip.compress), ("zstd", zstandard.compress)])
+async def test_a_reply_is_limited_by_its_size_after_decompression(api, coding, compress):
     with pytest.raises(BackendError, match="64 MiB"):
-        await call(api, (200, {"Content-Encoding": "gzip"}, gzip.compress(bytes(MAX_REPLY_BYTES + 1), 1)))
+        await call(api, (200, {"Content-Encoding": coding}, compress(bytes(MAX_REPLY_BYTES + 1), 1)))

@@ -1,5 +1,4 @@
 import base64
-import email.policy
 import functools
 import json
 from urllib.parse import parse_qsl, unquote
@@ -10,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dataplane.errors import Refused
-from tests.support.openapi import BINARY, INTEGER, STRING, body, parameter, ref, request, tool
+from tests.support.openapi import BINARY, INTEGER, STRING, body, parameter, parts_of, ref, request, tool
 
 FORM = "application/x-www-form-urlencoded"
 LIST, MAP = ["a", "b"], {"r": 1, "g": 2}
@@ -66,20 +65,6 @@ def test_any_query_or_form_reads_back(entries):
 def test_a_number_keeps_its_value_and_has_no_exponent(number):
     text = request(styled("query", "form", True), {"c": number}).target.partition("=")[2]
     assert (type(number)(text), "e" in text.lower()) == (number, False)
-
-
-def parts_of(sent):
-    head = f"Content-Type: {sent.headers['content-type']}\r\n\r\n".encode()
-    message = email.message_from_bytes(head + sent.body, policy=email.policy.HTTP)
-    return [
-        (
-            part.get_param("name", header="content-disposition"),
-            part.get_filename(),
-            part["content-type"],
-            part.get_payload(decode=True),
-        )
-        for part in message.iter_parts()
-    ]
 
 
 UPLOAD = tool(body({"properties": {"files": {"type": "array", "items": BINARY}}}, "multipart/form-data"))

@@ -214,10 +214,10 @@ async def test_a_header_mismatch_is_cured_from_the_servers_own_list():
         assert len(server.seen("tools/call")) == 1
 
 
-async def test_odd_tools_do_not_fail_the_list_and_unmirrorable_ones_are_left_out():
-    odd = [None, {"name": ["x"]}, {"name": "a b", "inputSchema": 7}, mirrored("good", "string")]
+async def test_odd_tools_do_not_fail_the_list():
+    odd = [None, {"name": ["x"]}, {"name": "a b", "inputSchema": 7}, mirrored("bad", "object")]
     async with (
-        SmallServer("modern", tools=[mirrored("bad", "object"), *odd]) as server,
+        SmallServer("modern", tools=odd) as server,
         Mounted(urls=[server.url]) as mount,
     ):
         assert await mount.tools() == odd
