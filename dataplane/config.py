@@ -50,11 +50,11 @@ async def build_config(
                 hash(tool.definition)
             await asyncio.sleep(0)
         mounts[name] = mount
-    authenticator = Authenticator(snapshot, audience, previous and previous.authenticator)
+    authenticator = Authenticator(snapshot, audience, previous.authenticator if previous else None)
     await asyncio.sleep(0)
-    access = Access(snapshot, previous and previous.access)
-    async for _ in paced(access.preparing(previous.access) if previous else ()):
+    access = Access(snapshot, previous.access if previous else None)
+    async for _ in paced(access.preparing()):
         pass
-    limits = Limits(snapshot, previous and previous.limits, seat)
+    limits = Limits(snapshot, previous.limits if previous else None, seat)
     per_user = [mount for mount in mounts.values() if mount.catalog and mount.catalog.per_user]
     return Config(snapshot, authenticator, access, limits, KeyRing(snapshot.sealing_keys), mounts, per_user)

@@ -139,12 +139,13 @@ class Gateway:
             try:
                 await asyncio.wait_for(self._review_due.wait(), EXPIRY_SECONDS)
                 self._review_due.clear()
-                await self._review([*self.calls, *self.feeds])
+                await self._review(self._open_work())
             except TimeoutError:
                 now = time.time()
-                await self._review(
-                    [one for one in (*self.calls, *self.feeds) if one.view.caller.expires < now]
-                )
+                await self._review([one for one in self._open_work() if one.view.caller.expires < now])
+
+    def _open_work(self) -> list[Call | Feed]:
+        return [*self.calls, *self.feeds]
 
     async def _review(self, open_work: Iterable[Call | Feed]) -> None:
         async for work in paced(open_work):

@@ -161,6 +161,6 @@ class View:
     def memo(self, what: str, work: Callable[[], T]) -> T:
         key = what, self.key()
         if key not in self.config.memo:
-            return remember(self.config.memo, key, work(), MAX_MEMO_ENTRIES)
+            remember(self.config.memo, key, work(), MAX_MEMO_ENTRIES)
         found: T = self.config.memo[key]
         return found

@@ -71,11 +71,11 @@ class Backends(JsonServer):
 class Client:
     """A session of revision 2025-06-18. It makes no request until asked."""
 
-    def __init__(self, url, token=None):
+    def __init__(self, url, token=None, verify=False):
         self.url, self.heard, self._ids = url, [], itertools.count()
         headers = {"accept": "application/json, text/event-stream", "content-type": "application/json"}
         headers |= {"authorization": f"Bearer {token}"} if token else {}
-        self.http = httpx.Client(headers=headers, timeout=120, verify=False, trust_env=False)
+        self.http = httpx.Client(headers=headers, timeout=120, verify=verify, trust_env=False)
 
     def post(self, method, /, **params):
         if "mcp-session-id" not in self.http.headers and method != "initialize":

@@ -210,18 +210,13 @@ class Access:
         if same_subjects and "_subjects" in vars(previous):
             self._subjects = previous._subjects
 
-    def preparing(self, previous: "Access") -> Iterator[None]:
-        """Indexes the changed catalogs in short steps, which the next list would do in one long one."""
-        if "tools_by_backend" not in vars(previous):
-            return
-        for backend, shelf in self.tools_by_backend.items():
-            if shelf is previous.tools_by_backend.get(backend):
-                continue
-            for rule in list(self._rules.values()):
-                yield
-                for patterns, loose in ((rule.allow, False), (rule.deny, True)):
-                    if patterns.touching(TOOL, backend) and not patterns.cover(TOOL, backend):
-                        yield from shelf.indexing(loose)
+    def preparing(self) -> Iterator[None]:
+        """Indexes new catalogs in short steps, which the first list would do in one long one."""
+        for side, loose in (("allow", False), ("deny", True)):
+            texts = (text for policy in self.snapshot.policies.values() for text in getattr(policy, side))
+            if any(text != "*" and not text.endswith("__*") for text in texts):
+                for shelf in self.tools_by_backend.values():
+                    yield from shelf.indexing(loose)
 
     def rights(self, caller: Caller) -> Rights:
         rights = self._rights.get(caller)

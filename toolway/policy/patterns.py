@@ -5,10 +5,10 @@ A deny is also tried on every other spelling that could reach the same thing, ig
 """
 
 import re
+from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain
 from typing import NamedTuple
 from unicodedata import normalize
 from urllib.parse import unquote
@@ -82,11 +82,11 @@ class Pattern:
             at += len(piece)
         return name.endswith(self._tail, at)
 
-    def among(self, names: Sequence[str]) -> list[str]:
-        """Those that match. `names` are sorted, so only those that start as the pattern does are tried."""
+    def among(self, names: Sequence[str]) -> list[int]:
+        """The places of those that match. `names` are sorted, so only those with its start are tried."""
         start, end = (bisect_left(names, self._head + more) for more in ("", "\U0010ffff"))
         longest = max((*self._middle, self._tail or ""), key=len)
-        return [name for name in names[start:end] if longest in name and self.matches(name)]
+        return [at for at in range(start, end) if longest in names[at] and self.matches(names[at])]
 
     def touches(self, backend: str) -> bool:
         """Whether it could match anything of this backend."""
@@ -142,10 +142,10 @@ def _stays_within(pattern: Pattern, target: Target) -> bool:
 
 
 class Shelf(list[Tool]):
-    """One backend's tools, with an index of their names that is built when a pattern first needs it."""
+    """One backend's tools, with their names in sorted order once a pattern needs them."""
 
     def __init__(self) -> None:
-        self._indexes: dict[bool, tuple[list[str], dict[str, list[int]]]] = {}
+        self._indexes: dict[bool, tuple[list[str], Sequence[int]]] = {}
 
     @cached_property
     def hints(self) -> bytes:
@@ -157,13 +157,14 @@ class Shelf(list[Tool]):
         for _ in self.indexing(loose):
             pass
         known, places = self._indexes[loose]
-        return chain.from_iterable(map(places.__getitem__, pattern.among(known)))
+        return map(places.__getitem__, pattern.among(known))
 
     def indexing(self, loose: bool) -> Iterator[None]:
         """Builds the index if there is none, in short steps."""
         if loose in self._indexes:
             return
-        places: dict[str, list[int]] = {}
+        known: list[str] = []
+        places = array("I")
         for place, tool in enumerate(self):
             full = f"{tool.backend}__{tool.name}"
             if tool.listed == full and tool.source == tool.name:
@@ -171,7 +172,10 @@ class Shelf(list[Tool]):
             else:
                 names = Target.of(tool).loose_names() if loose else Target.of(tool).exact_names()
             for name in names:
-                places.setdefault(name, []).append(place)
+                known.append(name)
+                places.append(place)
             if not (len(self) - 1 - place) % TOOLS_PER_STEP:
                 yield
-        self._indexes[loose] = sorted(places), places
+        order = sorted(range(len(known)), key=known.__getitem__)
+        yield
+        self._indexes[loose] = [known[at] for at in order], array("I", map(places.__getitem__, order))
