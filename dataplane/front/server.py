@@ -57,6 +57,8 @@ class _Protocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        # After a reset, uvicorn's keep-alive timer would hold the connection's memory until it is due.
+        self._unset_keepalive_if_required()
         self._hold(0)
 
     def _hold(self, unread: int) -> None:
