@@ -138,7 +138,7 @@ class Mount:
         self.name = upstream.name
         self.config, self.catalog, self.upstream = config, catalog, upstream
         self.rest = (
-            RestBackend(config, catalog, upstream.http, upstream.replicas, upstream.credentials)
+            RestBackend(config, upstream.http, upstream.replicas, upstream.credentials)
             if config.openapi and catalog
             else None
         )

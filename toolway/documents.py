@@ -5,13 +5,10 @@ libyaml only splits the text into events. Values are built here, so that scalars
 """
 
 import json
-import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urljoin
 
 import msgspec
 import yaml
@@ -56,7 +53,6 @@ _SLIPS = {
     "\xa0": "holds a non-breaking space; type a plain one",
     r"^ *\t": "is indented with a tab; YAML takes only spaces",
 }
-_OUTSIDE_REFERENCE = re.compile(r"""\$ref["']?\s*:\s*["']?[^#"'\s]""")
 
 
 def parse(data: bytes, name: str, *, last_key_wins: bool = False, as_text: bool = False) -> Any:
@@ -64,7 +60,7 @@ def parse(data: bytes, name: str, *, last_key_wins: bool = False, as_text: bool 
 
     With `as_text` every scalar stays as it was typed, so that 1.10 is not 1.1.
     """
-    text = _decode(data, name)
+    text = decode(data, name)
     if last_key_wins and not as_text:
         # JSON is YAML too. This is only faster, and what it cannot read gets its line number below.
         with suppress(msgspec.DecodeError, RecursionError):
@@ -84,7 +80,7 @@ def parse(data: bytes, name: str, *, last_key_wins: bool = False, as_text: bool 
 
 def line_of(data: bytes, path: Sequence[str | int]) -> int:
     """The line of the key or item at `path` in a file that parses, or of the nearest one above it."""
-    node = yaml.compose(_for_libyaml(_decode(data, "")), yaml.CBaseLoader)
+    node = yaml.compose(_for_libyaml(decode(data, "")), yaml.CBaseLoader)
     line = 0
     for step in path:
         if isinstance(node, yaml.MappingNode):
@@ -99,29 +95,6 @@ def line_of(data: bytes, path: Sequence[str | int]) -> int:
     return line + 1
 
 
-def gather(path: Path) -> tuple[str, dict[str, bytes]]:
-    """A local document's key, and its content with that of each file in its folder that a `$ref` names.
-
-    A file that is missing or lies outside is left out, which costs only the operations that need it.
-    """
-    folder = path.parent.resolve()
-    try:
-        files = {path.name: _read(path)}
-        waiting, size = [path.name], len(files[path.name])
-        while waiting:
-            key = waiting.pop()
-            for other in named_files(key, files[key]) - files.keys():
-                file = (folder / other).resolve()
-                if file.is_relative_to(folder) and file.is_file():
-                    files[other] = _read(file)
-                    waiting.append(other)
-                    size += len(files[other])
-                    check_size(path.name, size, len(files))
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
-    return path.name, files
-
-
 def check_size(name: str, size: int, files: int = 1) -> None:
     if size > MAX_DOCUMENT_BYTES:
         raise UserError(f"{name} is larger than the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
@@ -129,50 +102,11 @@ def check_size(name: str, size: int, files: int = 1) -> None:
         raise UserError(f"{name} refers to more than the limit of {MAX_FILES:,} files")
 
 
-def named_files(key: str, data: bytes) -> set[str]:
-    """The keys of the other files that this one refers to. A broken file is reported when it is used."""
-    with suppress(UserError):
-        if _OUTSIDE_REFERENCE.search(_decode(data, key)):
-            found = (each.get("$ref") for each in mappings(parse(data, key, last_key_wins=True)))
-            return {file_key(key, ref) for ref in found if isinstance(ref, str) and "\0" not in unquote(ref)}
-    return set()
-
-
-def file_key(base: str, reference: str) -> str:
-    """The file that `reference` names when it stands in the file `base`: a URL, or a relative path."""
-    address = reference.partition("#")[0]
-    if not address or ":" in address.partition("/")[0]:
-        return address or base
-    if is_url(base):
-        with suppress(ValueError):
-            return urljoin(base, address)
-    return posixpath.normpath(posixpath.join(posixpath.dirname(base), unquote(address).replace("\\", "/")))
-
-
 def is_url(location: str) -> bool:
     return location.lower().startswith(("http://", "https://"))
 
 
-def mappings(value: Any) -> Iterator[dict[str, Any]]:
-    """Every mapping inside `value`, once each, however many aliases it has."""
-    waiting: list[Any] = [value] if isinstance(value, dict | list) else []
-    seen = set()
-    while waiting:
-        item = waiting.pop()
-        if id(item) not in seen:
-            seen.add(id(item))
-            if isinstance(item, dict):
-                yield item
-                item = item.values()
-            waiting += [inner for inner in item if type(inner) is dict or type(inner) is list]
-
-
-def _read(file: Path) -> bytes:
-    check_size(file.name, file.stat().st_size)
-    return file.read_bytes()
-
-
-def _decode(data: bytes, name: str) -> str:
+def decode(data: bytes, name: str) -> str:
     check_size(name, len(data))
     try:
         return data.decode(json.detect_encoding(data))

@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
-from toolway.documents import check_size, file_key, mappings, parse
+from toolway.documents import check_size, parse
 from toolway.errors import UserError
+from toolway.references import file_key, mappings
 
 Json = dict[str, Any]
 

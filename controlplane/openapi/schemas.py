@@ -12,6 +12,7 @@ from typing import Any
 from controlplane.openapi import keywords
 from controlplane.openapi.document import Broken, Document, Json, flag, mapping, sequence, text
 from controlplane.openapi.keywords import NO_VALUE
+from toolway.media_types import kind_of
 
 # The schemas that `$ref` and `allOf` may join into one. Real ones join about ten; the rest are ignored.
 MAX_PARTS = 256
@@ -171,8 +172,7 @@ class Node:
     def _take_binary(self) -> bool:
         """Whether the schema stands for raw bytes. If so it is changed to ask for base64."""
         labels = self.keywords
-        media_type = labels.get("contentMediaType", "text/")
-        is_bytes = not media_type.startswith("text/") and not any(k in media_type for k in ("json", "xml"))
+        is_bytes = kind_of(labels.get("contentMediaType", "text/")) == "binary"
         binary = labels.get("format") == "binary" or (is_bytes and "contentEncoding" not in labels)
         if not binary or not keywords.admits(self.types, "string"):
             return False
@@ -228,8 +228,19 @@ class Node:
                 branches = [self._schemas.use(branch) for branch in sequence(part.get(keyword))]
                 # A subtype that extends its parent is already one of the parent's alternatives.
                 if branches and not any(_within(branch.node, own) for branch in branches):
-                    found.append((keyword, branches))
+                    found.append((keyword, [self._branch(source) for source in part[keyword]]))
         return found
+
+    def _branch(self, source: Any) -> Use:
+        """An alternative must not require what this schema says is never sent."""
+        use = self._schemas.use(source)
+        if len(self._declared) == len(self.properties):
+            return use
+        unsent = [
+            name for name in use.node.required if name in self._declared and name not in self.properties
+        ]
+        marks = {name: {self._schemas.unsent: True} for name in unsent}
+        return self._schemas.use(source, {"properties": marks}) if marks else use
 
     @cached_property
     def admitted(self) -> list[str]:

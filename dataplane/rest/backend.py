@@ -15,7 +15,7 @@ from dataplane.upstream.http import UNAVAILABLE, HttpClient, Response
 from dataplane.upstream.replicas import Replica, Replicas
 from toolway.addresses import Resolver, resolve
 from toolway.bounded import remember
-from toolway.catalog import Catalog, Tool
+from toolway.catalog import Tool
 from toolway.plan import decode_plan
 from toolway.v1.backend_pb2 import Backend
 
@@ -45,7 +45,6 @@ class RestBackend:
     def __init__(
         self,
         config: Backend,
-        catalog: Catalog,
         http: HttpClient,
         replicas: Replicas,
         credentials: CredentialSource,

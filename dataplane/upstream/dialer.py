@@ -5,12 +5,14 @@ import base64
 import functools
 import ipaddress
 import os
+import re
 import socket
 import ssl
 import tempfile
 
 import aiohttp
 from aiohttp.abc import ResolveResult
+from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 from yarl import URL
 
@@ -25,6 +27,7 @@ IDLE_SECONDS = 4.0
 # Leaves room for two lost SYNs. A call to a host that drops packets then moves on to another replica.
 CONNECT_SECONDS = 5.0
 
+_ANNOUNCES_BODY = re.compile(rb"\n(content-length: *[1-9]|transfer-encoding:)", re.IGNORECASE)
 _TIMEOUT = aiohttp.ClientTimeout(connect=CONNECT_SECONDS, ceil_threshold=60)
 
 
@@ -85,6 +88,18 @@ class _GuardedResolver(aiohttp.ThreadedResolver):
         return found
 
 
+class _Handler(ResponseHandler):
+    """Many frameworks send a body with a 204. The parser would fail that reply, or the next one."""
+
+    def data_received(self, data: bytes) -> None:
+        if data[8:12] == b" 204" and (self._payload is None or self._payload.is_eof()):
+            head, end, rest = data.partition(b"\r\n\r\n")
+            if rest or _ANNOUNCES_BODY.search(head):
+                self.force_close()
+                data = head + end
+        super().data_received(data)
+
+
 class Dialer:
     def __init__(self, config: Backend) -> None:
         self._tls = config.tls
@@ -97,12 +112,14 @@ class Dialer:
         if self._closed:
             raise BackendError("The backend was removed or changed", sent=False)
         # The backend's gate bounds the calls, and so the connections. Streams must not queue behind them.
-        return aiohttp.TCPConnector(
+        connector = aiohttp.TCPConnector(
             limit=0,
             keepalive_timeout=IDLE_SECONDS,
             ssl=_tls_context(self._tls),
             resolver=_GuardedResolver() if self._guarded else aiohttp.ThreadedResolver(),
         )
+        connector._factory = functools.partial(_Handler, loop=asyncio.get_running_loop())
+        return connector
 
     def route(self, origin: URL, proxy: URL | None) -> aiohttp.ClientRequest:
         """What the connector needs to know of every request to an origin."""

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolway import documents
-from toolway.documents import gather, line_of, parse
+from toolway.documents import line_of, parse
 from toolway.errors import UserError
+from toolway.references import gather
 
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text() | st.floats(-1e20, 1e20).map(lambda x: round(x, 9)),

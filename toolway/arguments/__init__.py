@@ -6,7 +6,7 @@ import jsonschema_rs
 import msgspec
 
 from toolway.arguments.faults import explain
-from toolway.arguments.mending import mend
+from toolway.arguments.mending import LINEAR_TIME, mend
 from toolway.arguments.reading import Json, read
 from toolway.catalog import Tool
 from toolway.errors import Refused, nearest
@@ -14,7 +14,6 @@ from toolway.plan import BODY, decode_plan
 
 _decode = msgspec.json.Decoder().decode
 _has_whole_float = re.compile(rb"\.0[,\]}]|e\+?[0-9]{2,3}[,\]}]").search
-_LINEAR_TIME = jsonschema_rs.RegexOptions()
 
 
 class Arguments:
@@ -42,7 +41,7 @@ class Arguments:
         schema["required"] = [self._aliases.get(key, key) for key in schema.get("required", ())]
         self._definitions: Json = schema.get("$defs", {})
         self._validator = jsonschema_rs.Draft202012Validator(
-            schema, validate_formats=False, pattern_options=_LINEAR_TIME
+            schema, validate_formats=False, pattern_options=LINEAR_TIME
         )
 
     def canonical(self, raw: bytes | msgspec.Raw | None) -> Json:

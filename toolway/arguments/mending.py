@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
+import jsonschema_rs
 import msgspec
 
 from toolway.arguments import reading
 from toolway.arguments.reading import Json
 
+LINEAR_TIME = jsonschema_rs.RegexOptions()
 _COMPOSITIONS = ("allOf", "anyOf", "oneOf")
 
 
@@ -58,8 +61,18 @@ def _of_item(parts: list[Json], at: int) -> list[Json]:
 
 
 def _of_property(parts: list[Json], key: str) -> list[Json]:
-    found = (part.get("properties", {}).get(key, part.get("additionalProperties")) for part in parts)
+    found = []
+    for part in parts:
+        patterns = part.get("patternProperties", {})
+        own = [schema for pattern, schema in patterns.items() if _matcher(pattern).is_valid(key)]
+        own += [part["properties"][key]] if key in part.get("properties", ()) else []
+        found += own or [part.get("additionalProperties")]
     return [schema for schema in found if type(schema) is dict]
+
+
+@lru_cache(maxsize=256)
+def _matcher(pattern: str) -> jsonschema_rs.Draft202012Validator:
+    return jsonschema_rs.Draft202012Validator({"pattern": pattern}, pattern_options=LINEAR_TIME)
 
 
 def _admits(schema: Json, kind: str, definitions: Json) -> bool:

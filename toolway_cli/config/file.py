@@ -9,7 +9,7 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from toolway import documents
+from toolway import documents, references
 from toolway.errors import UserError, nearest
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.resources_pb2 import Resources
@@ -100,7 +100,7 @@ class ConfigFile:
             document = self.folder / os.path.expanduser(backend.openapi)
             self.inputs.add(document)
             try:
-                backend.openapi, files = documents.gather(document)
+                backend.openapi, files = references.gather(document)
             except UserError as error:
                 raise Fault((*self._place("backends", backend.name), "openapi"), str(error)) from None
             backend.files.update(files)

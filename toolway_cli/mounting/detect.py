@@ -13,7 +13,7 @@ from typing import Any
 
 import httpx
 
-from toolway import documents
+from toolway import documents, references
 from toolway.errors import UserError
 from toolway_cli.exits import Exit, Failure
 from toolway_cli.mounting import names
@@ -68,7 +68,7 @@ def _command(words: Sequence[str]) -> Entry:
 
 
 def _local_document(path: str) -> Entry:
-    key, files = documents.gather(Path(path))
+    key, files = references.gather(Path(path))
     title = _title(files[key], path)
     if title is None:
         raise UserError(

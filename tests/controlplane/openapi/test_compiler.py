@@ -27,9 +27,9 @@ from tests.support.openapi import (
 )
 from toolway.arguments import Arguments
 from toolway.catalog import Link, Outline
-from toolway.documents import mappings
 from toolway.errors import UserError
 from toolway.plan import decode_plan
+from toolway.references import mappings
 
 
 def named(name, **rest):

@@ -1,4 +1,6 @@
+import asyncio
 import base64
+import contextlib
 import gzip
 import json
 import zlib
@@ -44,7 +46,7 @@ async def call(api, reply, method="get", scheme=None, source=None, resolver=(), 
     spec = spec or document({"/x": {method: {}}}, components={"securitySchemes": {"s": scheme}})
     backend, compiled = config(urls=[api.url], **settings), catalog(spec, **settings)
     http, source = HttpClient(backend), source or StaticSource(backend.credential)
-    rest = RestBackend(backend, compiled, http, Replicas([api.url]), source, *resolver)
+    rest = RestBackend(backend, http, Replicas([api.url]), source, *resolver)
     try:
         result = await rest.call(compiled.tools[0], {}, SimpleNamespace(caller=None, headers={}))
     finally:
@@ -142,6 +144,23 @@ async def test_a_failure_is_explained_whatever_its_label(api, media_type, conten
 async def test_an_empty_reply_says_its_status(api):
     result = await call(api, (204, JSON, b""))
     assert (text_of(result), result["isError"]) == ("HTTP 204 No Content", False)
+
+
+async def test_a_body_after_a_204_fails_neither_that_call_nor_the_next():
+    async def answer(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError):
+            while True:
+                # This body goes out with the head, or else as late as the next reply.
+                is_late = b"/late" in await reader.readuntil(b"\r\n\r\n")
+                writer.write(owed.pop(writer, b"") + head + b"{}" * (not is_late))
+                owed[writer] = b"{}" * is_late
+
+    head, owed = b"HTTP/1.1 204 No Content\r\nContent-Length: 2\r\n\r\n", {}
+    async with await asyncio.start_server(answer, "127.0.0.1") as server:
+        url, http = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", HttpClient(config())
+        statuses = [(await http.request("DELETE", url + path, {})).status for path in ("/", "/late", "/")]
+        await http.close()
+    assert statuses == [204] * 3
 
 
 async def test_paging_and_rate_limit_headers_are_shown_and_cookies_are_not(api):

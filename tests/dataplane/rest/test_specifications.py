@@ -314,6 +314,18 @@ SCHEMAS = {
         [{"a": 1, "b": 1}],
         [{"c": 1}],
     ),
+    "token is text": (
+        "3.1.0",
+        STRING | {"contentMediaType": "application/jwt", "minLength": 2},
+        ["ab"],
+        ["a"],
+    ),
+    "readOnly in alternatives": (
+        "3.0.4",
+        fields(id=STRING | {"readOnly": True}) | {"oneOf": [{"required": ["id", name]} for name in "ab"]},
+        [{"a": 1}],
+        [{}],
+    ),
     "null constant": ("3.1.0", {"const": None}, [None], [0]),
 }
 
@@ -330,8 +342,11 @@ def test_a_schema_keeps_its_meaning(version, schema, valid, invalid):
 
 def test_json_strings_and_whole_floats_are_mended_at_any_depth():
     schema = fields(a=array(OBJECT), b=STRING, c={"type": "array", "prefixItems": [INTEGER, OBJECT]})
-    given = json.dumps({"a": ["{}"], "b": "{}", "c": [1.0, "{}"]})
-    assert request(tool(body(schema)), {"body": given}).body == b'{"a":[{}],"b":"{}","c":[1,{}]}'
+    schema |= {"patternProperties": {"^x": OBJECT}}
+    given = json.dumps({"a": ["{}"], "b": "{}", "c": [1.0, "{}"], "x": "{}", "y": "{}"})
+    assert (
+        request(tool(body(schema)), {"body": given}).body == b'{"a":[{}],"b":"{}","c":[1,{}],"x":{},"y":"{}"}'
+    )
 
 
 def test_yaml_anchors_merge_keys_and_names_that_are_not_text():
