@@ -27,6 +27,8 @@ class Config:
     per_user: list[Mount]
     # What views work out once for all callers with the same rights.
     memo: dict[Any, Any] = field(default_factory=dict)
+    # The same for pages of `tools/list`, which are bounded by their size.
+    pages: dict[Any, bytes] = field(default_factory=dict)
 
 
 async def build_config(

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from benchmarks.gateway.echo import filler
-from benchmarks.gateway.load import cpu_per_call, megabytes, table
+from benchmarks.gateway.load import Client, cpu_per_call, cpu_seconds, megabytes, table
 from benchmarks.gateway.stand import Stand
 
 SIZES = (10, 40, 3616, 20_000, 100_000)
@@ -34,10 +34,20 @@ async def measure():
     with Stand() as stand:
         backend = stand.rest("b", map(filler, range(OPERATIONS - 1)))
         both = {"toolway": stand.workers([backend])[0], "FastMCP": stand.fastmcp(backend)}
-        cost = await cpu_per_call({name: _listing(one, OPERATIONS) for name, one in both.items()})
-    head = ["Tools", "CPU per call, µs", "CPU to list them all, ms", "Worker's memory, MB"]
-    return (
-        f"{table(head, rows)}\n\nListing one OpenAPI document of {OPERATIONS:,} operations takes toolway "
-        f"{cost['toolway'] / 1e3:.1f} ms of CPU and FastMCP {cost['FastMCP'] / 1e3:,.0f} ms, "
-        f"which is {cost['FastMCP'] / cost['toolway']:,.0f} times as much."
-    )
+        both = {name: _listing(one, OPERATIONS) for name, one in both.items()}
+        first, later = {name: await _first(one) for name, one in both.items()}, await cpu_per_call(both)
+    compared = [
+        [name, *(f"{cost[one] / 1e3:,.1f}" for one in both), f"{cost['FastMCP'] / cost['toolway']:,.0f}"]
+        for name, cost in (("The first after a change", first), ("Each later one", later))
+    ]
+    by_size = table(["Tools", "CPU per call, µs", "CPU to list them all, ms", "Worker's memory, MB"], rows)
+    head = [f"A list of {OPERATIONS:,} OpenAPI operations", "toolway, ms of CPU", "FastMCP", "Ratio"]
+    return f"{by_size}\n\n{table(head, compared)}"
+
+
+async def _first(target):
+    client = await Client.open(target)
+    before = cpu_seconds(target.processes)
+    await client.once()
+    client.close()
+    return (cpu_seconds(target.processes) - before) * 1e6

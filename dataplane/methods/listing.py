@@ -11,13 +11,26 @@ from dataplane.view import View
 
 # Several clients read only the first page.
 PAGE_TOOLS = 2000
+# Bound the finished pages that are kept: enough for 20,000 tools. Past either, all are dropped.
+MAX_KEPT_BYTES, MAX_KEPT_PAGES = 32 * 1024 * 1024, 256
 
 
 async def list_tools(gateway: Gateway, call: Call) -> Json:
     view = call.view
     await load_personal(view)
     cursor = read(call.params.get("cursor"), str | None, "cursor")
-    return call.fit(_page(view, cursor, call.client.revision), Shape())
+    return call.fit(_kept_page(view, cursor, call.client.revision), Shape())
+
+
+def _kept_page(view: View, cursor: str | None, revision: str) -> bytes:
+    pages, key = view.config.pages, (view.key(), cursor, revision)
+    page = pages.get(key)
+    if page is None:
+        page = _page(view, cursor, revision)
+        if len(pages) >= MAX_KEPT_PAGES or len(page) + sum(map(len, pages.values())) > MAX_KEPT_BYTES:
+            pages.clear()
+        pages[key] = page
+    return page
 
 
 def _page(view: View, cursor: str | None, revision: str) -> bytes:
