@@ -1,6 +1,6 @@
 """Measures how well each candidate fits each text of a query. Every table is texts by candidates.
 
-`docs/search.md` says what each feature means. All are scaled to lie roughly between 0 and 1.
+`docs/search.md` says what each feature means. After a change to one, fit the weights again.
 """
 
 import numpy as np

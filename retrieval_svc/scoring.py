@@ -19,17 +19,20 @@ from retrieval_svc.features import Features
 WEIGHTS: Mapping[str, Mapping[str, Mapping[str, float]]] = json.loads(
     (files(__package__) / "weights.json").read_bytes()
 )
+_COLUMNS = {
+    (kind, role): np.array([weights[name] for name in roles["single"]], np.float32)[:, None, None]
+    for kind, roles in WEIGHTS.items()
+    for role, weights in roles.items()
+}
 
 
 def contributions(features: Features, kind: str) -> tuple[list[str], Floats]:
     """The features' names, and what each adds to a sum: features by texts by candidates."""
-    roles = WEIGHTS[kind]
-    names = list(roles["single"])
+    names = list(WEIGHTS[kind]["single"])
     table = np.array([features[name] for name in names], np.float32)
-    weights = {role: np.array([roles[role][name] for name in names], "f4")[:, None, None] for role in roles}
     if table.shape[1] == 1:
-        return names, table * weights["single"]
-    return names, table * weights["task"] + table[:, :1] * weights["context"]
+        return names, table * _COLUMNS[kind, "single"]
+    return names, table * _COLUMNS[kind, "task"] + table[:, :1] * _COLUMNS[kind, "context"]
 
 
 def shares(sums: Floats) -> Floats:

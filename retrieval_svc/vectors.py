@@ -10,6 +10,7 @@ from retrieval_svc.document import texts_to_embed
 from retrieval_svc.embeddings import Embeddings, Packed
 from retrieval_svc.models import Vectors, unit
 
+# Vectors are summed as integers, in units of one part in this many.
 FIXED_POINT = 1 << 16
 
 

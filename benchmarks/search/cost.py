@@ -109,6 +109,11 @@ def serving(tools: list[Tool]) -> Iterator[dict]:
         server.shutdown()
 
 
+def indexed(gateway: Gateway) -> int:
+    members = json.loads(gateway.run("status", "--json").stdout)["members"]
+    return max(member.get("report", {}).get("index", {}).get("tools", 0) for member in members)
+
+
 def start(case: str, root: Path, stack: contextlib.ExitStack) -> Client:
     tools = load(root / ("aws-all" if case in ("20838", "100000") else "aws-3616")).tools
     if case == "fastmcp":
@@ -131,7 +136,7 @@ def start(case: str, root: Path, stack: contextlib.ExitStack) -> Client:
     (gateway.data / "embeddings").symlink_to(CACHE.resolve())
     began = time.monotonic()
     client = Client(stack.enter_context(gateway).port, gateway.process)
-    while "degraded" in client.search("warm up")["structuredContent"]:
+    while "degraded" in client.search("warm up")["structuredContent"] or indexed(gateway) < len(tools):
         time.sleep(0.5)
     (retrieval,) = gateway.services("retrieval")
     print(

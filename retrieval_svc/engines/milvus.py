@@ -31,7 +31,7 @@ def check_uri(uri: str) -> None:
 
 
 class MilvusEngine:
-    """It connects on first use, and again after any failure."""
+    """The writing thread connects, at first use and after any failure. Until then a search finds nothing."""
 
     def __init__(self, uri: str, space: str, width: int) -> None:
         self._uri, self._width = uri, width
@@ -70,13 +70,14 @@ class MilvusEngine:
             client.delete(self.collection, ids=list(ids), timeout=WRITE_SECONDS)
 
     def search(self, vectors: Vectors, limit: int, within: Filter | None) -> list[list[int]]:
-        if within and not within.ids and not within.backends:
+        client = self._client
+        if not client or (within and not within.ids and not within.backends):
             return [[] for _ in vectors]
         if within and self not in within.compiled:
             parts = {"backend": within.backends, "id": within.ids}
             tests = [f"{field} in {json.dumps(list(values))}" for field, values in parts.items() if values]
             within.compiled[self] = " or ".join(tests)
-        with self._connected() as client:
+        with self._failing():
             found = client.search(
                 self.collection,
                 list(vectors),
@@ -94,8 +95,14 @@ class MilvusEngine:
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[Any]:
+        with self._failing():
+            client = self._client = self._client or self._connect()
+            yield client
+
+    @contextlib.contextmanager
+    def _failing(self) -> Iterator[None]:
         try:
-            yield self._client or self._connect()
+            yield
         except Exception as error:
             with contextlib.suppress(Exception):
                 self.close()
@@ -106,13 +113,23 @@ class MilvusEngine:
     def _connect(self) -> Any:
         # pymilvus would read a .env file into this process.
         os.environ.setdefault("PYTHON_DOTENV_DISABLED", "1")
-        from pymilvus import DataType, MilvusClient
+        from pymilvus import MilvusClient
 
         # They log each failed request with its stack, and the caller reports it once.
         for library in ("pymilvus", "faiss", "milvus_lite"):
             logging.getLogger(library).setLevel(logging.CRITICAL)
-        client = self._client = MilvusClient(self._uri, timeout=SEARCH_SECONDS, dedicated=True)
-        self._is_lite = "lite" in client.get_server_version(timeout=SEARCH_SECONDS).lower()
+        client = MilvusClient(self._uri, timeout=SEARCH_SECONDS, dedicated=True)
+        try:
+            self._prepare(client)
+        except Exception:
+            client.close()
+            raise
+        return client
+
+    def _prepare(self, client: Any) -> None:
+        from pymilvus import DataType
+
+        self._is_lite = "lite" in client.get_server_version(timeout=READ_SECONDS).lower()
         if not client.has_collection(self.collection, timeout=WRITE_SECONDS):
             schema = client.create_schema()
             schema.add_field("id", DataType.INT64, is_primary=True)
@@ -125,6 +142,6 @@ class MilvusEngine:
             indexes = client.prepare_index_params()
             # Exact: under a narrow access filter, a graph index loses most of the best tools.
             indexes.add_index("vector", index_type="FLAT", metric_type="IP")
-            client.create_index(self.collection, indexes, timeout=WRITE_SECONDS)
+            # Loading waits for the index. Waiting here takes a call that Lite lacks.
+            client.create_index(self.collection, indexes, timeout=WRITE_SECONDS, sync=False)
         client.load_collection(self.collection, timeout=WRITE_SECONDS)
-        return client

@@ -6,7 +6,9 @@ from dataclasses import replace
 
 import anyio
 import pytest
+from huggingface_hub import try_to_load_from_cache
 
+from retrieval_svc.download import DEFAULT_MODEL, open_model
 from retrieval_svc.indexer import Indexer
 from retrieval_svc.query import MAX_QUERY_CHARS
 from retrieval_svc.ranker import SMALL_SCOPE
@@ -55,6 +57,15 @@ class Service(Client):
 
     async def search(self, query, who="owner", **fields):
         return await self.call("Retrieval.Search", token=who and f"{who}-key", query=query, **fields)
+
+    async def first_when_whole(self, query):
+        """A busy machine can make one search of Milvus time out."""
+
+        async def whole():
+            found = await self.search(query)
+            return not found.degraded and found.tools[0].name
+
+        return await eventually(whole)
 
     async def names(self, query, who="owner", **fields):
         return [hit.name for hit in (await self.search(query, who, **fields)).tools]
@@ -264,10 +275,6 @@ async def test_embeds_everything_again_for(change, tmp_path, endpoint):
 
 
 async def test_loads_a_model_from_a_folder_or_says_what_it_lacks(tmp_path):
-    from huggingface_hub import try_to_load_from_cache
-
-    from retrieval_svc.download import DEFAULT_MODEL, open_model
-
     identity = real_model().identity
     folder = try_to_load_from_cache(DEFAULT_MODEL, "tokenizer.json").removesuffix("tokenizer.json")
     assert open_model(folder).identity == identity
@@ -280,6 +287,14 @@ async def test_loads_a_model_from_a_folder_or_says_what_it_lacks(tmp_path):
         with pytest.raises(UserError, match=cause):
             async with running(tmp_path, **settings):
                 pass
+
+
+def test_offline_a_cached_model_loads_and_another_names_the_cause(monkeypatch):
+    identity = real_model().identity
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert open_model().identity == identity
+    with pytest.raises(UserError, match=r"cannot download nobody/nothing: .*offline"):
+        open_model("nobody/nothing")
 
 
 async def test_goes_on_without_the_lexical_engine(tmp_path, endpoint, monkeypatch):
@@ -306,7 +321,7 @@ async def test_replicas_share_milvus_go_on_without_it_and_refill_it(tmp_path, en
             for service in (first, second):
                 await service.serve(config(MANY))
                 await service.whole()
-                assert (await service.names("car"))[0] == "garage__book_repair"
+                assert await service.first_when_whole("car") == "garage__book_repair"
             assert len(first.indexer.index.ranker.dense.ids()) == len(MANY)
             milvus.stop()
             found = await first.search("refund a payment")
@@ -317,4 +332,4 @@ async def test_replicas_share_milvus_go_on_without_it_and_refill_it(tmp_path, en
             milvus.folder = tmp_path / "emptied"
             await anyio.to_thread.run_sync(milvus.start)
             await first.whole()
-            assert (await first.names("a car"))[0] == "garage__book_repair"
+            assert await first.first_when_whole("a car") == "garage__book_repair"
