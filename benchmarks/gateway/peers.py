@@ -45,7 +45,7 @@ async def measure():
                 for share in (0.5, 0.99)
             ]
             newer = f"{cost[*key, MODERN]:,.0f}" if (*key, MODERN) in cost else ""
-            ratio = f"{cost[key] / cost[key[0], 'toolway']:.1f}"
+            ratio = f"{cost[key] / cost[key[0], 'toolway']:.3g}"
             rows.append(
                 [*key, f"{cost[key]:,.0f}", ratio, newer, *added, f"{megabytes(target.processes):.0f}"]
             )
