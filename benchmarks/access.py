@@ -32,7 +32,8 @@ from toolway.policy import Access
 
 # Identities, policies, backends, and tools in each backend.
 SIZES = {"small": (1, 1, 1, 1), "large": (10_000, 1000, 20, 1000)}
-CASES = (("small", 1), ("large", 1), ("large", 10_000))
+# The config, how many call in turn, and among how many tools.
+CASES = (("small", 1, 1), ("large", 1, 1), ("large", 10_000, 1), ("large", 10_000, 1000))
 ROUNDS, CALLS, TURN, CONNECTIONS = 7, 10_000, 1000, 16
 WORKERS, REVOCATIONS = 4, 10
 
@@ -52,7 +53,7 @@ def rules(size):
             {
                 "name": f"p{n}",
                 "subjects": [f"group:g{n}"],
-                "allow": [f"b{n % backends}__op{n}*"],
+                "allow": [f"b{n % backends}__op{n}*", "b0__op0"],
                 "deny": ["*__drop*"],
             }
             for n in range(policies)
@@ -61,18 +62,19 @@ def rules(size):
     }
 
 
-def calls(size, callers):
+def calls(size, callers, tools):
     """A key and a tool for each call. Each caller uses a tool that its group may."""
-    _, policies, backends, _ = SIZES[size]
+    backends = SIZES[size][2]
     numbers = (n % callers for n in range(CALLS))
-    return [(key(n), f"b{n % policies % backends}__op{n % policies}") for n in numbers]
+    return [(key(n), f"b{n % tools % backends}__op{n % tools}") for n in numbers]
 
 
 def report(times, unit):
     """Rounds are paired, since a shared machine's speed drifts."""
-    for (size, callers), values in times.items():
+    for (size, callers, tools), values in times.items():
         ratio = statistics.median(mine / base for mine, base in zip(values, times[CASES[0]], strict=True))
-        print(f"  {size}, {callers:>6,} calling: {statistics.median(values):7.2f} µs {unit}, x{ratio:.2f}")
+        case = f"{size}, {callers:>6,} calling {tools:>5,} tools"
+        print(f"  {case}: {statistics.median(values):7.2f} µs {unit}, x{ratio:.2f}")
 
 
 async def steps():
@@ -84,9 +86,10 @@ async def steps():
     built = {size: (Authenticator(one), Access(one), Limits(one)) for size, one in configs.items()}
     times = {case: [] for case in CASES}
     for _ in range(ROUNDS):
-        for size, callers in CASES:
+        for case in CASES:
+            size = case[0]
             keys, access, limits = built[size]
-            work = [(token, configs[size].tools[name]) for token, name in calls(size, callers)]
+            work = [(token, configs[size].tools[name]) for token, name in calls(*case)]
             audit, start = Audit(os.devnull), time.process_time()
             for token, tool in work:
                 caller = await keys.authenticate(token)
@@ -94,7 +97,7 @@ async def steps():
                 limits.admit(caller, tool)
                 audit.call(caller, "tools/call", tool.listed, decision.policy, "ok", 0.001)
             audit.close()
-            times[size, callers].append((time.process_time() - start) / CALLS * 1e6)
+            times[case].append((time.process_time() - start) / CALLS * 1e6)
             assert decision.allowed
     report(times, "for the five steps")
     (keys, access, limits), large = built["large"], configs["large"]
