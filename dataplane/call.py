@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Raw
 
+from dataplane.background import spawn
 from dataplane.errors import RpcError
 from dataplane.exchange import ClientProfile, Params
 from dataplane.front.asgi import Request
@@ -15,6 +16,7 @@ from dataplane.protocol.jsonrpc import Json, RequestId, notification, read
 from dataplane.protocol.results import Rename, Shape, fit, shape_of
 from dataplane.protocol.revisions import LOG_LEVELS, MODERN
 from dataplane.tracing import Trace
+from dataplane.upstream.gate import Gate
 from dataplane.view import View
 from toolway.policy import Decision, Rights
 
@@ -24,6 +26,9 @@ if TYPE_CHECKING:
 
 PROGRESS = "notifications/progress"
 LOG = "notifications/message"
+# Balancers commonly cut a response that is silent for this long, which is four rounds of keep-alives.
+BALANCER_SECONDS = 60
+PLAIN_TICKS = 3
 _NO_HEADERS: Mapping[str, str] = {}
 
 
@@ -31,7 +36,7 @@ class Outlet(Protocol):
     """Where a request's messages go: its HTTP response, its place in a batch, or a session's stream."""
 
     async def emit(self, message: bytes) -> bool:
-        """Send a message ahead of the reply. False if this outlet cannot."""
+        """Send a message ahead of the reply. False if this outlet cannot. An empty one is a keep-alive."""
 
     async def finish(self, reply: bytes | None, status: int = 200) -> None:
         """A cancelled request has no reply."""
@@ -52,6 +57,7 @@ class Call:
         "arguments",
         "caller",
         "client",
+        "gate",
         "headers",
         "id",
         "log_level",
@@ -68,7 +74,9 @@ class Call:
         "request",
         "session",
         "stopped",
+        "streams",
         "task",
+        "ticks",
         "trace",
         "trial",
         "view",
@@ -104,6 +112,10 @@ class Call:
         # True once it was stopped without a reply, or the error that it was stopped with.
         self.stopped: RpcError | bool = False
         self._asker = asker
+        # The backend's queue, while the call holds a slot in it.
+        self.gate: Gate | None = None
+        # Whether anything was sent ahead of the reply, and how many keep-alive rounds it has lasted.
+        self.streams, self.ticks = False, 0
         # For the audit log and the meters: what was asked for, which rule decided, and how it ended.
         self.name = self.policy = ""
         self.arguments: Any = None
@@ -137,11 +149,31 @@ class Call:
                 return None
         elif self.modern:
             return None
+        self.streams = True
         await self.outlet.emit(notification(method, params))
         return None
 
     async def ask(self, method: str, params: Params) -> Any:
-        return await self._asker.ask(self, method, params)
+        """A person can take minutes, so others may use the call's slot in the meantime."""
+        gate, self.gate, self.streams = self.gate, None, not self.modern
+        if gate is None:
+            return await self._asker.ask(self, method, params)
+        with gate.lent():
+            try:
+                return await self._asker.ask(self, method, params)
+            finally:
+                self.gate = gate if self.task else None
+
+    def give_way(self) -> None:
+        if self.outlet is None:
+            self.stop()
+
+    def keep_alive(self) -> None:
+        """Called every few seconds. A plain reply becomes a stream only if it may outlast a balancer."""
+        self.ticks += 1
+        outlasts = self.mount and self.mount.config.timeout.seconds > BALANCER_SECONDS
+        if self.outlet and (self.streams or (outlasts and self.ticks >= PLAIN_TICKS)):
+            spawn(self.outlet.emit(b""))
 
     def stop(self, error: RpcError | None = None) -> None:
         """Cancel the work, the backend's included. The client gets `error`, or no reply."""

@@ -45,6 +45,9 @@ class Exchange(Protocol):
     async def ask(self, method: str, params: Params) -> Any:
         """Put an elicitation, sampling or roots request to the caller. Raises `RpcError` for a refusal."""
 
+    def give_way(self) -> None:
+        """Another call waits for this one. End it if it only waits for a client that may never return."""
+
 
 class Binding(msgspec.Struct, frozen=True):
     """What another worker needs to carry on a backend session."""

@@ -133,13 +133,13 @@ class Feed:
         """Hear this link's events, and renew on it the subscriptions to its backend."""
         self.links[link.name] = link
         link.audience.add(self)
-        try:
-            for backend, uri in list(self.subscriptions):
+        for backend, uri in list(self.subscriptions):
+            try:
                 if backend == link.name:
-                    await link.subscribe(uri, self)
-            await link.backend.listen()
-        except BACKEND_FAULTS as fault:
-            log.info("Cannot listen to %s: %s", link.name, fault)
+                    await link.subscribe(uri, self, insist=True)
+            except BACKEND_FAULTS as fault:
+                log.info("%s refused a subscription: %s", link.name, fault)
+        await link.backend.listen()
 
     async def leave(self) -> None:
         """Stop listening to every link. Those that others use stay open."""

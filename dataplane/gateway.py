@@ -154,8 +154,8 @@ class Gateway:
             view = await self._renewed(work.view)
             if isinstance(work, Call):
                 # A token need only be valid when its call begins, but the policy must hold throughout.
-                if view is None and work.caller.expires <= time.time() and self.config:
-                    view = View(self.config, work.caller, work.view.endpoint)
+                if view is None and work.caller.expires <= time.time():
+                    view = self._outlasting(work.view)
                 if view is None or (work.permit and not work.permit(view.rights).allowed):
                     work.stop(REVOKED)
             elif work.stream and view and view.exists():

@@ -7,22 +7,20 @@ and its own response to write to. The backend sees one call throughout.
 
 import asyncio
 import itertools
-from collections import Counter, deque
+from collections import deque
 from typing import Any
 
 from msgspec import Raw
 
 from dataplane.call import Call
-from dataplane.errors import BACKEND_FAILED, INVALID_PARAMS, OVERLOADED, RpcError
+from dataplane.errors import BACKEND_FAILED, INVALID_PARAMS, RpcError
 from dataplane.exchange import Params
 from dataplane.protocol.jsonrpc import read, success
 from dataplane.protocol.questions import fit_question, input_required
-from dataplane.questions import ANSWER_SECONDS
+from dataplane.questions import ANSWER_SECONDS, Unanswered
 from dataplane.request_state import RequestState, seal_state
 from dataplane.sessions.ticket import Owner
 
-# A client that declines may simply never return, and each parked call holds a slot of its backend.
-MAX_PARKED_PER_CALLER = 100
 # Progress and log messages that wait for the retry. Past this the oldest are dropped.
 MAX_HELD_MESSAGES = 100
 
@@ -56,11 +54,11 @@ class Parked:
 
 
 class Parking:
-    def __init__(self, worker: Owner) -> None:
+    def __init__(self, worker: Owner, unanswered: Unanswered) -> None:
         self._worker = worker
         self._numbers = itertools.count(1)
         self._parked: dict[int, Parked] = {}
-        self._per_caller: Counter[str] = Counter()
+        self._unanswered = unanswered
 
     async def ask(self, call: Call, method: str, params: Params) -> Any:
         params = fit_question(method, params, call.client)
@@ -78,9 +76,7 @@ class Parking:
     def _park(self, call: Call) -> Parked:
         if call.task is None:
             raise LOST
-        if self._per_caller[call.caller.subject] >= MAX_PARKED_PER_CALLER:
-            raise RpcError(OVERLOADED, f"The caller has {MAX_PARKED_PER_CALLER} unanswered questions already")
-        self._per_caller[call.caller.subject] += 1
+        self._unanswered.add(call.caller.subject)
         parked = call.parked = Parked(next(self._numbers), call)
         self._parked[parked.number] = parked
         return parked
@@ -133,10 +129,7 @@ class Parking:
 
     def forget(self, parked: Parked) -> None:
         del self._parked[parked.number]
-        subject = parked.call.caller.subject
-        self._per_caller[subject] -= 1
-        if not self._per_caller[subject]:
-            del self._per_caller[subject]
+        self._unanswered.remove(parked.call.caller.subject)
         if parked.timer:
             parked.timer.cancel()
         for answer in parked.answers.values():

@@ -2,19 +2,42 @@
 
 import asyncio
 import itertools
+from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dataplane.background import spawn
 from dataplane.call import Call
-from dataplane.errors import INVALID_REQUEST, RpcError
-from dataplane.exchange import ClientProfile, Params
+from dataplane.errors import INVALID_REQUEST, OVERLOADED, RpcError
+from dataplane.exchange import Params
 from dataplane.protocol import jsonrpc
 from dataplane.protocol.jsonrpc import Message
 from dataplane.protocol.questions import fit_question
 
+if TYPE_CHECKING:
+    from dataplane.sessions.session import Session
+
 # A person may take a while over a form. After this the backend is told that no answer came.
 ANSWER_SECONDS = 15 * 60
+# A client may never answer, and each question keeps a call open at its backend.
+MAX_UNANSWERED = 100
+
+
+class Unanswered:
+    """Counts each caller's open questions."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+
+    def add(self, subject: str) -> None:
+        if self._counts[subject] >= MAX_UNANSWERED:
+            raise RpcError(OVERLOADED, f"The caller has {MAX_UNANSWERED} unanswered questions already")
+        self._counts[subject] += 1
+
+    def remove(self, subject: str) -> None:
+        self._counts[subject] -= 1
+        if not self._counts[subject]:
+            del self._counts[subject]
 
 
 class Questions:
@@ -22,6 +45,7 @@ class Questions:
 
     def __init__(self, worker: str) -> None:
         self._prefix = f"{worker}:"
+        self.unanswered = Unanswered()
         self._numbers = itertools.count(1)
         self._waiting: dict[tuple[str, Any], asyncio.Future[Message]] = {}
 
@@ -32,17 +56,18 @@ class Questions:
 
     async def ask(self, call: Call, method: str, params: Params) -> Any:
         assert call.session and call.outlet
-        return await self.put(call.session.id, call.client, call.outlet.emit, method, params)
+        return await self.put(call.session, call.outlet.emit, method, params)
 
     async def put(
         self,
-        session_id: str,
-        client: ClientProfile,
+        session: "Session",
         emit: Callable[[bytes], Awaitable[bool]],
         method: str,
         params: Params,
     ) -> Any:
-        params = fit_question(method, params, client)
+        params = fit_question(method, params, session.client)
+        session_id, subject = session.id, session.caller.subject
+        self.unanswered.add(subject)
         question = f"{self._prefix}{next(self._numbers)}"
         answer = self._waiting[session_id, question] = asyncio.get_running_loop().create_future()
         try:
@@ -54,6 +79,7 @@ class Questions:
             raise RpcError(INVALID_REQUEST, f"The client did not answer within {ANSWER_SECONDS} s") from None
         finally:
             del self._waiting[session_id, question]
+            self.unanswered.remove(subject)
             if answer.cancelled():
                 spawn(_withdraw(emit, question))
         if reply.error:

@@ -44,7 +44,7 @@ class Retrieval:
             try:
                 return await replica.search(request, metadata=metadata, timeout=SEARCH_SECONDS)
             except grpc.aio.AioRpcError as error:
-                if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                if error.code() in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED):
                     raise ValueError(error.details()) from None
                 replica.shunned_until = time.monotonic() + SHUN_SECONDS
         return None

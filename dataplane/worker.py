@@ -96,12 +96,15 @@ async def _drain(gateway: Gateway, server: Server) -> None:
     for call in list(gateway.calls):
         call.stop(_CUT_SHORT)
     await asyncio.sleep(0)
-    for feed in gateway.feeds:
-        if feed.stream:
-            feed.stream.end()
-    # Streams that this worker relays for others are cut too, and their clients reconnect.
-    await until(lambda: not gateway.peers.relaying_calls())
-    gateway.peers.close()
+
+    def all_answered() -> bool:
+        for feed in gateway.feeds:
+            if feed.stream:
+                feed.stream.end()
+        gateway.peers.cut_streams()
+        return not server.server_state.tasks
+
+    await until(all_answered)
 
 
 def _use_the_machine() -> None:

@@ -7,6 +7,7 @@
 """
 
 import asyncio
+import contextlib
 import functools
 import math
 import time
@@ -15,12 +16,13 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 from urllib.parse import parse_qs
 
+from msgspec import Raw
+
 from dataplane import credentials
 from dataplane.config import Config
 from dataplane.errors import BACKEND_FAILED, OVERLOADED, Overloaded, RpcError
 from dataplane.front import sse, streamable
 from dataplane.front.asgi import Event, HttpError, Receive, Request, Response, Send
-from dataplane.front.bodies import Bodies
 from dataplane.front.origins import Origins
 from dataplane.gateway import Gateway
 from dataplane.oauth_resource import OAuthResource
@@ -35,8 +37,6 @@ from toolway.telemetry.metrics import reading
 
 # Room for a 20 MB upload in base64. Past it a request gets 413.
 MAX_BODY_BYTES = 32 * 1024 * 1024
-# An open stream takes about 20 KB. Past this another gets 503.
-MAX_STREAMS = 50_000
 # The forms of the pages where users connect their accounts, which take no token.
 MAX_FORM_BYTES = 64 * 1024
 # A worker that has just started holds requests this long for its config. Then they get 503.
@@ -75,7 +75,6 @@ class App:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._origins = Origins(gateway.options)
-        self._bodies = Bodies()
         self._refused: Counter[str] = Counter()
         self._forwarded = 0
         reading(
@@ -114,9 +113,9 @@ class App:
             if request.method == "POST" and not request.forwarded:
                 if request.headers.get(b"content-type", b"")[:16].lower() != b"application/json":
                     raise HttpError(415, "The Content-Type must be application/json")
-                await self._bodies.read(request, response.receive, MAX_BODY_BYTES)
-            elif request.method == "GET" and len(gateway.feeds) >= MAX_STREAMS:
-                raise unavailable("This worker holds too many streams")
+                await gateway.bodies.read(request, response.receive, MAX_BODY_BYTES)
+            elif request.method == "GET":
+                gateway.check_room_for_stream()
             while True:
                 # A body can be sent slowly, and a worker be slow to fail. The config in force now decides.
                 if view.config is not gateway.config:
@@ -128,13 +127,15 @@ class App:
                         return None
         except RpcError as error:
             await self._refuse(response, HttpError(400, error))
+        except RecursionError:
+            await self._refuse(response, HttpError(400, "The JSON is nested too deeply"))
         except Overloaded as error:
             wait = [(b"retry-after", b"%d" % math.ceil(error.retry_after))]
             await self._refuse(response, HttpError(429, RpcError(OVERLOADED, str(error)), wait))
         except HttpError as error:
             await self._refuse(response, error)
         finally:
-            self._bodies.held -= request.held
+            gateway.bodies.release(request)
 
     async def _refuse(self, response: Response, error: HttpError) -> None:
         self._refused[str(error.status)] += 1
@@ -188,13 +189,7 @@ class App:
         try:
             return await self._gateway.peers.forward(elsewhere.owner, request, response)
         except PeerLost:
-            message = parse(request.body) if request.method == "POST" else Message()
-            if isinstance(message, Message) and message.method != "tools/call" and not response.streaming:
-                return response.left
-            request_id = getattr(message, "id", None)
-            lost = failure(request_id, _WORKER_LOST) if isinstance(request_id, str | int) else None
-            await response.finish(lost)
-            return True
+            return await _after_loss(request, response)
 
     async def _other_page(self, request: Request, response: Response) -> None:
         gateway, path = self._gateway, request.path
@@ -212,7 +207,7 @@ class App:
             headers = {
                 name.decode("latin-1"): value.decode("latin-1") for name, value in request.headers.items()
             }
-            await self._bodies.read(request, response.receive, MAX_FORM_BYTES)
+            await gateway.bodies.read(request, response.receive, MAX_FORM_BYTES)
             page = await gateway.credentials.route(
                 request.method, path, request.query.decode("latin-1"), headers, request.body
             )
@@ -227,3 +222,20 @@ class App:
         if self._gateway.draining:
             return "draining"
         return "" if self._gateway.config and self._released else "starting"
+
+
+async def _after_loss(request: Request, response: Response) -> bool:
+    """The owner failed with the request in hand. False if it is safe to send it to the next owner."""
+    body = parse(request.body) if request.method == "POST" else Message()
+    if isinstance(body, Message) and body.method != "tools/call" and not response.streaming:
+        return response.left
+    replies = []
+    for member in body if isinstance(body, list) else [body]:
+        with contextlib.suppress(RpcError):
+            message = parse(member) if isinstance(member, Raw) else member
+            if isinstance(message, Message) and message.method and isinstance(message.id, str | int):
+                replies.append(failure(message.id, _WORKER_LOST))
+    for reply in replies[:-1]:
+        await response.emit(reply)
+    await response.finish(replies[-1] if replies else None)
+    return True

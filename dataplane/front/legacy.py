@@ -21,6 +21,7 @@ from dataplane.view import View
 MAX_BATCH = 100
 # Batches came and went with this revision, though the SDKs of the one before also send them.
 LAST_WITH_BATCHES = "2025-03-26"
+CANCELLED = "notifications/cancelled"
 _ROOTS_CHANGED = "notifications/roots/list_changed"
 
 
@@ -66,13 +67,29 @@ def note(gateway: Gateway, session: Session, message: Message) -> None:
     """Take a notification or a reply."""
     if not message.method:
         gateway.questions.answer(session.id, message)
-    elif message.method == "notifications/cancelled":
-        request_id = read((message.params or {}).get("requestId"), Any)
-        if isinstance(request_id, str | int) and (call := session.calls.get(request_id)):
+    elif message.method == CANCELLED:
+        if call := session.calls.get(_cancelled_id(message)):
             call.stop()
     elif message.method == _ROOTS_CHANGED:
         for link in session.links.values():
             spawn(link.tell(_ROOTS_CHANGED))
+
+
+def _cancelled_id(message: Message) -> str | int:
+    request_id = read((message.params or {}).get("requestId"), Any)
+    return request_id if isinstance(request_id, str | int) else ""
+
+
+def cancel_left_behind(gateway: Gateway, session_id: str, message: Message, request: Request) -> None:
+    """A draining worker still runs the calls of the sessions that it has handed over."""
+    request_id, session = _cancelled_id(message), gateway.table.sessions.get(session_id)
+    if gateway.directory.leaving:
+        for call in gateway.calls:
+            if call.session and call.session.id == session_id and call.id == request_id:
+                call.stop()
+    elif session and session.epoch and request_id not in session.calls:
+        for worker in gateway.directory.others():
+            spawn(gateway.peers.tell(worker, request))
 
 
 def check_batch(session: Session, members: list[Raw]) -> None:

@@ -34,6 +34,9 @@ async def serve(gateway: Gateway, view: View, request: Request, response: Respon
         raise HttpError(405, "Send MCP requests by POST. The HTTP+SSE transport is at /sse.", _ALLOW)
     session = await _session(gateway, view, request)
     if request.method == "DELETE":
+        # A binding has no link after a takeover or a change of config, and its session must end too.
+        for name in session.state.bindings.keys() & view.config.mounts.keys():
+            session.link(view.config.mounts[name].upstream)
         await gateway.table.close(session)
         return await response.whole(200, headers=())
     if not response.may_stream:
@@ -65,7 +68,15 @@ async def _post(gateway: Gateway, view: View, request: Request, response: Respon
         )
     ticket = gateway.directory.ticket(headers[_SESSION], view)
     if message.method or not legacy.route_answer(gateway, ticket.id, message, request):
-        legacy.note(gateway, await _session(gateway, view, request), message)
+        session = (
+            None
+            if gateway.directory.leaving and message.method == legacy.CANCELLED
+            else await _session(gateway, view, request)
+        )
+        if message.method == legacy.CANCELLED:
+            legacy.cancel_left_behind(gateway, ticket.id, message, request)
+        if session:
+            legacy.note(gateway, session, message)
     return await response.whole(202, headers=())
 
 

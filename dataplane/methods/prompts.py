@@ -14,7 +14,7 @@ from dataplane.methods.relay import relay
 from dataplane.methods.resources import find_resource
 from dataplane.mount import Mount
 from dataplane.personal import load_personal
-from dataplane.protocol.envelope import refuse_respellings, text_param
+from dataplane.protocol.envelope import text_param
 from dataplane.protocol.jsonrpc import Json, encode, read
 
 _NO_COMPLETIONS = encode({"completion": {"values": []}})
@@ -52,26 +52,46 @@ async def get_prompt(gateway: Gateway, call: Call) -> Json:
 async def complete(gateway: Gateway, call: Call) -> Json:
     """Values are offered only where a policy would allow the request with the arguments so far."""
     reference = read(call.params.get("ref"), dict[str, Any], "ref")
-    refuse_respellings(reference)
     context = read(call.params.get("context"), dict[str, Any] | None, "context") or {}
-    refuse_respellings(context)
+    given = read(context.get("arguments"), dict[str, Any] | None, "context") or {}
+    kind = reference.get("type")
     try:
-        if reference.get("type") == "ref/prompt":
-            mount, name = await _prompt(call, text_param(reference, "name"))
-            given = read(context.get("arguments"), dict[str, Any] | None, "context") or {}
-            call.name, reference["name"] = f"prompt:{mount.name}__{name}", name
-            admit(call, mount, lambda rights: rights.decide_prompt(mount.name, name, given))
-        elif reference.get("type") == "ref/resource":
-            mount, reference["uri"] = find_resource(call, text_param(reference, "uri"))
+        if kind == "ref/prompt":
+            key, (mount, own) = "name", await _prompt(call, text_param(reference, "name"))
+            call.name = f"prompt:{mount.name}__{own}"
+            admit(call, mount, lambda rights: rights.decide_prompt(mount.name, own, given))
+        elif kind == "ref/resource":
+            key, (mount, own) = "uri", find_resource(call, text_param(reference, "uri"))
         else:
             raise RpcError(INVALID_PARAMS, "The ref's type must be ref/prompt or ref/resource")
     except Refused:
         return call.fit(_NO_COMPLETIONS)
-    params = call.params | {"ref": reference} | ({"context": context} if context else {})
+    # Written anew, since some servers would take a `Name` beside it for the name.
+    params = (
+        call.params
+        | {"ref": {"type": kind, key: own}}
+        | ({"context": {"arguments": given}} if context else {})
+    )
     # 2024-11-05 has completion without a capability for it, so the backend is asked in any case.
     try:
-        return await relay(call, mount, await link_for(gateway, call, mount.upstream), params)
+        result = await relay(call, mount, await link_for(gateway, call, mount.upstream), params)
     except RpcError as error:
         if error.code != METHOD_NOT_FOUND:
             raise
         return call.fit(_NO_COMPLETIONS)
+    return _without_hidden(call, mount, own, result) if key == "uri" else result
+
+
+def _without_hidden(call: Call, mount: Mount, template: str, result: Json) -> Json:
+    """The values that complete a template name resources, as a list does."""
+    name = read(call.params.get("argument"), dict[str, Any], "argument").get("name")
+    variable = re.compile(rf"\{{[+#]?{re.escape(str(name))}\*?\}}|\{{(/){re.escape(str(name))}\*?\}}")
+    whole = read(result, dict[str, Any], "result from the backend")
+    offered = read(whole.get("completion", {}), _Completion, "result from the backend").values
+
+    def is_visible(value: str) -> bool:
+        uri = variable.sub(lambda found: (found[1] or "") + value, template)
+        return call.view.rights.sees_resource(mount.name, uri)
+
+    values = list(filter(is_visible, offered))
+    return result if values == offered else encode(whole | {"completion": {"values": values}})

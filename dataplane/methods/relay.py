@@ -36,7 +36,9 @@ async def relay(call: Call, mount: Mount, link: Link, params: Params, tool: Tool
             params, replica = _resumed(call, params)
         for number in range(MAX_ROUNDS):
             async with mount.upstream.gate:
+                call.gate = mount.upstream.gate
                 reply = await link.backend.request(call.method, params, call, tool=tool, replica=replica)
+            call.gate = None
             shape = shape_of(reply.result)
             if shape.result_type != "input_required":
                 return call.fit(reply.result, shape, call.view.renamer(mount))

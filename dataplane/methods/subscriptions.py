@@ -24,6 +24,7 @@ from dataplane.view import View
 # Each is kept in the session's record, and renewed on every backend session that it opens.
 MAX_SUBSCRIPTIONS = 1000
 MAX_URI_CHARACTERS = 2048
+MAX_SUBSCRIPTION_BYTES = 128 * 1024
 _ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
 
 
@@ -34,10 +35,14 @@ class _Filter(msgspec.Struct, rename="camel", omit_defaults=True):
     resource_subscriptions: list[str] = []
 
 
-def _check_room(count: int, uris: list[str]) -> None:
-    if count > MAX_SUBSCRIPTIONS or any(len(uri) > MAX_URI_CHARACTERS for uri in uris):
-        limits = f"{MAX_SUBSCRIPTIONS} subscriptions, to URIs of {MAX_URI_CHARACTERS} characters"
-        raise RpcError(INVALID_PARAMS, f"A client may hold at most {limits}")
+def _check_room(uris: list[str]) -> None:
+    too_long = any(len(uri) > MAX_URI_CHARACTERS for uri in uris)
+    if too_long or len(uris) > MAX_SUBSCRIPTIONS or len(encode(uris)) > MAX_SUBSCRIPTION_BYTES:
+        raise RpcError(
+            INVALID_PARAMS,
+            f"A client may hold {MAX_SUBSCRIPTIONS} subscriptions at most, to URIs of {MAX_URI_CHARACTERS} "
+            f"characters each and {MAX_SUBSCRIPTION_BYTES // 1024} KiB in all",
+        )
 
 
 def _link(feed: Feed, session: Session, upstream: Upstream) -> Link:
@@ -52,7 +57,7 @@ async def subscribe(gateway: Gateway, call: Call) -> Json:
     mount, uri = find_resource(call, text_param(call.params, "uri"))
     assert call.session
     feed = call.session.own_feed()
-    _check_room(len(feed.subscriptions) + 1, [uri])
+    _check_room([own for _, own in feed.subscriptions | {(mount.name, uri)}])
     link = feed.links[mount.name] = _link(feed, call.session, mount.upstream)
     await link.subscribe(uri, feed)
     feed.subscriptions.add((mount.name, uri))
@@ -108,9 +113,10 @@ async def _serve(gateway: Gateway, feed: Feed, stream: Stream) -> None:
 
 async def listen(gateway: Gateway, call: Call) -> Json:
     asked = read(call.params.get("notifications"), _Filter, "notifications")
-    _check_room(len(asked.resource_subscriptions), asked.resource_subscriptions)
+    _check_room(asked.resource_subscriptions)
     if not (isinstance(call.outlet, Response) and call.outlet.may_stream):
         raise RpcError(INVALID_REQUEST, "subscriptions/listen needs Accept: text/event-stream")
+    gateway.check_room_for_stream()
     wishes = {
         TOOLS_CHANGED: asked.tools_list_changed,
         PROMPTS_CHANGED: asked.prompts_list_changed,
@@ -145,6 +151,7 @@ async def listen(gateway: Gateway, call: Call) -> Json:
     stream = feed.stream = Stream(call.outlet)
     feed.on_look = follow_backends
     gateway.calls.discard(call)
+    gateway.bodies.release(call.request)
     try:
         # The acknowledgement comes first on the stream, but is written once the backends are listening.
         feed.send(_ACKNOWLEDGED, {"notifications": asked})

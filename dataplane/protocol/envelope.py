@@ -20,7 +20,7 @@ MAX_INFO_CHARACTERS = 100
 
 _Meta = dict[str, Raw] | None
 
-_DECIDING = frozenset({"name", "arguments", "uri", "ref", "type", "context", "requestState", "task", "_meta"})
+_DECIDING = frozenset({"name", "arguments", "uri", "ref", "context", "requestState", "task", "_meta"})
 _FOLDED = {key.casefold(): key for key in _DECIDING}
 
 
@@ -37,7 +37,7 @@ class Envelope(msgspec.Struct, gc=False):
 def unwrap(message: Message) -> Envelope:
     params: Params = message.params or {}
     if not params.keys() <= _DECIDING:
-        refuse_respellings(params)
+        _refuse_respellings(params)
     if "_meta" not in params:
         return Envelope(params)
     meta = read(params.pop("_meta"), _Meta, "_meta") or {}
@@ -54,7 +54,7 @@ def unwrap(message: Message) -> Envelope:
     return envelope
 
 
-def refuse_respellings(keys: Iterable[str]) -> None:
+def _refuse_respellings(keys: Iterable[str]) -> None:
     """Some backends match keys in any case, and would act on a `Name` that no policy has seen."""
     for key in keys:
         if key not in _DECIDING and key.casefold() in _FOLDED:

@@ -13,7 +13,7 @@ from dataplane.errors import OVERLOADED, RpcError
 from dataplane.exchange import ClientProfile
 from dataplane.front.asgi import HttpError, Request
 from dataplane.sessions.peers import Peers
-from dataplane.sessions.records import Conflict, StoreDown, RecordRefused
+from dataplane.sessions.records import Conflict, RecordRefused, StoreDown
 from dataplane.sessions.session import Session
 from dataplane.sessions.table import SessionTable
 from dataplane.sessions.ticket import Owner, Ticket, open_ticket, seal_ticket
@@ -59,7 +59,7 @@ class Directory:
         self._me, self._pool = table.me, pool_of(subscriber.member.labels)
         self._tickets: dict[bytes, Ticket] = {}
         self._searches: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        # Set at the end of a drain: this worker then takes no session.
+        # Set at the end of a drain: other workers must then claim the sessions that they ask it for.
         self.leaving = False
 
     def open(self, view: View, client: ClientProfile, *, connection: bool = False) -> tuple[Session, str]:
@@ -82,6 +82,8 @@ class Directory:
         return ticket
 
     async def legacy(self, ticket: Ticket, caller: Caller, request: Request) -> Session:
+        if self.leaving and request.forwarded and not ticket.connection:
+            raise Elsewhere(self._me)
         session = self._table.sessions.get(ticket.id)
         if session is None:
             session = await self._locate(ticket.id, ticket, caller, ticket.client, request)
@@ -92,6 +94,8 @@ class Directory:
 
     async def implicit(self, caller: Caller, client: ClientProfile, request: Request) -> Session:
         """The session that holds a modern caller's state in legacy backends."""
+        if self.leaving and request.forwarded:
+            raise Elsewhere(self._me)
         session_id = _digest([caller.subject, client.capabilities, self._pool])
         session = self._table.sessions.get(session_id)
         if session is None:
@@ -155,7 +159,6 @@ class Directory:
                 raise session_gone()
         else:
             return self._start_at_home(session_id, request)
-        self._check_staying(request)
         claim = record or SessionRecord(id=session_id, subject=caller.subject)
         claim.owner, claim.owner_address = self._me
         claim.epoch += 1
@@ -181,8 +184,3 @@ class Directory:
             if home != self._me:
                 self._table.route(session_id, home)
                 raise Elsewhere(home)
-        self._check_staying(request)
-
-    def _check_staying(self, request: Request) -> None:
-        if self.leaving:
-            raise Elsewhere(self._me) if request.forwarded else unavailable("This worker is shutting down")

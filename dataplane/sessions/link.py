@@ -21,7 +21,7 @@ class Audience(Protocol):
 class Holder(Audience, Protocol):
     """The client session that a link belongs to."""
 
-    async def ask(self, method: str, params: Params) -> Any: ...
+    async def ask(self, backend: str, method: str, params: Params) -> Any: ...
 
     async def bound(self, backend: str, binding: Binding | None) -> None: ...
 
@@ -74,7 +74,9 @@ class Link:
             hearer.hear(self.name, method, params)
 
     async def ask(self, method: str, params: Params) -> Any:
-        return await self._holder.ask(method, params) if self._holder else answer_for_nobody(method)
+        return (
+            await self._holder.ask(self.name, method, params) if self._holder else answer_for_nobody(method)
+        )
 
     async def bound(self, binding: Binding | None) -> None:
         if self._holder:
@@ -83,6 +85,10 @@ class Link:
     @property
     def ended(self) -> bool:
         return self not in self._registry
+
+    def disown(self) -> None:
+        """Another link holds its place now, so what becomes of this one is no longer the holder's affair."""
+        self._holder = None
 
     def unlisten(self, who: Audience) -> None:
         """A backend session that nobody listens to may go idle."""
@@ -94,10 +100,10 @@ class Link:
         with contextlib.suppress(*BACKEND_FAULTS):
             await self.backend.notify(method, {})
 
-    async def subscribe(self, uri: str, who: Audience) -> None:
+    async def subscribe(self, uri: str, who: Audience, *, insist: bool = False) -> None:
         """The backend hears only of the first subscriber to a resource, and of the last to leave."""
         if uri not in self._subscribers:
-            await self.backend.subscribe(uri)
+            await self.backend.subscribe(uri, insist=insist)
         self._subscribers.setdefault(uri, set()).add(who)
 
     async def unsubscribe(self, uri: str, who: Audience) -> None:

@@ -15,6 +15,8 @@ from dataplane.sessions.table import SessionTable
 from toolway.options import Tls
 from toolway.sealing import BadSeal
 
+LINGER_SECONDS = 0.5
+
 Handler = Callable[[Request, Response], Coroutine[Any, Any, None]]
 
 
@@ -51,21 +53,32 @@ class PeerPort:
     def __init__(self, table: SessionTable, handle: Handler) -> None:
         self._table, self._handle = table, handle
         self._turns: dict[asyncio.StreamWriter, _Turn | None] = {}
+        self._closing = False
 
     async def start(self, listener: socket.socket, tls: Tls) -> None:
         context = frames.tls_context(tls, server=True)
         self._server = await asyncio.start_server(self._serve, sock=listener, ssl=context, backlog=2048)
 
     async def close(self) -> None:
-        """A request that crosses the closing of its connection finds itself declined, and is not lost."""
+        """A request that crosses the closing finds itself declined, and is not lost.
+
+        Each connection is told so and then left open for a moment, since closing it with a request
+        unread would reset it, and the reset would overtake the refusal.
+        """
         self._server.close()
-        writers = list(self._turns)
-        for writer, turn in self._turns.items():
-            if (turn is None or turn.over.is_set()) and not writer.is_closing():
-                writer.write(frame(Part(DECLINED)))
-            writer.close()
-        if writers:
-            await asyncio.wait([spawn(_closed(writer)) for writer in writers], timeout=GREETING_SECONDS)
+        self._closing = True
+        await asyncio.gather(*(self._decline(writer, turn) for writer, turn in self._turns.items()))
+
+    @staticmethod
+    async def _decline(writer: asyncio.StreamWriter, turn: _Turn | None) -> None:
+        with contextlib.suppress(OSError), contextlib.closing(writer):
+            async with asyncio.timeout(GREETING_SECONDS):
+                if turn:
+                    await turn.over.wait()
+                if not writer.is_closing():
+                    writer.write(frame(Part(DECLINED)))
+                    await writer.drain()
+                    await asyncio.sleep(LINGER_SECONDS)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._turns[writer] = None
@@ -73,7 +86,7 @@ class PeerPort:
             async with asyncio.timeout(GREETING_SECONDS):
                 greeting = await next_frame(reader, frames.MAX_GREETING_BYTES)
             self._table.keys.open(greeting, frames.greeting_purpose(self._table.me.id))
-            if not writer.is_closing():
+            if not self._closing:
                 writer.write(frame(Part()))
                 await self._take_requests(reader, writer)
         except (*BROKEN, BadSeal):
@@ -86,8 +99,8 @@ class PeerPort:
     async def _take_requests(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         while True:
             asked = frames.read_request(await next_frame(reader))
-            if writer.is_closing():
-                return
+            if self._closing:
+                continue
             if isinstance(asked, Find):
                 writer.write(frame(Part(200 if asked.session_id in self._table.sessions else 404)))
                 continue
@@ -95,8 +108,3 @@ class PeerPort:
             request.body, request.forwarded = asked.body, True
             turn = self._turns[writer] = _Turn(writer)
             spawn(self._handle(request, Response(turn.receive, turn.send)))
-
-
-async def _closed(writer: asyncio.StreamWriter) -> None:
-    with contextlib.suppress(OSError):
-        await writer.wait_closed()

@@ -114,13 +114,12 @@ class Peers:
             self._rest(peer, connection, status != DECLINED)
         return status
 
-    def relaying_calls(self) -> bool:
-        """Whether any request that it relays will end by itself, as a stream will not."""
-        return any(
-            request.method != "GET" and request.headers.get(b"mcp-method") != b"subscriptions/listen"
-            for peer in self._peers.values()
-            for request in peer.busy.values()
-        )
+    def cut_streams(self) -> None:
+        """End what it relays that would not end by itself. Those clients reconnect."""
+        for peer in self._peers.values():
+            for connection, request in peer.busy.items():
+                if request.method == "GET" or request.headers.get(b"mcp-method") == b"subscriptions/listen":
+                    connection.writer.transport.abort()
 
     def tend(self) -> None:
         """Forget the workers that nothing has been sent to lately."""
@@ -147,7 +146,8 @@ class Peers:
                 reader, writer = await asyncio.open_connection(*Address.parse(owner.address), ssl=self._tls)
                 greeting = self._keys().seal(b"", frames.greeting_purpose(owner.id))
                 writer.write(len(greeting).to_bytes(4) + greeting)
-                await next_frame(reader, frames.MAX_GREETING_BYTES)
+                if frames.read_part(await next_frame(reader, frames.MAX_GREETING_BYTES)).status == DECLINED:
+                    raise ConnectionRefusedError
         except BaseException as error:
             if writer:
                 writer.transport.abort()

@@ -23,8 +23,8 @@ class Conflict(Exception):
     """The record is not as it was read."""
 
 
-class TooManyRecords(Exception):
-    """The caller has as many records as the store keeps for one."""
+class RecordRefused(Exception):
+    """The store will not keep this record: the caller has too many, for one."""
 
 
 class _Missing(Exception):
@@ -34,7 +34,9 @@ class _Missing(Exception):
 _FAULTS: dict[grpc.StatusCode, type[Exception]] = {
     grpc.StatusCode.NOT_FOUND: _Missing,
     grpc.StatusCode.ABORTED: Conflict,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: TooManyRecords,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: RecordRefused,
+    grpc.StatusCode.INVALID_ARGUMENT: RecordRefused,
+    grpc.StatusCode.FAILED_PRECONDITION: RecordRefused,
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import msgspec
 
 from dataplane.background import spawn
-from dataplane.call import LOG, Call, is_loud_enough
+from dataplane.call import LOG, Call, Outlet, is_loud_enough
 from dataplane.exchange import Binding, ClientProfile, Params
 from dataplane.feed import Feed, Stream
 from dataplane.mount import Upstream
@@ -15,6 +15,7 @@ from dataplane.protocol.jsonrpc import RequestId
 from dataplane.protocol.revisions import is_modern
 from dataplane.questions import Questions
 from dataplane.sessions.link import Link, answer_for_nobody
+from dataplane.view import View
 from toolway.identity import Caller
 
 
@@ -76,6 +77,8 @@ class Session:
         """A link opens lazily. If the backend's config changed, a new one carries on from its binding."""
         link = self.links.get(upstream.name)
         if link is None or link.mcp is not upstream.mcp:
+            if link:
+                link.disown()
             binding = self.state.bindings.get(upstream.name)
             link = self.links[upstream.name] = upstream.link(self.id, self.caller, self.client, self, binding)
             if self.feed and self.feed.stream:
@@ -105,12 +108,16 @@ class Session:
         if self.feed and (method != LOG or is_loud_enough(params, self.state.log_level)):
             self.feed.hear(backend, method, params)
 
-    async def ask(self, method: str, params: Params) -> Any:
-        outlets = [self.feed.stream.response] if self.feed and self.feed.stream else []
-        outlet = next(iter(outlets or [call.outlet for call in self.calls.values()]), None)
-        if outlet is None or is_modern(self.client.revision):
+    async def ask(self, backend: str, method: str, params: Params) -> Any:
+        """On the session's stream, or else on that of any call."""
+        ways: list[tuple[View, Outlet | None]] = [(call.view, call.outlet) for call in self.calls.values()]
+        if self.feed and self.feed.stream:
+            ways.append((self.feed.view, self.feed.stream.response))
+        view, outlet = ways[-1] if ways else (None, None)
+        allowed = view and backend in view.config.mounts and view.rights.reaches(backend)
+        if not (allowed and outlet) or is_modern(self.client.revision):
             return answer_for_nobody(method)
-        return await self._keeper.questions.put(self.id, self.client, outlet.emit, method, params)
+        return await self._keeper.questions.put(self, outlet.emit, method, params)
 
     async def end(self, *, keep_state: bool) -> None:
         """With `keep_state` its calls finish first, and its backend sessions stay for the next owner."""

@@ -13,7 +13,7 @@ from dataplane.background import spawn
 from dataplane.errors import Overloaded
 from dataplane.exchange import ClientProfile
 from dataplane.questions import Questions
-from dataplane.sessions.records import Conflict, Records, StoreDown, RecordRefused
+from dataplane.sessions.records import Conflict, RecordRefused, Records, StoreDown
 from dataplane.sessions.session import Session, SessionState
 from dataplane.sessions.ticket import Owner
 from toolway.bounded import remember

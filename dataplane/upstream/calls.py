@@ -49,6 +49,9 @@ class OwnExchange:
     async def ask(self, method: str, params: Params) -> Any:
         raise RpcError(METHOD_NOT_FOUND, "There is nobody to ask")
 
+    def give_way(self) -> None:
+        """It waits for no client."""
+
 
 class Call:
     __slots__ = ("_backlog", "deadline", "exchange", "id", "method", "questions", "relay", "reply")

@@ -1,6 +1,8 @@
 """Bounds the calls that one backend may hold, so that a frozen one cannot fill the worker."""
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 
 from dataplane.errors import Overloaded
 from dataplane.upstream.deadline import DEFAULT_TIMEOUT, seconds
@@ -24,7 +26,7 @@ class Gate:
         self._queue: dict[asyncio.Future[None], None] = {}
 
     async def __aenter__(self) -> None:
-        if self._free:
+        if self._free > 0:
             self._free -= 1
             return
         if len(self._queue) >= self._max_queue:
@@ -45,8 +47,17 @@ class Gate:
     async def __aexit__(self, kind: object, error: object, trace: object) -> None:
         self._pass_on()
 
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """Give up a slot for a while. It is taken back at once, even if that is one too many for now."""
+        self._pass_on()
+        try:
+            yield
+        finally:
+            self._free -= 1
+
     def _pass_on(self) -> None:
-        while self._queue:
+        while self._queue and self._free >= 0:
             turn = next(iter(self._queue))
             del self._queue[turn]
             if not turn.done():

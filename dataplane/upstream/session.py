@@ -71,6 +71,7 @@ class BackendSession:
     ) -> None:
         self._shared, self._key, self._listener = shared, key, listener
         self.caller, self.client = caller, client
+        self.is_shared = shared.config.isolation == "shared"
         # Made for a backend that kept no state, so strangers may be sharing it.
         self._pooled = listener is not None and shared.connector.stateful(client) is False and not binding
         self._home: Link | None = None
@@ -105,6 +106,9 @@ class BackendSession:
             if runs_tool and self._state_expired:
                 self._state_expired = False
                 await exchange.notify("notifications/message", _EXPIRED)
+            # State that cannot move is recorded to report its loss, and there is none until a tool runs.
+            if runs_tool and not (self._has_state or link.movable) and link is self._home:
+                await self._bind(link)
             try:
                 result = await self._sender.send(link, method, params, exchange, tool, deadline)
             finally:
@@ -142,7 +146,7 @@ class BackendSession:
         self._busy += 1
         try:
             for last in (False, True):
-                home = self._home
+                home, had_state = self._home, self._has_state
                 wanted = home.replica if home else replica
                 only = replicas.by_url.get(wanted) if wanted else None
                 key = None if self._pooled else self._key
@@ -151,6 +155,7 @@ class BackendSession:
                         return await attempt()
                     return await replicas.call(attempt, safe=safe, key=key, only=only)
                 except (SessionGone, TurnedAway) as refusal:
+                    self._state_lost |= had_state and isinstance(refusal, SessionGone)
                     if last or (home and isinstance(refusal, TurnedAway)):
                         raise
                 except Unreachable as error:
@@ -197,10 +202,8 @@ class BackendSession:
             return
         if self._watch:
             await self._watch.replay(link)
-        if link.stateful and self._listener:
-            await self._listener.bound(
-                Binding(link.replica, link.greeting.revision, link.session_id, link.movable)
-            )
+        if link.stateful and link.movable:
+            await self._bind(link)
         if self._closed or link.ended.is_set():
             raise BackendError("The backend's session ended as soon as it was opened", sent=False)
         if link.stateful:
@@ -210,6 +213,12 @@ class BackendSession:
         self._keep()
         if self._watch:
             self._watch.resume()
+
+    async def _bind(self, link: Link) -> None:
+        if self._listener:
+            await self._listener.bound(
+                Binding(link.replica, link.greeting.revision, link.session_id, link.movable)
+            )
 
     # What a link tells its owner.
 
@@ -260,8 +269,8 @@ class BackendSession:
             self._watch.stop()
             self._watch = None
 
-    async def subscribe(self, uri: str) -> None:
-        await self._watching().subscribe(uri)
+    async def subscribe(self, uri: str, *, insist: bool = False) -> None:
+        await self._watching().subscribe(uri, insist=insist)
 
     async def unsubscribe(self, uri: str) -> None:
         await self._watching().unsubscribe(uri)
@@ -289,6 +298,8 @@ class BackendSession:
             )
 
     def _check_idle(self) -> None:
+        if self._shared.retired:
+            return
         held = self._busy or (self._watch and self._watch.holds_open)
         left = self._shared.idle_timeout - (0 if held else monotonic() - self._used)
         if left > 0:

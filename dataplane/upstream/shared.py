@@ -29,6 +29,8 @@ class Shared:
         self.mirroring = Mirroring()
         # Those that hold something open.
         self.sessions: set[BackendSession] = set()
+        # A newer config has replaced this one, and its sessions may be carrying on under that.
+        self.retired = False
         self._on_stale = on_stale
         self._quiet = self._pending = False
 

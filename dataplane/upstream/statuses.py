@@ -12,6 +12,9 @@ from dataplane.protocol.jsonrpc import Message, parse
 from dataplane.upstream.errors import SessionGone, TurnedAway, Unauthorized, Unreachable
 from dataplane.upstream.http import UNAVAILABLE
 
+# These refuse a request for its form or address. Any other, such as a proxy's 408 or 499, can follow a run.
+_BEFORE_ANY_RUN = frozenset({400, 404, 405, 406, 409, 410, 411, 413, 414, 415, 421, 422, 431})
+
 
 def failure_of(
     status: int, body: bytes, retry_after: str, *, request_id: str | None, modern: bool, in_session: bool
@@ -32,7 +35,7 @@ def failure_of(
     other_era = code == UNSUPPORTED_VERSION or (not modern and (code == HEADER_MISMATCH or b"_meta" in body))
     if error and (ours or (modern and code == HEADER_MISMATCH)) and not (other_era and status < 500):
         return error
-    if status >= 500:
+    if status >= 400 and status not in _BEFORE_ANY_RUN:
         kind = Unreachable if status in UNAVAILABLE else BackendError
         return kind(f"The backend answered with HTTP status {status}", sent=True)
     return TurnedAway(status, error)

@@ -6,7 +6,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from dataplane.background import spawn
-from dataplane.errors import METHOD_NOT_FOUND, RpcError
+from dataplane.errors import METHOD_NOT_FOUND, BackendError, Overloaded, RpcError
 from dataplane.upstream.backoff import Backoff
 from dataplane.upstream.calls import OwnExchange
 from dataplane.upstream.deadline import Deadline
@@ -27,6 +27,8 @@ class Watch:
     def __init__(self, session: "BackendSession", lazy: bool) -> None:
         self._session, self._lazy = session, lazy
         self.uris: set[str] = set()
+        # Those that the current link has yet to hear of.
+        self._untold: set[str] = set()
         self._task: asyncio.Task[None] | None = None
         self._flowing = asyncio.Event()
 
@@ -58,7 +60,7 @@ class Watch:
         backoff = Backoff()
         while self.holds_open or self._session.is_open:
             try:
-                link = await self._session.on_link(_itself, safe=True)
+                link = await self._session.on_link(self._caught_up, safe=True)
                 own.caller = self._session.caller
                 await link.listen(self.uris, own)
             except Exception as error:
@@ -69,11 +71,18 @@ class Watch:
                 own.notified.set()
             await asyncio.sleep(backoff.fail())
 
-    async def subscribe(self, uri: str) -> None:
-        modern = await self._tell("resources/subscribe", uri)
+    async def subscribe(self, uri: str, *, insist: bool) -> None:
+        """With `insist`, a backend that gives no answer is asked again until it does."""
+        try:
+            anew = await self._tell("resources/subscribe", uri)
+        except (BackendError, Overloaded):
+            if not insist:
+                raise
+            anew = True
+            self._untold.add(uri)
         if uri not in self.uris:
             self.uris.add(uri)
-            await (self._listen_anew() if modern else self.start())
+            await (self._listen_anew() if anew else self.start())
 
     async def unsubscribe(self, uri: str) -> None:
         if uri in self.uris:
@@ -101,10 +110,15 @@ class Watch:
                 old.cancel()
 
     async def replay(self, link: Link) -> None:
-        for uri in () if link.modern else list(self.uris):
+        self._untold = set(self.uris)
+        await self._catch_up(link)
+
+    async def _catch_up(self, link: Link) -> None:
+        for uri in () if link.modern else self._untold & self.uris:
             with contextlib.suppress(RpcError):
                 await link.request("resources/subscribe", {"uri": uri}, self._own())
+            self._untold.discard(uri)
 
-
-async def _itself(link: Link, deadline: Deadline) -> Link:
-    return link
+    async def _caught_up(self, link: Link, deadline: Deadline) -> Link:
+        await self._catch_up(link)
+        return link
