@@ -101,7 +101,7 @@ class Feed:
             self.stream.push(KEEP_ALIVE)
 
     def hear(self, backend: str, method: str, params: Params) -> None:
-        mount = self.stream and self.view.config.mounts.get(backend)
+        mount = self.view.config.mounts.get(backend) if self.stream else None
         if mount is None or not self.view.rights.reaches(backend):
             return
         if method == RESOURCE_UPDATED:

@@ -89,13 +89,14 @@ class OAuthHttp:
                 asyncio.timeout(TIMEOUT_SECONDS),
                 httpx.AsyncClient(
                     verify=context,
-                    headers={"accept": "application/json"},
+                    # Read raw and uncompressed, so that the size limit holds.
+                    headers={"accept": "application/json", "accept-encoding": "identity"},
                     timeout=None,
                     trust_env=not is_loopback(url),
                 ) as client,
                 client.stream(method, url, **parts) as reply,
             ):
-                async for chunk in reply.aiter_bytes():
+                async for chunk in reply.aiter_raw():
                     body += chunk
                     if len(body) > MAX_REPLY_BYTES:
                         raise Unreachable(f"the reply of {url} is over {MAX_REPLY_BYTES} bytes")

@@ -23,7 +23,8 @@ class Bodies:
 
     async def read(self, request: Request, receive: Receive, limit: int) -> None:
         declared = int(request.headers.get(b"content-length", 0))
-        chunks, size, more = [], 0, True
+        chunks: list[bytes] = []
+        size, more = 0, True
         while more:
             if max(size, declared) > limit:
                 raise HttpError(413, f"The body is larger than {limit // 1024:,} KiB")

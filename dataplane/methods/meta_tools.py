@@ -94,7 +94,9 @@ async def _search(gateway: Gateway, call: Call, raw: Raw | None) -> Json:
     limit = min(asked.limit or DEFAULT_LIMIT, MAX_LIMIT)
     call.arguments = raw
     await load_personal(view)
-    request = SearchRequest(query=asked.query, limit=limit, backend=asked.backend, toolset=view.endpoint.name)
+    request = SearchRequest(
+        query=asked.query, limit=limit, backend=asked.backend or "", toolset=view.endpoint.name
+    )
     context = call.trace.hop(SEARCH_SPAN, {"rpc.system.name": "grpc"}) if call.trace else {}
     try:
         found = await gateway.retrieval.search(request, call.caller, context)

@@ -76,8 +76,8 @@ def fit(result: Json, shape: Shape, method: str, revision: str, rename: Rename |
     """`rename` maps the backend's resource URIs to the ones that the client knows."""
     modern = revision >= MODERN
     rebuild = bool(rename and shape.contents)
-    for part in shape.content or [turn.content for turn in shape.messages or ()]:
-        if part and part.type != "text":
+    for part in shape.content or filter(None, (turn.content for turn in shape.messages or ())):
+        if part.type != "text":
             rebuild |= _KNOWN_SINCE.get(part.type, "") > revision or bool(rename and "resource" in part.type)
     wrap = not modern and shape.structured_content and memoryview(shape.structured_content)[0] != ord("{")
     # The gateway decided who may see this, so no cache may hand it to another caller.

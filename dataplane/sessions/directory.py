@@ -132,7 +132,8 @@ class Directory:
                 except Conflict:
                     continue
                 except StoreDown:
-                    record = await self._take_without_store(session_id, bool(known), request)
+                    record = None
+                    await self._take_without_store(session_id, bool(known), request)
                 self._table.add(session_id, caller, client, record)
         return session
 
@@ -158,7 +159,8 @@ class Directory:
             if time.time() - ticket.created > IDLE_SECONDS:
                 raise session_gone()
         else:
-            return self._start_at_home(session_id, request)
+            self._start_at_home(session_id, request)
+            return None
         claim = record or SessionRecord(id=session_id, subject=caller.subject)
         claim.owner, claim.owner_address = self._me
         claim.epoch += 1

@@ -118,7 +118,7 @@ class Dialer:
             ssl=_tls_context(self._tls),
             resolver=_GuardedResolver() if self._guarded else aiohttp.ThreadedResolver(),
         )
-        connector._factory = functools.partial(_Handler, loop=asyncio.get_running_loop())
+        connector._factory = functools.partial(_Handler, loop=asyncio.get_running_loop())  # type: ignore[assignment]
         return connector
 
     def route(self, origin: URL, proxy: URL | None) -> aiohttp.ClientRequest:

@@ -107,9 +107,7 @@ class Sender:
     async def _wait_for_turn(self) -> None:
         """A modern client refuses a question by never returning, so halfway its call is told to give way."""
         patience = self._shared.timeouts.silence
-        nudge = asyncio.get_running_loop().call_later(
-            min(patience / 2, GIVE_WAY_SECONDS), lambda: self._holder and self._holder.give_way()
-        )
+        nudge = asyncio.get_running_loop().call_later(min(patience / 2, GIVE_WAY_SECONDS), self._nudge)
         try:
             async with asyncio.timeout(patience):
                 await self._turn.acquire()
@@ -117,3 +115,7 @@ class Sender:
             raise Overloaded("An earlier call to this backend is still running", 1) from None
         finally:
             nudge.cancel()
+
+    def _nudge(self) -> None:
+        if self._holder:
+            self._holder.give_way()

@@ -65,7 +65,7 @@ def text_of(result):
         (JSON, b'{\n "id": 123456789012345678901234567890\n}', {"id": 123456789012345678901234567890}),
         (JSON, b"\xef\xbb\xbf[1]", {"result": [1]}),
         (JSON, b"null", {"result": None}),
-        (JSON | {"Content-Encoding": "gzip"}, gzip.compress(b"{}"), {}),
+        (JSON | {"Content-Encoding": "gzip"}, gzip.compress(b"{}", mtime=0), {}),
         ({"Content-Type": "application/json; charset=UTF-16"}, '{"a": "é"}'.encode("utf-16"), {"a": "é"}),
         ({"Content-Type": "application/x-ndjson"}, b'{"a":1}\n{"a":2}\n', {"result": [{"a": 1}, {"a": 2}]}),
         ({"Content-Type": "text/html"}, b'{"a": 1}', {"a": 1}),

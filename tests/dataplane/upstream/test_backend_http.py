@@ -123,7 +123,11 @@ async def test_headers_cannot_change_the_framing(client):
         ("GET", b"HTTP/1.0 200 OK\r\n\r\nto the end", b"to the end"),
         ("GET", b"HTTP/1.1 103 Early\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 1\r\n\r\nx", b"x"),
         ("GET", b"HTTP/1.1 200 OK\r\nA: " + b"a" * 20_000 + b"\r\nContent-Length: 1\r\n\r\nx", b"x"),
-        ("GET", b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\n\r\n" + gzip.compress(b"small"), b"small"),
+        (
+            "GET",
+            b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\n\r\n" + gzip.compress(b"small", mtime=0),
+            b"small",
+        ),
         ("HEAD", b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n", b""),
         ("GET", b"HTTP/1.1 204 None\r\n\r\n", b""),
     ],
