@@ -4,7 +4,9 @@ The engines only propose candidates. Every score comes from these columns, so a 
 depend on which engines run, nor on the order in which tools were added and removed.
 """
 
-from collections.abc import Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -21,6 +23,8 @@ Floats = NDArray[np.float32]
 
 # Terms of removed tools stay in the vocabulary. Past this many, it is built afresh.
 MAX_UNUSED_TERMS = 200_000
+
+_WORD = re.compile(r"\w+")
 
 
 class Vocabulary(dict[str, int]):
@@ -47,8 +51,6 @@ class Corpus:
         self.about = about
         self.terms: Vocabulary = previous.terms if previous else Vocabulary()
         self.words: Vocabulary = previous.words if previous else Vocabulary()
-        # The words of names and summaries, towards which typos are corrected.
-        self.spellings: set[str] = previous.spellings if previous else set()
         by_id = {self._id_of(tool, previous): tool for tool in tools}
         old_ids = previous.ids.tolist() if previous else []
         # The rows of `previous` that live on. They come first, in their order.
@@ -72,6 +74,13 @@ class Corpus:
         self.field_lengths: Floats = columns[3]
         self.name_words: NDArray[np.int32] = columns[4]
         self.starts = np.cumsum(self.sizes) - self.sizes
+        # The words of names and summaries, towards which typos are corrected.
+        self.spellings: Counter[str] = Counter(previous.spellings if previous else ())
+        self.spellings.update(self._spelled(range(len(kept_ids), len(self))))
+        if previous and len(kept_ids) < len(old_ids):
+            self.spellings -= Counter(
+                previous._spelled(row for row, id in enumerate(old_ids) if id not in by_id)
+            )
         self._count_terms()
         self._index_names()
         self._count_backends()
@@ -105,7 +114,6 @@ class Corpus:
         for row, document in enumerate(documents):
             name_words[row, : len(document.name_words)] = [self.words[word] for word in document.name_words]
             self.summaries.append(document.summary)
-            self.spellings.update(document.name_words, document.summary.casefold().split())
         fields = [field for document in documents for field in document.fields]
         lengths = np.array([len(field) for field in fields], np.intp)
         numbers = np.fromiter(map(self.terms.__getitem__, chain.from_iterable(fields)), np.int64)
@@ -119,6 +127,11 @@ class Corpus:
             lengths.astype(np.float32).reshape(-1, len(Field)),
             name_words,
         )
+
+    def _spelled(self, rows: Iterable[int]) -> Iterator[str]:
+        for row in rows:
+            yield from map(self.words.strings.__getitem__, self.name_words[row].tolist())
+            yield from _WORD.findall(self.summaries[row].casefold())
 
     def _count_terms(self) -> None:
         self.word_terms = np.array([self.terms[stem(word)] if word else 0 for word in self.words], np.int32)

@@ -84,7 +84,8 @@ def _prose(definition: dict[str, Any]) -> tuple[str, str]:
 
 def _name(tool: Tool, summary: str) -> list[str]:
     """The words of a tool's name. For a name that says nothing, the start of its summary."""
-    return [word for word in words(tool.name) if not _is_opaque(word)] or keywords(summary)[:MAX_NAME_WORDS]
+    said = words(tool.name[:MAX_SUMMARY_CHARS])
+    return [word for word in said if not _is_opaque(word)] or keywords(summary)[:MAX_NAME_WORDS]
 
 
 def _is_opaque(word: str) -> bool:

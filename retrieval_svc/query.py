@@ -93,7 +93,7 @@ def _corrected(written: str, corpus: Corpus, is_word: Callable[[str], bool]) -> 
     word = written.lower()
     if corpus.term_id(stem(word)) or word in STOP_WORDS or is_word(word):
         return written
-    options = [(corpus.term_id(stem(edit)), edit) for edit in corpus.spellings.intersection(_edits(word))]
+    options = [(corpus.term_id(stem(edit)), edit) for edit in corpus.spellings.keys() & _edits(word)]
     return max(((corpus.frequency[term], edit) for term, edit in options if term), default=(0, written))[1]
 
 

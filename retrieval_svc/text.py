@@ -11,6 +11,8 @@ from tantivy import Filter, TextAnalyzerBuilder, Tokenizer
 MAX_WORD_CHARS = 64
 # Bounds the memory of the caches below. A catalog of 20,000 tools has about half as many distinct words.
 CACHED_WORDS = 1 << 17
+# Normalizing takes time quadratic in a run of accents, and holds the interpreter. So it goes in blocks.
+NORMALIZED_CHARS = 512
 
 STOP_WORDS = frozenset(
     """
@@ -34,9 +36,14 @@ _STEMMER = (
 )
 
 
+def _normalized(text: str) -> str:
+    blocks = (text[at : at + NORMALIZED_CHARS] for at in range(0, len(text), NORMALIZED_CHARS))
+    return text if text.isascii() else "".join(unicodedata.normalize("NFKC", block) for block in blocks)
+
+
 def words(text: str) -> list[str]:
     """The lower-case words of a text or identifier: "getDBSnapshot" gives get, db and snapshot."""
-    runs = _RUN.finditer(unicodedata.normalize("NFKC", text))
+    runs = _RUN.finditer(_normalized(text))
     return [part.casefold() for run in runs for part in _HUMP.split(run[0])]
 
 
@@ -68,7 +75,7 @@ def _cached(chunk: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 def _keywords(text: str) -> list[str]:
     found: list[str] = []
-    for unspaced, run in _RUN.findall(unicodedata.normalize("NFKC", text)):
+    for unspaced, run in _RUN.findall(_normalized(text)):
         if unspaced:
             found += map("".join, pairwise(unspaced)) if len(unspaced) > 1 else unspaced
         else:

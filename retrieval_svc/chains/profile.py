@@ -6,7 +6,7 @@ A profile depends on nothing but its tool, so it is kept from one version of the
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any
 
 import msgspec
@@ -66,7 +66,7 @@ class Profile(msgspec.Struct, frozen=True, gc=False):
     paged: bool
     arguments: tuple[Argument, ...]
     # The reply's fields, each as the words of its holder and of its own name: (("role",), ("arn",)).
-    returns: frozenset[tuple[Words, Words]]
+    returns: tuple[tuple[Words, Words], ...]
     outline: Outline | None
 
 
@@ -92,7 +92,7 @@ def _read(tool: Tool) -> Profile:
     description = _text(definition.get("description"))
     outline = msgspec.msgpack.decode(tool.outline, type=Outline) if tool.outline else None
     arguments = tuple(_arguments(definition.get("inputSchema")))
-    spelled = [word for word in text.words(tool.name) if word not in ARTICLES]
+    spelled = [word for word in text.words(tool.name[:MAX_SENTENCE]) if word not in ARTICLES]
     verb, rest = _verb_and_rest(spelled, description)
     phrase = list(takewhile(lambda word: word not in PREPOSITIONS, rest))[-MAX_NOUN_WORDS:]
     qualified = len(phrase) < len(rest)
@@ -124,7 +124,7 @@ def _read(tool: Tool) -> Profile:
         searches,
         _is_paged(definition.get("outputSchema")),
         arguments,
-        frozenset(returns),
+        tuple(sorted(returns)),
         outline,
     )
 
@@ -188,10 +188,15 @@ def _fields(schema: Any, root: Any) -> Iterator[tuple[str, dict[str, Any], bool]
         if isinstance(reference := form.get("$ref"), str) and isinstance(root.get("$defs"), dict):
             form = root["$defs"].get(reference.rpartition("/")[2])
         if isinstance(form, dict) and isinstance(properties := form.get("properties"), dict):
-            required = form.get("required")
-            for name, field in properties.items():
+            listed = form.get("required")
+            required = (
+                {one for one in listed[:MAX_FIELDS] if isinstance(one, str)}
+                if isinstance(listed, list)
+                else ()
+            )
+            for name, field in islice(properties.items(), MAX_FIELDS):
                 if isinstance(field, dict):
-                    yield name[:MAX_SENTENCE], field, isinstance(required, list) and name in required
+                    yield name[:MAX_SENTENCE], field, name in required
 
 
 def _may_refer(field: dict[str, Any]) -> bool:
@@ -212,7 +217,7 @@ def _arguments(schema: Any) -> Iterator[Argument]:
     pending = deque([(schema, "", 1)])
     while pending:
         holder, prefix, depth = pending.popleft()
-        for name, field, required in _fields(holder, schema):
+        for name, field, required in islice(_fields(holder, schema), MAX_FIELDS):
             path = prefix + name
             if len(seen) >= MAX_FIELDS:
                 return
@@ -233,7 +238,7 @@ def _returns(schema: Any) -> Iterator[tuple[Words, Words]]:
     count = 0
     while pending and count < MAX_FIELDS:
         holder, holder_words, depth = pending.popleft()
-        for name, field, _ in _fields(holder, schema):
+        for name, field, _ in islice(_fields(holder, schema), MAX_FIELDS):
             count += 1
             words = words_of(name)
             yield holder_words, words
@@ -242,4 +247,5 @@ def _returns(schema: Any) -> Iterator[tuple[Words, Words]]:
 
 
 def _is_paged(schema: Any) -> bool:
-    return any("items" in field and words_of(name) in WRAPPERS for name, field, _ in _fields(schema, schema))
+    fields = islice(_fields(schema, schema), MAX_FIELDS)
+    return any("items" in field and words_of(name) in WRAPPERS for name, field, _ in fields)

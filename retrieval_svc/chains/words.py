@@ -54,7 +54,7 @@ WEAK_KEYS = _set("number key")
 
 @lru_cache(CACHED_WORDS)
 def singular(word: str) -> str:
-    if not word.endswith("s") or word.endswith(("ss", "us", "sis", "ias", "series", "this")):
+    if not word.endswith("s") or word.endswith(("ss", "us", "sis", "alias", "bias", "series", "this")):
         return word
     if len(word) <= 3:
         return word[:-1] if word in ("ids", "ips") else word

@@ -9,6 +9,8 @@ from retrieval_svc.engines import REST_BOOST, Filter
 
 # The writer's buffer. It exists only during a write.
 WRITER_BYTES = 64 << 20
+# Hits past the limit, to see where a tie for the last place ends. Few ties take a second, deeper search.
+SPARE_HITS = 16
 
 
 class TantivyEngine:
@@ -53,9 +55,14 @@ class TantivyEngine:
                 ids = Query.term_set_query(self._schema, "id", within.ids)
                 within.compiled[self] = Query.const_score_query(_any_of([backends, ids]), 0)
             query = query.and_must_match(within.compiled[self])
-        searcher = self._index.searcher()
-        hits = searcher.search(query, limit, count=False).hits
-        return cast(list[int], searcher.fast_field_values("id", [address for _, address in hits]))
+        # Tantivy breaks ties by the order of writing, which differs between replicas. Ids do not.
+        searcher, depth = self._index.searcher(), limit + SPARE_HITS
+        hits = searcher.search(query, depth, count=False).hits
+        while len(hits) == depth and hits[-1][0] == hits[limit - 1][0]:
+            depth *= 4
+            hits = searcher.search(query, depth, count=False).hits
+        found = cast(list[int], searcher.fast_field_values("id", [address for _, address in hits]))
+        return [id for _, id in sorted(zip([-score for score, _ in hits], found, strict=True))[:limit]]
 
     def close(self) -> None:
         pass

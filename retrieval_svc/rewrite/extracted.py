@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
 from typing import Literal
 
 import msgspec
@@ -34,7 +35,9 @@ SPARE_LETTER_COST = 2.0
 
 Form = Literal["id", "capitals", "lower"]
 
-_TOKEN = re.compile(r"(?<![\w-])[A-Za-z][\w-]{0,80}", re.ASCII)
+# An accented letter is part of its word, or "café" would be read as "caf". Other scripts end a token.
+_LATIN = "A-Za-z\u00c0-\u024f\u0300-\u036f\u1e00-\u1eff"
+_TOKEN = re.compile(rf"(?<![{_LATIN}0-9_-])[{_LATIN}][{_LATIN}0-9_-]{{0,80}}")
 _CAPITALS = re.compile(r"([A-Z][a-z]?[A-Z0-9][A-Z0-9]{0,7})(?:e?s)?")
 _SEPARATOR = re.compile(r"[-_]")
 
@@ -59,7 +62,7 @@ class Extracted:
     def __init__(self, lexicon: Lexicon) -> None:
         self.lexicon = lexicon
         self._shortenings = Shortenings(lexicon.phrases.values())
-        self._candidates = lru_cache(CACHED_SHORT_FORMS)(self._find_candidates)
+        self._best = lru_cache(CACHED_SHORT_FORMS)(lambda *key: self._find_candidates(*key)[:CANDIDATES])
 
     def additions(self, query: str, sees: Sees) -> Iterator[Addition]:
         tokens = _TOKEN.findall(query)[:MAX_TOKENS]
@@ -73,9 +76,9 @@ class Extracted:
             for short, form in self._short_forms(token, terse):
                 if (tried := tried + 1) > MAX_SHORT_FORMS:
                     return
-                if candidates := self._candidates(short, form, terse):
+                if candidates := self._candidates(short, form, terse, sees):
                     context = context or _context(tokens)
-                    for one in _likeliest(candidates, context - {short}, sees):
+                    for one in _likeliest(candidates, context - {short}):
                         origin = "spelled out in" if one.stated else "short for a noun of"
                         yield Addition(token, one.phrase.text, f"{origin} {_source(one.phrase, sees)}")
 
@@ -104,6 +107,19 @@ class Extracted:
             known = token in FILLERS or token in VERBS or self.lexicon.named[singular(token)]
             if not known:
                 yield token, "lower"
+
+    def _candidates(self, short: str, form: Form, terse: bool, sees: Sees) -> list[Candidate]:
+        """The best of those that the caller sees, however many hidden ones are better."""
+
+        def seen(one: Candidate) -> bool:
+            return any(map(sees, one.phrase.tools))
+
+        best = self._best(short, form, terse)
+        visible = list(filter(seen, best))
+        if len(visible) < len(best) == CANDIDATES:
+            rest = self._find_candidates(short, form, terse)[CANDIDATES:]
+            visible += islice(filter(seen, rest), CANDIDATES - len(visible))
+        return visible
 
     def _find_candidates(self, short: str, form: Form, terse: bool) -> list[Candidate]:
         lexicon = self.lexicon
@@ -136,7 +152,7 @@ class Extracted:
                 words = words_of(phrase.text)
                 company = noun.company if (noun := lexicon.phrases.get(words)) else set()
                 best[words] = Candidate(STATED_SCORE + math.log(phrase.weight), phrase, company, stated=True)
-        return sorted(best.values(), key=lambda one: (-one.score, one.phrase.words))[:CANDIDATES]
+        return sorted(best.values(), key=lambda one: (-one.score, one.phrase.words))
 
     def _fits(self, short: str, form: Form) -> Iterator[tuple[float, Phrase]]:
         yield from self._shortenings.matches(short)
@@ -153,7 +169,7 @@ def _context(tokens: list[str]) -> set[str]:
     return {SAME_VERB.get(word, word) for word in words}
 
 
-def _likeliest(candidates: list[Candidate], context: set[str], sees: Sees) -> list[Candidate]:
+def _likeliest(candidates: list[Candidate], context: set[str]) -> list[Candidate]:
     scored = []
     for one in candidates:
         company = len(context.intersection(one.company).difference(one.phrase.words))
@@ -165,9 +181,8 @@ def _likeliest(candidates: list[Candidate], context: set[str], sees: Sees) -> li
     for score, one in sorted(scored, key=lambda pair: -pair[0]):
         if len(kept) == READINGS or score < least:
             break
-        if any(map(sees, one.phrase.tools)):
-            least = least or score - RIVAL_MARGIN
-            kept.append(one)
+        least = least or score - RIVAL_MARGIN
+        kept.append(one)
     return kept
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from retrieval_svc import text
-from retrieval_svc.chains.profile import Profile
+from retrieval_svc.chains.profile import MAX_TEXT, Profile
 from retrieval_svc.chains.suppliers import learn_keys
 from retrieval_svc.chains.words import (
     CREATING,
@@ -85,7 +85,7 @@ def read_tool(profile: Profile) -> Reading:
         tuple(filter(_is_phrase, nouns)),
         tuple(filter(_is_phrase, mentions - nouns)),
         tuple(set(abbreviations(prose))),
-        tuple(set(shapes(profile))),
+        tuple(dict.fromkeys(shapes(profile))),
         " ".join(set(_LETTERS.findall(prose.lower()))),
     )
 
@@ -110,7 +110,7 @@ class Lexicon:
         self.written: Counter[str] = Counter()
         self._keys = learn_keys([reading.profile for reading in readings])
         titled = {
-            backend: set(abbreviations(f"{catalog.title} . {catalog.description}"))
+            backend: set(abbreviations(f"{catalog.title} . {catalog.description}"[:MAX_TEXT]))
             for backend, catalog in catalogs.items()
         }
         for reading in readings:
@@ -132,7 +132,7 @@ class Lexicon:
 
     def _add_stated(self, reading: Reading, titled: set[tuple[str, str]]) -> None:
         profile = reading.profile
-        for short, long in titled.union(reading.abbreviations):
+        for short, long in sorted(titled.union(reading.abbreviations)):
             _note(self.defined[short], tuple(long.split()), profile, WHOLE)
         for argument in profile.arguments:
             in_path = profile.outline and f"{{{argument.path}}}" in profile.outline.path

@@ -149,3 +149,19 @@ def test_an_empty_catalog_finds_nothing(embeddings):
     index = Index.of(TOOLS, {}, embeddings)
     index.update([], {})
     assert index.ranker.rank("anything").names == []
+
+
+def test_among_many_equal_tools_every_replica_finds_the_same_ones():
+    copies = [tool(f"tenant{number}__list_items", "Lists items.") for number in range(2 * SMALL_SCOPE)]
+    grown = Index.of(copies[SMALL_SCOPE:])
+    grown.update(copies, {})
+    assert grown.ranker.rank("show the items") == Index.of(copies).ranker.rank("show the items")
+
+
+def test_a_removed_tool_no_longer_corrects_typos():
+    kept, removed = tool("farm__feed", "Feeds geese. Also chickens."), tool("farm__chickens", "Geese.")
+    index = Index.of([kept, removed])
+    assert "farm__feed" in index.ranker.rank("chickns").names
+    index.update([kept], {})
+    assert index.ranker.rank("chickns") == Index.of([kept]).ranker.rank("chickns")
+    assert index.ranker.rank("gesee").names == ["farm__feed"]

@@ -1,13 +1,15 @@
 import json
+import unicodedata
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from retrieval_svc.corpus import Corpus
-from retrieval_svc.document import Field, read, texts_to_embed
+from retrieval_svc.document import MAX_EMBEDDED_CHARS, Field, read, texts_to_embed
 from retrieval_svc.query import MAX_KEYWORDS, MAX_TASKS, parse
-from retrieval_svc.text import sentences, terms, words
+from retrieval_svc.text import NORMALIZED_CHARS, sentences, terms, words
 from tests.support import snapshots
 from tests.support.search import TOOLS, tool
 
@@ -111,3 +113,18 @@ def test_a_long_query_is_bounded_and_keeps_its_last_task():
     assert len(query.texts) <= MAX_TASKS + 2
     assert len(query.keywords[0]) <= MAX_KEYWORDS
     assert query.keywords[0][-2:] == ["mechanic", "added"]
+
+
+@pytest.mark.parametrize("read", [words, terms])
+def test_a_long_run_of_accents_is_never_normalized_at_once(read, monkeypatch):
+    sizes, normalize = [], unicodedata.normalize
+    monkeypatch.setattr(
+        unicodedata, "normalize", lambda form, text: sizes.append(len(text)) or normalize(form, text)
+    )
+    assert read("a" + "\u0301\u0316" * 5000 + " \uff47oat")[-1] == "goat"
+    assert max(sizes) == NORMALIZED_CHARS
+
+
+def test_a_huge_name_gives_texts_that_an_endpoint_takes():
+    huge = msgspec.structs.replace(TOOLS[0], name="x" * 100_000)
+    assert max(map(len, [*texts_to_embed(huge), *read(huge, "").name_words])) <= MAX_EMBEDDED_CHARS

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from retrieval_svc.chains import Graph, complete
 from retrieval_svc.chains.graph import MAX_STEPS, sees_all
+from retrieval_svc.chains.profile import MAX_FIELDS, MAX_SENTENCE
 from retrieval_svc.chains.service import explain_chain
 from retrieval_svc.rewrite import Rewriter
 from tests.support.toy_tools import FARM, tool
@@ -296,3 +297,20 @@ def test_a_malformed_definition_costs_the_other_tools_nothing(name, schema, othe
     ]
     assert order([*FARM, *odd], "farm__CreateBarn") == ["CreateField"]
     assert Rewriter([*FARM, *odd], {}).expand("attach the GS") == "grain silo"
+
+
+def test_only_the_first_fields_of_a_huge_schema_are_read():
+    fields = [f"part{number}_id" for number in range(10 * MAX_FIELDS)]
+    profile = Graph([tool("a__GetAll", *fields, returns=fields)]).profiles["a__GetAll"]
+    assert len(profile.arguments) == len(profile.returns) == MAX_FIELDS
+    assert all(argument.required for argument in profile.arguments)
+
+
+def test_a_noun_that_ends_like_alias_is_found_in_the_plural():
+    tools = [tool("a__ListCafeterias"), tool("a__DeleteCafeteria", "CafeteriaId")]
+    assert order(tools, "a__DeleteCafeteria") == ["ListCafeterias"]
+
+
+def test_only_the_start_of_a_huge_name_is_read():
+    huge = tool("a__get_" + "_".join(f"w{number}" for number in range(5000)), returns=["id"])
+    assert len(Graph([huge]).profiles[huge.listed].words) < MAX_SENTENCE

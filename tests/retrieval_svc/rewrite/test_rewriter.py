@@ -1,3 +1,5 @@
+from itertools import permutations
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -106,3 +108,30 @@ def test_a_pattern_that_would_backtrack_for_ever_still_ends():
 def test_any_query_gets_only_words_from_the_catalog(query):
     catalog = " ".join(f"{one.listed} {one.definition}" for one in TOOLS).lower()
     assert all(word in catalog for word in REWRITER.expand(query).split())
+
+
+def test_hidden_meanings_do_not_crowd_out_the_one_that_a_caller_sees():
+    others = [
+        tool(f"big__{verb}Gr{a}S{b}") for verb in ("Get", "Put", "List") for a in "abcdef" for b in "ghijk"
+    ]
+    rewriter = Rewriter([*others, tool("farm__PaintGreenShed")], {})
+    assert rewriter.expand("paint the GS", lambda name: name.startswith("farm__")) == "green shed"
+
+
+@pytest.mark.parametrize("query", ["sell tracé", "sell étrac", "sell trac\u0327a"])
+def test_a_part_of_an_accented_word_is_no_short_form(query):
+    assert REWRITER.expand(query) == ""
+
+
+def test_a_short_form_is_read_inside_text_without_spaces():
+    assert REWRITER.expand("すべてのPTOを表示") == "power take off"
+
+
+@pytest.mark.parametrize("nouns", list(permutations(["Goat", "Hen", "Pig"])))
+def test_an_id_shape_of_several_fields_gets_the_same_meaning_in_every_process(nouns):
+    shape = {"type": "string", "pattern": "^zq-[0-9a-f]{8}$"}
+    tools = [
+        tool("a__Swap", *((f"{noun}Id", shape) for noun in nouns)),
+        *(tool(f"a__List{n}s") for n in nouns),
+    ]
+    assert Rewriter(tools, {}).expand("zq-0a1b2c3d") == nouns[-1].lower()
