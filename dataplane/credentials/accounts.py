@@ -87,7 +87,8 @@ class Accounts:
 
     def rejected(self, caller: Caller | None, proof: Proof) -> bool:
         held = self._grants.held.get((self.name, caller.subject)) if caller else None
-        if held is not None and held.proof is proof:
+        # By value: another worker's claim to renew it gives the same token a new record.
+        if held and held.grant and _same(self._proof_of(held.grant.token), proof):
             if self._clock() < held.trusted_until:
                 return False
             held.rejected = True
@@ -169,3 +170,7 @@ class Accounts:
             except Outdated:
                 pass
             return
+
+
+def _same(one: Proof, other: Proof) -> bool:
+    return (one.headers, one.api_key) == (other.headers, other.api_key)

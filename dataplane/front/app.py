@@ -157,7 +157,9 @@ class App:
         if self._serving or file is None:
             return True
         version = file.read_text() if file.exists() else ""
-        return bool(version) and not is_behind(config.snapshot.version, version)
+        # Each is behind the other once a restore has given the store a new identity.
+        held = config.snapshot.version
+        return bool(version) and (is_behind(version, held) or not is_behind(held, version))
 
     async def _view(self, request: Request, endpoint: Endpoint) -> View:
         config = (self._serving and self._gateway.config) or await self._first_config()

@@ -20,6 +20,7 @@ MAX_INFO_CHARACTERS = 100
 
 _Meta = dict[str, Raw] | None
 
+_MODERN_HEADER, _MODERN_VERSION = revisions.MODERN.encode(), Raw(encode(revisions.MODERN))
 _DECIDING = frozenset({"name", "arguments", "uri", "ref", "context", "requestState", "task", "_meta"})
 _FOLDED = {key.casefold(): key for key in _DECIDING}
 
@@ -87,15 +88,17 @@ def modern_profile(method: str, envelope: Envelope, headers: Mapping[bytes, byte
     if envelope.version is None or envelope.capabilities is None:
         key = revisions.VERSION_KEY if envelope.version is None else revisions.CAPABILITIES_KEY
         raise RpcError(INVALID_PARAMS, f'"{key}" is missing from params._meta')
-    revision = read(envelope.version, str, "protocol version")
-    _check_header(headers, "MCP-Protocol-Version", revision)
-    if revision != revisions.MODERN:
-        data = {"supported": revisions.SUPPORTED, "requested": revision}
-        raise RpcError(UNSUPPORTED_VERSION, "Unsupported protocol version", data)
-    _check_header(headers, "Mcp-Method", method)
+    if headers.get(b"mcp-protocol-version") != _MODERN_HEADER or envelope.version != _MODERN_VERSION:
+        revision = read(envelope.version, str, "protocol version")
+        _check_header(headers, "MCP-Protocol-Version", revision)
+        if revision != revisions.MODERN:
+            data = {"supported": revisions.SUPPORTED, "requested": revision}
+            raise RpcError(UNSUPPORTED_VERSION, "Unsupported protocol version", data)
+    if headers.get(b"mcp-method") != method.encode():
+        _check_header(headers, "Mcp-Method", method)
     if key := NAMED_BY.get(method, ""):
         _check_header(headers, "Mcp-Name", text_param(envelope.params, key))
-    return _known_profile(revision, bytes(envelope.capabilities), bytes(envelope.info or b""))
+    return _known_profile(revisions.MODERN, bytes(envelope.capabilities), bytes(envelope.info or b""))
 
 
 def check_mirrors(mirrors: list[Mirror], arguments: Any, headers: Mapping[bytes, bytes]) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import html
 import re
 import threading
@@ -204,9 +205,11 @@ async def test_workers_that_all_need_a_refresh_spend_the_refresh_token_once(worl
         seen.add(token)
 
 
-async def test_a_rejected_token_is_refreshed_once(world):
+@pytest.mark.parametrize("read_again", [False, True])
+async def test_a_rejected_token_is_refreshed_once(world, read_again):
     await world.connect(ADA)
     old = await world.source().proof(ADA)
+    old = dataclasses.replace(old) if read_again else old
     assert world.source().rejected(ADA, old)
     new = await world.source().proof(ADA)
     assert new.headers != old.headers
