@@ -6,14 +6,14 @@ depend on which engines run, nor on the order in which tools were added and remo
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from retrieval_svc.actions import actions_of
+from retrieval_svc.analysis import Analysis, Columns
 from retrieval_svc.document import MAX_NAME_WORDS, Field, content_hash, read
 from retrieval_svc.text import stem, terms, words
 from toolway.catalog import Tool
@@ -23,6 +23,8 @@ Floats = NDArray[np.float32]
 
 # Terms of removed tools stay in the vocabulary. Past this many, it is built afresh.
 MAX_UNUSED_TERMS = 200_000
+# Bounds the memory of tools that are read but not yet in columns.
+READ_SIZE = 256
 
 _WORD = re.compile(r"\w+")
 
@@ -30,9 +32,9 @@ _WORD = re.compile(r"\w+")
 class Vocabulary(dict[str, int]):
     """Numbers each string on first use. It only grows, so versions of a corpus share it. 0 is nothing."""
 
-    def __init__(self) -> None:
-        super().__init__({"": 0})
-        self.strings = [""]
+    def __init__(self, strings: Sequence[str] = ("",)) -> None:
+        super().__init__(zip(strings, range(len(strings)), strict=True))
+        self.strings = list(strings)
 
     def __missing__(self, string: str) -> int:
         self.strings.append(string)
@@ -44,13 +46,18 @@ class Corpus:
     """Never changed once built. Tools that `previous` holds unchanged are not read again."""
 
     def __init__(
-        self, tools: Sequence[Tool], about: Mapping[str, str], previous: "Corpus | None" = None
+        self,
+        tools: Sequence[Tool],
+        about: Mapping[str, str],
+        previous: "Corpus | None" = None,
+        stored: Analysis | None = None,
     ) -> None:
+        """Without a `previous` that has tools, `stored` spares the reading of those that it holds."""
         if previous and len(previous.terms) - np.count_nonzero(previous.frequency) > MAX_UNUSED_TERMS:
             previous = None
         self.about = about
-        self.terms: Vocabulary = previous.terms if previous else Vocabulary()
-        self.words: Vocabulary = previous.words if previous else Vocabulary()
+        self.terms: Vocabulary = previous.terms if previous else Vocabulary(stored.terms if stored else [""])
+        self.words: Vocabulary = previous.words if previous else Vocabulary(stored.words if stored else [""])
         by_id = {self._id_of(tool, previous): tool for tool in tools}
         old_ids = previous.ids.tolist() if previous else []
         # The rows of `previous` that live on. They come first, in their order.
@@ -61,25 +68,18 @@ class Corpus:
         self.row_of_id: dict[int, int] = {id: row for row, id in enumerate(kept_ids + new_ids)}
         self.tools: list[Tool] = [by_id[id] for id in self.row_of_id]
         self.row_of: dict[str, int] = {tool.listed: row for row, tool in enumerate(self.tools)}
-        self.summaries: list[str] = (
-            [previous.summaries[row] for row in self.kept.tolist()] if previous else []
-        )
-        chunks = [previous._columns(self.kept)] if previous else []
-        chunks += [self._read(self.tools[at : at + 256]) for at in range(len(kept_ids), len(by_id) + 1, 256)]
-        columns = [np.concatenate(column) for column in zip(*chunks, strict=True)]
-        # Each tool's distinct terms in a run of `sizes`, with how often each occurs in each field.
-        self.sizes: NDArray[np.int32] = columns[0]
-        self.entry_terms: NDArray[np.int32] = columns[1]
-        self.entry_counts: NDArray[np.uint8] = columns[2]
-        self.field_lengths: Floats = columns[3]
-        self.name_words: NDArray[np.int32] = columns[4]
+        known = previous.analysis() if previous else stored
+        columns = self._columns = self._gather(known)
+        self.sizes, self.entry_terms, self.entry_counts = columns[:3]
+        self.field_lengths, self.name_words = columns.field_lengths, columns.name_words
+        self.summaries: list[str] = columns.summaries.tolist()
         self.starts = np.cumsum(self.sizes) - self.sizes
         # The words of names and summaries, towards which typos are corrected.
         self.spellings: Counter[str] = Counter(previous.spellings if previous else ())
         self.spellings.update(self._spelled(range(len(kept_ids), len(self))))
         if previous and len(kept_ids) < len(old_ids):
             self.spellings -= Counter(
-                previous._spelled(row for row, id in enumerate(old_ids) if id not in by_id)
+                previous._spelled([row for row, id in enumerate(old_ids) if id not in by_id])
             )
         self._count_terms()
         self._index_names()
@@ -95,49 +95,51 @@ class Corpus:
             return content_hash(tool, about)
         return int(previous.ids[row]) if previous.tools[row] is tool else content_hash(tool, about)
 
-    def _columns(self, rows: Rows) -> tuple[NDArray[Any], ...]:
-        kept = np.zeros(len(self), bool)
-        kept[rows] = True
-        entries = np.repeat(kept, self.sizes)
-        counts = np.compress(entries, self.entry_counts, axis=0)
-        return (
-            self.sizes[rows],
-            self.entry_terms[entries],
-            counts,
-            self.field_lengths[rows],
-            self.name_words[rows],
-        )
+    def analysis(self) -> Analysis:
+        return Analysis(list(self.row_of_id), self.terms.strings, self.words.strings, self._columns)
 
-    def _read(self, tools: Sequence[Tool]) -> tuple[NDArray[Any], ...]:
+    def _gather(self, known: Analysis | None) -> Columns:
+        """Takes each tool's columns from `known`, and reads the tools that it lacks."""
+        place = {id: row for row, id in enumerate(known.ids)} if known else {}
+        rows = np.array([place.get(id, -1) for id in self.row_of_id], np.intp)
+        unread = np.flatnonzero(rows < 0)
+        rows[unread] = len(place) + np.arange(len(unread))
+        tools = [self.tools[row] for row in unread.tolist()]
+        parts = [known.columns] if known else []
+        parts += [self._read(tools[at : at + READ_SIZE]) for at in range(0, len(tools) + 1, READ_SIZE)]
+        return Columns.join(parts).take(rows)
+
+    def _read(self, tools: Sequence[Tool]) -> Columns:
         documents = [read(tool, self.about.get(tool.backend, "")) for tool in tools]
         name_words = np.zeros((len(tools), MAX_NAME_WORDS), np.int32)
         for row, document in enumerate(documents):
             name_words[row, : len(document.name_words)] = [self.words[word] for word in document.name_words]
-            self.summaries.append(document.summary)
         fields = [field for document in documents for field in document.fields]
         lengths = np.array([len(field) for field in fields], np.intp)
         numbers = np.fromiter(map(self.terms.__getitem__, chain.from_iterable(fields)), np.int64)
         rows, field_of = np.divmod(np.repeat(np.arange(len(fields)), lengths), len(Field))
         pairs, entry_of = np.unique(rows << 32 | numbers, return_inverse=True)
         counts = np.bincount(entry_of * len(Field) + field_of, minlength=len(pairs) * len(Field))
-        return (
+        return Columns(
             np.bincount(pairs >> 32, minlength=len(tools)).astype(np.int32),
             (pairs & 0xFFFFFFFF).astype(np.int32),
             counts.clip(max=255).astype(np.uint8).reshape(-1, len(Field)),
             lengths.astype(np.float32).reshape(-1, len(Field)),
             name_words,
+            np.array([document.summary for document in documents], object),
         )
 
-    def _spelled(self, rows: Iterable[int]) -> Iterator[str]:
-        for row in rows:
-            yield from map(self.words.strings.__getitem__, self.name_words[row].tolist())
-            yield from _WORD.findall(self.summaries[row].casefold())
+    def _spelled(self, rows: Sequence[int]) -> Iterator[str]:
+        for at in range(0, len(rows), READ_SIZE):
+            batch = rows[at : at + READ_SIZE]
+            yield from map(self.words.strings.__getitem__, self.name_words[list(batch)].ravel().tolist())
+            yield from _WORD.findall(" ".join([self.summaries[row] for row in batch]).casefold())
 
     def _count_terms(self) -> None:
         self.word_terms = np.array([self.terms[stem(word)] if word else 0 for word in self.words], np.int32)
         self.word_actions = np.array([actions_of(word) if word else 0 for word in self.words], np.uint8)
         # How many tools have each term.
-        self.frequency = np.bincount(self.entry_terms, minlength=len(self.terms))
+        self.frequency: NDArray[np.intp] = np.bincount(self.entry_terms, minlength=len(self.terms))
         self.idf: Floats = np.log1p((len(self) - self.frequency + 0.5) / (self.frequency + 0.5), dtype="f4")
         self.idf[0] = 0
         self.mean_lengths = (self.field_lengths.sum(axis=0, dtype="f8") / max(len(self), 1) + 1e-6).astype(
@@ -179,14 +181,16 @@ class Corpus:
         number = self.terms.get(term, 0)
         return number if number < len(self.frequency) and self.frequency[number] else 0
 
-    def texts(self, row: int) -> tuple[str, str]:
-        """A tool's terms for a lexical engine: its headline, and the rest."""
-        run = slice(self.starts[row], self.starts[row] + self.sizes[row])
-        headline, rest = [], []
-        for term, (name, backend, summary, *others) in zip(
-            self.entry_terms[run].tolist(), self.entry_counts[run].tolist(), strict=True
-        ):
-            if name or backend or summary:
-                headline += [self.terms.strings[term]] * (2 * (name + backend) + summary)
-            rest += [self.terms.strings[term]] * sum(others)
-        return " ".join(headline), " ".join(rest)
+    def texts(self, rows: Rows) -> list[tuple[str, str]]:
+        """Each tool's terms for a lexical engine: its headline, and the rest."""
+        columns = self._columns.take(rows)
+        name, backend, summary, *others = columns.entry_counts.T.astype(np.intp)
+        strings = np.array(self.terms.strings, object)[columns.entry_terms]
+        bounds = np.cumsum(np.append(0, columns.sizes))
+
+        def joined(repeats: Rows) -> list[str]:
+            said = np.repeat(strings, repeats).tolist()
+            ends = np.cumsum(np.append(0, repeats))[bounds].tolist()
+            return [" ".join(said[start:end]) for start, end in pairwise(ends)]
+
+        return list(zip(joined(2 * (name + backend) + summary), joined(np.sum(others, axis=0)), strict=True))

@@ -24,6 +24,8 @@ MAX_SUMMARY_CHARS = 200
 MAX_NAME_WORDS = 8
 
 _MARKUP = re.compile(r"</?[a-zA-Z][^<>]{0,200}>|https?://\S+")
+# All that `_walk` follows. Most arguments have none of it.
+_WALKED = frozenset({"enum", "const", "properties", "$defs", "items", "anyOf", "oneOf", "allOf"})
 
 
 class Field(IntEnum):
@@ -90,7 +92,7 @@ def _name(tool: Tool, summary: str) -> list[str]:
 
 def _is_opaque(word: str) -> bool:
     """A hash or serial number."""
-    return sum(map(str.isdigit, word)) > 2 and len(word) > 5
+    return len(word) > 5 and sum(map(str.isdigit, word)) > 2
 
 
 def _string(holder: Any, key: str) -> str:
@@ -102,6 +104,8 @@ def _walk(schema: Any, depth: int, names: list[str], notes: list[str]) -> None:
     if not isinstance(schema, dict) or depth > MAX_SCHEMA_DEPTH or len(notes) > MAX_ARGUMENTS:
         return
     notes.append(_string(schema, "description"))
+    if _WALKED.isdisjoint(schema):
+        return
     if isinstance(values := schema.get("enum", [schema.get("const")]), list):
         names += [value for value in values[:MAX_ARGUMENTS] if isinstance(value, str)]
     for key in ("properties", "$defs"):

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from retrieval_svc.analysis import Analysis
 from retrieval_svc.corpus import Corpus, Rows
 from retrieval_svc.embeddings import PROBE, Embeddings
 from retrieval_svc.engines import DenseEngine, Engine, LexicalEngine
@@ -68,9 +69,9 @@ class Index:
         """Whether every tool is in the dense engine."""
         return self._complete is self.ranker.corpus
 
-    def update(self, tools: Sequence[Tool], about: Mapping[str, str]) -> None:
+    def update(self, tools: Sequence[Tool], about: Mapping[str, str], stored: Analysis | None = None) -> None:
         """Makes these the tools, and finds them by their words from now on."""
-        corpus = Corpus(tools, about, self.ranker.corpus)
+        corpus = Corpus(tools, about, self.ranker.corpus, stored)
         self.sync_lexical(corpus)
         with self._swap:
             old = self.ranker.vectors
@@ -83,8 +84,8 @@ class Index:
         engine = self.ranker.lexical
         with self.faults.guard(LEXICAL):
             for rows in _to_write(engine, corpus, np.ones(len(corpus), bool), prune=True):
-                texts = [corpus.texts(row) for row in rows.tolist()]
-                engine.add(corpus.ids[rows].tolist(), [corpus.tools[row].backend for row in rows], texts)
+                backends = [corpus.tools[row].backend for row in rows.tolist()]
+                engine.add(corpus.ids[rows].tolist(), backends, corpus.texts(rows))
             self.faults.mend(LEXICAL)
 
     def use(self, embeddings: Embeddings, dense: DenseEngine) -> None:

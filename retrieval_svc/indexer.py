@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from retrieval_svc.analysis import AnalysisFile
 from retrieval_svc.download import NO_MODEL, check_model, open_model
 from retrieval_svc.embeddings import Embeddings
 from retrieval_svc.engines.choice import dense_engines, lexical_engine
@@ -31,6 +32,8 @@ MAX_MODEL_RETRY_SECONDS = 120
 AUDIT_SECONDS = 60
 # A version is reported as indexed after this long, even if its chains and rules are not derived yet.
 KNOWLEDGE_SECONDS = 0.5
+# Those of more new tools than this take longer anyway, so a start does not wait for them at all.
+MAX_AWAITED_TOOLS = 5000
 # On a busy core, embedding gets a quarter of the time and a worker or a search the rest.
 EMBEDDING_NICENESS = 5
 # How long a stop waits for each thread. Only a download or a hung engine takes longer.
@@ -67,6 +70,9 @@ class Indexer:
         self._options = options
         self._dense_engine = dense_engines(options.milvus)
         self.index = Index(lexical_engine(options.lucene))
+        self._analysis = AnalysisFile(options.data_dir / "analysis.cache")
+        # The corpus that was last offered to that file.
+        self._saved = self.index.ranker.corpus
         # The newest config, and the one whose tools the index holds.
         self._wanted = self.indexed = Snapshot()
         self.knowledge = Knowledge.of(self.indexed)
@@ -92,6 +98,7 @@ class Indexer:
         for chore in (self._words, self._knowing, self._vectors):
             chore.wake()
             chore.thread.join(STOP_SECONDS)
+        self._save()
         self.index.close()
 
     def follow(self, snapshot: Snapshot) -> None:
@@ -135,19 +142,29 @@ class Indexer:
         if snapshot is not self.indexed:
             about = about_backends(snapshot)
             if snapshot.tools is not self.indexed.tools or about != self.index.ranker.corpus.about:
-                self.index.update(list(snapshot.tools.values()), about)
+                stored = None if self.index.ranker.corpus else self._analysis.load()
+                self.index.update(list(snapshot.tools.values()), about, stored)
             self.indexed = snapshot
             self._knowing.wake()
+            new = len(snapshot.tools) - len(self.knowledge.snapshot.tools)
             with self._derived:
                 self._derived.wait_for(
                     lambda: self.knowledge.holds_for(snapshot) or self._wanted is not snapshot,
-                    KNOWLEDGE_SECONDS,
+                    KNOWLEDGE_SECONDS if new <= MAX_AWAITED_TOOLS else 0,
                 )
             self._reported = snapshot.version
             self._vectors.wake()
             self._on_change()
         elif LEXICAL in self.index.faults:
             self.index.sync_lexical(self.index.ranker.corpus)
+        else:
+            # The config has been still for RETRY_SECONDS, so a burst of changes is written once.
+            self._save()
+
+    def _save(self) -> None:
+        if (corpus := self.index.ranker.corpus) is not self._saved:
+            self._saved = corpus
+            self._analysis.save(corpus.analysis())
 
     def _derive_knowledge(self) -> None:
         snapshot, start = self.indexed, time.monotonic()

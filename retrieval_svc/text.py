@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 
@@ -37,8 +38,10 @@ _STEMMER = (
 
 
 def _normalized(text: str) -> str:
+    if text.isascii():
+        return text
     blocks = (text[at : at + NORMALIZED_CHARS] for at in range(0, len(text), NORMALIZED_CHARS))
-    return text if text.isascii() else "".join(unicodedata.normalize("NFKC", block) for block in blocks)
+    return "".join(unicodedata.normalize("NFKC", block) for block in blocks)
 
 
 def words(text: str) -> list[str]:
@@ -55,12 +58,19 @@ def stem(word: str) -> str:
 
 def terms(text: str) -> list[str]:
     """What is indexed and searched: stems without stop words, a camelCase word both split and whole."""
-    return [term for chunk in text.split() for term in _read(chunk)[1]]
+    return [term for _, found in _chunks(text) for term in found]
 
 
 def keywords(text: str) -> list[str]:
     """The words behind `terms`, before stemming."""
-    return [word for chunk in text.split() for word in _read(chunk)[0]]
+    return [word for found, _ in _chunks(text) for word in found]
+
+
+def _chunks(text: str) -> Iterator[tuple[tuple[str, ...], tuple[str, ...]]]:
+    """The keywords and the terms of each run between spaces. Most texts go straight to the cache."""
+    chunks = text.split()
+    is_short = len(text) <= MAX_WORD_CHARS or max(map(len, chunks), default=0) <= MAX_WORD_CHARS
+    return map(_cached if is_short else _read, chunks)
 
 
 def _read(chunk: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
