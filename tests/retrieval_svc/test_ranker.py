@@ -165,3 +165,17 @@ def test_a_removed_tool_no_longer_corrects_typos():
     index.update([kept], {})
     assert index.ranker.rank("chickns") == Index.of([kept]).ranker.rank("chickns")
     assert index.ranker.rank("gesee").names == ["farm__feed"]
+
+
+def test_the_model_is_spared_only_where_the_words_leave_no_doubt(embeddings):
+    crowd = [
+        tool(f"shop__listOrder{number}", f"Lists order number {number}.") for number in range(SMALL_SCOPE)
+    ]
+    ranker = Index.of([*TOOLS, *crowd, tool("shop__cancelOrder", "Cancels an order.")], {}, embeddings).ranker
+
+    def best(query):
+        ranking = ranker.rank(query, explain=True)
+        return ranking.names[0], len(ranking.names), "text_cosine" in ranking.reasons[0].contributions
+
+    assert best("cancel an order") == ("shop__cancelOrder", 15, False)
+    assert best("call off my order")[1:] == (15, True)
