@@ -1,6 +1,6 @@
 """A process's own measurements, kept in plain lists and read out by whatever exports them.
 
-Recording with the SDK's histogram takes a fifth of a whole proxied call, and this about a hundredth.
+Recording with the SDK's histogram would add about a tenth to a proxied call, and this adds almost nothing.
 Labels come from the code and the config, never from a request, so their sets are bounded.
 """
 
