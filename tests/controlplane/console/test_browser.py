@@ -121,7 +121,9 @@ def test_a_backends_words_stay_text_and_hidden_characters_show(visit):
     for where in ("catalog?backend=odd", "tool?name=odd__quote", "search?q=quotes"):
         page.goto(f"#/{where}")
         expect(page).to_have_title(re.compile(f"{where.partition('?')[0]}|odd__quote", re.IGNORECASE))
-        expect(page.locator("main")).to_contain_text(re.compile(r"Quotes <img src=x.*⟨U\+E0041⟩"))
+        # The search index keeps a summary without its tags.
+        shown = r"Quotes document\.title=1 " if where.startswith("search") else r"Quotes <img src=x.*"
+        expect(page.locator("main")).to_contain_text(re.compile(shown + r"⟨U\+E0041⟩"))
         expect(page.locator("main img, main script")).to_have_count(0)
 
 
