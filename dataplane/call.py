@@ -13,6 +13,7 @@ from dataplane.front.asgi import Request
 from dataplane.mount import Mount
 from dataplane.protocol.envelope import Envelope
 from dataplane.protocol.jsonrpc import Json, RequestId, notification, read
+from dataplane.protocol.notifications import LOG, PROGRESS
 from dataplane.protocol.results import Rename, Shape, fit, shape_of
 from dataplane.protocol.revisions import LOG_LEVELS, MODERN
 from dataplane.tracing import Trace
@@ -24,8 +25,6 @@ if TYPE_CHECKING:
     from dataplane.parking import Parked
     from dataplane.sessions.session import Session
 
-PROGRESS = "notifications/progress"
-LOG = "notifications/message"
 # Balancers commonly cut a response that is silent for this long, which is four rounds of keep-alives.
 BALANCER_SECONDS = 60
 PLAIN_TICKS = 3

@@ -12,15 +12,19 @@ from dataplane.exchange import Params
 from dataplane.front.asgi import Response
 from dataplane.protocol.events import KEEP_ALIVE, event
 from dataplane.protocol.jsonrpc import RequestId, notification, read
+from dataplane.protocol.notifications import (
+    PROMPTS_CHANGED,
+    RESOURCE_UPDATED,
+    RESOURCES_CHANGED,
+    TOOLS_CHANGED,
+)
 from dataplane.protocol.results import rename_field
 from dataplane.protocol.revisions import SUBSCRIPTION_KEY
-from dataplane.sessions.link import RESOURCE_UPDATED, RESOURCES_CHANGED, Link
+from dataplane.sessions.link import Link
 from dataplane.view import View
 
 log = logging.getLogger(__name__)
 
-TOOLS_CHANGED = "notifications/tools/list_changed"
-PROMPTS_CHANGED = "notifications/prompts/list_changed"
 _CHANGES = TOOLS_CHANGED, PROMPTS_CHANGED, RESOURCES_CHANGED
 # Events wait here while a client does not read. Past this its stream is ended, and it reconnects.
 MAX_BACKLOG_BYTES = 1024 * 1024

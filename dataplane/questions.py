@@ -12,6 +12,7 @@ from dataplane.errors import INVALID_REQUEST, OVERLOADED, RpcError
 from dataplane.exchange import Params
 from dataplane.protocol import jsonrpc
 from dataplane.protocol.jsonrpc import Message
+from dataplane.protocol.notifications import CANCELLED
 from dataplane.protocol.questions import fit_question
 
 if TYPE_CHECKING:
@@ -93,4 +94,4 @@ class Questions:
 
 
 async def _withdraw(emit: Callable[[bytes], Awaitable[bool]], question: str) -> None:
-    await emit(jsonrpc.notification("notifications/cancelled", {"requestId": question}))
+    await emit(jsonrpc.notification(CANCELLED, {"requestId": question}))

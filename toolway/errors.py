@@ -21,3 +21,8 @@ def nearest(word: str, known: Collection[str], *, or_all: bool = False) -> str:
     if close := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
         return f" Did you mean {by_lower_case[close[0]]!r}?"
     return f" Choose from: {', '.join(known)}." if or_all and known else ""
+
+
+def first_error(error: BaseException) -> BaseException:
+    """Task groups wrap what their tasks raise."""
+    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -14,7 +14,7 @@ import grpc
 
 from toolway import rpc
 from toolway.catalog import Listing, encode_listing
-from toolway.errors import UserError
+from toolway.errors import UserError, first_error
 from toolway.options import MemberOptions
 from toolway.pacing import paced
 from toolway.replica import Replica
@@ -264,6 +264,5 @@ class Subscriber:
 
 
 def _reason(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_error(error)
     return (str(error) or type(error).__name__).encode(errors="replace").decode()

@@ -97,8 +97,8 @@ def main() -> None:
     try:
         command()(prog_name="toolway")
     except* UserError as errors:
+        from toolway.errors import first_error
         from toolway_cli.output import note
-        from toolway_cli.service import first_error
 
         error = first_error(errors)
         note(f"Error: {error}")

@@ -11,7 +11,7 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
-from toolway.errors import UserError
+from toolway.errors import UserError, first_error
 from toolway.options import ControlOptions, RetrievalOptions, ServiceOptions, WorkerOptions
 from toolway.telemetry.exporting import start_exporting
 from toolway.telemetry.logs import set_up_logging as set_up_logging
@@ -76,11 +76,6 @@ def _child() -> None:
     except* UserError as errors:
         print(f"{sys.argv[1]}: {first_error(errors)}", file=sys.stderr)
         sys.exit(BAD_SETUP)
-
-
-def first_error(error: BaseException) -> BaseException:
-    """Task groups wrap what their tasks raise."""
-    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 if __name__ == "__main__":

@@ -2,19 +2,19 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import socket
-import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, MutableMapping
+from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import anyio
 import grpc
-import uvicorn
 
 from controlplane.console import bridge
 from toolway.addresses import literal, origin_of
+from toolway.asgi_server import EmbeddedServer
 from toolway.errors import UserError
 from toolway.options import ControlOptions
 from toolway.ports import Address, bind, is_loopback, require_tls
@@ -117,37 +117,15 @@ async def _body(receive: Receive) -> bytes:
     raise UserError(f"A request to the console may have {MAX_BODY_BYTES:,} bytes. Use gRPC for larger ones.")
 
 
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """The control plane's process handles signals itself."""
-        yield
-
-
 @contextlib.asynccontextmanager
 async def serving(admin: grpc.GenericRpcHandler, options: ControlOptions) -> AsyncIterator[None]:
     """Serve on `options.console_listen` while the block lasts."""
     address = Address.parse(options.console_listen or "")
     # This port opens the whole admin API, so other machines need the certificate that the gRPC port demands.
-    clients_ca = None if is_loopback(address.host) else options.tls.ca
-    config = uvicorn.Config(
-        App(admin, options),
-        interface="asgi3",
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        log_level="error",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_graceful_shutdown=STOP_SECONDS,
-        ssl_certfile=options.tls.cert,
-        ssl_keyfile=options.tls.key,
-        ssl_ca_certs=str(clients_ca) if clients_ca else None,
-        ssl_cert_reqs=ssl.CERT_REQUIRED if clients_ca else ssl.CERT_NONE,
+    tls = dataclasses.replace(options.tls, ca=None) if is_loopback(address.host) else options.tls
+    server = EmbeddedServer(
+        App(admin, options), tls, http="httptools", timeout_graceful_shutdown=STOP_SECONDS
     )
-    server = _Server(config)
     with _bind(address, options) as listener:
         task = asyncio.create_task(server.serve([listener]))
         try:

@@ -13,6 +13,7 @@ from dataplane.gateway import Gateway
 from dataplane.methods.dispatch import dispatch
 from dataplane.protocol.envelope import unwrap
 from dataplane.protocol.jsonrpc import Message, failure, parse, read
+from dataplane.protocol.notifications import CANCELLED, ROOTS_CHANGED
 from dataplane.sessions.directory import Elsewhere
 from dataplane.sessions.session import Session
 from dataplane.view import View
@@ -21,8 +22,6 @@ from dataplane.view import View
 MAX_BATCH = 100
 # Batches came and went with this revision, though the SDKs of the one before also send them.
 LAST_WITH_BATCHES = "2025-03-26"
-CANCELLED = "notifications/cancelled"
-_ROOTS_CHANGED = "notifications/roots/list_changed"
 
 
 def is_request(message: Message) -> bool:
@@ -70,9 +69,9 @@ def note(gateway: Gateway, session: Session, message: Message) -> None:
     elif message.method == CANCELLED:
         if call := session.calls.get(_cancelled_id(message)):
             call.stop()
-    elif message.method == _ROOTS_CHANGED:
+    elif message.method == ROOTS_CHANGED:
         for link in session.links.values():
-            spawn(link.tell(_ROOTS_CHANGED))
+            spawn(link.tell(ROOTS_CHANGED))
 
 
 def _cancelled_id(message: Message) -> str | int:
@@ -80,14 +79,17 @@ def _cancelled_id(message: Message) -> str | int:
     return request_id if isinstance(request_id, str | int) else ""
 
 
-def cancel_left_behind(gateway: Gateway, session_id: str, message: Message, request: Request) -> None:
+def cancel_left_behind(gateway: Gateway, session_id: str, message: Message) -> None:
     """A draining worker still runs the calls of the sessions that it has handed over."""
-    request_id, session = _cancelled_id(message), gateway.table.sessions.get(session_id)
-    if gateway.directory.leaving:
-        for call in gateway.calls:
-            if call.session and call.session.id == session_id and call.id == request_id:
-                call.stop()
-    elif session and session.epoch and request_id not in session.calls:
+    request_id = _cancelled_id(message)
+    for call in gateway.calls:
+        if call.session and call.session.id == session_id and call.id == request_id:
+            call.stop()
+
+
+def pass_on_cancellation(gateway: Gateway, session: Session, message: Message, request: Request) -> None:
+    """A call that a session's new owner does not know may still be running at its former one."""
+    if session.epoch and _cancelled_id(message) not in session.calls:
         for worker in gateway.directory.others():
             spawn(gateway.peers.tell(worker, request))
 

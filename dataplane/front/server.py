@@ -4,17 +4,15 @@ import asyncio
 import contextlib
 import functools
 import socket
-import ssl
-from collections.abc import Iterator
 from typing import Any
 
-import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from dataplane.background import spawn
 from dataplane.front.app import App
 from dataplane.front.batching import BatchedWrites
 from dataplane.front.bodies import STALL_SECONDS, Bodies
+from toolway.asgi_server import EmbeddedServer
 from toolway.errors import UserError
 from toolway.options import Tls
 from toolway.ports import BACKLOG
@@ -76,38 +74,21 @@ class _Protocol(HttpToolsProtocol):
             self._socket.abort()
 
 
-class Server(uvicorn.Server):
+class Server(EmbeddedServer):
     def __init__(self, app: App, bodies: Bodies, tls: Tls, listener: socket.socket) -> None:
-        config = uvicorn.Config(
+        super().__init__(
             app,
-            interface="asgi3",
-            http=functools.partial(_Protocol, bodies),  # type: ignore[arg-type]
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            log_level="error",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
+            tls,
+            http=functools.partial(_Protocol, bodies),
             date_header=False,
             backlog=BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            ssl_certfile=tls.cert,
-            ssl_keyfile=tls.key,
-            ssl_ca_certs=tls.ca and str(tls.ca),
-            ssl_cert_reqs=ssl.CERT_REQUIRED if tls.ca else ssl.CERT_NONE,
         )
         try:
-            config.load()
+            self.config.load()
         except OSError as error:
             raise UserError(f"Cannot use {tls.cert} and {tls.key} for TLS: {error.strerror}.") from None
-        super().__init__(config)
         self._listener = listener
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """The worker handles signals itself."""
-        yield
 
     async def run_until_stopped(self) -> None:
         await self.serve([self._listener.dup()])

@@ -15,6 +15,7 @@ from dataplane.protocol import revisions
 from dataplane.protocol.envelope import Envelope, legacy_profile, log_level_of, modern_profile, unwrap
 from dataplane.protocol.events import KEEP_ALIVE
 from dataplane.protocol.jsonrpc import Message, parse, success
+from dataplane.protocol.notifications import CANCELLED
 from dataplane.sessions.session import Session
 from dataplane.view import View
 
@@ -67,16 +68,13 @@ async def _post(gateway: Gateway, view: View, request: Request, response: Respon
             gateway, await _session(gateway, view, request), view, request, message, response
         )
     ticket = gateway.directory.ticket(headers[_SESSION], view)
-    if message.method or not legacy.route_answer(gateway, ticket.id, message, request):
-        session = (
-            None
-            if gateway.directory.leaving and message.method == legacy.CANCELLED
-            else await _session(gateway, view, request)
-        )
-        if message.method == legacy.CANCELLED:
-            legacy.cancel_left_behind(gateway, ticket.id, message, request)
-        if session:
-            legacy.note(gateway, session, message)
+    if message.method == CANCELLED and gateway.directory.leaving:
+        legacy.cancel_left_behind(gateway, ticket.id, message)
+    elif message.method or not legacy.route_answer(gateway, ticket.id, message, request):
+        session = await _session(gateway, view, request)
+        if message.method == CANCELLED:
+            legacy.pass_on_cancellation(gateway, session, message, request)
+        legacy.note(gateway, session, message)
     return await response.whole(202, headers=())
 
 

@@ -7,7 +7,7 @@ from dataplane.gateway import Gateway
 from dataplane.protocol import revisions
 from dataplane.protocol.envelope import log_level_of
 from dataplane.protocol.jsonrpc import Json, encode
-from dataplane.protocol.results import SERVER_INFO
+from dataplane.protocol.profile import GATEWAY_INFO
 from dataplane.view import View
 
 # The same everywhere and always, since a backend can be added while a session lasts.
@@ -41,7 +41,7 @@ def _instructions(view: View) -> str:
 
 
 def initialize_result(view: View, revision: str) -> bytes:
-    return encode({"protocolVersion": revision, "serverInfo": SERVER_INFO} | introduction(view))
+    return encode({"protocolVersion": revision, "serverInfo": GATEWAY_INFO} | introduction(view))
 
 
 async def discover(gateway: Gateway, call: Call) -> Json:

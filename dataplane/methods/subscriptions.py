@@ -8,7 +8,7 @@ import msgspec
 from dataplane.background import spawn
 from dataplane.call import Call
 from dataplane.errors import INVALID_PARAMS, INVALID_REQUEST, Refused, RpcError
-from dataplane.feed import PROMPTS_CHANGED, TOOLS_CHANGED, Feed, Stream
+from dataplane.feed import Feed, Stream
 from dataplane.front.asgi import Response
 from dataplane.gateway import Gateway
 from dataplane.methods.links import own_link, session_of
@@ -16,8 +16,15 @@ from dataplane.methods.resources import MERGE_SECONDS, find_resource
 from dataplane.mount import Upstream
 from dataplane.protocol.envelope import text_param
 from dataplane.protocol.jsonrpc import Json, encode, read
+from dataplane.protocol.notifications import (
+    ACKNOWLEDGED,
+    PROMPTS_CHANGED,
+    RESOURCE_UPDATED,
+    RESOURCES_CHANGED,
+    TOOLS_CHANGED,
+)
 from dataplane.protocol.revisions import SUBSCRIPTION_KEY
-from dataplane.sessions.link import RESOURCE_UPDATED, RESOURCES_CHANGED, Link
+from dataplane.sessions.link import Link
 from dataplane.sessions.session import Session
 from dataplane.view import View
 
@@ -25,7 +32,6 @@ from dataplane.view import View
 MAX_SUBSCRIPTIONS = 1000
 MAX_URI_CHARACTERS = 2048
 MAX_SUBSCRIPTION_BYTES = 128 * 1024
-_ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
 
 
 class _Filter(msgspec.Struct, rename="camel", omit_defaults=True):
@@ -122,7 +128,7 @@ async def listen(gateway: Gateway, call: Call) -> Json:
         PROMPTS_CHANGED: asked.prompts_list_changed,
         RESOURCES_CHANGED: asked.resources_list_changed,
     }
-    feed = Feed({_ACKNOWLEDGED, RESOURCE_UPDATED, *filter(wishes.__getitem__, wishes)}, call.id)
+    feed = Feed({ACKNOWLEDGED, RESOURCE_UPDATED, *filter(wishes.__getitem__, wishes)}, call.id)
     accepted = []
     for uri in asked.resource_subscriptions:
         with contextlib.suppress(RpcError, Refused):
@@ -154,7 +160,7 @@ async def listen(gateway: Gateway, call: Call) -> Json:
     gateway.bodies.release(call.request)
     try:
         # The acknowledgement comes first on the stream, but is written once the backends are listening.
-        feed.send(_ACKNOWLEDGED, {"notifications": asked})
+        feed.send(ACKNOWLEDGED, {"notifications": asked})
         feed.look(call.view)
         if following:
             await asyncio.wait(following, timeout=MERGE_SECONDS)

@@ -12,6 +12,7 @@ from dataplane.exchange import ClientProfile, Params
 from dataplane.protocol import revisions
 from dataplane.protocol.jsonrpc import Message, encode, read
 from dataplane.protocol.mirrors import NAMED_BY, decode_header
+from dataplane.protocol.profile import carried
 from toolway.mirrors import Mirror
 
 # Capabilities travel in the session id, which must fit the header limits of proxies (4 to 8 KB).
@@ -124,11 +125,7 @@ def _known_profile(revision: str, capabilities: bytes, info: bytes) -> ClientPro
 
 
 def _profile(revision: str, capabilities: bytes, info: bytes) -> ClientProfile:
-    declared = read(capabilities, dict[str, Any], "client capabilities")
-    # Tasks differ between the eras and are not routed, so no backend is offered them.
-    declared.pop("tasks", None)
-    if isinstance(extensions := declared.get("extensions"), dict):
-        extensions.pop("io.modelcontextprotocol/tasks", None)
+    declared = carried(read(capabilities, dict[str, Any], "client capabilities"))
     if len(encode(declared)) > MAX_CAPABILITY_BYTES:
         raise RpcError(INVALID_PARAMS, f"Client capabilities may take {MAX_CAPABILITY_BYTES} bytes at most")
     about = read(info, dict[str, Any] | None, "client info") if info else None

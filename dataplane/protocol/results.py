@@ -14,10 +14,9 @@ from msgspec import Raw
 from dataplane import errors
 from dataplane.errors import BackendError, RpcError
 from dataplane.protocol.jsonrpc import Json, encode
+from dataplane.protocol.profile import GATEWAY_INFO
 from dataplane.protocol.revisions import MODERN, SERVER_INFO_KEY
-from toolway.version import VERSION
 
-SERVER_INFO = {"name": "toolway", "version": VERSION}
 # The first revision that knows each kind of content which 2024-11-05 does not.
 _KNOWN_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
 _CACHEABLE = {
@@ -28,7 +27,7 @@ _CACHEABLE = {
     "resources/templates/list",
     "resources/read",
 }
-_IDENTITY = b'"_meta":' + encode({SERVER_INFO_KEY: SERVER_INFO})
+_IDENTITY = b'"_meta":' + encode({SERVER_INFO_KEY: GATEWAY_INFO})
 _EMPTY_OBJECT = re.compile(rb"\{\s*\}")
 
 Rename = Callable[[str], str]

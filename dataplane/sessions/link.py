@@ -6,12 +6,10 @@ from typing import Any, Protocol
 from dataplane.errors import BACKEND_FAULTS, METHOD_NOT_FOUND, RpcError
 from dataplane.exchange import Binding, ClientProfile, Params
 from dataplane.protocol.jsonrpc import read
+from dataplane.protocol.notifications import RESOURCE_UPDATED, RESOURCES_CHANGED
 from dataplane.protocol.questions import ROOTS
 from dataplane.upstream.mcp import McpBackend
 from toolway.identity import Caller
-
-RESOURCE_UPDATED = "notifications/resources/updated"
-RESOURCES_CHANGED = "notifications/resources/list_changed"
 
 
 class Audience(Protocol):

@@ -7,11 +7,12 @@ from typing import Any, Protocol
 import msgspec
 
 from dataplane.background import spawn
-from dataplane.call import LOG, Call, Outlet, is_loud_enough
+from dataplane.call import Call, Outlet, is_loud_enough
 from dataplane.exchange import Binding, ClientProfile, Params
 from dataplane.feed import Feed, Stream
 from dataplane.mount import Upstream
 from dataplane.protocol.jsonrpc import RequestId
+from dataplane.protocol.notifications import LOG
 from dataplane.protocol.revisions import is_modern
 from dataplane.questions import Questions
 from dataplane.sessions.link import Link, answer_for_nobody

@@ -14,14 +14,13 @@ from dataplane.background import spawn
 from dataplane.errors import METHOD_NOT_FOUND, RpcError
 from dataplane.exchange import ClientProfile, Exchange, Params
 from dataplane.protocol.jsonrpc import Message, read
+from dataplane.protocol.notifications import ACKNOWLEDGED, CANCELLED, LOG, PROGRESS
 from dataplane.protocol.revisions import LOG_LEVELS, SUBSCRIPTION_KEY
 from dataplane.upstream.deadline import Deadline
 from toolway.identity import Caller
 
 # The requests during which a server may ask its caller something.
 ASKING = frozenset({"tools/call", "prompts/get", "resources/read"})
-ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
-CANCELLED = "notifications/cancelled"
 # What a slow client may fall behind on a channel that other calls share. Past it the oldest progress
 # and log messages are dropped, so the channel never waits.
 MAX_BACKLOG = 1024
@@ -109,12 +108,12 @@ def sort(
             carrier if carrier and carrier.method in ASKING else likely_cause(calls),
             params,
         )
-    if method == "notifications/progress":
+    if method == PROGRESS:
         call = calls.get(read(params.pop("progressToken", None), str | int | None))
         return (Kind.PROGRESS if call else Kind.NOTHING), call, params
     if method == CANCELLED:
         return Kind.CANCEL, calls.get(read(params.get("requestId"), str | int | None)), params
-    if method == "notifications/message":
+    if method == LOG:
         call = carrier or (next(iter(calls.values())) if len(calls) == 1 else None)
         if call is None or call.method not in ASKING:
             return Kind.NOTICE, None, params

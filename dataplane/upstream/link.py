@@ -17,8 +17,9 @@ from dataplane.errors import UNSUPPORTED_VERSION, BackendError, RpcError
 from dataplane.exchange import ClientProfile, Exchange, Params
 from dataplane.protocol import jsonrpc
 from dataplane.protocol.jsonrpc import Message, RequestId, read
+from dataplane.protocol.notifications import ACKNOWLEDGED, CANCELLED
 from dataplane.protocol.revisions import MODERN
-from dataplane.upstream.calls import ACKNOWLEDGED, CANCELLED, Call, Kind, OwnExchange, sort
+from dataplane.upstream.calls import Call, Kind, OwnExchange, sort
 from dataplane.upstream.deadline import Deadline
 from dataplane.upstream.errors import TurnedAway
 from dataplane.upstream.http import Response

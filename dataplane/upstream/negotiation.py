@@ -8,6 +8,7 @@ import msgspec
 from dataplane.errors import BackendError
 from dataplane.exchange import ClientProfile, Exchange, Params
 from dataplane.protocol.jsonrpc import read
+from dataplane.protocol.profile import GATEWAY_INFO, carried
 from dataplane.protocol.revisions import (
     CAPABILITIES_KEY,
     CLIENT_INFO_KEY,
@@ -20,16 +21,13 @@ from dataplane.protocol.revisions import (
     is_modern,
 )
 from toolway.v1.backend_pb2 import Backend
-from toolway.version import VERSION
 
-GATEWAY_INFO = {"name": "toolway", "version": VERSION}
 # Servers hide tools from clients that could not answer their questions, so discovery offers everything.
 EVERY_CAPABILITY = {
     "elicitation": {"form": {}, "url": {}},
     "sampling": {"tools": {}},
     "roots": {"listChanged": True},
 }
-_TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
 
 
 class Route(enum.Enum):
@@ -63,17 +61,6 @@ def routes(config: Backend, client: ClientProfile, known: Route | None) -> list[
         allowed -= {Route.MODERN}
     order = [route for route in _ORDER[bool(config.command), is_modern(client.revision)] if route in allowed]
     return sorted(order, key=lambda route: route is not known)
-
-
-def carried(capabilities: dict[str, Any]) -> dict[str, Any]:
-    """A caller's capabilities, without tasks, which the gateway does not route."""
-    extensions = capabilities.get("extensions")
-    if isinstance(extensions, dict) and _TASKS_EXTENSION in extensions:
-        extensions = {name: value for name, value in extensions.items() if name != _TASKS_EXTENSION}
-        capabilities = capabilities | {"extensions": extensions}
-    if "tasks" in capabilities:
-        capabilities = {name: value for name, value in capabilities.items() if name != "tasks"}
-    return capabilities
 
 
 def _info_of(client: ClientProfile) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from dataplane.background import spawn
 from dataplane.errors import BackendError
 from dataplane.exchange import Binding, ClientProfile, Exchange, Listener, Params
 from dataplane.protocol import jsonrpc
+from dataplane.protocol.notifications import LOG, PROMPTS_CHANGED, TOOLS_CHANGED
 from dataplane.upstream.backoff import Backoff
 from dataplane.upstream.calls import OwnExchange
 from dataplane.upstream.children import wait_out
@@ -36,7 +37,7 @@ from toolway.identity import Caller
 
 T = TypeVar("T")
 
-_CATALOG_CHANGES = ("notifications/tools/list_changed", "notifications/prompts/list_changed")
+_CATALOG_CHANGES = (TOOLS_CHANGED, PROMPTS_CHANGED)
 _EXPIRED = {
     "level": "warning",
     "data": "The backend's session was ended while idle, so this call starts a new one",
@@ -105,7 +106,7 @@ class BackendSession:
                 raise StateLost
             if runs_tool and self._state_expired:
                 self._state_expired = False
-                await exchange.notify("notifications/message", _EXPIRED)
+                await exchange.notify(LOG, _EXPIRED)
             # State that cannot move is recorded to report its loss, and there is none until a tool runs.
             if runs_tool and not (self._has_state or link.movable) and link is self._home:
                 await self._bind(link)

@@ -1,0 +1,11 @@
+"""The names of the notifications that a worker acts on, on either side."""
+
+CANCELLED = "notifications/cancelled"
+PROGRESS = "notifications/progress"
+LOG = "notifications/message"
+ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
+TOOLS_CHANGED = "notifications/tools/list_changed"
+PROMPTS_CHANGED = "notifications/prompts/list_changed"
+RESOURCES_CHANGED = "notifications/resources/list_changed"
+RESOURCE_UPDATED = "notifications/resources/updated"
+ROOTS_CHANGED = "notifications/roots/list_changed"
