@@ -22,7 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import uvloop
 
-from dataplane.limits import Limits
+from dataplane.routing.rate_limits import Limits
 from tests.access.kit import Admin, Backends, Client
 from tests.support.gateway import Cluster, Gateway
 from tests.support.snapshots import snapshot

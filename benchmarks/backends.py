@@ -15,7 +15,7 @@ import time
 import aiohttp
 import uvloop
 
-from dataplane.upstream.http import HttpClient
+from dataplane.backends.transport.http import HttpClient
 from tests.support.gateway import Process, free_port, is_listening
 from toolway.v1.backend_pb2 import Backend
 

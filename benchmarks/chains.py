@@ -24,8 +24,8 @@ from controlplane.openapi import compile_document
 from retrieval_svc.chains import Graph, complete
 from retrieval_svc.chains.completion import intent_of
 from retrieval_svc.chains.graph import sees_all
+from retrieval_svc.index.scope import Scope
 from retrieval_svc.rewrite import Rewriter
-from retrieval_svc.scope import Scope
 from toolway.catalog import Tool
 from toolway.v1.backend_pb2 import Backend
 

@@ -26,12 +26,12 @@ from typing import Any
 import psutil
 import uvloop
 
-from toolway import rpc
+from toolway.cluster.snapshot import Snapshot
+from toolway.cluster.subscriber import Subscriber
+from toolway.net import rpc
 from toolway.options import MemberOptions, Tls
 from toolway.policy import Access
-from toolway.snapshot import Snapshot
-from toolway.subscriber import Subscriber
-from toolway.tokens import REQUIRED, VARIABLES
+from toolway.secrets.cluster_tokens import REQUIRED, VARIABLES
 from toolway.v1 import admin_pb2, config_pb2
 from toolway.v1.admin_pb2_grpc import AdminStub
 from toolway.v1.config_pb2_grpc import ConfigStub

@@ -22,7 +22,7 @@ import uvloop
 from tests.support.control import TOKENS, Client, Follower, allow, eventually
 from tests.support.etcd import Etcd
 from tests.support.gateway import free_port
-from toolway.tokens import VARIABLES
+from toolway.secrets.cluster_tokens import VARIABLES
 
 ROUNDS = 3
 FAULTS = (

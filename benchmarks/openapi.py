@@ -17,10 +17,10 @@ from types import SimpleNamespace
 import msgspec
 
 from controlplane.openapi import compile_document
-from dataplane.rest.reply import result_of
-from dataplane.rest.request import Requests
+from dataplane.backends.rest.reply import result_of
+from dataplane.backends.rest.request import Requests
 from toolway.arguments import Arguments
-from toolway.plan import decode_plan
+from toolway.catalog.plan import decode_plan
 from toolway.v1.backend_pb2 import Backend
 
 BACKEND = Backend(name="api", urls=["http://127.0.0.1:9"])

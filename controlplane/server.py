@@ -7,31 +7,31 @@ from dataclasses import dataclass
 
 import anyio
 
-from controlplane import collector
-from controlplane.admin import Admin
-from controlplane.cluster import Cluster
-from controlplane.config import Config
-from controlplane.console.methods import ConsoleMethods
-from controlplane.console.trials import Trials
-from controlplane.credentials import Credentials
-from controlplane.mounts import Mounts
-from controlplane.publisher import Publisher
-from controlplane.refresher import Refresher
-from controlplane.serving import CLUSTER, RETRIEVAL, Door, Method
-from controlplane.sessions import Sessions
-from controlplane.status import Overview
+from controlplane.admin.queries import ConsoleMethods
+from controlplane.admin.service import AdminService
+from controlplane.admin.status import Overview
+from controlplane.admin.trials import Trials
+from controlplane.admin.writes import Writer
+from controlplane.api.auth import CLUSTER, RETRIEVAL, Authorizer, Method
+from controlplane.catalogs import collector
+from controlplane.catalogs.mounts import Mounts
+from controlplane.catalogs.refresher import Refresher
+from controlplane.cluster.credentials import CredentialsService
+from controlplane.cluster.membership import Cluster
+from controlplane.cluster.publisher import Publisher
+from controlplane.cluster.sessions import Sessions
+from controlplane.state.repository import Repository
+from controlplane.state.vault import Vault
 from controlplane.store import Refused, Store, Unavailable
 from controlplane.store.etcd import EtcdStore
 from controlplane.store.sqlite import SqliteStore
-from controlplane.vault import Vault
-from controlplane.writes import Writer
-from toolway import rpc
 from toolway.audit import Audit
 from toolway.errors import UserError
+from toolway.net import rpc
+from toolway.net.ports import Address
 from toolway.options import ControlOptions
-from toolway.ports import Address
+from toolway.secrets.cluster_tokens import REQUIRED, VARIABLES, ClusterTokens, load_tokens, values
 from toolway.telemetry import metrics
-from toolway.tokens import REQUIRED, VARIABLES, Tokens, load_tokens, values
 from toolway.v1 import admin_pb2, config_pb2, credentials_pb2, sessions_pb2, trial_pb2
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ STOP_SECONDS = 0.1
 @dataclass(frozen=True, slots=True)
 class ControlPlane:
     port: int
-    config: Config
+    config: Repository
     sessions: Sessions
 
 
@@ -63,7 +63,9 @@ async def serve(options: ControlOptions) -> None:
 
 
 @contextlib.asynccontextmanager
-async def running(options: ControlOptions, tokens: Tokens | None = None) -> AsyncIterator[ControlPlane]:
+async def running(
+    options: ControlOptions, tokens: ClusterTokens | None = None
+) -> AsyncIterator[ControlPlane]:
     """A control plane that serves while the block lasts."""
     async with contextlib.AsyncExitStack() as stack:
         # The port comes first, so that a second start fails before it touches anything.
@@ -71,10 +73,10 @@ async def running(options: ControlOptions, tokens: Tokens | None = None) -> Asyn
         tokens = tokens or _tokens(options)
         vault = Vault(tokens.secret_key)
         audit = stack.enter_context(contextlib.closing(Audit(options.audit_log)))
-        door = Door(tokens, audit)
+        authorizer = Authorizer(tokens, audit)
         store = _store(options)
         stack.push_async_callback(_shielded, store.aclose)
-        config = Config(store, vault)
+        config = Repository(store, vault)
         mounts = Mounts(config)
         writer = Writer(config, mounts)
         await _open(config, writer, audit)
@@ -83,18 +85,20 @@ async def running(options: ControlOptions, tokens: Tokens | None = None) -> Asyn
         cluster = Cluster(store, publisher)
         refresher = Refresher(config, mounts, publisher, cluster, audit)
         sessions = Sessions(store, cluster, publisher)
-        admin = Admin(config, mounts, writer, refresher, Overview(config, publisher, cluster, refresher))
+        admin = AdminService(
+            config, mounts, writer, refresher, Overview(config, publisher, cluster, refresher)
+        )
         _export_readings(config, cluster, refresher)
         trials = Trials(config, cluster)
         console = ConsoleMethods(admin.overview, cluster, trials, options.tls, tokens.retrieval)
-        admin_handler = door.handler(
+        admin_handler = authorizer.handler(
             admin_pb2.DESCRIPTOR.services_by_name["Admin"], admin.methods() | console.methods()
         )
         if options.console_listen:
             from controlplane.console.web import serving
 
             await stack.enter_async_context(serving(admin_handler, options))
-        credentials = Credentials(config)
+        credentials = CredentialsService(config)
         roles = {CLUSTER: "worker", RETRIEVAL: "retrieval"}
         subscribe = Method(lambda _, call: publisher.subscribe(roles[call.role], call.context), roles)
         session_methods = {
@@ -105,10 +109,12 @@ async def running(options: ControlOptions, tokens: Tokens | None = None) -> Asyn
         server.add_generic_rpc_handlers(
             [
                 admin_handler,
-                door.handler(trial_pb2.DESCRIPTOR.services_by_name["Trials"], trials.methods()),
-                door.handler(config_pb2.DESCRIPTOR.services_by_name["Config"], {"Subscribe": subscribe}),
-                door.handler(sessions_pb2.DESCRIPTOR.services_by_name["Sessions"], session_methods),
-                door.handler(
+                authorizer.handler(trial_pb2.DESCRIPTOR.services_by_name["Trials"], trials.methods()),
+                authorizer.handler(
+                    config_pb2.DESCRIPTOR.services_by_name["Config"], {"Subscribe": subscribe}
+                ),
+                authorizer.handler(sessions_pb2.DESCRIPTOR.services_by_name["Sessions"], session_methods),
+                authorizer.handler(
                     credentials_pb2.DESCRIPTOR.services_by_name["Credentials"], credentials.methods()
                 ),
             ]
@@ -130,7 +136,7 @@ async def running(options: ControlOptions, tokens: Tokens | None = None) -> Asyn
             raise group.exceptions[0] from group.exceptions[0].__cause__
 
 
-def _export_readings(config: Config, cluster: Cluster, refresher: Refresher) -> None:
+def _export_readings(config: Repository, cluster: Cluster, refresher: Refresher) -> None:
     def failing() -> dict[str, float]:
         outcomes = ((name, refresher.outcomes.get(name)) for name in config.state.backends)
         return {name: bool(outcome and outcome.error) for name, outcome in outcomes}
@@ -140,7 +146,7 @@ def _export_readings(config: Config, cluster: Cluster, refresher: Refresher) -> 
     metrics.reading("toolway.catalog.failing", "1 if the last refresh failed.", failing, "toolway.backend")
 
 
-def _tokens(options: ControlOptions) -> Tokens:
+def _tokens(options: ControlOptions) -> ClusterTokens:
     tokens = load_tokens(None if options.etcd else options.data_dir, generate=False)
     if not (options.etcd or tokens.secret_key) and (options.data_dir / DATABASE).exists():
         raise UserError(
@@ -164,7 +170,7 @@ def _store(options: ControlOptions) -> Store:
     )
 
 
-async def _open(config: Config, writer: Writer, audit: Audit) -> None:
+async def _open(config: Repository, writer: Writer, audit: Audit) -> None:
     deadline = anyio.current_time() + STORE_WAIT_SECONDS
     while True:
         try:

@@ -5,32 +5,32 @@ import functools
 import time
 from collections.abc import Iterable
 
+from dataplane.backends.mount import Upstream
 from dataplane.background import spawn
-from dataplane.call import Call
-from dataplane.config import Config, build_config
+from dataplane.builtins.retrieval import RetrievalClient
+from dataplane.calls.call import Call
 from dataplane.credentials import Credentials
 from dataplane.errors import INVALID_REQUEST, RpcError
-from dataplane.feed import Feed
-from dataplane.front.bodies import Bodies
-from dataplane.front.departures import Departures
-from dataplane.limits import Seat
-from dataplane.mount import Upstream
-from dataplane.parking import Parking
-from dataplane.questions import Questions
-from dataplane.retrieval import Retrieval
+from dataplane.http.bodies import BodyBudget
+from dataplane.http.disconnects import Disconnects
+from dataplane.peers.client import Peers
+from dataplane.questions.legacy import LegacyQuestions
+from dataplane.questions.modern import ModernQuestions
+from dataplane.routing.config import Config, build_config
+from dataplane.routing.rate_limits import Shard
+from dataplane.routing.view import View
 from dataplane.sessions.directory import Directory, unavailable
-from dataplane.sessions.peers import Peers
+from dataplane.sessions.feed import Feed
 from dataplane.sessions.records import Records
 from dataplane.sessions.table import SessionTable
 from dataplane.sessions.ticket import Owner
-from dataplane.view import View
 from toolway.audit import Audit
 from toolway.catalog import Listing
+from toolway.cluster.snapshot import Snapshot
+from toolway.cluster.subscriber import Subscriber
+from toolway.cooperative import paced
 from toolway.identity import ANONYMOUS, IssuerUnavailable, Unauthenticated
 from toolway.options import WorkerOptions
-from toolway.pacing import paced
-from toolway.snapshot import Snapshot
-from toolway.subscriber import Subscriber
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.sessions_pb2 import SessionMoved
 from toolway.v1.status_pb2 import Member, Report
@@ -52,13 +52,13 @@ class Gateway:
         self.credentials = Credentials(self.subscriber, options)
         self.credentials.on_disconnect = self.forget_user
         self.audit = Audit(options.audit_log)
-        self.retrieval = Retrieval(self.subscriber, options.tls)
-        self.bodies = Bodies()
-        self.departures = Departures()
-        self.questions = Questions(me.id)
-        self.parking = Parking(me, self.questions.unanswered)
+        self.retrieval = RetrievalClient(self.subscriber, options.tls)
+        self.bodies = BodyBudget()
+        self.disconnects = Disconnects()
+        self.questions = LegacyQuestions(me.id)
+        self.parking = ModernQuestions(me, self.questions.unanswered)
         self.table = SessionTable(me, Records(self.subscriber), self.questions)
-        self.peers = Peers(options.tls, lambda: self.table.keys, self.departures)
+        self.peers = Peers(options.tls, lambda: self.table.keys, self.disconnects)
         self.directory = Directory(self.table, self.peers, self.subscriber)
         # None until the control plane has sent the first.
         self.config: Config | None = None
@@ -71,7 +71,7 @@ class Gateway:
     async def apply(self, snapshot: Snapshot) -> None:
         old = self.config
         self.credentials.apply(snapshot)
-        new = self.config = await build_config(snapshot, old, self.base_url, self._seat, self._connect)
+        new = self.config = await build_config(snapshot, old, self.base_url, self._shard, self._connect)
         self.table.keys = new.keys
         for name, mount in old.mounts.items() if old else ():
             if name not in new.mounts or new.mounts[name].upstream is not mount.upstream:
@@ -105,9 +105,9 @@ class Gateway:
         return Report(draining=self.draining, sessions=len(self.table.sessions), backends=backends)
 
     def workers(self) -> int:
-        return self._seat()[1]
+        return self._shard()[1]
 
-    def _seat(self) -> Seat:
+    def _shard(self) -> Shard:
         me = self.table.me.id
         ids = sorted({me, *(member.id for member in self.subscriber.members if member.role == "worker")})
         return ids.index(me), len(ids)
@@ -117,8 +117,8 @@ class Gateway:
         if self.config and (mount := self.config.mounts.get(backend)):
             mount.personal.pop(subject, None)
         for session in self.table.sessions_of(subject):
-            if link := session.links.pop(backend, None):
-                spawn(link.end())
+            if handle := session.handles.pop(backend, None):
+                spawn(handle.end())
                 spawn(session.bound(backend, None))
 
     def check_room_for_stream(self) -> None:

@@ -10,20 +10,20 @@ import msgspec
 from msgspec import Raw
 
 from dataplane.background import spawn
-from dataplane.call import Call
+from dataplane.calls.call import Call
 from dataplane.errors import BACKEND_FAILED, Overloaded, RpcError
-from dataplane.exchange import ClientProfile
-from dataplane.front.asgi import Request
 from dataplane.gateway import Gateway
+from dataplane.http.asgi import Request
 from dataplane.methods.dispatch import dispatch
 from dataplane.protocol.envelope import Envelope
+from dataplane.protocol.exchange import ClientProfile
 from dataplane.protocol.jsonrpc import encode
 from dataplane.protocol.revisions import LATEST_LEGACY
-from dataplane.view import Endpoint, View
+from dataplane.routing.view import Endpoint, View
+from toolway.cluster.limits import MAX_TRIAL_BYTES, TRIAL_SECONDS
 from toolway.errors import UserError
 from toolway.identity import ANONYMOUS, Unauthenticated
 from toolway.policy import caller_named
-from toolway.trials import MAX_TRIAL_BYTES, TRIAL_SECONDS
 from toolway.v1.trial_pb2 import Trial, TrialResult, TryCallRequest
 from toolway.v1.trial_pb2_grpc import TrialsStub
 from toolway.version import VERSION

@@ -14,12 +14,12 @@ from dataplane.errors import BACKEND_FAILED, RpcError
 from dataplane.front.app import App
 from dataplane.front.server import Server
 from dataplane.gateway import Gateway
-from dataplane.readings import export_readings
-from dataplane.sessions.peer_port import PeerPort
+from dataplane.metrics import export_readings
+from dataplane.peers.server import PeerServer
 from dataplane.trials import take_trials
-from toolway.members import advertised
+from toolway.cluster.members import advertised
+from toolway.net.ports import Address, bind, require_tls
 from toolway.options import WorkerOptions
-from toolway.ports import Address, bind, require_tls
 from toolway.v1.status_pb2 import Member
 
 # While other workers exist, a draining one stays open this long, unready, for balancers to notice.
@@ -45,7 +45,7 @@ async def serve(options: WorkerOptions) -> None:
     app = App(gateway)
     export_readings(gateway)
     server = Server(app, gateway.bodies, options.listen_tls, listener)
-    peer_port = PeerPort(gateway.table, app.handle)
+    peer_port = PeerServer(gateway.table, app.handle)
     await peer_port.start(peer_listener, options.tls)
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)

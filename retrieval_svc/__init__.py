@@ -1,12 +1,14 @@
 """The retrieval service: finds the tools that a query asks for.
 
-text, document, query   what is read of a tool and of a query
-corpus, vectors         one version of the catalog, as columns
-engines                 propose candidates
-features, scoring       score them
-ranker                  those steps in order
-index, indexer          keep it all in step with the config
-service, server         the gRPC API
+text              what is read of a tool and of a query
+embedding         the models that turn text into vectors
+engines           propose candidates
+index             one version of the catalog, as columns and vectors
+ranking           scores the candidates
+chains, rewrite   find a tool's prerequisites, and add words to a query
+search            runs those steps in order
+indexing          keeps it all in step with the config
+service, server   the gRPC API
 """
 
 import os

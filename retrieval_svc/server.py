@@ -7,13 +7,13 @@ import sys
 
 import anyio
 
-from retrieval_svc.indexer import Indexer
-from retrieval_svc.service import Retrieval
-from toolway import rpc
-from toolway.members import advertised
+from retrieval_svc.indexing.indexer import Indexer
+from retrieval_svc.service import RetrievalService
+from toolway.cluster.members import advertised
+from toolway.cluster.subscriber import Subscriber
+from toolway.net import rpc
+from toolway.net.ports import Address
 from toolway.options import RetrievalOptions
-from toolway.ports import Address
-from toolway.subscriber import Subscriber
 from toolway.telemetry.metrics import reading
 from toolway.v1.retrieval_pb2_grpc import add_RetrievalServicer_to_server
 from toolway.v1.status_pb2 import Member
@@ -33,7 +33,7 @@ async def serve(options: RetrievalOptions) -> None:
     limits = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES)]
     indexer = Indexer(options)
     server, port = rpc.server(options.listen, options.tls, ["toolway.v1.Retrieval"], limits)
-    service = Retrieval(options, indexer)
+    service = RetrievalService(options, indexer)
     add_RetrievalServicer_to_server(service, server)
     member = Member(
         id=secrets.token_hex(8),

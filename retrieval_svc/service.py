@@ -12,21 +12,21 @@ from typing import Any
 import grpc
 
 from retrieval_svc.chains.service import explain_chain
-from retrieval_svc.finder import Knowledge, find
-from retrieval_svc.indexer import Indexer
-from retrieval_svc.query import MAX_QUERY_CHARS
-from retrieval_svc.ranker import Ranker
-from retrieval_svc.scope import Scope
-from toolway import rpc
-from toolway.bounded import remember
+from retrieval_svc.index.scope import Scope
+from retrieval_svc.indexing.indexer import Indexer
+from retrieval_svc.ranking.query import MAX_QUERY_CHARS
+from retrieval_svc.ranking.ranker import Ranker
+from retrieval_svc.search import Knowledge, find
+from toolway.caching import remember
+from toolway.cluster.members import is_offered
+from toolway.cluster.snapshot import Snapshot
 from toolway.errors import UserError
 from toolway.identity import Authenticator, Caller, IssuerUnavailable, Unauthenticated
-from toolway.members import is_offered
+from toolway.net import rpc
 from toolway.options import RetrievalOptions
 from toolway.policy import Access, caller_named
-from toolway.snapshot import Snapshot
+from toolway.secrets.cluster_tokens import values
 from toolway.telemetry import metrics, traces
-from toolway.tokens import values
 from toolway.v1.knowledge_pb2 import ExplainRequest, ExplainResponse
 from toolway.v1.retrieval_pb2 import SearchRequest, SearchResponse
 from toolway.v1.retrieval_pb2_grpc import RetrievalServicer
@@ -71,7 +71,7 @@ def _weight(response: SearchResponse) -> int:
     return DEFAULT_LIMIT + len(response.tools)
 
 
-class Retrieval(RetrievalServicer):
+class RetrievalService(RetrievalServicer):
     """Also the handlers of the config subscriber."""
 
     def __init__(self, options: RetrievalOptions, indexer: Indexer) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from controlplane import validation
+from controlplane.state import validation
 from tests.support import manual
 from tests.support.gateway import PATIENCE, TOKENS, TOOLWAY, Gateway, environment
 from tests.support.manual import PAGES

@@ -19,7 +19,7 @@ from tests.support.needs import ROOT, missing, shared
 from toolway.options import Tls
 from toolway.v1.admin_pb2 import WriteBackendRequest
 from toolway_cli.admin import connect
-from toolway_cli.applying import served
+from toolway_cli.views.applying import served
 
 KEY = "agent-0123456789abcdef"
 CONFIG = {

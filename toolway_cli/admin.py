@@ -5,16 +5,16 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from toolway import rpc
 from toolway.errors import UserError
+from toolway.net import rpc
+from toolway.net.ports import Address
 from toolway.options import Tls
-from toolway.ports import Address
-from toolway.tokens import load_tokens
+from toolway.secrets.cluster_tokens import load_tokens
 from toolway.v1 import admin_pb2
 from toolway.v1.admin_pb2_grpc import AdminStub
 from toolway.v1.credentials_pb2_grpc import CredentialsStub
 from toolway.v1.resources_pb2 import Resources
-from toolway_cli import local
+from toolway_cli import locate
 from toolway_cli.exits import Exit, Failure
 from toolway_cli.flags import CONTROL_ADDRESS, DATA_DIR, Target, split
 
@@ -37,7 +37,7 @@ EXITS = {
 }
 
 
-class Admin:
+class AdminClient:
     """Raises `Failure` for every call that fails."""
 
     def __init__(self, channel: grpc.aio.Channel, address: str, token: str) -> None:
@@ -97,11 +97,11 @@ def type_name(kind: str) -> str:
 
 
 @contextlib.asynccontextmanager
-async def connect(addresses: Sequence[str], token: str, tls: Tls) -> AsyncIterator[Admin]:
+async def connect(addresses: Sequence[str], token: str, tls: Tls) -> AsyncIterator[AdminClient]:
     """The first of the control planes that answers. Only a read probes them, so no write is sent twice."""
     for address in addresses:
         async with rpc.channel(address, tls) as channel:
-            admin = Admin(channel, address, token)
+            admin = AdminClient(channel, address, token)
             if address != addresses[-1]:
                 try:
                     await admin.call("ListIssuers", admin_pb2.ListRequest(page_size=1))
@@ -112,10 +112,10 @@ async def connect(addresses: Sequence[str], token: str, tls: Tls) -> AsyncIterat
             return
 
 
-def run(target: Target, work: Callable[[Admin], Awaitable[T]]) -> T:
+def run(target: Target, work: Callable[[AdminClient], Awaitable[T]]) -> T:
     """Find the control plane and the admin token, and do the work."""
-    data_dir = local.find_data_dir(target.data_dir)
-    gateway = local.running(data_dir)
+    data_dir = locate.find_data_dir(target.data_dir)
+    gateway = locate.running(data_dir)
     addresses = split([target.control or (gateway.control if gateway else CONTROL_ADDRESS)])
     if not addresses:
         raise UserError("--control needs an address.")

@@ -7,10 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from toolway.errors import UserError
-from toolway_cli import rules
+from toolway_cli.client.connect import connect
 from toolway_cli.commands import backup, definitions, keys, manage, mount, serve, use
-from toolway_cli.connect import connect
-from toolway_cli.evaluate import evaluate
+from toolway_cli.evaluate import evaluate, rules
 from toolway_cli.exits import Exit, Failure
 from toolway_cli.flags import grouped
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import msgspec
 
-from retrieval_svc.download import open_model
-from retrieval_svc.embeddings import Embeddings
-from retrieval_svc.finder import Knowledge
-from retrieval_svc.index import Index
+from retrieval_svc.embedding.cache import Embeddings
+from retrieval_svc.embedding.download import open_model
+from retrieval_svc.indexing.builder import Index
+from retrieval_svc.search import Knowledge
 from toolway.catalog import Tool
-from toolway.snapshot import Snapshot
+from toolway.cluster.snapshot import Snapshot
 from toolway_cli.evaluate.recall import Bench
 
 # Embedding the data sets takes minutes, so all benchmarks share the vectors in this folder.

@@ -1,4 +1,4 @@
-"""Fits the weights in `retrieval_svc/weights.json`.
+"""Fits the weights in `retrieval_svc/ranking/weights.json`.
 
     uv run --with scipy python -m benchmarks.search.fit DATA_FOLDER [--write]
 
@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import minimize
 
-import retrieval_svc
 from benchmarks.search.datasets import bench_of, half_of, load
-from retrieval_svc.features import Match
-from retrieval_svc.scoring import shares
+from retrieval_svc.ranking import scoring
+from retrieval_svc.ranking.features import Match
+from retrieval_svc.ranking.scoring import shares
 
 # What each set counts for, whatever its number of queries. A variant follows the colon.
 SETS = {
@@ -138,9 +138,7 @@ def report(names: dict[str, list[str]], examples: list[Example], write: bool) ->
             }
             for kind, roles in fitted.items()
         }
-        Path(retrieval_svc.__file__).with_name("weights.json").write_text(
-            json.dumps(weights, indent=2) + "\n"
-        )
+        Path(scoring.__file__).with_name("weights.json").write_text(json.dumps(weights, indent=2) + "\n")
 
 
 def main() -> None:

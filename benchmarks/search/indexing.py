@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.search.datasets import embeddings, index_of, load
-from retrieval_svc.document import texts_to_embed
+from retrieval_svc.text.document import texts_to_embed
 
 
 def main(root: Path) -> None:

@@ -13,11 +13,11 @@ import anyio
 import grpc
 
 from controlplane.console import bridge
-from toolway.addresses import literal, origin_of
-from toolway.asgi_server import EmbeddedServer
 from toolway.errors import UserError
+from toolway.net.addresses import literal, origin_of
+from toolway.net.asgi_server import EmbeddedServer
+from toolway.net.ports import Address, bind, is_loopback, require_tls
 from toolway.options import ControlOptions
-from toolway.ports import Address, bind, is_loopback, require_tls
 
 Event = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Event]]
@@ -46,7 +46,7 @@ _HEADERS = [
 ]
 
 
-class App:
+class ConsoleApp:
     def __init__(self, admin: grpc.GenericRpcHandler, options: ControlOptions) -> None:
         self._admin, self._has_tls = admin, bool(options.tls.cert)
         try:
@@ -124,7 +124,7 @@ async def serving(admin: grpc.GenericRpcHandler, options: ControlOptions) -> Asy
     # This port opens the whole admin API, so other machines need the certificate that the gRPC port demands.
     tls = dataclasses.replace(options.tls, ca=None) if is_loopback(address.host) else options.tls
     server = EmbeddedServer(
-        App(admin, options), tls, http="httptools", timeout_graceful_shutdown=STOP_SECONDS
+        ConsoleApp(admin, options), tls, http="httptools", timeout_graceful_shutdown=STOP_SECONDS
     )
     with _bind(address, options) as listener:
         task = asyncio.create_task(server.serve([listener]))

@@ -9,8 +9,8 @@ from controlplane.openapi.operations import Operation
 from controlplane.openapi.parameters import Argument, own_schema, swagger_style
 from controlplane.openapi.schemas import Node, Schemas, Use
 from controlplane.openapi.xml import xml_layout
-from toolway import media_types
-from toolway.plan import Body, Field
+from toolway.catalog import media_types
+from toolway.catalog.plan import Body, Field
 
 _PREFERENCE = ("json", "form", "multipart", "lines", "xml", "text", "binary")
 _FORMS = {media_types.FORM, media_types.MULTIPART}

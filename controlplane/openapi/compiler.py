@@ -15,11 +15,11 @@ from controlplane.openapi.parameters import Argument, Parameters, declared
 from controlplane.openapi.replies import Replies, link_of
 from controlplane.openapi.schemas import Schemas
 from controlplane.openapi.security import Security
-from toolway.addresses import origin_of
 from toolway.catalog import Catalog, Outline, Tool
+from toolway.catalog.plan import BODY, Plan
+from toolway.catalog.shaping import ToolSettings, unused_overrides
 from toolway.errors import UserError
-from toolway.plan import BODY, Plan
-from toolway.shaping import Shape, unused_overrides
+from toolway.net.addresses import origin_of
 from toolway.v1.backend_pb2 import Backend
 
 # Bounds a catalog, which every worker holds. Microsoft Graph's beta document has about 30,000.
@@ -58,7 +58,7 @@ def _compile(
     skipped: list[str] = []
     found = list(operations(document, skipped))
     sources = _sources(found, named)
-    shapes = [Shape(backend, source, prose.tool_name(source)) for source in sources]
+    shapes = [ToolSettings(backend, source, prose.tool_name(source)) for source in sources]
     unused = unused_overrides(backend, shapes, sources)
     if unused and not previous:
         raise UserError(unused[0])
@@ -128,7 +128,7 @@ def _sources(found: list[Operation], previous: Catalog | None) -> list[str]:
 
 
 def _names(
-    mounted: list[tuple[Operation, str, Shape]], previous: Catalog | None, named: Catalog | None
+    mounted: list[tuple[Operation, str, ToolSettings]], previous: Catalog | None, named: Catalog | None
 ) -> list[str]:
     holders: dict[str, str] = {}
     for _, source, shape in mounted:
@@ -150,7 +150,7 @@ def _names(
 
 class _Compiler:
     def __init__(
-        self, document: Document, backend: Backend, mounted: list[tuple[Operation, str, Shape]]
+        self, document: Document, backend: Backend, mounted: list[tuple[Operation, str, ToolSettings]]
     ) -> None:
         schemas = Schemas(document)
         self._document, self._backend = document, backend
@@ -166,7 +166,7 @@ class _Compiler:
         # The base URLs that the document gave to the tools so far.
         self.servers: list[str] = []
 
-    def tool(self, operation: Operation, shape: Shape, name: str) -> Tool:
+    def tool(self, operation: Operation, shape: ToolSettings, name: str) -> Tool:
         plan, arguments = self._request(operation)
         reply = self._replies.of(operation)
         plan.accept, plan.reply_headers = reply.accept, reply.headers
@@ -206,7 +206,9 @@ class _Compiler:
             plan.body, arguments[BODY] = body
         return plan, arguments
 
-    def _hide(self, shape: Shape, arguments: dict[str, Argument], aliases: dict[str, str]) -> tuple[str, ...]:
+    def _hide(
+        self, shape: ToolSettings, arguments: dict[str, Argument], aliases: dict[str, str]
+    ) -> tuple[str, ...]:
         """Checks what the config hides, and gives the body's properties among it."""
         if not shape.hidden:
             return ()

@@ -10,7 +10,7 @@ from controlplane.openapi.document import Broken, Json, flag, text
 from controlplane.openapi.operations import Operation
 from controlplane.openapi.parameters import Argument
 from controlplane.openapi.schemas import Use
-from toolway.plan import BODY
+from toolway.catalog.plan import BODY
 
 # OpenAI refuses a longer description.
 DESCRIPTION_CHARACTERS = 1_024

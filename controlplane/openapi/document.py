@@ -7,8 +7,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from toolway.documents import check_size, parse
+from toolway.documents.references import file_key, mappings
 from toolway.errors import UserError
-from toolway.references import file_key, mappings
 
 Json = dict[str, Any]
 

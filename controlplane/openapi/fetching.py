@@ -11,12 +11,12 @@ from urllib.parse import urljoin, urlsplit
 import anyio
 import httpx
 
-from toolway.addresses import Resolver, addresses_of, is_link_local, origin_of, resolve
 from toolway.documents import MAX_DOCUMENT_BYTES, check_size
+from toolway.documents.references import named_files
 from toolway.errors import UserError
-from toolway.oauth_client import AuthorizationServer, Declined
-from toolway.oauth_http import Unreachable
-from toolway.references import named_files
+from toolway.net.addresses import Resolver, addresses_of, is_link_local, origin_of, resolve
+from toolway.oauth.client import AuthorizationServer, Declined
+from toolway.oauth.http import Unreachable
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.credential_pb2 import Credential
 

@@ -6,8 +6,8 @@ from controlplane.openapi.document import Json, flag, mapping, sequence, text
 from controlplane.openapi.keywords import NO_VALUE
 from controlplane.openapi.schemas import Node, Schemas, Use
 from controlplane.openapi.xml import xml_layout
-from toolway.media_types import kind_of
-from toolway.plan import Field, Style
+from toolway.catalog.media_types import kind_of
+from toolway.catalog.plan import Field, Style
 
 BYTES: Json = {"type": "string", "format": "binary"}
 

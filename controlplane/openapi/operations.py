@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from urllib.parse import urljoin, urlsplit
 
 from controlplane.openapi.document import Broken, Document, Json, mapping, sequence, text
-from toolway.addresses import is_link_local, origin_of
 from toolway.documents import is_url
-from toolway.http_syntax import HTTP_TOKEN
+from toolway.net.addresses import HTTP_TOKEN, is_link_local, origin_of
 
 METHODS = ("get", "put", "post", "delete", "options", "head", "patch", "trace", "query")
 

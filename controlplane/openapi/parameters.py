@@ -10,9 +10,9 @@ from controlplane.openapi import forms
 from controlplane.openapi.document import Broken, Document, Json, flag, mapping, sequence, text
 from controlplane.openapi.operations import Operation
 from controlplane.openapi.schemas import Schemas, Use
-from toolway.http_syntax import HTTP_TOKEN
-from toolway.media_types import kind_of
-from toolway.plan import BODY, Parameter, Place, Style
+from toolway.catalog.media_types import kind_of
+from toolway.catalog.plan import BODY, Parameter, Place, Style
+from toolway.net.addresses import HTTP_TOKEN
 
 # Swagger has four delimiters for arrays within arrays. Ends the walk over one that holds itself.
 MAX_ARRAY_LEVELS = 4

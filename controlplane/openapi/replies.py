@@ -7,8 +7,8 @@ from urllib.parse import unquote
 from controlplane.openapi.document import Document, Json, mapping, sequence, text
 from controlplane.openapi.operations import Operation
 from controlplane.openapi.schemas import Node, Schemas, Use
-from toolway.catalog import Link
-from toolway.media_types import kind_of
+from toolway.catalog import OperationLink
+from toolway.catalog.media_types import kind_of
 
 # An outline is a hint for search, held in memory for every tool.
 MAX_FIELDS = 64
@@ -96,7 +96,7 @@ def _accept(media_types: list[str]) -> str:
     return ", ".join(media_types[:8]) or "application/json, */*;q=0.8"
 
 
-def link_of(spec: Json, sources: dict[str, str]) -> Link | None:
+def link_of(spec: Json, sources: dict[str, str]) -> OperationLink | None:
     """`sources` gives a tool's source name by its `operationId`, and by its method and path."""
     *_, path, method = ["", *unquote(text(spec.get("operationRef"))).split("/")]
     label = f"{method.upper()} {path.replace('~1', '/').replace('~0', '~')}"
@@ -104,4 +104,4 @@ def link_of(spec: Json, sources: dict[str, str]) -> Link | None:
     arguments = [
         re.sub(r"^(path|query|header|cookie)\.", "", name) for name in mapping(spec.get("parameters"))
     ]
-    return Link(target, arguments + ["body"] * ("requestBody" in spec)) if target else None
+    return OperationLink(target, arguments + ["body"] * ("requestBody" in spec)) if target else None

@@ -12,7 +12,7 @@ from typing import Any
 from controlplane.openapi import keywords
 from controlplane.openapi.document import Broken, Document, Json, flag, mapping, sequence, text
 from controlplane.openapi.keywords import NO_VALUE
-from toolway.media_types import kind_of
+from toolway.catalog.media_types import kind_of
 
 # The schemas that `$ref` and `allOf` may join into one. Real ones join about ten; the rest are ignored.
 MAX_PARTS = 256

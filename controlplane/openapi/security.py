@@ -2,8 +2,8 @@
 
 from controlplane.openapi.document import Document, mapping, sequence, text
 from controlplane.openapi.operations import Operation
+from toolway.catalog.plan import KeyPlace
 from toolway.errors import UserError, nearest
-from toolway.plan import KeyPlace
 from toolway.v1.backend_pb2 import Backend
 
 # OpenAPI ignores parameters for the first three. The rest belong to the connection.

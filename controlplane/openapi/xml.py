@@ -2,7 +2,7 @@
 
 from controlplane.openapi.document import flag, mapping, text
 from controlplane.openapi.schemas import Use
-from toolway.plan import XmlNode
+from toolway.catalog.plan import XmlNode
 
 # The schemas of one XML body whose names and attributes are known. Those beyond are plain elements.
 MAX_XML_NODES = 2_000

@@ -15,8 +15,8 @@ import grpc
 from google.protobuf.message import Message
 
 from controlplane.store import Compacted, Conflict, Entry, Refused, Unavailable, check_limits
-from toolway import rpc
 from toolway.errors import UserError
+from toolway.net import rpc
 from toolway.options import Tls
 from toolway.v1 import etcd_pb2 as etcd
 

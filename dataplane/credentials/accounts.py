@@ -11,14 +11,14 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from dataplane.background import spawn
+from dataplane.credentials.base import AuthHeaders, Flights, NeedsConnection, proof_in_header, proof_of
 from dataplane.credentials.grants import Grants, Held, Key, Outdated
-from dataplane.credentials.proof import Flights, NeedsConnection, Proof, proof_in_header, proof_of
 from dataplane.credentials.sources import RETRY_SECONDS, server_failure
 from dataplane.errors import BackendError, Refused
 from toolway.identity import Caller
-from toolway.oauth_client import AuthorizationServer, Declined, Tokens
-from toolway.oauth_http import TIMEOUT_SECONDS, Unreachable
-from toolway.per_user import Grant
+from toolway.oauth.client import AuthorizationServer, Declined, Tokens
+from toolway.oauth.http import TIMEOUT_SECONDS, Unreachable
+from toolway.oauth.per_user import Grant
 from toolway.v1.backend_pb2 import Backend
 
 # Longer than a refresh can take, with the server's metadata. Then a dead worker's claim lapses.
@@ -70,7 +70,7 @@ class Accounts:
             raise Refused(f"{self.name} acts under each user's own account, so it needs a key or a token.")
         return self.name, caller.subject
 
-    async def proof(self, caller: Caller | None) -> Proof:
+    async def proof(self, caller: Caller | None) -> AuthHeaders:
         key, now = self.key_of(caller), self._clock()
         held = self._grants.held.get(key)
         if held is None or now >= held.check or not self._works(held, now):
@@ -85,7 +85,7 @@ class Accounts:
             held.proof, held.source = self._proof_of(grant.token), self
         return held.proof
 
-    def rejected(self, caller: Caller | None, proof: Proof) -> bool:
+    def rejected(self, caller: Caller | None, proof: AuthHeaders) -> bool:
         held = self._grants.held.get((self.name, caller.subject)) if caller else None
         # By value: another worker's claim to renew it gives the same token a new record.
         if held and held.grant and _same(self._proof_of(held.grant.token), proof):
@@ -94,7 +94,7 @@ class Accounts:
             held.rejected = True
         return True
 
-    def _proof_of(self, token: str) -> Proof:
+    def _proof_of(self, token: str) -> AuthHeaders:
         form = self.backend.credential.user_secret
         if form.header:
             return proof_in_header(form.header, token, self._headers)
@@ -172,5 +172,5 @@ class Accounts:
             return
 
 
-def _same(one: Proof, other: Proof) -> bool:
+def _same(one: AuthHeaders, other: AuthHeaders) -> bool:
     return (one.headers, one.api_key) == (other.headers, other.api_key)

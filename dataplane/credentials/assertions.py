@@ -9,11 +9,11 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.utils import decode_dss_signature
 
-from dataplane.credentials.proof import CredentialSource, Proof
-from toolway.bounded import remember
+from dataplane.credentials.base import AuthHeaders, CredentialSource
+from toolway.caching import remember
 from toolway.identity import Caller
-from toolway.oauth_client import base64url
-from toolway.sealing import derive
+from toolway.oauth.client import base64url
+from toolway.secrets.sealing import derive
 
 HEADER = "x-toolway-identity"
 # How long a backend could go on accepting an assertion after its caller was revoked.
@@ -49,8 +49,8 @@ def sign(sealing_key: bytes, claims: dict[str, object]) -> str:
 
 @dataclass(frozen=True, slots=True)
 class _Signed:
-    inner: Proof
-    proof: Proof
+    inner: AuthHeaders
+    proof: AuthHeaders
     renew: float
 
 
@@ -69,7 +69,7 @@ class Asserting:
         self._inner, self._backend, self._issuer, self._key, self._clock = inner, backend, issuer, key, clock
         self._signed: dict[Caller | None, _Signed] = {}
 
-    async def proof(self, caller: Caller | None) -> Proof:
+    async def proof(self, caller: Caller | None) -> AuthHeaders:
         inner, signed, now = await self._inner.proof(caller), self._signed.get(caller), self._clock()
         if signed is None or signed.inner is not inner or now >= signed.renew:
             claims: dict[str, object] = {"iss": self._issuer, "aud": self._backend, "sub": "gateway"}
@@ -82,7 +82,7 @@ class Asserting:
             remember(self._signed, caller, signed, MAX_ASSERTIONS)
         return signed.proof
 
-    def rejected(self, caller: Caller | None, proof: Proof) -> bool:
+    def rejected(self, caller: Caller | None, proof: AuthHeaders) -> bool:
         signed = self._signed.get(caller)
         if signed is None or signed.proof is not proof:
             return True

@@ -23,17 +23,17 @@ import msgspec
 
 from dataplane.credentials import pages
 from dataplane.credentials.accounts import Accounts, renewed
+from dataplane.credentials.base import NeedsConnection
 from dataplane.credentials.grants import Grants, Outdated
 from dataplane.credentials.pages import Response
-from dataplane.credentials.proof import NeedsConnection
 from dataplane.credentials.sources import server_failure
 from dataplane.errors import BackendError, Refused
 from toolway.errors import UserError
 from toolway.identity import Caller
-from toolway.oauth_client import Client, Declined, base64url
-from toolway.oauth_http import Unreachable
-from toolway.per_user import CONNECT_SECONDS, Grant, clean_secret
-from toolway.sealing import BadSeal, KeyRing
+from toolway.oauth.client import Client, Declined, base64url
+from toolway.oauth.http import Unreachable
+from toolway.oauth.per_user import CONNECT_SECONDS, Grant, clean_secret
+from toolway.secrets.sealing import BadSeal, KeyRing
 
 LINKS, CALLBACKS = "/connect/", "/oauth/callback/"
 # Without letters that are easily misread. Twelve of them are 59 bits, too many to guess in ten minutes.

@@ -17,10 +17,10 @@ import msgspec
 from google.protobuf.empty_pb2 import Empty
 
 from dataplane.background import spawn
-from dataplane.credentials.proof import Proof
+from dataplane.credentials.base import AuthHeaders
 from dataplane.errors import BackendError
-from toolway.bounded import remember
-from toolway.per_user import Grant
+from toolway.caching import remember
+from toolway.oauth.per_user import Grant
 from toolway.v1.credentials_pb2 import UserCredential, UserCredentialName
 from toolway.v1.credentials_pb2_grpc import CredentialsStub
 
@@ -60,7 +60,7 @@ class Held:
     # Until then a renewal that is due is not tried again.
     rest_until: float = 0
     # What a source made of it, and that source.
-    proof: Proof | None = None
+    proof: AuthHeaders | None = None
     source: object = None
 
 

@@ -8,19 +8,19 @@ from typing import Any
 import anyio
 
 from dataplane.credentials.accounts import Accounts
+from dataplane.credentials.base import CredentialSource, Flights, NeedsConnection
 from dataplane.credentials.connecting import CALLBACKS, LINKS, Connecting
 from dataplane.credentials.grants import ControlLink, Grants, Held
 from dataplane.credentials.pages import Response
-from dataplane.credentials.proof import CredentialSource, Flights, NeedsConnection
 from dataplane.credentials.sources import StaticSource, TokenSource, WithDiscovery
-from dataplane.oauth_resource import SERVER_METADATA, ServerMetadata
+from dataplane.http.oauth_resource import SERVER_METADATA, ServerMetadata
+from toolway.cluster.snapshot import Snapshot
 from toolway.identity import Caller
-from toolway.oauth_client import AuthorizationServer
-from toolway.oauth_http import TIMEOUT_SECONDS, base_url
+from toolway.oauth.client import AuthorizationServer
+from toolway.oauth.http import TIMEOUT_SECONDS, base_url
+from toolway.oauth.per_user import STORED_KINDS, kind_of, origins_of
 from toolway.options import WorkerOptions
-from toolway.per_user import STORED_KINDS, kind_of, origins_of
-from toolway.sealing import KeyRing
-from toolway.snapshot import Snapshot
+from toolway.secrets.sealing import KeyRing
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.credential_pb2 import Credential
 

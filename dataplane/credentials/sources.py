@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from dataplane.credentials.proof import CredentialSource, Flights, Proof, proof_in_header, proof_of
+from dataplane.credentials.base import AuthHeaders, CredentialSource, Flights, proof_in_header, proof_of
 from dataplane.errors import BackendError, Refused
-from toolway.bounded import remember
+from toolway.caching import remember
 from toolway.identity import Caller
-from toolway.oauth_client import AuthorizationServer, Declined
-from toolway.oauth_http import Unreachable
+from toolway.oauth.client import AuthorizationServer, Declined
+from toolway.oauth.http import Unreachable
 from toolway.v1.credential_pb2 import Credential
 
 log = logging.getLogger(__name__)
@@ -37,12 +37,12 @@ class StaticSource:
             case "header":
                 self._proof = proof_in_header(credential.header.name, credential.header.value.value, headers)
             case _:
-                self._proof = Proof(headers)
+                self._proof = AuthHeaders(headers)
 
-    async def proof(self, caller: Caller | None) -> Proof:
+    async def proof(self, caller: Caller | None) -> AuthHeaders:
         return self._proof
 
-    def rejected(self, caller: Caller | None, proof: Proof) -> bool:
+    def rejected(self, caller: Caller | None, proof: AuthHeaders) -> bool:
         return False
 
 
@@ -56,7 +56,7 @@ def server_failure(backend: str, error: Unreachable | Declined) -> BackendError:
 
 @dataclass(slots=True)
 class _Token:
-    proof: Proof
+    proof: AuthHeaders
     renew: float
     expires: float
     # Until then a 401 is not taken as a reason for a new token.
@@ -77,9 +77,9 @@ class TokenSource:
         self.per_user = exchange
         self._backend, self._server, self._headers, self._clock = backend, server, headers, clock
         self._tokens: dict[Caller | None, _Token] = {}
-        self._flights: Flights[Proof] = Flights()
+        self._flights: Flights[AuthHeaders] = Flights()
 
-    async def proof(self, caller: Caller | None) -> Proof:
+    async def proof(self, caller: Caller | None) -> AuthHeaders:
         key = caller if self.per_user else None
         token, now = self._tokens.get(key), self._clock()
         if token is None or now >= token.expires:
@@ -89,7 +89,7 @@ class TokenSource:
             self._flights.start(key, lambda: self._fetch(key))
         return token.proof
 
-    def rejected(self, caller: Caller | None, proof: Proof) -> bool:
+    def rejected(self, caller: Caller | None, proof: AuthHeaders) -> bool:
         token = self._tokens.get(caller if self.per_user else None)
         if token is not None and token.proof is proof:
             if self._clock() < token.trusted_until:
@@ -97,7 +97,7 @@ class TokenSource:
             token.expires = 0
         return True
 
-    async def _fetch(self, caller: Caller | None) -> Proof:
+    async def _fetch(self, caller: Caller | None) -> AuthHeaders:
         now, old = self._clock(), self._tokens.get(caller)
         try:
             if not self.per_user:
@@ -126,8 +126,8 @@ class WithDiscovery:
         self.per_user = calls.per_user
         self._calls, self._discovery = calls, discovery
 
-    async def proof(self, caller: Caller | None) -> Proof:
+    async def proof(self, caller: Caller | None) -> AuthHeaders:
         return await (self._calls if caller else self._discovery).proof(caller)
 
-    def rejected(self, caller: Caller | None, proof: Proof) -> bool:
+    def rejected(self, caller: Caller | None, proof: AuthHeaders) -> bool:
         return (self._calls if caller else self._discovery).rejected(caller, proof)

@@ -19,20 +19,20 @@ from urllib.parse import parse_qs
 from msgspec import Raw
 
 from dataplane import credentials
-from dataplane.config import Config
 from dataplane.errors import BACKEND_FAILED, OVERLOADED, Overloaded, RpcError
 from dataplane.front import sse, streamable
-from dataplane.front.asgi import Event, HttpError, Receive, Request, Response, Send
 from dataplane.front.origins import Origins
 from dataplane.gateway import Gateway
-from dataplane.oauth_resource import OAuthResource
+from dataplane.http.asgi import Event, HttpError, Receive, Request, Response, Send
+from dataplane.http.oauth_resource import OAuthResource
+from dataplane.peers.client import PeerLost
+from dataplane.peers.frames import DECLINED
 from dataplane.protocol.jsonrpc import Message, failure, parse
+from dataplane.routing.config import Config
+from dataplane.routing.view import Endpoint, View
 from dataplane.sessions.directory import Elsewhere, unavailable
-from dataplane.sessions.frames import DECLINED
-from dataplane.sessions.peers import PeerLost
-from dataplane.view import Endpoint, View
+from toolway.cluster.snapshot import is_behind
 from toolway.identity import IssuerUnavailable, Unauthenticated
-from toolway.snapshot import is_behind
 from toolway.telemetry.metrics import reading
 
 # Room for a 20 MB upload in base64. Past it a request gets 413.

@@ -6,17 +6,17 @@ from typing import Any
 from msgspec import UNSET, Raw
 
 from dataplane.background import spawn
-from dataplane.call import Call, Outlet
+from dataplane.calls.call import Call, Outlet
 from dataplane.errors import INVALID_REQUEST, RpcError
-from dataplane.front.asgi import HttpError, Request
 from dataplane.gateway import Gateway
+from dataplane.http.asgi import HttpError, Request
 from dataplane.methods.dispatch import dispatch
 from dataplane.protocol.envelope import unwrap
 from dataplane.protocol.jsonrpc import Message, failure, parse, read
 from dataplane.protocol.notifications import CANCELLED, ROOTS_CHANGED
+from dataplane.routing.view import View
 from dataplane.sessions.directory import Elsewhere
 from dataplane.sessions.session import Session
-from dataplane.view import View
 
 # The members of a batch run at once.
 MAX_BATCH = 100
@@ -70,8 +70,8 @@ def note(gateway: Gateway, session: Session, message: Message) -> None:
         if call := session.calls.get(_cancelled_id(message)):
             call.stop()
     elif message.method == ROOTS_CHANGED:
-        for link in session.links.values():
-            spawn(link.tell(ROOTS_CHANGED))
+        for handle in session.handles.values():
+            spawn(handle.tell(ROOTS_CHANGED))
 
 
 def _cancelled_id(message: Message) -> str | int:

@@ -5,9 +5,9 @@ import ipaddress
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from dataplane.front.asgi import HttpError
+from dataplane.http.asgi import HttpError
+from toolway.net.ports import Address, is_loopback
 from toolway.options import WorkerOptions
-from toolway.ports import Address, is_loopback
 
 
 class Origins:

@@ -10,12 +10,12 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from dataplane.background import spawn
 from dataplane.front.app import App
-from dataplane.front.batching import BatchedWrites
-from dataplane.front.bodies import STALL_SECONDS, Bodies
-from toolway.asgi_server import EmbeddedServer
+from dataplane.http.bodies import STALL_SECONDS, BodyBudget
+from dataplane.http.coalescing import CoalescedWrites
 from toolway.errors import UserError
+from toolway.net.asgi_server import EmbeddedServer
+from toolway.net.ports import BACKLOG
 from toolway.options import Tls
-from toolway.ports import BACKLOG
 
 # Longer than the 60 s for which balancers commonly keep an idle connection, so that they close it first.
 KEEP_ALIVE_SECONDS = 75
@@ -26,7 +26,7 @@ MAX_HEAD_BYTES = 64 * 1024
 class _Protocol(HttpToolsProtocol):
     """uvicorn sets no bound on a request's head, nor on a response that its client does not read."""
 
-    def __init__(self, bodies: Bodies, *arguments: Any, **named: Any) -> None:
+    def __init__(self, bodies: BodyBudget, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
         self._bodies = bodies
         self._head_bytes = self._unread_bytes = 0
@@ -35,7 +35,7 @@ class _Protocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._socket = transport
-        self.transport = BatchedWrites(transport)  # type: ignore[assignment]
+        self.transport = CoalescedWrites(transport)  # type: ignore[assignment]
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -75,7 +75,7 @@ class _Protocol(HttpToolsProtocol):
 
 
 class Server(EmbeddedServer):
-    def __init__(self, app: App, bodies: Bodies, tls: Tls, listener: socket.socket) -> None:
+    def __init__(self, app: App, bodies: BodyBudget, tls: Tls, listener: socket.socket) -> None:
         super().__init__(
             app,
             tls,

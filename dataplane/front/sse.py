@@ -2,19 +2,19 @@
 
 from urllib.parse import parse_qs, quote, urlencode, urlsplit
 
-from dataplane.exchange import ClientProfile
-from dataplane.feed import Stream
 from dataplane.front import legacy
-from dataplane.front.asgi import HttpError, Request, Response
 from dataplane.gateway import Gateway
+from dataplane.http.asgi import HttpError, Request, Response
 from dataplane.methods.lifecycle import initialize_result
 from dataplane.methods.subscriptions import stream_session
 from dataplane.protocol import revisions
 from dataplane.protocol.envelope import legacy_profile
 from dataplane.protocol.events import event
+from dataplane.protocol.exchange import ClientProfile
 from dataplane.protocol.jsonrpc import parse, success
+from dataplane.routing.view import View
 from dataplane.sessions.directory import session_gone
-from dataplane.view import View
+from dataplane.sessions.feed import Stream
 
 
 class _OnStream:
@@ -68,7 +68,7 @@ async def _post(gateway: Gateway, view: View, request: Request, token: bytes, re
     elif not legacy.is_request(message):
         legacy.note(gateway, session, message)
         await response.whole(202, headers=())
-    elif message.method == "initialize" and isinstance(message.id, str | int) and not session.links:
+    elif message.method == "initialize" and isinstance(message.id, str | int) and not session.handles:
         session.client = legacy_profile(message.params or {})
         await response.whole(202, headers=())
         await outlet.finish(success(message.id, initialize_result(view, session.client.revision)))

@@ -2,12 +2,11 @@
 
 from msgspec import Raw
 
-from dataplane.call import Call
+from dataplane.calls.call import Call
 from dataplane.errors import INVALID_REQUEST, RpcError
-from dataplane.feed import Stream
 from dataplane.front import legacy
-from dataplane.front.asgi import HttpError, Request, Response
 from dataplane.gateway import Gateway
+from dataplane.http.asgi import HttpError, Request, Response
 from dataplane.methods.dispatch import dispatch
 from dataplane.methods.lifecycle import initialize_result
 from dataplane.methods.subscriptions import stream_session
@@ -16,8 +15,9 @@ from dataplane.protocol.envelope import Envelope, legacy_profile, log_level_of, 
 from dataplane.protocol.events import KEEP_ALIVE
 from dataplane.protocol.jsonrpc import Message, parse, success
 from dataplane.protocol.notifications import CANCELLED
+from dataplane.routing.view import View
+from dataplane.sessions.feed import Stream
 from dataplane.sessions.session import Session
-from dataplane.view import View
 
 _SESSION = b"mcp-session-id"
 _VERSION = b"mcp-protocol-version"
@@ -35,9 +35,9 @@ async def serve(gateway: Gateway, view: View, request: Request, response: Respon
         raise HttpError(405, "Send MCP requests by POST. The HTTP+SSE transport is at /sse.", _ALLOW)
     session = await _session(gateway, view, request)
     if request.method == "DELETE":
-        # A binding has no link after a takeover or a change of config, and its session must end too.
+        # A binding has no handle after a takeover or a change of config, and its session must end too.
         for name in session.state.bindings.keys() & view.config.mounts.keys():
-            session.link(view.config.mounts[name].upstream)
+            session.handle(view.config.mounts[name].upstream)
         await gateway.table.close(session)
         return await response.whole(200, headers=())
     if not response.may_stream:
@@ -123,11 +123,11 @@ async def _without_session(
         request_id, message.method, envelope, request, response, view, client, gateway.parking, None, level
     )
     # In this era, hanging up is how a client cancels.
-    gateway.departures.watch(response, call.stop)
+    gateway.disconnects.watch(response, call.stop)
     try:
         return await dispatch(gateway, call)
     finally:
-        gateway.departures.forget(response)
+        gateway.disconnects.forget(response)
 
 
 async def _initialize(

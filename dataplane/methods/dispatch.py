@@ -6,22 +6,22 @@ from collections.abc import Awaitable, Callable
 from time import perf_counter
 
 from dataplane import errors
-from dataplane.call import Call
+from dataplane.builtins.meta_tools import META_TOOLS
+from dataplane.calls.call import Call
+from dataplane.calls.tracing import Trace, is_traced
 from dataplane.errors import BackendError, Overloaded, Refused, RpcError
-from dataplane.front.asgi import HttpError, Response
 from dataplane.gateway import Gateway
+from dataplane.http.asgi import HttpError, Response
+from dataplane.http.oauth_resource import OAuthResource
 from dataplane.methods import lifecycle, listing, prompts, resources, subscriptions
-from dataplane.methods.admission import LacksScope
-from dataplane.methods.meta_tools import META_TOOLS
-from dataplane.methods.tools import find_tool, invoke
-from dataplane.oauth_resource import OAuthResource
-from dataplane.parking import LOST
+from dataplane.pipeline.admission import LacksScope
+from dataplane.pipeline.tools import find_tool, invoke
 from dataplane.protocol.envelope import text_param
 from dataplane.protocol.jsonrpc import Json, failure, success
 from dataplane.protocol.results import fit_error, text_result
-from dataplane.request_state import open_state
+from dataplane.questions.modern import LOST
+from dataplane.questions.state import open_state
 from dataplane.sessions.directory import Elsewhere
-from dataplane.tracing import Trace, is_traced
 from toolway.telemetry.metrics import durations
 
 log = logging.getLogger(__name__)

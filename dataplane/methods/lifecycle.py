@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from dataplane.call import Call
+from dataplane.calls.call import Call
 from dataplane.gateway import Gateway
 from dataplane.protocol import revisions
 from dataplane.protocol.envelope import log_level_of
 from dataplane.protocol.jsonrpc import Json, encode
 from dataplane.protocol.profile import GATEWAY_INFO
-from dataplane.view import View
+from dataplane.routing.view import View
 
 # The same everywhere and always, since a backend can be added while a session lasts.
 CAPABILITIES = {

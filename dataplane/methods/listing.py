@@ -1,13 +1,13 @@
 """`tools/list`, from the stored catalog: no backend is asked, so none can delay it."""
 
-from dataplane.call import Call
+from dataplane.builtins.meta_tools import DEFINITIONS, READ_ONLY_DEFINITION
+from dataplane.calls.call import Call
 from dataplane.errors import INVALID_PARAMS, RpcError
 from dataplane.gateway import Gateway
-from dataplane.methods.meta_tools import DEFINITIONS, READ_ONLY_DEFINITION
-from dataplane.personal import load_personal
 from dataplane.protocol.jsonrpc import Json, encode, read
 from dataplane.protocol.results import Shape, fit_definition
-from dataplane.view import View
+from dataplane.routing.user_catalogs import load_personal
+from dataplane.routing.view import View
 
 # Several clients read only the first page.
 PAGE_TOOLS = 2000

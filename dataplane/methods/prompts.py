@@ -5,17 +5,17 @@ from typing import Any
 
 import msgspec
 
-from dataplane.call import Call
+from dataplane.backends.mount import Mount
+from dataplane.calls.call import Call
 from dataplane.errors import INVALID_PARAMS, METHOD_NOT_FOUND, Refused, RpcError
 from dataplane.gateway import Gateway
-from dataplane.methods.admission import admit
-from dataplane.methods.links import link_for
-from dataplane.methods.relay import relay
 from dataplane.methods.resources import find_resource
-from dataplane.mount import Mount
-from dataplane.personal import load_personal
+from dataplane.pipeline.admission import admit
+from dataplane.pipeline.isolation import handle_for
+from dataplane.pipeline.relay import relay
 from dataplane.protocol.envelope import text_param
 from dataplane.protocol.jsonrpc import Json, encode, read
+from dataplane.routing.user_catalogs import load_personal
 
 _NO_COMPLETIONS = encode({"completion": {"values": []}})
 
@@ -46,7 +46,7 @@ async def get_prompt(gateway: Gateway, call: Call) -> Json:
     call.name = f"prompt:{mount.name}__{name}"
     admit(call, mount, lambda rights: rights.decide_prompt(mount.name, name, arguments))
     params = call.params | {"name": name, "arguments": arguments}
-    return await relay(call, mount, await link_for(gateway, call, mount.upstream), params)
+    return await relay(call, mount, await handle_for(gateway, call, mount.upstream), params)
 
 
 async def complete(gateway: Gateway, call: Call) -> Json:
@@ -74,7 +74,7 @@ async def complete(gateway: Gateway, call: Call) -> Json:
     )
     # 2024-11-05 has completion without a capability for it, so the backend is asked in any case.
     try:
-        result = await relay(call, mount, await link_for(gateway, call, mount.upstream), params)
+        result = await relay(call, mount, await handle_for(gateway, call, mount.upstream), params)
     except RpcError as error:
         if error.code != METHOD_NOT_FOUND:
             raise

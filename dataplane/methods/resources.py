@@ -8,18 +8,18 @@ from typing import Any
 
 from msgspec import Raw
 
+from dataplane.backends.mount import Mount
 from dataplane.background import spawn
-from dataplane.call import Call
+from dataplane.calls.call import Call
 from dataplane.errors import BACKEND_FAULTS, INVALID_PARAMS, METHOD_NOT_FOUND, RESOURCE_NOT_FOUND, RpcError
 from dataplane.gateway import Gateway
-from dataplane.methods.admission import admit, aim
-from dataplane.methods.links import link_for, session_of
-from dataplane.methods.relay import relay
-from dataplane.mount import Mount
+from dataplane.pipeline.admission import admit, aim
+from dataplane.pipeline.isolation import handle_for, session_of
+from dataplane.pipeline.relay import relay
 from dataplane.protocol.envelope import text_param
 from dataplane.protocol.jsonrpc import Json, encode, read
 from dataplane.protocol.results import rename_field
-from dataplane.view import URI_JOINT
+from dataplane.routing.view import URI_JOINT
 
 # A merged list waits this long for a backend, and then names it as missing in its `_meta`.
 MERGE_SECONDS = 3
@@ -52,9 +52,9 @@ def find_resource(call: Call, uri: str) -> tuple[Mount, str]:
 async def read_resource(gateway: Gateway, call: Call) -> Json:
     asked = text_param(call.params, "uri")
     mount, uri = find_resource(call, asked)
-    link = await link_for(gateway, call, mount.upstream)
+    handle = await handle_for(gateway, call, mount.upstream)
     try:
-        return _without_denied(call, mount, await relay(call, mount, link, call.params | {"uri": uri}))
+        return _without_denied(call, mount, await relay(call, mount, handle, call.params | {"uri": uri}))
     except RpcError as error:
         # In the gateway's words, so that a missing resource cannot be told from a hidden one.
         if error.code in (RESOURCE_NOT_FOUND, INVALID_PARAMS) and "requestState" not in call.params:
@@ -127,11 +127,11 @@ async def _page(gateway: Gateway, call: Call, mount: Mount, cursor: str | None, 
     field, key = _LISTS[call.method]
     params = {name: value for name, value in call.params.items() if name != "cursor"}
     try:
-        link = await link_for(gateway, call, mount.upstream)
+        handle = await handle_for(gateway, call, mount.upstream)
         # Each backend gets its own choice of the caller's headers.
         part = copy.copy(call)
         aim(part, mount)
-        result = await relay(part, mount, link, params if cursor is None else params | {"cursor": cursor})
+        result = await relay(part, mount, handle, params if cursor is None else params | {"cursor": cursor})
         page: dict[str, Any] = read(result, dict[str, Any], "result from the backend")
         items = read(page.get(field, []), list[dict[str, Any]], "result from the backend")
     except BACKEND_FAULTS as fault:

@@ -5,15 +5,15 @@ import contextlib
 
 import msgspec
 
+from dataplane.backends.mcp.handle import SessionHandle
+from dataplane.backends.mount import Upstream
 from dataplane.background import spawn
-from dataplane.call import Call
+from dataplane.calls.call import Call
 from dataplane.errors import INVALID_PARAMS, INVALID_REQUEST, Refused, RpcError
-from dataplane.feed import Feed, Stream
-from dataplane.front.asgi import Response
 from dataplane.gateway import Gateway
-from dataplane.methods.links import own_link, session_of
+from dataplane.http.asgi import Response
 from dataplane.methods.resources import MERGE_SECONDS, find_resource
-from dataplane.mount import Upstream
+from dataplane.pipeline.isolation import own_handle, session_of
 from dataplane.protocol.envelope import text_param
 from dataplane.protocol.jsonrpc import Json, encode, read
 from dataplane.protocol.notifications import (
@@ -24,9 +24,9 @@ from dataplane.protocol.notifications import (
     TOOLS_CHANGED,
 )
 from dataplane.protocol.revisions import SUBSCRIPTION_KEY
-from dataplane.sessions.link import Link
+from dataplane.routing.view import View
+from dataplane.sessions.feed import Feed, Stream
 from dataplane.sessions.session import Session
-from dataplane.view import View
 
 # Each is kept in the session's record, and renewed on every backend session that it opens.
 MAX_SUBSCRIPTIONS = 1000
@@ -51,12 +51,12 @@ def _check_room(uris: list[str]) -> None:
         )
 
 
-def _link(feed: Feed, session: Session, upstream: Upstream) -> Link:
-    """The link that a legacy session listens on. It stays the same while the backend's config does."""
-    link = feed.links.get(upstream.name)
-    if link is None or link.ended or link.mcp is not upstream.mcp:
-        link = own_link(session.caller, session.client, upstream, session)
-    return link
+def _handle(feed: Feed, session: Session, upstream: Upstream) -> SessionHandle:
+    """The handle that a legacy session listens on. It stays the same while the backend's config does."""
+    handle = feed.handles.get(upstream.name)
+    if handle is None or handle.ended or handle.mcp is not upstream.mcp:
+        handle = own_handle(session.caller, session.client, upstream, session)
+    return handle
 
 
 async def subscribe(gateway: Gateway, call: Call) -> Json:
@@ -64,10 +64,10 @@ async def subscribe(gateway: Gateway, call: Call) -> Json:
     assert call.session
     feed = call.session.own_feed()
     _check_room([own for _, own in feed.subscriptions | {(mount.name, uri)}])
-    link = feed.links[mount.name] = _link(feed, call.session, mount.upstream)
-    await link.subscribe(uri, feed)
+    handle = feed.handles[mount.name] = _handle(feed, call.session, mount.upstream)
+    await handle.subscribe(uri, feed)
     feed.subscriptions.add((mount.name, uri))
-    await feed.follow(link)
+    await feed.follow(handle)
     await call.session.save()
     return b"{}"
 
@@ -78,8 +78,8 @@ async def unsubscribe(gateway: Gateway, call: Call) -> Json:
     if found and (subscription := (found[0].name, found[1])) in feed.subscriptions:
         feed.subscriptions.remove(subscription)
         await call.session.save()
-        if link := feed.links.get(found[0].name):
-            await link.unsubscribe(found[1], feed)
+        if handle := feed.handles.get(found[0].name):
+            await handle.unsubscribe(found[1], feed)
     return b"{}"
 
 
@@ -93,12 +93,12 @@ async def stream_session(gateway: Gateway, session: Session, view: View, stream:
     feed.stream = stream
 
     def follow_backends() -> None:
-        for name in {*session.links, *(backend for backend, _ in feed.subscriptions)}:
+        for name in {*session.handles, *(backend for backend, _ in feed.subscriptions)}:
             if mount := feed.view.config.mounts.get(name):
-                link = _link(feed, session, mount.upstream)
-                if feed.links.get(name) is not link or feed not in link.audience:
-                    feed.links[name] = link
-                    spawn(feed.follow(link))
+                handle = _handle(feed, session, mount.upstream)
+                if feed.handles.get(name) is not handle or feed not in handle.audience:
+                    feed.handles[name] = handle
+                    spawn(feed.follow(handle))
 
     feed.on_look = follow_backends
     feed.look(view, missed_changes=taken_over)
@@ -149,10 +149,10 @@ async def listen(gateway: Gateway, call: Call) -> Json:
 
     def follow_backends() -> None:
         for name in backends(feed.view):
-            mount, link = feed.view.config.mounts.get(name), feed.links.get(name)
-            if mount and (link is None or link.ended or link.mcp is not mount.upstream.mcp):
-                link = feed.links[name] = own_link(call.caller, call.client, mount.upstream, session)
-                following.append(spawn(feed.follow(link)))
+            mount, handle = feed.view.config.mounts.get(name), feed.handles.get(name)
+            if mount and (handle is None or handle.ended or handle.mcp is not mount.upstream.mcp):
+                handle = feed.handles[name] = own_handle(call.caller, call.client, mount.upstream, session)
+                following.append(spawn(feed.follow(handle)))
 
     stream = feed.stream = Stream(call.outlet)
     feed.on_look = follow_backends

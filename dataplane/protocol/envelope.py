@@ -8,12 +8,12 @@ import msgspec
 from msgspec import Raw
 
 from dataplane.errors import HEADER_MISMATCH, INVALID_PARAMS, UNSUPPORTED_VERSION, RpcError
-from dataplane.exchange import ClientProfile, Params
 from dataplane.protocol import revisions
+from dataplane.protocol.exchange import ClientProfile, Params
 from dataplane.protocol.jsonrpc import Message, encode, read
 from dataplane.protocol.mirrors import NAMED_BY, decode_header
 from dataplane.protocol.profile import carried
-from toolway.mirrors import Mirror
+from toolway.catalog.mirrors import Mirror
 
 # Capabilities travel in the session id, which must fit the header limits of proxies (4 to 8 KB).
 MAX_CAPABILITY_BYTES = 2048

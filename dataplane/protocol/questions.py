@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from dataplane.errors import METHOD_NOT_FOUND, MISSING_CAPABILITY, RpcError
-from dataplane.exchange import ClientProfile, Params
+from dataplane.protocol.exchange import ClientProfile, Params
 from dataplane.protocol.jsonrpc import encode, read
 from dataplane.protocol.revisions import LATEST_LEGACY, is_modern
 

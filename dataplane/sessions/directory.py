@@ -10,19 +10,19 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from dataplane.errors import OVERLOADED, RpcError
-from dataplane.exchange import ClientProfile
-from dataplane.front.asgi import HttpError, Request
-from dataplane.sessions.peers import Peers
+from dataplane.http.asgi import HttpError, Request
+from dataplane.peers.client import Peers
+from dataplane.protocol.exchange import ClientProfile
+from dataplane.routing.view import View
 from dataplane.sessions.records import Conflict, RecordRefused, StoreDown
 from dataplane.sessions.session import Session
 from dataplane.sessions.table import SessionTable
 from dataplane.sessions.ticket import Owner, Ticket, open_ticket, seal_ticket
-from dataplane.view import View
-from toolway.bounded import remember
+from toolway.caching import remember
+from toolway.cluster.limits import IDLE_SECONDS
+from toolway.cluster.subscriber import Subscriber
 from toolway.identity import Caller
-from toolway.sealing import BadSeal
-from toolway.session_limits import IDLE_SECONDS
-from toolway.subscriber import Subscriber
+from toolway.secrets.sealing import BadSeal
 from toolway.v1.sessions_pb2 import SessionRecord
 
 # Bounds the opened session ids that are kept. One that was dropped is opened again, in a few µs.

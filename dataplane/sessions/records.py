@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import grpc
 
-from toolway.subscriber import Subscriber
+from toolway.cluster.subscriber import Subscriber
 from toolway.v1.sessions_pb2 import GetSessionRequest, RenewSessionsRequest, SessionMoved, SessionRecord
 from toolway.v1.sessions_pb2_grpc import SessionsStub
 

@@ -6,17 +6,17 @@ from typing import Any, Protocol
 
 import msgspec
 
+from dataplane.backends.mcp.handle import SessionHandle, answer_for_nobody
+from dataplane.backends.mount import Upstream
 from dataplane.background import spawn
-from dataplane.call import Call, Outlet, is_loud_enough
-from dataplane.exchange import Binding, ClientProfile, Params
-from dataplane.feed import Feed, Stream
-from dataplane.mount import Upstream
+from dataplane.calls.call import Call, Outlet, is_loud_enough
+from dataplane.protocol.exchange import Binding, ClientProfile, Params
 from dataplane.protocol.jsonrpc import RequestId
 from dataplane.protocol.notifications import LOG
 from dataplane.protocol.revisions import is_modern
-from dataplane.questions import Questions
-from dataplane.sessions.link import Link, answer_for_nobody
-from dataplane.view import View
+from dataplane.questions.legacy import LegacyQuestions
+from dataplane.routing.view import View
+from dataplane.sessions.feed import Feed, Stream
 from toolway.identity import Caller
 
 
@@ -29,7 +29,7 @@ class SessionState(msgspec.Struct, omit_defaults=True):
 
 
 class Keeper(Protocol):
-    questions: Questions
+    questions: LegacyQuestions
 
     async def save(self, session: "Session") -> None: ...
 
@@ -44,8 +44,8 @@ class Session:
         "connection",
         "epoch",
         "feed",
+        "handles",
         "id",
-        "links",
         "listens",
         "opened",
         "revision",
@@ -57,10 +57,10 @@ class Session:
         self, session_id: str, caller: Caller, client: ClientProfile, keeper: Keeper, state: SessionState
     ) -> None:
         self.id, self.caller, self.client, self.state = session_id, caller, client, state
-        self.links: dict[str, Link] = {}
+        self.handles: dict[str, SessionHandle] = {}
         self.calls: dict[RequestId, Call] = {}
         self.feed: Feed | None = None
-        # A modern caller's streams that use its links.
+        # A modern caller's streams that use its handles.
         self.listens: dict[int, Stream] = {}
         self.opened = self.used = time.monotonic()
         self.closed = False
@@ -74,17 +74,19 @@ class Session:
     def busy(self) -> bool:
         return bool(self.calls or self.listens or (self.feed and self.feed.stream))
 
-    def link(self, upstream: Upstream) -> Link:
-        """A link opens lazily. If the backend's config changed, a new one carries on from its binding."""
-        link = self.links.get(upstream.name)
-        if link is None or link.mcp is not upstream.mcp:
-            if link:
-                link.disown()
+    def handle(self, upstream: Upstream) -> SessionHandle:
+        """A handle opens lazily. If the backend's config changed, a new one carries on from its binding."""
+        handle = self.handles.get(upstream.name)
+        if handle is None or handle.mcp is not upstream.mcp:
+            if handle:
+                handle.disown()
             binding = self.state.bindings.get(upstream.name)
-            link = self.links[upstream.name] = upstream.link(self.id, self.caller, self.client, self, binding)
+            handle = self.handles[upstream.name] = upstream.handle(
+                self.id, self.caller, self.client, self, binding
+            )
             if self.feed and self.feed.stream:
-                spawn(self.feed.follow(link))
-        return link
+                spawn(self.feed.follow(handle))
+        return handle
 
     def own_feed(self) -> Feed:
         if self.feed is None:
@@ -131,6 +133,6 @@ class Session:
                 call.stop()
         if running := [call.task for call in self.calls.values() if call.task]:
             await asyncio.wait(running)
-        await asyncio.gather(*(link.end(keep_state=keep_state) for link in self.links.values()))
+        await asyncio.gather(*(handle.end(keep_state=keep_state) for handle in self.handles.values()))
         if self.feed:
             await self.feed.leave()

@@ -11,15 +11,15 @@ import msgspec
 
 from dataplane.background import spawn
 from dataplane.errors import Overloaded
-from dataplane.exchange import ClientProfile
-from dataplane.questions import Questions
+from dataplane.protocol.exchange import ClientProfile
+from dataplane.questions.legacy import LegacyQuestions
 from dataplane.sessions.records import Conflict, RecordRefused, Records, StoreDown
 from dataplane.sessions.session import Session, SessionState
 from dataplane.sessions.ticket import Owner
-from toolway.bounded import remember
+from toolway.caching import remember
+from toolway.cluster.limits import IDLE_SECONDS, MAX_SESSIONS_PER_CALLER
 from toolway.identity import Caller
-from toolway.sealing import KeyRing
-from toolway.session_limits import IDLE_SECONDS, MAX_SESSIONS_PER_CALLER
+from toolway.secrets.sealing import KeyRing
 from toolway.v1.sessions_pb2 import SessionRecord
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ _PURPOSE = b"session state "
 
 
 class SessionTable:
-    def __init__(self, me: Owner, records: Records, questions: Questions) -> None:
+    def __init__(self, me: Owner, records: Records, questions: LegacyQuestions) -> None:
         self.me, self.records, self.questions = me, records, questions
         self.sessions: dict[str, Session] = {}
         # The last known owners of sessions that are elsewhere.

@@ -5,8 +5,8 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from dataplane.exchange import ClientProfile
-from toolway.sealing import BadSeal, KeyRing
+from dataplane.protocol.exchange import ClientProfile
+from toolway.secrets.sealing import BadSeal, KeyRing
 
 _PURPOSE = b"session id"
 

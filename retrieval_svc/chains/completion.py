@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from retrieval_svc import text
 from retrieval_svc.chains.graph import Edge, Graph, Intent, Sees
-from retrieval_svc.chains.words import ID, singular
+from retrieval_svc.text.words import ID, singular
 from toolway.v1.retrieval_pb2 import Step
 
 # What a step earns of its goal's share. A thing that could be created has often been created already,

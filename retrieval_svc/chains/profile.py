@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from retrieval_svc import text
-from retrieval_svc.chains.words import (
+from retrieval_svc.text.words import (
     ARTICLES,
     CREATING,
     PREPOSITIONS,

@@ -8,7 +8,7 @@ from itertools import dropwhile, takewhile
 from retrieval_svc import text
 from retrieval_svc.chains.profile import Argument, Profile
 from retrieval_svc.chains.suppliers import MAX_SUPPLIERS, NAMED, Noun, Suppliers
-from retrieval_svc.chains.words import (
+from retrieval_svc.text.words import (
     ARTICLES,
     CREATING,
     FILLERS,

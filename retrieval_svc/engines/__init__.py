@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from retrieval_svc.models import Vectors
+from retrieval_svc.embedding.models import Vectors
 
 # What a term counts for outside a tool's name, backend and summary.
 REST_BOOST = 0.35

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from retrieval_svc.embedding.models import Vectors
 from retrieval_svc.engines import Filter
-from retrieval_svc.models import Vectors
 from toolway.errors import UserError
 
 # A search waits this long, and then goes on without Milvus.

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from retrieval_svc.embedding.models import Vectors
 from retrieval_svc.engines import Filter
-from retrieval_svc.models import Vectors
 
 
 @dataclass(frozen=True, slots=True, eq=False)

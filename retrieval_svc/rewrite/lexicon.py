@@ -9,17 +9,8 @@ import msgspec
 from retrieval_svc import text
 from retrieval_svc.chains.profile import MAX_TEXT, Profile
 from retrieval_svc.chains.suppliers import learn_keys
-from retrieval_svc.chains.words import (
-    CREATING,
-    DELETING,
-    FILLERS,
-    IDS,
-    READING,
-    Words,
-    suffixes,
-    words_of,
-)
-from retrieval_svc.rewrite.stated import Shape, abbreviations, shapes
+from retrieval_svc.rewrite.stated import IdShape, abbreviations, shapes
+from retrieval_svc.text.words import CREATING, DELETING, FILLERS, IDS, READING, Words, suffixes, words_of
 from toolway.catalog import Catalog
 
 # Nobody shortens a longer phrase.
@@ -44,7 +35,7 @@ class Reading(msgspec.Struct, frozen=True, gc=False):
     nouns: tuple[Words, ...]
     mentions: tuple[Words, ...]
     abbreviations: tuple[tuple[str, str], ...]
-    shapes: tuple[Shape, ...]
+    shapes: tuple[IdShape, ...]
     # The distinct words of its descriptions.
     prose: str
 
@@ -103,7 +94,7 @@ class Lexicon:
     def __init__(self, readings: Sequence[Reading], catalogs: Mapping[str, Catalog]) -> None:
         self.phrases: Meanings = {}
         self.defined: dict[str, Meanings] = defaultdict(dict)
-        # By prefix and length, as in `Shape`.
+        # By prefix and length, as in `IdShape`.
         self.prefixes: dict[tuple[str, int], Meanings] = defaultdict(dict)
         # How many tools have each word in their name, and in their prose.
         self.named: Counter[str] = Counter()

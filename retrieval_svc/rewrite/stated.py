@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from retrieval_svc.chains.profile import Profile
-from retrieval_svc.chains.words import FILLERS, Words, singular, words_of
+from retrieval_svc.text.words import FILLERS, Words, singular, words_of
 
 # Bounds the work on one tool.
 MAX_NODES = 1000
@@ -25,7 +25,7 @@ _PATTERN = re.compile(r"\^?\(?([A-Za-z]{1,12}(?:\\?[-_][a-z]{1,12}){0,2}(?:\\?[-
 _PATTERN_LENGTH = re.compile(r"\{(\d{1,3})[,}]")
 
 
-class Shape(msgspec.Struct, frozen=True):
+class IdShape(msgspec.Struct, frozen=True):
     prefix: str
     # How long a whole id is. Only a prefix that no separator ends needs it, to be told from a word.
     length: int
@@ -69,7 +69,7 @@ def _spells(short: str, words: list[str]) -> bool:
     )
 
 
-def shapes(profile: Profile) -> Iterator[Shape]:
+def shapes(profile: Profile) -> Iterator[IdShape]:
     """Id prefixes from each field's pattern, examples and description, with the noun that the field names."""
     definition = msgspec.json.decode(profile.tool.definition)
     pending: list[tuple[Any, Words]] = [(definition.get(key), ()) for key in ("inputSchema", "outputSchema")]
@@ -85,7 +85,7 @@ def shapes(profile: Profile) -> Iterator[Shape]:
             pending.append((schema["items"], name))
         if name:
             for prefix, length in _prefixes(schema):
-                yield Shape(prefix, length, name)
+                yield IdShape(prefix, length, name)
 
 
 def _prefixes(schema: dict[str, Any]) -> Iterator[tuple[str, int]]:

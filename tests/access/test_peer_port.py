@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from dataplane.sessions import frames
-from dataplane.sessions.peer_port import PeerPort
+from dataplane.peers import frames
+from dataplane.peers.server import PeerServer
 from tests.support.certificates import authority
 from toolway.options import Tls
-from toolway.sealing import KeyRing
+from toolway.secrets.sealing import KeyRing
 
 pytestmark = pytest.mark.anyio
 
@@ -32,7 +32,7 @@ async def is_served(first_bytes, tls=Tls(), client_tls=Tls()):  # noqa: B008
         served.append(request)
         await response.whole(200)
 
-    port = PeerPort(SimpleNamespace(keys=KEYS, me=SimpleNamespace(id="me")), handle)
+    port = PeerServer(SimpleNamespace(keys=KEYS, me=SimpleNamespace(id="me")), handle)
     listener = socket.create_server(("127.0.0.1", 0))
     await port.start(listener, tls)
     with contextlib.suppress(*frames.BROKEN):

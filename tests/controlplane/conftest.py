@@ -2,7 +2,7 @@ import secrets
 
 import pytest
 
-from controlplane import collector
+from controlplane.catalogs import collector
 from tests.support.control import control_plane
 from tests.support.etcd import Etcd
 

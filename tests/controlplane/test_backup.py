@@ -7,9 +7,11 @@ import hashlib
 import msgspec
 import pytest
 
-from controlplane import backup, blobs, collector
-from controlplane.config import ROOT
-from controlplane.state import FORMAT
+from controlplane.admin import backup
+from controlplane.catalogs import collector
+from controlplane.state import blobs
+from controlplane.state.repository import ROOT
+from controlplane.state.version import FORMAT
 from controlplane.store.etcd import EtcdStore
 from controlplane.store.sqlite import SqliteStore
 from tests.support.control import (
@@ -24,8 +26,8 @@ from tests.support.control import (
     rest,
 )
 from tests.support.gateway import free_port
+from toolway.cluster.snapshot import is_behind
 from toolway.errors import UserError
-from toolway.snapshot import is_behind
 from toolway.v1.stored_pb2 import Root
 
 pytestmark = pytest.mark.anyio

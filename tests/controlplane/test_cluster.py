@@ -9,17 +9,18 @@ import anyio.to_thread
 import grpc
 import pytest
 
-from controlplane import cluster, server
-from controlplane.config import ROOT
+from controlplane import server
+from controlplane.cluster import membership
+from controlplane.state.repository import ROOT
 from controlplane.store import Conflict, Unavailable
 from controlplane.store import etcd as etcd_store
 from tests.support.control import Follower, allow, control_plane, eventually, mcp, refused
 from tests.support.etcd import Etcd
 from tests.support.gateway import free_port
 from tests.support.relay import Relay
-from toolway import subscriber
+from toolway.cluster import subscriber
+from toolway.cluster.snapshot import is_behind
 from toolway.errors import UserError
-from toolway.snapshot import is_behind
 
 pytestmark = pytest.mark.anyio
 
@@ -137,8 +138,8 @@ async def test_status_membership_and_discovery_span_control_planes(pair):
 
 async def test_the_members_of_a_plane_that_died_without_a_word_leave_the_list(tmp_path, on_etcd, monkeypatch):
     monkeypatch.setattr(etcd_store, "LEASE_SECONDS", 2)
-    monkeypatch.setattr(cluster, "VANISH_SECONDS", 0.1)
-    monkeypatch.setattr(cluster.Cluster, "leave", lambda self: asyncio.sleep(0))
+    monkeypatch.setattr(membership, "VANISH_SECONDS", 0.1)
+    monkeypatch.setattr(membership.Cluster, "leave", lambda self: asyncio.sleep(0))
     async with control_plane(tmp_path, **on_etcd) as a, Follower(a) as worker:
         async with control_plane(tmp_path, **on_etcd) as b, Follower(b):
             await eventually(lambda: len(worker.subscriber.members) == 2)

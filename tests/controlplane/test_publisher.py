@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from controlplane import publisher
+from controlplane.cluster import publisher
 from tests.support.control import (
     TOKENS,
     Follower,
@@ -18,7 +18,7 @@ from tests.support.control import (
 )
 from tests.support.gateway import free_port
 from tests.support.relay import Relay
-from toolway import replica, subscriber
+from toolway.cluster import snapshot_builder, subscriber
 from toolway.errors import UserError
 from toolway.identity import hash_key
 
@@ -140,7 +140,7 @@ async def test_a_member_outlasts_its_control_plane_and_loads_no_catalog_again(tm
             await plane.stop()
             async with control_plane(tmp_path) as elsewhere:
                 await elsewhere.call("DeletePolicy", name="old")
-            monkeypatch.setattr(replica, "load_in_steps", None)
+            monkeypatch.setattr(snapshot_builder, "load_in_steps", None)
             async with control_plane(tmp_path, listen=listen) as plane:
                 after = await worker.holds(plane.config.state.version)
     assert not after.policies

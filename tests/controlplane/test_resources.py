@@ -10,7 +10,7 @@ import psutil
 import pytest
 from google.protobuf.json_format import MessageToDict
 
-from controlplane import compile_pool
+from controlplane.catalogs import compile_pool
 from tests.support.control import (
     TOKENS,
     Follower,

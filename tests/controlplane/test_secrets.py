@@ -10,9 +10,9 @@ import pytest
 import zstandard
 from google.protobuf.json_format import MessageToDict
 
-from controlplane import blobs
-from controlplane.inspector import Inspector
+from controlplane.admin.inspector import Inspector
 from controlplane.server import serve
+from controlplane.state import blobs
 from tests.support.control import (
     TOKENS,
     Follower,
@@ -26,8 +26,8 @@ from tests.support.control import (
 )
 from toolway.errors import UserError
 from toolway.options import ControlOptions
-from toolway.sealing import KeyRing
-from toolway.tokens import VARIABLES
+from toolway.secrets.cluster_tokens import VARIABLES
+from toolway.secrets.sealing import KeyRing
 from toolway.v1 import admin_pb2, sessions_pb2
 
 pytestmark = pytest.mark.anyio

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from controlplane import sessions
+from controlplane.cluster import sessions
 from tests.support.control import TOKENS, Follower, control_plane, eventually, refused
 
 pytestmark = pytest.mark.anyio

@@ -6,8 +6,8 @@ from google.protobuf.json_format import ParseDict
 from hypothesis import given
 from hypothesis import strategies as st
 
-from controlplane import secrecy, validation
-from controlplane.state import KINDS, State
+from controlplane.state import secret_fields, validation
+from controlplane.state.version import KINDS, State
 from toolway.errors import UserError
 
 URLS = {"urls": ["https://docs.test/mcp"]}
@@ -17,7 +17,7 @@ SECRET = "hunter2-hunter2"
 def check(kind, **fields):
     resource = ParseDict({"name": "ok"} | fields, KINDS[kind]())
     validation.check_name(kind, resource.name)
-    secrecy.fill_in(resource, None, State())
+    secret_fields.fill_in(resource, None, State())
     validation.check(resource)
 
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from dataplane.errors import BackendError
-from dataplane.exchange import ClientProfile
+from dataplane.protocol.exchange import ClientProfile
 from tests.support.backend_side import Mounted, Recorder
 from tests.support.gateway import Process, free_port, is_listening
 from tests.support.mcp_tools import installed, loopback_only

@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from retrieval_svc import analysis, corpus, indexer
-from retrieval_svc.analysis import AnalysisFile
-from retrieval_svc.corpus import Corpus
-from retrieval_svc.finder import Knowledge
+from retrieval_svc.index import corpus, term_cache
+from retrieval_svc.index.corpus import Corpus
+from retrieval_svc.index.term_cache import AnalysisFile
+from retrieval_svc.indexing import indexer
+from retrieval_svc.search import Knowledge
 from tests.support.gateway import wait_until
 from tests.support.search import TOOLS, fillers, tool
 from tests.support.snapshots import snapshot
@@ -92,8 +93,8 @@ def test_a_torn_or_altered_file_is_ignored_and_replaced(path):
 
 @pytest.mark.parametrize("module", ["text.py", "document.py", "corpus.py", "analysis.py"])
 def test_a_file_written_by_other_code_is_ignored(path, module, monkeypatch):
-    copy = shutil.copytree(Path(analysis.__file__).parent, path.parent / "code")
-    monkeypatch.setattr(analysis, "__file__", str(copy / "analysis.py"))
+    copy = shutil.copytree(Path(term_cache.__file__).parent, path.parent / "code")
+    monkeypatch.setattr(term_cache, "__file__", str(copy / "analysis.py"))
     assert AnalysisFile(path).load()
     (copy / module).write_text("changed")
     assert AnalysisFile(path).load() is None

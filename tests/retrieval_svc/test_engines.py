@@ -7,9 +7,9 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
+from retrieval_svc.embedding.models import unit
 from retrieval_svc.engines import Filter
 from retrieval_svc.engines.choice import dense_engines, lexical_engine
-from retrieval_svc.models import unit
 from tests.support.milvus import MilvusServer
 from tests.support.needs import missing
 from toolway.errors import UserError

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from retrieval_svc.embeddings import Embeddings
+from retrieval_svc.embedding.cache import Embeddings
 from retrieval_svc.engines.numpy import NumpyEngine
-from retrieval_svc.index import Index
-from retrieval_svc.ranker import SMALL_SCOPE
-from retrieval_svc.scope import Scope
-from retrieval_svc.scoring import WEIGHTS
+from retrieval_svc.index.scope import Scope
+from retrieval_svc.indexing.builder import Index
+from retrieval_svc.ranking.ranker import SMALL_SCOPE
+from retrieval_svc.ranking.scoring import WEIGHTS
 from tests.support.search import TOOLS, fillers, real_model, tool
 
 CATALOG = TOOLS + fillers(SMALL_SCOPE + 50)

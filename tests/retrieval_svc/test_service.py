@@ -8,18 +8,18 @@ import anyio
 import pytest
 from huggingface_hub import try_to_load_from_cache
 
-from retrieval_svc.download import DEFAULT_MODEL, open_model
-from retrieval_svc.indexer import Indexer
-from retrieval_svc.query import MAX_QUERY_CHARS
-from retrieval_svc.ranker import SMALL_SCOPE
-from retrieval_svc.service import Retrieval
+from retrieval_svc.embedding.download import DEFAULT_MODEL, open_model
+from retrieval_svc.indexing.indexer import Indexer
+from retrieval_svc.ranking.query import MAX_QUERY_CHARS
+from retrieval_svc.ranking.ranker import SMALL_SCOPE
+from retrieval_svc.service import RetrievalService
 from tests.support.control import Client, eventually, refused
 from tests.support.milvus import MilvusServer
 from tests.support.search import TOOLS, Endpoint, fillers, real_model, tool
 from tests.support.snapshots import snapshot
-from toolway import rpc
 from toolway.errors import UserError
 from toolway.identity import hash_key
+from toolway.net import rpc
 from toolway.options import RetrievalOptions, Tls
 from toolway.v1.access_pb2 import Identity
 from toolway.v1.backend_pb2 import Backend
@@ -80,7 +80,7 @@ async def running(folder, endpoint=None, **settings):
     indexer = Indexer(options)
     server, port = rpc.server("127.0.0.1:0", Tls())
     service = Service(f"127.0.0.1:{port}")
-    service.handlers, service.indexer = Retrieval(options, indexer), indexer
+    service.handlers, service.indexer = RetrievalService(options, indexer), indexer
     add_RetrievalServicer_to_server(service.handlers, server)
     await server.start()
     indexer.start(lambda: None)

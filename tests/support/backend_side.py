@@ -1,4 +1,4 @@
-"""Drives an `McpBackend` as the client side of a worker does."""
+"""Drives an `McpServer` as the client side of a worker does."""
 
 import asyncio
 import contextlib
@@ -8,12 +8,12 @@ import secrets
 from google.protobuf.json_format import ParseDict
 from msgspec import Raw
 
+from dataplane.backends.mcp.server import McpServer
+from dataplane.backends.transport.http import HttpClient
+from dataplane.backends.transport.replicas import Replicas
 from dataplane.credentials import StaticSource
 from dataplane.errors import BackendError, RpcError
-from dataplane.exchange import ClientProfile
-from dataplane.upstream.http import HttpClient
-from dataplane.upstream.mcp import McpBackend
-from dataplane.upstream.replicas import Replicas
+from dataplane.protocol.exchange import ClientProfile
 from toolway.identity import ANONYMOUS
 from toolway.v1.backend_pb2 import Backend
 
@@ -67,7 +67,7 @@ class Mounted:
         self.http = HttpClient(config)
         self.replicas = Replicas(config.urls, self.http.probe)
         self.stale = asyncio.Event()
-        self.backend = McpBackend(
+        self.backend = McpServer(
             config, self.http, self.replicas, credentials or StaticSource(), self.stale.set
         )
 

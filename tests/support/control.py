@@ -13,16 +13,16 @@ from google.protobuf.json_format import ParseDict
 from google.protobuf.message_factory import GetMessageClass
 
 from controlplane.server import running
-from toolway import rpc
 from toolway.catalog import Listing
+from toolway.cluster.snapshot import Snapshot
+from toolway.cluster.subscriber import Subscriber
+from toolway.net import rpc
 from toolway.options import ControlOptions, MemberOptions, Tls
-from toolway.snapshot import Snapshot
-from toolway.subscriber import Subscriber
-from toolway.tokens import Tokens
+from toolway.secrets.cluster_tokens import ClusterTokens
 from toolway.v1 import admin_pb2
 from toolway.v1.status_pb2 import Member, Report
 
-TOKENS = Tokens(
+TOKENS = ClusterTokens(
     "admin-token", "cluster-token", "retrieval-token", "a-secret-key-of-some-length", "viewer-token"
 )
 PATIENCE = 90

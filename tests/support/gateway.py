@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from toolway import rpc
+from toolway.net import rpc
 from toolway.v1.admin_pb2 import GetStatusRequest
 from toolway.v1.admin_pb2_grpc import AdminStub
 

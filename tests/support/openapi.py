@@ -10,9 +10,9 @@ from types import SimpleNamespace
 from google.protobuf.json_format import ParseDict
 
 from controlplane.openapi import compile_document
-from dataplane.rest.request import Requests
+from dataplane.backends.rest.request import Requests
 from toolway.arguments import Arguments
-from toolway.plan import decode_plan
+from toolway.catalog.plan import decode_plan
 from toolway.v1.backend_pb2 import Backend
 
 STRING, INTEGER, BINARY = {"type": "string"}, {"type": "integer"}, {"type": "string", "format": "binary"}

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from toolway.ports import Address
+from toolway.net.ports import Address
 
 
 class Relay:

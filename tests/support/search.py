@@ -7,7 +7,7 @@ import threading
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from retrieval_svc.download import open_model
+from retrieval_svc.embedding.download import open_model
 from tests.support import snapshots
 from tests.support.needs import missing
 from toolway.errors import UserError

@@ -5,7 +5,7 @@ from dataclasses import replace
 from google.protobuf.json_format import ParseDict
 
 from toolway.catalog import Catalog, Tool
-from toolway.snapshot import Snapshot
+from toolway.cluster.snapshot import Snapshot
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.resources_pb2 import Resources
 

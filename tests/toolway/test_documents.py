@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from toolway import documents
 from toolway.documents import line_of, parse
+from toolway.documents.references import gather
 from toolway.errors import UserError
-from toolway.references import gather
 
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text() | st.floats(-1e20, 1e20).map(lambda x: round(x, 9)),

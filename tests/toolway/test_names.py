@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolway.catalog import Tool
-from toolway.names import assign_names
+from toolway.catalog.names import assign_names
 
 
 def tool(name, source=None):

@@ -1,7 +1,7 @@
 import pytest
 
 from toolway.errors import UserError
-from toolway.ports import Address
+from toolway.net.ports import Address
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@ import socket
 
 import pytest
 
-from toolway import rpc
 from toolway.errors import UserError
+from toolway.net import rpc
 from toolway.options import Tls
 
 pytestmark = pytest.mark.anyio

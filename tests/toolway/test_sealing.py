@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from toolway.sealing import BadSeal, KeyRing
+from toolway.secrets.sealing import BadSeal, KeyRing
 
 OLD, NEW = b"o" * 32, b"n" * 32
 

@@ -5,8 +5,8 @@ import pytest
 from tests.support.openapi import canonical, config, input_schema
 from toolway.arguments import Arguments
 from toolway.catalog import Listing
+from toolway.catalog.shaping import catalog_of
 from toolway.errors import Refused
-from toolway.shaping import catalog_of
 
 SCHEMA = {"type": "object", "properties": {"org": {}, "debug": {}, "q": {}}, "required": ["org", "q"]}
 

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from toolway.errors import UserError
-from toolway.tokens import VARIABLES, Tokens, load_tokens
+from toolway.secrets.cluster_tokens import VARIABLES, ClusterTokens, load_tokens
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def test_unset_tokens_are_made_once_and_only_their_owner_can_read_them(tmp_path,
 
 
 def test_reading_makes_nothing(tmp_path):
-    assert load_tokens(tmp_path / "absent", generate=False) == Tokens()
+    assert load_tokens(tmp_path / "absent", generate=False) == ClusterTokens()
     assert not list(tmp_path.iterdir())
 
 

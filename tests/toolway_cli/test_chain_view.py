@@ -4,7 +4,7 @@ from retrieval_svc.chains import Graph
 from retrieval_svc.chains.graph import sees_all
 from retrieval_svc.chains.service import explain_chain
 from tests.support.toy_tools import FARM, tool
-from toolway_cli.chain_view import chain_tree
+from toolway_cli.views.chain_view import chain_tree
 
 
 def drawn(tools, name):

@@ -5,12 +5,14 @@ import pytest
 
 from tests.support.gateway import free_port, toolway
 from tests.support.needs import ROOT
+from toolway.cluster.problems import problems
 from toolway.errors import UserError
-from toolway.problems import problems
 from toolway.v1.status_pb2 import Status
-from toolway_cli import call_arguments, listing, output
+from toolway_cli import output
+from toolway_cli.client import call_arguments
 from toolway_cli.commands import manage
 from toolway_cli.main import command
+from toolway_cli.views import listing
 
 SCHEMA = {
     "properties": {

@@ -16,7 +16,7 @@ from toolway.v1.resources_pb2 import Resources
 from toolway_cli.config import fields
 from toolway_cli.config.file import ConfigFile
 from toolway_cli.config.schema import json_schema
-from toolway_cli.watch import STILL_SECONDS, Watch
+from toolway_cli.up.watch import STILL_SECONDS, FileWatch
 
 CLEAN = """\
 backends:
@@ -250,7 +250,7 @@ def test_the_schema_takes_a_good_file_marks_a_typo_and_explains_fields():
 def test_a_change_counts_only_once_the_files_have_been_still():
     now = [0.0]
     path = Path("toolway.yaml")
-    watch = Watch([path], lambda: now[0])
+    watch = FileWatch([path], lambda: now[0])
     seen = []
     for text in ("a", "ab", "abc", None, None, None):
         if text:

@@ -16,7 +16,7 @@ import pytest
 
 from tests.support.gateway import OPEN_TO_ALL, Cluster, Gateway, free_port, is_ready, toolway, wait_until
 from tests.support.wire import MODERN, Wire
-from toolway_cli import caller
+from toolway_cli.client import caller
 from toolway_cli.demo import HERE
 from toolway_cli.exits import Failure
 

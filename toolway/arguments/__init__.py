@@ -5,12 +5,12 @@ import re
 import jsonschema_rs
 import msgspec
 
-from toolway.arguments.faults import explain
-from toolway.arguments.mending import LINEAR_TIME, mend
+from toolway.arguments.coercion import LINEAR_TIME, mend
+from toolway.arguments.messages import explain
 from toolway.arguments.reading import Json, read
 from toolway.catalog import Tool
+from toolway.catalog.plan import BODY, decode_plan
 from toolway.errors import Refused, nearest
-from toolway.plan import BODY, decode_plan
 
 _decode = msgspec.json.Decoder().decode
 _has_whole_float = re.compile(rb"\.0[,\]}]|e\+?[0-9]{2,3}[,\]}]").search

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from toolway.bounded import remember
+from toolway.caching import remember
+from toolway.cluster.snapshot import Snapshot
 from toolway.identity.caller import ANONYMOUS, Caller, Unauthenticated
 from toolway.identity.keys import caller_of, hash_key, keys_of
-from toolway.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from toolway.identity.issuers import Verifier

@@ -11,7 +11,7 @@ import jwt
 
 from toolway.identity.caller import Caller, IssuerUnavailable, Unauthenticated
 from toolway.identity.claims import ALGORITHMS, CLOCK_SKEW_SECONDS, caller_from
-from toolway.oauth_http import OAuthHttp, Unreachable, base_url, loopback_aliases
+from toolway.oauth.http import OAuthHttp, Unreachable, base_url, loopback_aliases
 from toolway.v1.access_pb2 import Issuer
 
 log = logging.getLogger(__name__)

@@ -15,13 +15,13 @@ from functools import cached_property
 from itertools import compress
 from typing import Any
 
-from toolway.bounded import remember
+from toolway.caching import remember
 from toolway.catalog import Tool
+from toolway.cluster.snapshot import Snapshot
 from toolway.identity import Caller
 from toolway.policy.conditions import caller_facts
 from toolway.policy.patterns import HINT_KINDS, KINDS, PROMPT, RESOURCE, TOOL, Patterns, Shelf, Target
 from toolway.policy.rules import Decision, Rule, Ruling, may_allow, rule_on, rule_on_connecting
-from toolway.snapshot import Snapshot
 
 # These bound the memory of what is remembered. Whatever is dropped is worked out again.
 MAX_CALLERS = 50_000

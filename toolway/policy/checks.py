@@ -8,15 +8,15 @@ from functools import cache
 
 from google.protobuf.message import Message
 
+from toolway.cluster.snapshot import Snapshot
 from toolway.errors import UserError
 from toolway.identity.claims import ALGORITHMS
 from toolway.identity.keys import expiry, keys_of
-from toolway.oauth_http import is_secure
+from toolway.oauth.http import is_secure
 from toolway.policy.access import Access
 from toolway.policy.conditions import Condition
 from toolway.policy.patterns import PROMPT, RESOURCE, TOOL, Pattern, Patterns, Target
 from toolway.policy.rates import parse_rate
-from toolway.snapshot import Snapshot
 from toolway.v1.access_pb2 import Identity, Issuer, Limit, Policy, Toolset
 
 # Keys are stored as plain hashes and can be tried without limit, so a shorter one could be guessed.

@@ -15,7 +15,7 @@ from typing import Any
 
 from toolway.catalog import Tool
 from toolway.identity import Caller
-from toolway.policy.disguises import PRESENCE, SIZE, WHOLE, Reads, other_case, other_type
+from toolway.policy.ambiguities import PRESENCE, SIZE, WHOLE, Reads, other_case, other_type
 from toolway.policy.patterns import Target
 
 # The parser recurses, so a longer or deeper condition is refused before it can exhaust the stack.

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from google.protobuf.json_format import MessageToDict
 
+from toolway.cluster.snapshot import Snapshot
 from toolway.errors import Refused, UserError
 from toolway.identity import ANONYMOUS, Caller, Unauthenticated
 from toolway.identity.claims import caller_from
@@ -16,7 +17,6 @@ from toolway.policy.access import Access, Rights
 from toolway.policy.conditions import caller_facts
 from toolway.policy.patterns import PROMPT, RESOURCE, Target
 from toolway.policy.rules import Decision
-from toolway.snapshot import Snapshot
 from toolway.v1.admin_pb2 import AccessChange, ExplainAccessRequest, ExplainAccessResponse, Verdict
 
 

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from toolway.errors import UserError
-from toolway.ports import Address
+from toolway.net.ports import Address
 from toolway.telemetry.metrics import BOUNDS, REGISTRY, Durations
 
 # Marks the address of a child, which only its supervisor reads.

@@ -19,9 +19,9 @@ def export(file: File, *, target: Target) -> None:
     import sys
 
     from toolway.v1.admin_pb2 import ExportRequest
-    from toolway_cli import admin, local, output
+    from toolway_cli import admin, locate, output
 
-    async def work(api: admin.Admin) -> bytes:
+    async def work(api: admin.AdminClient) -> bytes:
         with api.failures():
             return b"".join(
                 [chunk.data async for chunk in api.stub.Export(ExportRequest(), metadata=api.metadata)]
@@ -33,7 +33,7 @@ def export(file: File, *, target: Target) -> None:
         sys.stdout.buffer.write(backup)
         return
     try:
-        local.write_private(file, backup)
+        locate.write_private(file, backup)
     except OSError as error:
         raise UserError(f"Cannot write {file}: {error.strerror}.") from None
     output.say(f"Wrote {file} ({len(backup):,} bytes).")

@@ -15,14 +15,10 @@ BackendFilter = Annotated[str, flag("Only at this backend.", "NAME")]
 SubjectFilter = Annotated[str, flag("Only of this user: identity:NAME or jwt:ISSUER/SUB.", "SUBJECT")]
 
 
-def new_key() -> str:
-    import secrets
-
-    return f"tw_{secrets.token_urlsafe(32)}"
-
-
 def keygen() -> None:
     """Print a new random API key, token or secret key."""
+    from toolway.secrets.cluster_tokens import new_key
+
     print(new_key())
 
 

@@ -43,14 +43,14 @@ def apply(
 ) -> None:
     """Make the gateway hold a config file, all or nothing."""
     from toolway_cli import admin, output
-    from toolway_cli.applying import apply_file, report, served
     from toolway_cli.config.file import ConfigFile
+    from toolway_cli.views.applying import apply_file, report, served
 
     if prune and keep:
         raise UserError("Give --prune or --keep, not both.")
     config = ConfigFile(file)
 
-    async def work(api: admin.Admin) -> Any:
+    async def work(api: admin.AdminClient) -> Any:
         response = await apply_file(
             api, config, resources, source, validate_only=dry_run, prune=prune, keep=keep
         )
@@ -81,7 +81,8 @@ def get(
     import json
 
     from toolway.v1.admin_pb2 import GetRequest, ListToolsRequest
-    from toolway_cli import admin, listing, output
+    from toolway_cli import admin, output
+    from toolway_cli.views import listing
 
     kind = listing.kind_of(kind, "tools")
     if name:
@@ -117,12 +118,13 @@ def delete(
 ) -> None:
     """Delete resources. If one of the names is unknown, none is deleted."""
     from toolway.v1.admin_pb2 import DeleteRequest, GetRequest
-    from toolway_cli import admin, listing, output
+    from toolway_cli import admin, output
+    from toolway_cli.views import listing
 
     kind = listing.kind_of(kind)
     single = admin.type_name(kind)
 
-    async def work(api: admin.Admin) -> None:
+    async def work(api: admin.AdminClient) -> None:
         for found in [await api.call(f"Get{single}", GetRequest(name=name)) for name in dict.fromkeys(names)]:
             await api.call(
                 f"Delete{single}", DeleteRequest(name=found.name, etag=found.etag, validate_only=dry_run)
@@ -138,11 +140,11 @@ def status(*, as_json: Json = False, target: Target) -> None:
     """Show backends, members and problems. Exits with 6 if there is a problem."""
     import dataclasses
 
-    from toolway.problems import problems
+    from toolway.cluster.problems import problems
     from toolway_cli import admin, output
-    from toolway_cli.status import show
+    from toolway_cli.views.status import show
 
-    state = admin.run(target, admin.Admin.status)
+    state = admin.run(target, admin.AdminClient.status)
     found = list(problems(state))
     if as_json:
         output.say_json(

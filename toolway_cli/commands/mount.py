@@ -59,7 +59,7 @@ def add(
     It goes into the running gateway or, if none runs, into toolway.yaml. Put flags before a command.
     """
     from toolway_cli.mounting import detect, names
-    from toolway_cli.mounting.mount import Mount
+    from toolway_cli.mounting.mount import MountOptions
 
     if name is not None and name != names.valid(name):
         raise UserError(f"A name has lower-case letters, digits and hyphens, such as {names.valid(name)!r}.")
@@ -88,7 +88,7 @@ def add(
             for key, equals, value in (each.partition("=") for each in env or ())
         },
     }
-    Mount(target, to, dry_run, replace, skip_taken=False, as_json=as_json).run(
+    MountOptions(target, to, dry_run, replace, skip_taken=False, as_json=as_json).run(
         [entry | {key: value for key, value in given.items() if value}]
     )
 
@@ -113,7 +113,7 @@ def import_(
     from toolway_cli import output
     from toolway_cli.mounting import names
     from toolway_cli.mounting.client_files import ClientFile
-    from toolway_cli.mounting.mount import Mount
+    from toolway_cli.mounting.mount import MountOptions
 
     try:
         client_file = ClientFile(file, sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes())
@@ -126,6 +126,6 @@ def import_(
             raise UserError(f"{file} has no server {name!r}.{nearest(name, backends, or_all=True)}")
     for line in dict.fromkeys(client_file.notes):
         output.note(line)
-    Mount(target, to, dry_run, replace, skip_taken=True, as_json=as_json).run(
+    MountOptions(target, to, dry_run, replace, skip_taken=True, as_json=as_json).run(
         [backends[name] for name in chosen]
     )

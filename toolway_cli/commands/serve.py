@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from toolway.errors import UserError
+from toolway.net.ports import Address
 from toolway.options import ControlOptions, RetrievalOptions, WorkerOptions
-from toolway.ports import Address
 from toolway_cli.flags import (
     CONTROL_ADDRESS,
     DATA_DIR,
@@ -33,7 +33,7 @@ from toolway_cli.flags import (
 )
 
 if TYPE_CHECKING:
-    from toolway_cli.up import Plan
+    from toolway_cli.up.run import UpOptions
 
 
 def _plan(
@@ -47,9 +47,9 @@ def _plan(
     public_url: str | None = None,
     metrics_listen: str | None = None,
     audit_log: str | None = None,
-) -> "Plan":
+) -> "UpOptions":
     from toolway.telemetry.logs import set_up_logging
-    from toolway_cli.up import Plan
+    from toolway_cli.up.run import UpOptions
 
     set_up_logging("up", log_level)
     address = Address.parse(listen)
@@ -59,7 +59,7 @@ def _plan(
     # Workers run in the folder of the config file.
     data_dir = data_dir.absolute()
     audit_log = audit_log if audit_log in (None, "-") else os.path.abspath(audit_log or "")
-    return Plan(
+    return UpOptions(
         file=file,
         control=ControlOptions(
             listen=control, data_dir=data_dir, console_listen=console, audit_log=audit_log, **store.options()
@@ -108,7 +108,7 @@ def up(
 
     The admin API, search and the console take the three ports after --listen, on loopback.
     """
-    from toolway_cli.up import up as run
+    from toolway_cli.up.run import up as run
 
     file = file or config_file_here()
     run(
@@ -128,11 +128,13 @@ def demo(
     engines: EngineFlags,
 ) -> None:
     """Run a gateway with a bundled REST service and MCP server."""
-    from toolway_cli import local
+    from toolway_cli import locate
     from toolway_cli.demo import HINTS, backends
-    from toolway_cli.up import up as run
+    from toolway_cli.up.run import up as run
 
-    plan = _plan(None, listen, data_dir or local.demo_dir(), log_level, StoreFlags(), engines, ServingFlags())
+    plan = _plan(
+        None, listen, data_dir or locate.demo_dir(), log_level, StoreFlags(), engines, ServingFlags()
+    )
     with backends() as file:
         run(dataclasses.replace(plan, file=file, source="toolway demo", hints=HINTS))
 
@@ -205,7 +207,7 @@ def worker(
         tls=links.tls,
         **serving.options(),
     )
-    from toolway_cli import supervisor
+    from toolway_cli.up import supervisor
 
     workers = supervisor.worker_children(options, serving.workers)
     if len(workers) > 1:
@@ -251,7 +253,7 @@ def _controls(listed: str) -> tuple[str, ...]:
 
 
 def _token(name: str, data_dir: Path) -> str:
-    from toolway.tokens import VARIABLES, load_tokens
+    from toolway.secrets.cluster_tokens import VARIABLES, load_tokens
 
     token: str = getattr(load_tokens(data_dir, generate=False), name)
     if not token:

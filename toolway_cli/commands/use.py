@@ -28,11 +28,12 @@ def search(
     who: CallerFlags,
 ) -> None:
     """Find tools for a task, as an agent would."""
-    from toolway_cli import caller, output
+    from toolway_cli import output
+    from toolway_cli.client import caller
 
     arguments = {"query": " ".join(query), "limit": limit} | ({"backend": backend} if backend else {})
     if explain:
-        from toolway_cli.explaining import show_scores
+        from toolway_cli.views.explaining import show_scores
 
         show_scores(caller.resolve(who), arguments, as_json)
         return
@@ -65,7 +66,8 @@ def call(
     who: CallerFlags,
 ) -> None:
     """Call a tool, as an agent would. Exits with 1 if it answers with an error."""
-    from toolway_cli import call_arguments, caller, output
+    from toolway_cli import output
+    from toolway_cli.client import call_arguments, caller
 
     with caller.session(caller.resolve(who)) as session:
         given = call_arguments.parse(arguments or (), lambda: session.input_schema(tool))
@@ -105,9 +107,12 @@ def explain(
 
     With a subject, exits with 4 if the call would be refused.
     """
-    from toolway_cli import admin, explaining
+    from toolway_cli import admin
+    from toolway_cli.views import explaining
 
-    question = explaining.Question(tool, arguments or [], subject or who.identity, group or [], claim or [])
+    question = explaining.ExplainArguments(
+        tool, arguments or [], subject or who.identity, group or [], claim or []
+    )
     answer = admin.run(target, lambda api: explaining.ask(api, question, who, retrieval, target.tls))
     explaining.show(answer, as_json)
     if question.subject and not all(verdict.allowed for verdict in answer.access.verdicts):

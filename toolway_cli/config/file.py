@@ -9,7 +9,8 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from toolway import documents, references
+from toolway import documents
+from toolway.documents import references
 from toolway.errors import UserError, nearest
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.resources_pb2 import Resources

@@ -3,17 +3,17 @@
 import os
 from pathlib import Path
 
-from retrieval_svc.download import NO_MODEL, open_model
-from retrieval_svc.embeddings import Embeddings
-from retrieval_svc.faults import MODEL
-from retrieval_svc.finder import Knowledge, about_backends
-from retrieval_svc.index import Index
+from retrieval_svc.embedding.cache import Embeddings
+from retrieval_svc.embedding.download import NO_MODEL, open_model
+from retrieval_svc.index.outages import MODEL
+from retrieval_svc.indexing.builder import Index
+from retrieval_svc.search import Knowledge, about_backends
 from toolway.catalog import decode_catalog
+from toolway.cluster.snapshot import Snapshot
+from toolway.cluster.snapshot_builder import index_tools
 from toolway.errors import UserError
-from toolway.replica import index_tools
-from toolway.snapshot import Snapshot
 from toolway.v1.admin_pb2 import GetRequest
-from toolway_cli import admin, local
+from toolway_cli import admin, locate
 from toolway_cli.evaluate.flags import ModelFlags
 from toolway_cli.evaluate.progress import bar
 from toolway_cli.evaluate.recall import Bench
@@ -23,7 +23,7 @@ from toolway_cli.flags import Target
 def mounted(target: Target) -> Snapshot:
     """The parts of the config that search reads, but for who may see what."""
 
-    async def read(api: admin.Admin) -> Snapshot:
+    async def read(api: admin.AdminClient) -> Snapshot:
         backends, rules, edges = [
             {resource.name: resource for resource in await api.list(kind)}
             for kind in ("backends", "rewrite_rules", "prerequisites")
@@ -45,7 +45,7 @@ def bench_of(snapshot: Snapshot, flags: ModelFlags, target: Target) -> Bench:
     """It shares the embeddings of a local gateway, and keeps those of any other in the user's cache."""
     embeddings = None
     if flags.model != NO_MODEL:
-        folder = local.find_data_dir(target.data_dir)
+        folder = locate.find_data_dir(target.data_dir)
         if not folder.is_dir():
             folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "toolway")
         try:

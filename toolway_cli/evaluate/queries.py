@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from retrieval_svc.query import MAX_QUERY_CHARS
+from retrieval_svc.ranking.query import MAX_QUERY_CHARS
 from toolway import documents
 from toolway.catalog import Tool
 from toolway.errors import UserError

@@ -6,12 +6,12 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from dataplane.search_reply import search_reply
-from retrieval_svc.faults import MODEL
-from retrieval_svc.finder import Knowledge, find, find_at
-from retrieval_svc.query import MAX_KEYWORDS
-from retrieval_svc.ranker import Ranker
-from retrieval_svc.scope import Scope
+from dataplane.builtins.search_reply import search_reply
+from retrieval_svc.index.outages import MODEL
+from retrieval_svc.index.scope import Scope
+from retrieval_svc.ranking.query import MAX_KEYWORDS
+from retrieval_svc.ranking.ranker import Ranker
+from retrieval_svc.search import Knowledge, find, find_at
 from retrieval_svc.text import terms
 from toolway.errors import UserError
 from toolway_cli.evaluate.queries import Labelled

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 
 from toolway_cli.evaluate.recall import CUTOFFS, USUAL, Estimate, Miss
 from toolway_cli.evaluate.selection import Selection
-from toolway_cli.evaluate.tokens import Tokens
+from toolway_cli.evaluate.tokens import TokenCounts
 from toolway_cli.output import count, say, say_json, table
 
 
@@ -15,7 +15,7 @@ class Report:
     recall: dict[str, dict[int, Estimate]]
     first: Estimate
     misses: list[Miss]
-    tokens: Tokens | None
+    tokens: TokenCounts | None
     selection: Selection | None = None
 
 

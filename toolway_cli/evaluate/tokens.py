@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from dataplane.methods.meta_tools import DEFINITIONS, READ_ONLY_DEFINITION
-from retrieval_svc.download import download_tokenizer
+from dataplane.builtins.meta_tools import DEFINITIONS, READ_ONLY_DEFINITION
+from retrieval_svc.embedding.download import download_tokenizer
 from toolway.catalog import Tool
 from toolway.errors import UserError
 from toolway_cli.output import note
@@ -17,7 +17,7 @@ Counter = Callable[[str], int]
 
 
 @dataclass(frozen=True, slots=True)
-class Tokens:
+class TokenCounts:
     tokenizer: str
     every_tool: int
     meta_tools: int
@@ -48,7 +48,7 @@ def listing_tokens(tools: Iterable[Tool], count: Counter) -> int:
     return total
 
 
-def measure_tokens(tokenizer: str, tools: Mapping[str, Tool], replies: Sequence[str]) -> Tokens | None:
+def measure_tokens(tokenizer: str, tools: Mapping[str, Tool], replies: Sequence[str]) -> TokenCounts | None:
     if tokenizer == "none":
         return None
     try:
@@ -59,4 +59,4 @@ def measure_tokens(tokenizer: str, tools: Mapping[str, Tool], replies: Sequence[
     every_tool = listing_tokens(tools.values(), count)
     meta_tools = sum(count(definition.decode()) for definition in (*DEFINITIONS, READ_ONLY_DEFINITION))
     reply = round(statistics.median(map(count, replies)))
-    return Tokens(tokenizer, every_tool, meta_tools, reply, every_tool / (meta_tools + reply))
+    return TokenCounts(tokenizer, every_tool, meta_tools, reply, every_tool / (meta_tools + reply))

@@ -12,7 +12,7 @@ import yaml
 
 from toolway import documents
 from toolway.errors import UserError
-from toolway_cli import local
+from toolway_cli import locate
 from toolway_cli.config.reader import VARIABLE
 from toolway_cli.flags import DATA_DIR
 
@@ -43,9 +43,9 @@ def append(path: Path, backends: list[dict[str, Any]]) -> None:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     try:
         for file, secret in secrets.items():
-            local.make_data_dir(file.parent.parent)
+            locate.make_data_dir(file.parent.parent)
             file.parent.mkdir(exist_ok=True)
-            local.write_private(file, secret.encode())
+            locate.write_private(file, secret.encode())
         draft = path.resolve().with_name(f".{path.name}.new")
         draft.write_bytes(after)
         if before:

@@ -13,7 +13,8 @@ from typing import Any
 
 import httpx
 
-from toolway import documents, references
+from toolway import documents
+from toolway.documents import references
 from toolway.errors import UserError
 from toolway_cli.exits import Exit, Failure
 from toolway_cli.mounting import names

@@ -10,18 +10,18 @@ from typing import Any
 
 from toolway.errors import UserError
 from toolway.v1.admin_pb2 import ApplyRequest, ExplainAccessRequest, ListToolsRequest
-from toolway_cli import admin, local, output
-from toolway_cli.applying import report, served
+from toolway_cli import admin, locate, output
 from toolway_cli.config.file import ConfigFile
 from toolway_cli.exits import Exit, Failure
 from toolway_cli.flags import CONFIG_FILES, Target, config_file_here
 from toolway_cli.mounting.append import append
+from toolway_cli.views.applying import report, served
 
 Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Mount:
+class MountOptions:
     target: Target
     file: Path | None
     dry_run: bool
@@ -37,7 +37,7 @@ class Mount:
             output.say_json({"added": [backend["name"] for backend in added]})
 
     def _add(self, backends: list[Entry]) -> list[Entry]:
-        gateway = local.running(local.find_data_dir(self.target.data_dir))
+        gateway = locate.running(locate.find_data_dir(self.target.data_dir))
         for backend in backends:
             if gateway and gateway.url in (*backend.get("urls", ()), *backend.get("command", ())):
                 raise UserError(f"{backend['name']} is this gateway itself. Leave it out with --only.")
@@ -64,7 +64,9 @@ class Mount:
                     raise UserError(f"{program!r} is not a URL, a document or an installed program.")
                 output.note(f"Warning: {backend['name']} needs {program!r}, which is not installed here.")
 
-    async def _into_gateway(self, api: admin.Admin, backends: list[Entry], is_local: bool) -> list[Entry]:
+    async def _into_gateway(
+        self, api: admin.AdminClient, backends: list[Entry], is_local: bool
+    ) -> list[Entry]:
         if is_local:
             self._check_programs(backends)
         taken = () if self.replace else [backend.name for backend in await api.list("backends")]
@@ -89,7 +91,7 @@ class Mount:
             raise Failure("\n".join(failed), Exit.UNHEALTHY)
         return backends
 
-    def _into_file(self, path: Path, backends: list[Entry], gateway: local.Running | None) -> list[Entry]:
+    def _into_file(self, path: Path, backends: list[Entry], gateway: locate.Running | None) -> list[Entry]:
         self._check_programs(backends)
         file = ConfigFile(path)
         backends = self._new(backends, file.names("backends") if path.exists() else (), f"edit {path}")
@@ -106,7 +108,7 @@ class Mount:
         return backends
 
 
-async def _is_usable(api: admin.Admin, backend: str) -> bool:
+async def _is_usable(api: admin.AdminClient, backend: str) -> bool:
     """Judged by its first tool."""
     page = await api.call("ListTools", ListToolsRequest(backend=backend, page_size=1))
     return any(

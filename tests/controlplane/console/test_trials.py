@@ -14,7 +14,7 @@ from tests.support.gateway import Cluster, free_port, wait_until
 from tests.support.needs import program
 from tests.support.scripted import Scripted
 from tests.support.wire import MODERN, Wire
-from toolway.trials import MAX_TRIAL_BYTES
+from toolway.cluster.limits import MAX_TRIAL_BYTES
 
 ANN, ANNS_KEY = "identity:ann", "the-api-key-of-ann"
 

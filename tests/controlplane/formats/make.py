@@ -12,7 +12,7 @@ from pathlib import Path
 import anyio
 
 from controlplane.server import DATABASE
-from controlplane.state import FORMAT
+from controlplane.state.version import FORMAT
 from tests.support.control import TOKENS, Follower, control_plane, identity
 
 OPERATION = {

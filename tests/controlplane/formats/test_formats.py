@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from google.protobuf.json_format import MessageToDict
 
-from controlplane.state import FORMAT
+from controlplane.state.version import FORMAT
 from tests.support.control import TOKENS, Client
 from tests.support.gateway import Cluster
 from tests.support.openapi import recorder
 from tests.support.wire import MODERN, Wire
-from toolway.tokens import VARIABLES
+from toolway.secrets.cluster_tokens import VARIABLES
 
 pytestmark = pytest.mark.anyio
 

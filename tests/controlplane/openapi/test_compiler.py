@@ -26,10 +26,10 @@ from tests.support.openapi import (
     tool,
 )
 from toolway.arguments import Arguments
-from toolway.catalog import Link, Outline
+from toolway.catalog import OperationLink, Outline
+from toolway.catalog.plan import decode_plan
+from toolway.documents.references import mappings
 from toolway.errors import UserError
-from toolway.plan import decode_plan
-from toolway.references import mappings
 
 
 def named(name, **rest):
@@ -216,7 +216,7 @@ def test_the_outline_tells_what_an_operation_returns_and_feeds():
     }
     tools = catalog(document(paths, components={"schemas": schemas})).tools
     assert [msgspec.msgpack.decode(each.outline, type=Outline) for each in tools] == [
-        Outline("GET", "/r", [], "Page", ["data", "data[].id"], [Link("one", ["id"])]),
+        Outline("GET", "/r", [], "Page", ["data", "data[].id"], [OperationLink("one", ["id"])]),
         Outline("GET", "/r/{id}", [], "Repo", ["id", "size", "owner", "owner.login"]),
     ]
 

@@ -9,7 +9,7 @@ import sqlite3
 import anyio
 import pytest
 
-from controlplane import blobs
+from controlplane.state import blobs
 from controlplane.store import (
     MAX_OPERATIONS,
     Compacted,

@@ -15,7 +15,7 @@ import grpc
 import pytest
 from google.protobuf.json_format import ParseDict
 
-from controlplane import credentials as stored
+from controlplane.cluster import credentials as stored
 from controlplane.server import running
 from controlplane.store import Unavailable
 from dataplane.credentials import Credentials, NeedsConnection
@@ -23,10 +23,10 @@ from dataplane.credentials.accounts import CLAIM_SECONDS
 from dataplane.errors import BackendError, Refused
 from tests.support.authority import Authority
 from tests.support.snapshots import Clock, snapshot
-from toolway import rpc
 from toolway.identity import ANONYMOUS, Caller
+from toolway.net import rpc
 from toolway.options import ControlOptions, Tls, WorkerOptions
-from toolway.tokens import Tokens
+from toolway.secrets.cluster_tokens import ClusterTokens
 from toolway.v1 import credentials_pb2 as pb
 from toolway.v1.admin_pb2 import ApplyRequest, RotateKeysRequest
 from toolway.v1.admin_pb2_grpc import AdminStub
@@ -34,7 +34,9 @@ from toolway.v1.credentials_pb2_grpc import CredentialsStub
 
 pytestmark = pytest.mark.anyio
 ADA, BOB = Caller("identity:ada"), Caller("identity:bob")
-TOKENS = Tokens(admin="a" * 32, cluster="c" * 32, retrieval="r" * 32, secret_key="s" * 32, read_only="o" * 32)
+TOKENS = ClusterTokens(
+    admin="a" * 32, cluster="c" * 32, retrieval="r" * 32, secret_key="s" * 32, read_only="o" * 32
+)
 ADMIN = rpc.bearer(TOKENS.admin)
 OPTIONS = WorkerOptions(listen="127.0.0.1:1", control=(), token="", public_url="https://tools.example.com")
 DAY = 24 * 3600

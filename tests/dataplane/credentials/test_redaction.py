@@ -4,7 +4,7 @@ import pytest
 
 from dataplane.credentials import StaticSource
 from dataplane.credentials.redaction import Redactor, secrets_in_environment
-from tests.dataplane.upstream.test_every_transport import KINDS, mounted
+from tests.dataplane.backends.mcp.test_every_transport import KINDS, mounted
 from tests.support.backend_side import Recorder
 
 SECRET = 's3cret/"é+0123456789'

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dataplane.front.bodies import MAX_HELD_BYTES
+from dataplane.http.bodies import MAX_HELD_BYTES
 from tests.support.gateway import OPEN_TO_ALL, Gateway, wait_until
 from tests.support.scripted import TOOLS, Scripted
 from tests.support.wire import MODERN, Wire

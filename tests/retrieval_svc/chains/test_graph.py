@@ -11,7 +11,7 @@ from retrieval_svc.chains.profile import MAX_FIELDS, MAX_SENTENCE
 from retrieval_svc.chains.service import explain_chain
 from retrieval_svc.rewrite import Rewriter
 from tests.support.toy_tools import FARM, tool
-from toolway.catalog import Link
+from toolway.catalog import OperationLink
 from toolway.v1.knowledge_pb2 import Prerequisite
 
 
@@ -145,7 +145,7 @@ def test_rest_paths_give_the_chain_when_names_say_nothing():
 
 def test_an_openapi_link_is_an_edge():
     tools = [
-        tool("a__begin", route="POST /begin", links=[Link("finish", ["ticket"])]),
+        tool("a__begin", route="POST /begin", links=[OperationLink("finish", ["ticket"])]),
         tool("a__finish", "ticket?", route="POST /finish"),
     ]
     assert [(step.name, step.supplies) for step in steps(tools, "a__finish")] == [("a__begin", "ticket")]

@@ -1,0 +1,1 @@
+"""The Admin service: resources, status, backups and trial calls."""

@@ -1,0 +1,146 @@
+"""Answers admins' questions about tools and access. The work runs in threads, where it delays no push."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import msgspec
+
+from controlplane.api.paging import page
+from controlplane.errors import NotFound
+from controlplane.state.repository import Repository
+from controlplane.state.version import State
+from toolway import policy
+from toolway.catalog import Catalog, Outline, Tool
+from toolway.cluster.snapshot import Snapshot
+from toolway.cluster.snapshot_builder import index_tools, load_in_steps
+from toolway.errors import nearest
+from toolway.v1 import admin_pb2 as pb
+
+# In a list. GetTool gives all of it.
+MAX_DESCRIPTION_CHARACTERS = 300
+
+
+class _Described(msgspec.Struct):
+    description: Any = ""
+
+
+_described = msgspec.json.Decoder(_Described).decode
+
+
+class Inspector:
+    def __init__(self, config: Repository) -> None:
+        self._config = config
+        # The catalogs that were last asked for: their hashes by backend, and what was built from them.
+        self._hashes: dict[str, str] = {}
+        self._catalogs: Mapping[str, Catalog] = {}
+        self._tools: Mapping[str, Tool] = {}
+        self._loading = asyncio.Lock()
+
+    async def snapshot(self, state: State) -> Snapshot:
+        hashes = {name: state.mount(name).catalog for name in sorted(state.backends)}
+        hashes = {name: digest for name, digest in hashes.items() if state.catalogs.get(digest)}
+        async with self._loading:
+            if hashes != self._hashes:
+                catalogs = {}
+                for name, digest in hashes.items():
+                    is_held = self._hashes.get(name) == digest
+                    catalogs[name] = (
+                        self._catalogs[name] if is_held else await load_in_steps(state.catalogs[digest])
+                    )
+                self._hashes, self._catalogs, self._tools = hashes, catalogs, await index_tools(catalogs)
+            return state.snapshot(catalogs=self._catalogs, tools=self._tools)
+
+    async def warnings(self, state: State) -> list[str]:
+        snapshot = await self.snapshot(state)
+        return [*await asyncio.to_thread(policy.warnings, snapshot), *_idle_prerequisites(snapshot)]
+
+    async def access_changes(self, before: State, after: State) -> list[pb.AccessChange]:
+        return await asyncio.to_thread(
+            policy.changes, await self.snapshot(before), await self.snapshot(after)
+        )
+
+    async def explain(self, request: pb.ExplainAccessRequest) -> pb.ExplainAccessResponse:
+        return await asyncio.to_thread(policy.explain, await self._latest(), request)
+
+    async def list_tools(self, request: pb.ListToolsRequest) -> pb.ListToolsResponse:
+        return await asyncio.to_thread(_list_tools, await self._latest(), request)
+
+    async def get_tool(self, name: str) -> pb.ToolInfo:
+        snapshot = await self._latest()
+        tool = _find_tool(snapshot, name)
+        if tool is None:
+            hint = await asyncio.to_thread(nearest, name[:100], snapshot.tools)
+            raise NotFound(f"There is no tool {name[:100]}.{hint}")
+        info = _info(tool, _description(tool))
+        whole = msgspec.structs.replace(tool, definition=tool.detail or tool.definition)
+        info.definition = whole.named(tool.listed).decode()
+        return info
+
+    async def _latest(self) -> Snapshot:
+        return await self.snapshot(await self._config.latest())
+
+
+def _find_tool(snapshot: Snapshot, name: str) -> Tool | None:
+    backend, _, own = name.partition("__")
+    same = (tool for tool in snapshot.catalogs.get(backend, Catalog()).tools if tool.name == own)
+    return snapshot.tools.get(name) or next(same, None)
+
+
+def _idle_prerequisites(snapshot: Snapshot) -> Iterable[str]:
+    for edge in snapshot.prerequisites.values():
+        for name in (edge.tool, edge.requires):
+            backend = name.partition("__")[0]
+            is_known = backend in snapshot.catalogs or backend not in snapshot.backends
+            if is_known and "*" not in name and not _find_tool(snapshot, name):
+                yield f"The prerequisite {edge.name} names {name}, which is no tool."
+
+
+def _list_tools(snapshot: Snapshot, request: pb.ListToolsRequest) -> pb.ListToolsResponse:
+    tools: Iterable[Tool] = snapshot.tools.values()
+    if request.subject:
+        tools = policy.Access(snapshot).rights(policy.caller_named(snapshot, request.subject)).visible()
+    if backend := request.backend:
+        if backend not in snapshot.backends:
+            raise NotFound(
+                f"backends/{backend[:100]} does not exist.{nearest(backend[:100], snapshot.backends)}"
+            )
+        tools = (tool for tool in tools if tool.backend == backend)
+    wanted = request.filter.strip().casefold()
+    if "*" in wanted:
+        tools = (
+            t
+            for t in tools
+            if fnmatchcase(t.listed.casefold(), wanted) or fnmatchcase(t.name.casefold(), wanted)
+        )
+    elif words := wanted.split():
+        texts = ((tool, f"{tool.listed} {tool.name} {_description(tool)}".casefold()) for tool in tools)
+        tools = (tool for tool, text in texts if all(word in text for word in words))
+    found = sorted(tool.listed for tool in tools)
+    names, token = page(found, request.page_size, request.page_token)
+    infos = [
+        _info(tool := snapshot.tools[name], _description(tool)[:MAX_DESCRIPTION_CHARACTERS]) for name in names
+    ]
+    return pb.ListToolsResponse(tools=infos, next_page_token=token, total_size=len(found))
+
+
+def _description(tool: Tool) -> str:
+    description = _described(tool.definition).description
+    return description if isinstance(description, str) else ""
+
+
+def _info(tool: Tool, description: str) -> pb.ToolInfo:
+    outline = msgspec.msgpack.decode(tool.outline, type=Outline) if tool.outline else Outline("", "")
+    return pb.ToolInfo(
+        name=tool.listed,
+        backend=tool.backend,
+        own_name=tool.name,
+        source_name=tool.source,
+        description=description,
+        read_only=tool.read_only,
+        destructive=tool.destructive,
+        idempotent=tool.idempotent,
+        method=outline.method.upper(),
+        path=outline.path,
+    )

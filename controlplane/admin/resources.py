@@ -1,0 +1,155 @@
+"""Apply, and the five standard methods, written once for every kind of resource."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from google.protobuf.empty_pb2 import Empty
+
+from controlplane.admin.inspector import Inspector
+from controlplane.admin.writes import Key, Write, Writer
+from controlplane.api.auth import RpcCall
+from controlplane.api.paging import page
+from controlplane.errors import Aborted, AlreadyExists, FailedPrecondition, NotFound
+from controlplane.state import secret_fields
+from controlplane.state.repository import Repository
+from controlplane.state.version import KINDS, State
+from toolway.errors import UserError, nearest
+from toolway.v1 import admin_pb2
+from toolway.v1.admin_pb2 import ApplyRequest, ApplyResponse, DeleteRequest, GetRequest, ListRequest
+
+# Of the resources that a message or an audit line would name.
+MAX_NAMED = 50
+# Looking for a similar name takes time for each candidate.
+MAX_NAMES_COMPARED = 2000
+MAX_SOURCE_CHARACTERS = 4096
+
+
+def find(state: State, kind: str, name: str, etag: str = "") -> Any:
+    resource = state.tables[kind].get(name)
+    if resource is None:
+        names = state.tables[kind]
+        hint = nearest(name[:100], names) if len(names) <= MAX_NAMES_COMPARED else ""
+        raise NotFound(f"{kind}/{name[:100]} does not exist.{hint}")
+    if etag and etag != resource.etag:
+        raise Aborted(f"{kind}/{name} was changed after it was read. Read it again.")
+    return resource
+
+
+class ResourceMethods:
+    def __init__(self, config: Repository, writer: Writer, inspector: Inspector) -> None:
+        self._config, self._writer, self._inspector = config, writer, inspector
+
+    def methods(self) -> Iterator[tuple[str, Any]]:
+        yield "Apply", self.apply
+        for kind, message in KINDS.items():
+            yield f"List{_plural(kind)}", functools.partial(self.list_, kind)
+            for verb in (self.get, self.create, self.update, self.delete):
+                yield verb.__name__.title() + message.DESCRIPTOR.name, functools.partial(verb, kind)
+
+    async def apply(self, request: ApplyRequest, call: RpcCall) -> ApplyResponse:
+        source, dry_run = request.source, request.validate_only
+        call.name = None if dry_run else source
+        if request.prune and request.keep:
+            raise UserError("Give `prune` or `keep`, not both.")
+        if len(source) > MAX_SOURCE_CHARACTERS or (request.prune and not source):
+            raise UserError(
+                f"`prune` needs a `source`, which has at most {MAX_SOURCE_CHARACTERS} characters."
+            )
+        resources = [(kind, resource) for kind in KINDS for resource in getattr(request.resources, kind)]
+        given = {(kind, resource.name) for kind, resource in resources}
+        orphans: list[Key] = []
+
+        def plan(state: State) -> list[Key]:
+            others = (
+                (kind, name) for kind in KINDS for name in state.tables[kind] if (kind, name) not in given
+            )
+            orphans[:] = sorted(
+                key for key in others if source and state.tables[key[0]][key[1]].metadata.source == source
+            )
+            if orphans and not (request.prune or request.keep or dry_run):
+                raise FailedPrecondition(
+                    f"{source} no longer holds {', '.join(_named(orphans))}. "
+                    "Apply with --prune to delete what it lacks, or with --keep to leave that as it is."
+                )
+            return list(orphans) if request.prune else []
+
+        outcome, state = await self._writer.write(Write(resources, plan, source, dry_run))
+        response = ApplyResponse(
+            version=(outcome.draft.base if dry_run else state).version, warnings=outcome.warnings
+        )
+        lists = {field: getattr(outcome, field) for field in ("created", "updated", "deleted")}
+        call.details = {"version": state.version} | {
+            field: _named(keys) for field, keys in lists.items() if keys
+        }
+        for field, keys in (
+            lists | {"unchanged": outcome.unchanged, "orphaned": [] if request.prune else orphans}
+        ).items():
+            add = getattr(response, field).add
+            for kind, name in keys:
+                add(kind=kind, name=name)
+        response.warnings.extend(await self._inspector.warnings(state))
+        if dry_run and outcome.draft.records:
+            response.access_changes.extend(await self._inspector.access_changes(outcome.draft.base, state))
+        return response
+
+    async def get(self, kind: str, request: GetRequest, call: RpcCall) -> Any:
+        state = await self._config.latest()
+        return secret_fields.redacted(find(state, kind, request.name), state)
+
+    async def list_(self, kind: str, request: ListRequest, call: RpcCall) -> Any:
+        state = await self._config.latest()
+        names, token = page(sorted(state.tables[kind]), request.page_size, request.page_token)
+        resources = [secret_fields.redacted(state.tables[kind][name], state) for name in names]
+        return getattr(admin_pb2, f"List{_plural(kind)}Response")(**{kind: resources}, next_page_token=token)
+
+    async def create(self, kind: str, request: Any, call: RpcCall) -> Any:
+        resource = _carried(request)
+
+        def plan(state: State) -> list[Key]:
+            if resource.name in state.tables[kind]:
+                raise AlreadyExists(f"{kind}/{resource.name} exists already.")
+            return []
+
+        return await self._write(
+            kind, resource.name, Write([(kind, resource)], plan, dry_run=request.validate_only), call
+        )
+
+    async def update(self, kind: str, request: Any, call: RpcCall) -> Any:
+        resource = _carried(request)
+
+        def plan(state: State) -> list[Key]:
+            find(state, kind, resource.name, resource.etag)
+            return []
+
+        return await self._write(
+            kind, resource.name, Write([(kind, resource)], plan, dry_run=request.validate_only), call
+        )
+
+    async def delete(self, kind: str, request: DeleteRequest, call: RpcCall) -> Any:
+        def plan(state: State) -> list[Key]:
+            return [(kind, find(state, kind, request.name, request.etag).name)]
+
+        return await self._write(kind, request.name, Write([], plan, dry_run=request.validate_only), call)
+
+    async def _write(self, kind: str, name: str, write: Write, call: RpcCall) -> Any:
+        call.name = None if write.dry_run else f"{kind}/{name}"
+        _, state = await self._writer.write(write)
+        call.details["version"] = state.version
+        return secret_fields.redacted(state.tables[kind][name], state) if write.resources else Empty()
+
+
+def _carried(request: Any) -> Any:
+    field = request.DESCRIPTOR.fields_by_number[1].name
+    if not request.HasField(field):
+        raise UserError(f'The request must hold the resource: {{"{field}": {{"name": ...}}}}.')
+    return getattr(request, field)
+
+
+def _plural(kind: str) -> str:
+    return kind.title().replace("_", "")
+
+
+def _named(keys: list[Key]) -> list[str]:
+    more = [f"and {len(keys) - MAX_NAMED} more"] if len(keys) > MAX_NAMED else []
+    return [f"{kind}/{name}" for kind, name in keys[:MAX_NAMED]] + more

@@ -1,0 +1,99 @@
+"""The Admin service: its methods beyond those of resources, and who may call each."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from controlplane.admin import backup
+from controlplane.admin.inspector import Inspector
+from controlplane.admin.resources import ResourceMethods, find
+from controlplane.admin.status import Overview
+from controlplane.admin.writes import Writer
+from controlplane.api.auth import ADMIN, READ_ONLY, Method, RpcCall
+from controlplane.catalogs.mounts import Mounts
+from controlplane.catalogs.refresher import Refresher
+from controlplane.state.repository import Repository
+from toolway.errors import UserError
+from toolway.v1 import admin_pb2 as pb
+from toolway.v1.config_pb2 import CatalogBlob
+from toolway.v1.status_pb2 import BackendStatus
+
+READ_VERBS = ("Get", "List", "Explain", "Wait")
+# Under the 4 MiB that gRPC clients accept by default.
+BACKUP_CHUNK_BYTES = 1024 * 1024
+
+
+@dataclass
+class AdminService:
+    config: Repository
+    mounts: Mounts
+    writer: Writer
+    refresher: Refresher
+    overview: Overview
+
+    def methods(self) -> dict[str, Method]:
+        inspector = Inspector(self.config)
+        runs: dict[str, Any] = {
+            **dict(ResourceMethods(self.config, self.writer, inspector).methods()),
+            "GetStatus": lambda request, call: self.overview.status(),
+            "WaitForVersion": lambda request, call: self.overview.wait(request),
+            "ListTools": lambda request, call: inspector.list_tools(request),
+            "GetTool": lambda request, call: inspector.get_tool(request.name),
+            "GetCatalog": self._get_catalog,
+            "Explain": lambda request, call: inspector.explain(request),
+            "RefreshBackend": self._refresh,
+            "ListChanges": self._list_changes,
+            "AcceptChange": self._accept,
+            "RotateKeys": self._rotate_keys,
+            "Export": self._export,
+            "Restore": self._restore,
+        }
+        return {
+            name: Method(run, (ADMIN, READ_ONLY) if name.startswith(READ_VERBS) else (ADMIN,))
+            for name, run in runs.items()
+        }
+
+    async def _status_of(self, name: str) -> BackendStatus:
+        return self.refresher.status(find(await self.config.latest(), "backends", name))
+
+    async def _get_catalog(self, request: pb.GetRequest, call: RpcCall) -> CatalogBlob:
+        state = await self.config.latest()
+        digest = state.mount(find(state, "backends", request.name).name).catalog
+        return CatalogBlob(hash=digest, data=state.catalogs.get(digest, b""))
+
+    async def _refresh(self, request: pb.GetRequest, call: RpcCall) -> BackendStatus:
+        call.name = f"backends/{request.name}"
+        await self.refresher.refresh_now(find(await self.config.latest(), "backends", request.name))
+        return await self._status_of(request.name)
+
+    async def _list_changes(self, request: pb.GetRequest, call: RpcCall) -> pb.ListChangesResponse:
+        state = await self.config.latest()
+        mount = state.mount(find(state, "backends", request.name).name)
+        return pb.ListChangesResponse(changes=await self.mounts.changes(mount))
+
+    async def _accept(self, request: pb.AcceptChangeRequest, call: RpcCall) -> BackendStatus:
+        call.name = f"backends/{request.name}"
+        call.details["change"] = (await self._status_of(request.name)).pending_change
+        await self.mounts.accept(request.name, request.id or call.details["change"])
+        return await self._status_of(request.name)
+
+    async def _rotate_keys(self, request: pb.RotateKeysRequest, call: RpcCall) -> pb.RotateKeysResponse:
+        call.name = "keys"
+        return pb.RotateKeysResponse(version=(await self.writer.rotate_keys()).version)
+
+    async def _export(self, request: pb.ExportRequest, call: RpcCall) -> None:
+        call.name = "store"
+        file = await backup.export(self.config)
+        for start in range(0, len(file), BACKUP_CHUNK_BYTES):
+            await call.context.write(pb.BackupChunk(data=file[start : start + BACKUP_CHUNK_BYTES]))
+
+    async def _restore(self, _: None, call: RpcCall) -> pb.RestoreResponse:
+        call.name = "store"
+        file, replace = bytearray(), False
+        while isinstance(request := await call.context.read(), pb.RestoreRequest):
+            file += request.data
+            replace |= request.replace
+            if len(file) > backup.MAX_BACKUP_BYTES:
+                raise UserError(f"A backup may have at most {backup.MAX_BACKUP_BYTES} bytes.")
+        state = await backup.restore(self.config, bytes(file), replace)
+        call.details["version"] = state.version
+        return pb.RestoreResponse(version=state.version, resources=backup.count_resources(state))

@@ -1,0 +1,193 @@
+"""Every admin write. Apply, create, update and delete are the same steps on more or fewer resources."""
+
+import asyncio
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import anyio
+
+from controlplane.catalogs.mounts import Memo, Mounts
+from controlplane.state import secret_fields, validation
+from controlplane.state.repository import INLINE_RECORDS, Repository
+from controlplane.state.vault import rotated
+from controlplane.state.version import MOUNTS, Draft, State
+from toolway import policy
+from toolway.errors import UserError
+from toolway.v1.backend_pb2 import Backend
+
+# A kind and a name.
+Key = tuple[str, str]
+
+# The message travels as gRPC metadata, of which other clients take 8 KiB or so.
+MAX_FAULTS_SHOWN = 15
+MAX_FAULT_CHARACTERS = 450
+# Documents that one write fetches and compiles at a time.
+MAX_PARALLEL_MOUNTS = 8
+
+
+@dataclass
+class Outcome:
+    draft: Draft
+    created: list[Key] = field(default_factory=list)
+    updated: list[Key] = field(default_factory=list)
+    unchanged: list[Key] = field(default_factory=list)
+    deleted: list[Key] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Write:
+    resources: list[tuple[str, Any]] = field(default_factory=list)
+    # Raises if the write does not suit this state. Gives the resources to delete.
+    plan: Callable[[State], list[Key]] = lambda state: []
+    # The file that makes the resources its own. None leaves each with the source that it has.
+    source: str | None = None
+    dry_run: bool = False
+
+
+class Writer:
+    def __init__(self, config: Repository, mounts: Mounts) -> None:
+        self._config = config
+        self._mounts = mounts
+
+    async def write(self, write: Write) -> tuple[Outcome, State]:
+        keys = Counter((kind, resource.name) for kind, resource in write.resources)
+        _refuse(
+            [(key, "two resources have this name.") for key, count in keys.items() if count > 1 and key[1]]
+        )
+        memo = Memo()
+        outcomes: list[Outcome] = []
+
+        async def edit(draft: Draft) -> None:
+            def reads(table: str, name: str, record: Any) -> bool:
+                if table == MOUNTS:
+                    # A first listing that arrives meanwhile was shaped by the settings that this replaces.
+                    return ("backends", name) in draft.records and not draft.base.mount(name).source
+                return (table, name) in keys or record.metadata.source == (write.source or None)
+
+            outcome = Outcome(draft, deleted=write.plan(draft.base))
+            outcomes[:] = [outcome]
+            draft.reads = reads
+            draft.check = lambda state: _check_together(state, draft)
+            if len(write.resources) > INLINE_RECORDS:
+                backends = await asyncio.to_thread(_stage, write, outcome)
+            else:
+                backends = _stage(write, outcome)
+            for kind, name in outcome.deleted:
+                draft.records[kind, name] = None
+                if kind == "backends":
+                    self._mounts.remove(draft, name)
+            await self._mount(backends, outcome, memo)
+
+        _, state = await self._config.change(edit, write.dry_run)
+        return outcomes[0], state
+
+    async def rotate_keys(self) -> State:
+        """Seal every secret under a new key, and that key under the first TOOLWAY_SECRET_KEY."""
+
+        async def edit(draft: Draft) -> None:
+            draft.keys = rotated(draft.base.keys)
+            draft.reads = lambda table, name, record: table == "backends"
+            ring = State(keys=draft.keys).ring
+            for name, backend in draft.base.backends.items():
+                if secret_fields.secrets_in(backend):
+                    draft.records["backends", name] = plain = secret_fields.opened(backend, draft.base.ring)
+                    secret_fields.seal(plain, ring)
+
+        return (await self._config.change(edit))[1]
+
+    async def _mount(
+        self, backends: list[tuple[Backend, dict[str, bytes]]], outcome: Outcome, memo: Memo
+    ) -> None:
+        draft, faults = outcome.draft, []
+        turns = anyio.Semaphore(MAX_PARALLEL_MOUNTS)
+
+        async def mount(backend: Backend, files: dict[str, bytes]) -> None:
+            name, key = backend.name, ("backends", backend.name)
+            try:
+                async with turns:
+                    mounted = await self._mounts.apply(draft, backend, files, memo)
+            except UserError as error:
+                faults.append((key, str(error)))
+                return
+            outcome.warnings += (f"backends/{name}: skipped {reason}" for reason in mounted.skipped)
+            if key not in draft.records and mounted.source != draft.base.mount(name).source:
+                outcome.unchanged.remove(key)
+                outcome.updated.append(key)
+                draft.records[key] = _stamped(secret_fields.copy_of(backend), backend)
+
+        async with anyio.create_task_group() as tasks:
+            for backend, files in backends:
+                tasks.start_soon(mount, backend, files)
+        _refuse(sorted(faults))
+        outcome.warnings.sort(key=lambda warning: warning.partition(":")[0])
+
+
+def _stage(write: Write, outcome: Outcome) -> list[tuple[Backend, dict[str, bytes]]]:
+    """Check and seal each resource, and draft those that differ. Gives the backends, with their files."""
+    draft, faults, backends = outcome.draft, [], []
+    for kind, given in write.resources:
+        key = kind, given.name
+        stored = draft.base.tables[kind].get(given.name)
+        resource = secret_fields.copy_of(given)
+        try:
+            validation.check_name(kind, resource.name)
+            secret_fields.fill_in(resource, stored, draft.base)
+            validation.check(resource)
+        except UserError as error:
+            faults.append((key, str(error)))
+            continue
+        files = {}
+        if kind == "backends":
+            files = dict(resource.files)
+            resource.ClearField("files")
+            # Clearing a field frees nothing, and this copy is kept.
+            resource = secret_fields.copy_of(resource)
+        secret_fields.seal(resource, draft.base.ring, stored)
+        resource.DiscardUnknownFields()
+        resource.metadata.Clear()
+        if stored:
+            resource.etag = stored.etag
+            resource.metadata.CopyFrom(stored.metadata)
+        if write.source:
+            if resource.metadata.source not in ("", write.source):
+                outcome.warnings.append(f"{kind}/{given.name}: taken over from {resource.metadata.source}")
+            resource.metadata.source = write.source
+        if resource == stored:
+            outcome.unchanged.append(key)
+        else:
+            (outcome.updated if stored else outcome.created).append(key)
+            draft.records[key] = _stamped(resource, stored)
+        if kind == "backends":
+            backends.append((resource, files))
+    _refuse(faults)
+    return backends
+
+
+def _stamped(resource: Any, stored: Any) -> Any:
+    now = time.time_ns()
+    resource.etag = secrets.token_hex(8)
+    resource.metadata.update_time.FromNanoseconds(now)
+    if stored is None:
+        resource.metadata.create_time.FromNanoseconds(now)
+    return resource
+
+
+def _check_together(state: State, draft: Draft) -> None:
+    # Comparing every API key takes a while, which a revocation should not have to wait for.
+    has_new_keys = any(kind == "identities" and record for (kind, _), record in draft.records.items())
+    policy.check_config(state.snapshot() if has_new_keys else state.snapshot(identities={}))
+
+
+def _refuse(faults: list[tuple[Key, str]]) -> None:
+    if faults:
+        lines = [f"{kind}/{name[:100]}: {fault}" for (kind, name), fault in faults[:MAX_FAULTS_SHOWN]]
+        if len(faults) > 1:
+            lines = [line[:MAX_FAULT_CHARACTERS] for line in lines]
+        if len(faults) > MAX_FAULTS_SHOWN:
+            lines.append(f"and {len(faults) - MAX_FAULTS_SHOWN} more faults")
+        raise UserError("\n".join(lines))

@@ -1,0 +1,1 @@
+"""Keeps each backend's catalog in step with its document or its server's list of tools."""

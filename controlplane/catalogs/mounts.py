@@ -1,0 +1,207 @@
+"""Keeps each backend's catalog in step with its settings and with its document or listing."""
+
+import asyncio
+import functools
+import importlib.metadata
+import time
+from dataclasses import dataclass, field
+
+from controlplane.catalogs.build import Built, Job, pack_document
+from controlplane.catalogs.compile_pool import CompilePool
+from controlplane.errors import Aborted, FailedPrecondition
+from controlplane.state import blobs, secret_fields
+from controlplane.state.repository import Repository
+from controlplane.state.validation import has_document_url, kind_of
+from controlplane.state.version import MOUNTS, Draft
+from toolway.errors import UserError
+from toolway.v1.admin_pb2 import CatalogChange
+from toolway.v1.backend_pb2 import Backend
+from toolway.v1.stored_pb2 import Mount
+
+CHANGES_KEPT = 20
+
+# A change to these leaves the catalog as it is. Any other field is taken to shape it.
+_NOT_SHAPING = (
+    *("etag", "metadata", "files", "openapi_credential", "refresh", "env", "cwd", "discovery_credential"),
+    *("tls", "isolation", "timeout", "max_timeout", "idle_timeout", "max_calls", "max_queue"),
+    *("max_processes", "workers", "changes"),
+)
+
+
+@dataclass
+class Memo:
+    """What one change has fetched and built so far, so that working it out again does nothing twice."""
+
+    documents: dict[str, bytes] = field(default_factory=dict)
+    built: dict[Job, Built] = field(default_factory=dict)
+
+
+class Mounts:
+    def __init__(self, config: Repository) -> None:
+        self._config = config
+        self._pool = CompilePool()
+
+    async def apply(self, draft: Draft, backend: Backend, files: dict[str, bytes], memo: Memo) -> Mount:
+        """Mount a backend that an admin wrote. Unless its document is new, it keeps the source that it has.
+
+        So no edit of the settings lets a backend's own changes slip past review or move its origins.
+        """
+        name, before = backend.name, draft.base.mount(backend.name)
+        stored = draft.base.backends.get(name)
+        is_same = stored and (kind_of(stored), stored.openapi) == (kind_of(backend), backend.openapi)
+        mount = secret_fields.copy_of(before) if is_same else Mount(names=before.names)
+        source = b""
+        if files or (backend.openapi and not is_same):
+            source = await self._document(draft, backend, files, memo)
+            mount.source = draft.add_blob(source)
+        settings, inputs = _settings(backend)
+        served = draft.base.catalogs.get(mount.catalog, b"")
+        if mount.source and not (served and mount.source == before.source and inputs == before.inputs):
+            over = draft.base.catalogs.get(before.catalog, b"") if stored and stored.openapi else b""
+            names = await self._read(mount.names)
+            job = Job(settings, source or await self._read(mount.source), names, applied_over=over)
+            try:
+                built = await self._build(job, memo)
+            except UserError:
+                if source or not has_document_url(backend) or backend.changes == "review":
+                    raise
+                # The new settings may name something that only a newer document has.
+                source = await self._document(draft, backend, files, memo)
+                mount.source = draft.add_blob(source)
+                built = await self._build(Job(settings, source, names, served), memo)
+            _install(draft, mount, built, inputs)
+        if mount != before or (mount.catalog and not served):
+            draft.records[MOUNTS, name] = mount
+        return mount
+
+    async def _document(self, draft: Draft, backend: Backend, files: dict[str, bytes], memo: Memo) -> bytes:
+        if backend.name not in memo.documents:
+            if files:
+                document = await asyncio.to_thread(pack_document, backend.openapi, files)
+            elif has_document_url(backend):
+                document = await fetch_document(secret_fields.opened(backend, draft.base.ring))
+            else:
+                raise UserError(f"openapi: {backend.openapi!r} is not a URL, and `files` does not hold it.")
+            memo.documents[backend.name] = document
+        return memo.documents[backend.name]
+
+    def remove(self, draft: Draft, name: str) -> None:
+        names = draft.base.mount(name).names
+        draft.records[MOUNTS, name] = Mount(names=names) if names else None
+
+    async def refresh(self, backend: Backend, source: bytes) -> CatalogChange | None:
+        """Take what a backend offers now. Gives the change to its definitions, if there is a new one."""
+        memo = Memo()
+        change = None
+
+        async def edit(draft: Draft) -> None:
+            nonlocal change
+            if draft.base.backends.get(backend.name, Backend()).etag != backend.etag:
+                raise Aborted("the backend was changed meanwhile")
+            change = await self._take(draft, backend, source, memo, approved=backend.changes != "review")
+
+        await self._config.change(edit)
+        return change
+
+    async def accept(self, name: str, change_id: str) -> None:
+        memo = Memo()
+
+        async def edit(draft: Draft) -> None:
+            mount = draft.base.mount(name)
+            if not mount.pending_change:
+                raise FailedPrecondition(f"No change to {name} waits for review.")
+            if change_id and change_id != id_of(mount.pending_change):
+                raise Aborted(
+                    f"{name} has changed again: the change that waits is {id_of(mount.pending_change)}."
+                )
+            source = await self._read(mount.pending_source)
+            await self._take(draft, draft.base.backends[name], source, memo, approved=True)
+
+        await self._config.change(edit)
+
+    async def changes(self, mount: Mount) -> list[CatalogChange]:
+        found = []
+        for digest in filter(None, (mount.pending_change, *mount.changes)):
+            change = CatalogChange.FromString(await self._read(digest))
+            change.id, change.pending = id_of(digest), digest == mount.pending_change
+            found.append(change)
+        return found
+
+    async def _take(
+        self, draft: Draft, backend: Backend, source: bytes, memo: Memo, approved: bool
+    ) -> CatalogChange | None:
+        before = draft.base.mount(backend.name)
+        draft.reads = lambda table, name, _: (table, name) == ("backends", backend.name)
+        mount, change = secret_fields.copy_of(before), None
+        digest = draft.add_blob(source)
+        settings, inputs = _settings(backend)
+        served = draft.base.catalogs.get(before.catalog, b"")
+        if digest == before.pending_source and not approved:
+            return None
+        if served and (digest, inputs) == (before.source, before.inputs):
+            mount.pending_source = mount.pending_change = ""
+        else:
+            built = await self._build(Job(settings, source, await self._read(before.names), served), memo)
+            record = ""
+            if built.change:
+                change = CatalogChange.FromString(built.change)
+                record = await self._record(draft, change, before.pending_change)
+            if change and not approved:
+                change.pending = True
+                mount.pending_source, mount.pending_change = digest, record
+            elif built.catalog != served or inputs != before.inputs or before.pending_change:
+                mount.source = digest
+                mount.changes[:] = [*filter(None, [record]), *before.changes][:CHANGES_KEPT]
+                _install(draft, mount, built, inputs)
+        if mount != before or not served:
+            draft.records[MOUNTS, backend.name] = mount
+        return change
+
+    async def _record(self, draft: Draft, change: CatalogChange, pending: str) -> str:
+        """Store a change. One that already waits keeps its id, which a reviewer may be about to accept."""
+        if pending and CatalogChange.FromString(await self._read(pending)).definitions == change.definitions:
+            return pending
+        change.time.FromNanoseconds(time.time_ns())
+        return draft.add_blob(change.SerializeToString())
+
+    async def _read(self, digest: str) -> bytes:
+        return await blobs.read(self._config.store, digest) if digest else b""
+
+    async def _build(self, job: Job, memo: Memo) -> Built:
+        if job not in memo.built:
+            memo.built[job] = await self._pool.build(job)
+        return memo.built[job]
+
+
+async def fetch_document(plain: Backend) -> bytes:
+    from controlplane.openapi import fetch
+
+    try:
+        return await asyncio.to_thread(pack_document, *await fetch(plain))
+    except UserError as error:
+        raise UserError(secret_fields.scrub(str(error), plain)) from None
+
+
+def id_of(change_blob: str) -> str:
+    return change_blob[:12]
+
+
+def _install(draft: Draft, mount: Mount, built: Built, inputs: str) -> None:
+    mount.catalog, mount.names = draft.add_blob(built.catalog), draft.add_blob(built.names)
+    mount.inputs, mount.tools = inputs, built.tools
+    mount.skipped[:] = built.skipped
+    mount.pending_source = mount.pending_change = ""
+
+
+def _settings(backend: Backend) -> tuple[bytes, str]:
+    """What the compiler is told of a backend, and a hash that changes whenever its output might."""
+    shaping = secret_fields.blanked(backend)
+    for name in _NOT_SHAPING:
+        shaping.ClearField(name)  # type: ignore[arg-type]
+    settings = shaping.SerializeToString(deterministic=True)
+    return settings, blobs.digest_of(_release().encode() + settings)
+
+
+@functools.cache
+def _release() -> str:
+    return importlib.metadata.version("toolway")

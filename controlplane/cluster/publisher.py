@@ -1,0 +1,198 @@
+"""The Config service: one stream for each member that is connected to this control plane.
+
+A member has one delta in flight. Whatever changes until it answers goes into the next, so a slow or frozen
+member costs nothing and catches up in one step.
+"""
+
+import asyncio
+import itertools
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Any
+
+import anyio
+import grpc
+
+from controlplane.cluster.deltas import Entitlement, encode_delta
+from controlplane.errors import Denied
+from controlplane.signals import Signal
+from controlplane.state.repository import Repository
+from controlplane.state.secret_fields import copy_of
+from controlplane.state.version import State
+from toolway.errors import UserError
+from toolway.v1.config_pb2 import Discover, Discovered, FromMember, Hello, Membership, Part, ToMember
+from toolway.v1.status_pb2 import MemberStatus
+
+# Encoded deltas are shared among members. A full one may be as large as all catalogs together.
+DELTAS_CACHED = 8
+# Pushes that wait for one member. A worker learns of a dropped one when it next renews its sessions.
+MAX_QUEUED_PUSHES = 20_000
+# An idle stream carries an empty message this often, which tells the member that this plane is not frozen.
+BEAT_SECONDS = 1
+# Members report every two seconds. One that is silent for this many beats is dropped.
+SILENT_BEATS = 12
+# A member hears something within its three seconds of patience on any link faster than 200 kbit/s.
+PART_BYTES = 64 * 1024
+
+
+class MemberStream:
+    """One member's stream."""
+
+    def __init__(self, hello: Hello) -> None:
+        self.member = hello.member
+        self.audience = Entitlement.of(hello.member)
+        self.status = MemberStatus(member=hello.member)
+        self.held = frozenset(hello.catalogs)
+        # The last state that it was sent, and the last that it answered.
+        self.sent: State | None = None
+        self.answered: State | None = None
+        self.wake = asyncio.Event()
+        self.pushes: deque[bytes] = deque(maxlen=MAX_QUEUED_PUSHES)
+        self.discoveries: dict[str, asyncio.Future[Discovered]] = {}
+        self.silent_beats = 0
+        self.scope = anyio.CancelScope()
+
+    def push(self, message: ToMember) -> None:
+        self.pushes.append(message.SerializeToString())
+        self.wake.set()
+
+
+class Publisher:
+    def __init__(self, config: Repository) -> None:
+        self.links: dict[str, MemberStream] = {}
+        # Fire when a member comes or goes, and when it answers or reports.
+        self.roster_changed = Signal()
+        self.heard = Signal()
+        self.on_stale: Callable[[str, MemberStream], None] = lambda backend, link: None
+        self._config = config
+        self._membership = b""
+        self._deltas: dict[Hashable, list[bytes]] = {}
+        self._ids = itertools.count()
+
+    async def run(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._beat)
+            while True:
+                await self._config.changed.next().wait()
+                self._deltas.clear()
+                for link in self.links.values():
+                    link.wake.set()
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(BEAT_SECONDS)
+            for link in self.links.values():
+                link.silent_beats += 1
+                if link.silent_beats > SILENT_BEATS:
+                    link.scope.cancel()
+                elif not link.pushes:
+                    link.push(ToMember())
+
+    def announce(self, membership: Membership) -> None:
+        encoded = ToMember(membership=membership).SerializeToString(deterministic=True)
+        if encoded != self._membership:
+            self._membership = encoded
+            for link in self.links.values():
+                link.wake.set()
+
+    async def discover(self, link: MemberStream, backend: str) -> Discovered | None:
+        """None if the worker leaves first."""
+        request = Discover(id=str(next(self._ids)), backend=backend)
+        answer = link.discoveries[request.id] = asyncio.get_running_loop().create_future()
+        try:
+            if self.links.get(link.member.id) is link:
+                link.push(ToMember(discover=request))
+                await asyncio.wait([answer])
+            return answer.result() if answer.done() and not answer.cancelled() else None
+        finally:
+            del link.discoveries[request.id]
+
+    async def subscribe(self, role: str, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+        first = await context.read()
+        if not isinstance(first, FromMember) or not first.hello.member.id:
+            raise UserError("A stream starts with a Hello that names its member.")
+        if first.hello.member.role != role:
+            raise Denied(f"This token admits only the role {role!r}.")
+        await self._config.outrun(first.hello.version)
+        link = MemberStream(first.hello)
+        if replaced := self.links.get(link.member.id):
+            replaced.scope.cancel()
+        self.links[link.member.id] = link
+        self.roster_changed.fire()
+        try:
+            with link.scope:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._send, link, context.write)
+                    while isinstance(message := await context.read(), FromMember):
+                        self._receive(link, message)
+                    link.scope.cancel()
+        finally:
+            if self.links.get(link.member.id) is link:
+                del self.links[link.member.id]
+            for answer in link.discoveries.values():
+                answer.cancel()
+            self.roster_changed.fire()
+            self.heard.fire()
+
+    async def _send(self, link: MemberStream, write: Callable[[bytes], Awaitable[None]]) -> None:
+        membership = b""
+        while True:
+            link.wake.clear()
+            state = self._config.state
+            try:
+                if membership is not self._membership and self._membership:
+                    membership = self._membership
+                    await write(membership)
+                elif link.sent is not state and link.sent is link.answered:
+                    delta = self._delta(link, state)
+                    link.sent = state
+                    for part in delta:
+                        await write(part)
+                elif link.pushes:
+                    await write(link.pushes.popleft())
+                else:
+                    await link.wake.wait()
+            except (grpc.aio.BaseError, grpc.aio.InternalError):
+                link.scope.cancel()
+                return
+
+    def _delta(self, link: MemberStream, state: State) -> list[bytes]:
+        held = link.held if link.sent is None else frozenset()
+        key = link.sent and link.sent.version, state.version, link.audience, held
+        if key not in self._deltas:
+            if len(self._deltas) >= DELTAS_CACHED:
+                del self._deltas[next(iter(self._deltas))]
+            self._deltas[key] = _in_parts(encode_delta(link.sent, state, link.audience, held))
+        return self._deltas[key]
+
+    def _receive(self, link: MemberStream, message: FromMember) -> None:
+        link.silent_beats = 0
+        match message.WhichOneof("kind"):
+            case "ack":
+                link.answered = link.sent
+                link.status.version, link.status.rejection = message.ack.version, message.ack.rejection
+                link.status.rejected_version = (
+                    link.sent.version if link.sent and message.ack.rejection else ""
+                )
+                link.wake.set()
+            case "report":
+                # Writing into a message that lives on would keep every report in its memory.
+                link.status = copy_of(link.status)
+                link.status.report.CopyFrom(message.report)
+                link.status.report_time.FromNanoseconds(time.time_ns())
+            case "discovered":
+                answer = link.discoveries.get(message.discovered.id)
+                if answer and not answer.done():
+                    answer.set_result(message.discovered)
+            case "stale_backend":
+                self.on_stale(message.stale_backend, link)
+        self.heard.fire()
+
+
+def _in_parts(message: bytes) -> list[bytes]:
+    if len(message) <= PART_BYTES:
+        return [message]
+    cuts = ((start, start + PART_BYTES) for start in range(0, len(message), PART_BYTES))
+    parts = (Part(data=message[start:end], last=end >= len(message)) for start, end in cuts)
+    return [ToMember(part=part).SerializeToString() for part in parts]

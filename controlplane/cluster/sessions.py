@@ -1,0 +1,220 @@
+"""The Sessions service: one record for each session, so that another worker can take it over.
+
+Every control plane keeps a small index of all records. Renewals, the bound per caller and expiry work from
+that index, and so cost the store almost nothing.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import anyio
+
+from controlplane.cluster.membership import Cluster
+from controlplane.cluster.publisher import Publisher
+from controlplane.errors import Aborted, Exhausted, FailedPrecondition, NotFound
+from controlplane.store import Conflict, Entry, Store, Unavailable, follow, write_unless_changed
+from toolway.cluster.limits import IDLE_SECONDS, MAX_SESSIONS_PER_CALLER
+from toolway.errors import UserError
+from toolway.v1.config_pb2 import ToMember
+from toolway.v1.sessions_pb2 import RenewSessionsRequest, RenewSessionsResponse, SessionMoved, SessionRecord
+from toolway.v1.stored_pb2 import SessionHandover, StoredSession
+
+PREFIX = "sessions/"
+MAX_ID_BYTES = 1024
+# With the bound per caller, this bounds what one caller can make the store hold.
+MAX_RECORD_BYTES = 256 * 1024
+# A renewal rewrites a record only once this share of the idle time has passed since the last write.
+# A record lasts that much longer, so that none expires early.
+RENEWAL_SHARE = 1 / 8
+# Closed records are what makes a deleted session stay deleted. A caller keeps this many per open one allowed.
+CLOSED_PER_OPEN = 10
+SWEEP_SECONDS = 60
+# Records read from the store at a time to be renewed.
+PARALLEL_READS = 100
+
+
+class _Summary(NamedTuple):
+    subject: str
+    owner: str
+    closed: bool
+    touched: float
+    revision: int
+
+
+class Sessions:
+    def __init__(
+        self,
+        store: Store,
+        cluster: Cluster,
+        publisher: Publisher,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._store, self._cluster, self._publisher = store, cluster, publisher
+        self._clock = clock
+        self._index: dict[str, _Summary] = {}
+        # The ids of each caller's open records, with those that are being written.
+        self._open: dict[str, set[str]] = {}
+        self._loaded = asyncio.Event()
+        cluster.listeners["session"] = lambda payload: self._push(SessionHandover.FromString(payload))
+
+    async def run(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(follow, self._store, PREFIX, self._receive)
+            await self._loaded.wait()
+            while True:
+                with contextlib.suppress(Unavailable):
+                    await self.sweep()
+                await asyncio.sleep(SWEEP_SECONDS)
+
+    async def get(self, id: str) -> SessionRecord:
+        stored, _ = await self._read(id)
+        if stored is None:
+            raise NotFound("There is no such session, or it has expired.")
+        return stored.record
+
+    async def put(self, record: SessionRecord) -> SessionRecord:
+        if record.ByteSize() > MAX_RECORD_BYTES:
+            raise UserError(f"A session's record may have at most {MAX_RECORD_BYTES} bytes.")
+        before, revision = await self._read(record.id)
+        was = before.record if before else SessionRecord()
+        if record.revision != was.revision:
+            raise Aborted("The session's record has changed.")
+        after = StoredSession(record=record, touched=self._clock(), labels=self._labels(record.owner))
+        after.record.revision += 1
+        if before:
+            if record.subject != was.subject or record.epoch < was.epoch:
+                raise FailedPrecondition("A session keeps its caller, and its epoch never falls.")
+            if after.labels and before.labels not in ("", after.labels):
+                raise FailedPrecondition("A session moves only among workers with the same labels.")
+            after.labels = after.labels or before.labels
+        key, value = PREFIX + record.id, after.SerializeToString()
+        handover = SessionHandover(former_owner=was.owner, moved=_moved(record.id, record))
+        is_moving = before is not None and record.epoch > was.epoch and record.owner != was.owner
+        note = self._cluster.note("session", handover.SerializeToString()) if is_moving else {}
+        evicted = [] if before or record.closed else self._make_room(record)
+        try:
+            revision = await self._store.commit({key: revision}, {key: value} | note, evicted)
+        except Conflict:
+            entry = await self._store.get(key)
+            current = StoredSession.FromString(entry.value).record if entry else SessionRecord()
+            if entry and current.revision == record.revision:
+                # Only a renewal came between.
+                return await self.put(record)
+            if entry is None or entry.value != value:
+                raise Aborted("The session's record has changed.") from None
+            revision = entry.revision
+        finally:
+            if record.id not in self._index:
+                self._release(record.subject, record.id)
+        self._receive(
+            [Entry(key, value, revision), *(Entry(old, b"", revision, True) for old in evicted)], False
+        )
+        if is_moving and not note:
+            self._push(handover)
+        return after.record
+
+    async def renew(self, request: RenewSessionsRequest) -> RenewSessionsResponse:
+        await self._loaded.wait()
+        response, due = RenewSessionsResponse(), []
+        fresh = self._clock() - IDLE_SECONDS * RENEWAL_SHARE
+        for id in request.ids:
+            summary = self._index.get(id)
+            # Another owner is read from the store too: the index may be a moment behind a takeover.
+            if summary and (summary.owner != request.owner or summary.touched < fresh):
+                due.append(id)
+        for start in range(0, len(due), PARALLEL_READS):
+            ids = due[start : start + PARALLEL_READS]
+            writes = []
+            for id, (stored, revision) in zip(ids, await asyncio.gather(*map(self._read, ids)), strict=True):
+                if stored and stored.record.owner != request.owner:
+                    response.moved.append(_moved(id, stored.record))
+                elif stored:
+                    stored.touched = self._clock()
+                    writes.append(Entry(PREFIX + id, stored.SerializeToString(), revision))
+            await write_unless_changed(self._store, writes)
+        return response
+
+    async def sweep(self) -> None:
+        """Delete the records that have expired, and each caller's oldest closed ones past their bound."""
+        cutoff = self._cutoff()
+        gone = {id: summary for id, summary in self._index.items() if summary.touched < cutoff}
+        closed: dict[str, list[tuple[str, _Summary]]] = {}
+        for id, summary in self._index.items():
+            if summary.closed:
+                closed.setdefault(summary.subject, []).append((id, summary))
+        for records in closed.values():
+            records.sort(key=lambda item: -item[1].touched)
+            gone.update(records[MAX_SESSIONS_PER_CALLER * CLOSED_PER_OPEN :])
+        deletions = (Entry(PREFIX + id, b"", summary.revision, deleted=True) for id, summary in gone.items())
+        await write_unless_changed(self._store, deletions)
+
+    def _cutoff(self) -> float:
+        return self._clock() - IDLE_SECONDS * (1 + RENEWAL_SHARE)
+
+    async def _read(self, id: str) -> tuple[StoredSession | None, int]:
+        """The record unless it has expired, and the key's revision."""
+        if not 0 < len(id.encode()) <= MAX_ID_BYTES:
+            raise UserError(f"A session's id has 1 to {MAX_ID_BYTES} bytes.")
+        entry = await self._store.get(PREFIX + id)
+        if entry is None:
+            return None, 0
+        stored = StoredSession.FromString(entry.value)
+        return (stored if stored.touched >= self._cutoff() else None), entry.revision
+
+    def _make_room(self, record: SessionRecord) -> list[str]:
+        """Count a new record against its caller. At the bound, gives one to drop whose worker is gone."""
+        ids, evicted = self._open.setdefault(record.subject, set()), []
+        if len(ids) >= MAX_SESSIONS_PER_CALLER and record.id not in ids:
+            cutoff, members = self._cutoff(), self._cluster.members
+            held = ((self._index[id], id) for id in ids if id in self._index)
+            unused = [(s.touched, id) for s, id in held if s.owner not in members or s.touched < cutoff]
+            if not unused:
+                raise Exhausted(f"{record.subject} holds {len(ids)} sessions, which is the most allowed.")
+            _, oldest = min(unused)
+            ids.remove(oldest)
+            evicted.append(PREFIX + oldest)
+        ids.add(record.id)
+        return evicted
+
+    def _release(self, subject: str, id: str) -> None:
+        ids = self._open.get(subject, set())
+        ids.discard(id)
+        if not ids:
+            self._open.pop(subject, None)
+
+    def _labels(self, owner: str) -> str:
+        member = self._cluster.members.get(owner)
+        return hashlib.sha256(repr(sorted(member.labels.items())).encode()).hexdigest()[:16] if member else ""
+
+    def _push(self, handover: SessionHandover) -> None:
+        if link := self._publisher.links.get(handover.former_owner):
+            link.push(ToMember(session_moved=handover.moved))
+
+    def _receive(self, entries: Iterable[Entry], whole: bool) -> None:
+        if whole:
+            self._index, self._open = {}, {}
+            self._loaded.set()
+        for entry in entries:
+            id = entry.key[len(PREFIX) :]
+            known = self._index.get(id)
+            if known and known.revision >= entry.revision:
+                continue
+            if known:
+                del self._index[id]
+                self._release(known.subject, id)
+            if not entry.deleted:
+                stored = StoredSession.FromString(entry.value)
+                record = stored.record
+                subject, owner = sys.intern(record.subject), sys.intern(record.owner)
+                self._index[id] = _Summary(subject, owner, record.closed, stored.touched, entry.revision)
+                if not record.closed:
+                    self._open.setdefault(subject, set()).add(id)
+
+
+def _moved(id: str, record: SessionRecord) -> SessionMoved:
+    return SessionMoved(id=id, owner=record.owner, owner_address=record.owner_address, epoch=record.epoch)

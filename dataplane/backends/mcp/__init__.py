@@ -1,0 +1,1 @@
+"""An MCP server as a backend, whatever its transport and revision."""

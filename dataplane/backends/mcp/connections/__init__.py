@@ -1,0 +1,1 @@
+"""One conversation with an MCP server, on each transport, and how it is opened."""

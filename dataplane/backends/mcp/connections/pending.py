@@ -1,0 +1,141 @@
+"""The requests in flight to one backend session, and which of them an incoming message concerns."""
+
+import asyncio
+import enum
+import itertools
+import secrets
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from msgspec import UNSET
+
+from dataplane.backends.transport.deadline import Deadline
+from dataplane.background import spawn
+from dataplane.errors import METHOD_NOT_FOUND, RpcError
+from dataplane.protocol.exchange import ClientProfile, Exchange, Params
+from dataplane.protocol.jsonrpc import Message, read
+from dataplane.protocol.notifications import ACKNOWLEDGED, CANCELLED, LOG, PROGRESS
+from dataplane.protocol.revisions import LOG_LEVELS, SUBSCRIPTION_KEY
+from toolway.identity import Caller
+
+# The requests during which a server may ask its caller something.
+ASKING = frozenset({"tools/call", "prompts/get", "resources/read"})
+# What a slow client may fall behind on a channel that other calls share. Past it the oldest progress
+# and log messages are dropped, so the channel never waits.
+MAX_BACKLOG = 1024
+
+# Another worker may take a session over while requests of this one are still running in it.
+_ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count(1))
+
+
+class OwnExchange:
+    """Stands for the caller in a request that the gateway makes by itself."""
+
+    wants_progress = False
+    log_level: str | None = None
+    headers: Mapping[str, str] = {}
+
+    def __init__(self, caller: Caller | None, client: ClientProfile) -> None:
+        # None stands for discovery, and only reaches the credential source, which takes it.
+        self.caller: Any = caller
+        self.client = client
+        self.notified = asyncio.Event()
+
+    async def notify(self, method: str, params: Params) -> None:
+        self.notified.set()
+
+    async def ask(self, method: str, params: Params) -> Any:
+        raise RpcError(METHOD_NOT_FOUND, "There is nobody to ask")
+
+    def give_way(self) -> None:
+        """It waits for no client."""
+
+
+class PendingRequest:
+    __slots__ = ("_backlog", "deadline", "exchange", "id", "method", "questions", "relay", "reply")
+
+    def __init__(self, method: str, exchange: Exchange, deadline: Deadline | None = None) -> None:
+        self.id = next(_ids)
+        self.method, self.exchange, self.deadline = method, exchange, deadline
+        # Set where the reply comes on a channel that the calling task does not read itself.
+        self.reply: asyncio.Future[Message] | None = None
+        # For each open question that may be this call's, what to call when the call ends.
+        self.questions: tuple[Callable[[], None], ...] = ()
+        self.relay: asyncio.Task[None] | None = None
+
+    def tell(self, method: str, params: Params) -> None:
+        """Pass a notification to the caller, in order and without waiting. `relay` ends when all are out."""
+        if self.relay is None or self.relay.done():
+            self._backlog: deque[tuple[str, Params]] = deque(maxlen=MAX_BACKLOG)
+            self.relay = spawn(self._relay())
+        self._backlog.append((method, params))
+
+    async def _relay(self) -> None:
+        while self._backlog:
+            await self.exchange.notify(*self._backlog.popleft())
+
+
+class Kind(enum.Enum):
+    REPLY = enum.auto()
+    PING = enum.auto()
+    QUESTION = enum.auto()
+    # The backend takes back a question, or ends a listen request.
+    CANCEL = enum.auto()
+    PROGRESS = enum.auto()
+    NOTICE = enum.auto()
+    NOTHING = enum.auto()
+
+
+def sort(
+    message: Message, calls: Mapping[Any, PendingRequest], carrier: PendingRequest | None
+) -> tuple[Kind, PendingRequest | None, Params]:
+    """What a message is, the call that it concerns, and its params in the inner form.
+
+    `carrier` is the call on whose own response it came. Without a call, a question or notice is
+    for the session's listener. Raises RpcError for params of the wrong shape.
+    """
+    method = message.method
+    if not method:
+        call = carrier if message.id in (None, UNSET) and message.error else calls.get(message.id)
+        return (Kind.REPLY if call else Kind.NOTHING), call, {}
+    params: Params = dict(message.params or ())
+    if message.id not in (None, UNSET):
+        if method == "ping":
+            return Kind.PING, None, params
+        return (
+            Kind.QUESTION,
+            carrier if carrier and carrier.method in ASKING else likely_cause(calls),
+            params,
+        )
+    if method == PROGRESS:
+        call = calls.get(read(params.pop("progressToken", None), str | int | None))
+        return (Kind.PROGRESS if call else Kind.NOTHING), call, params
+    if method == CANCELLED:
+        return Kind.CANCEL, calls.get(read(params.get("requestId"), str | int | None)), params
+    if method == LOG:
+        call = carrier or (next(iter(calls.values())) if len(calls) == 1 else None)
+        if call is None or call.method not in ASKING:
+            return Kind.NOTICE, None, params
+        wanted = _is_wanted(read(params.get("level"), Any), call.exchange.log_level)
+        return (Kind.NOTICE if wanted else Kind.NOTHING), call, params
+    meta = read(params.pop("_meta", None), dict[str, Any] | None) or {}
+    subscription = read(meta.pop(SUBSCRIPTION_KEY, None), str | int | None)
+    if method == ACKNOWLEDGED:
+        call = carrier or calls.get(subscription)
+        return (Kind.NOTICE if call else Kind.NOTHING), call, params
+    return Kind.NOTICE, None, params | {"_meta": meta} if meta else params
+
+
+def likely_cause(calls: Mapping[Any, PendingRequest]) -> PendingRequest | None:
+    """The newest call that may ask; but none where such calls are of different callers."""
+    asking = [call for call in calls.values() if call.method in ASKING]
+    if len({call.exchange.caller.subject for call in asking}) != 1:
+        return None
+    return asking[-1]
+
+
+def _is_wanted(level: Any, lowest: str | None) -> bool:
+    if lowest not in LOG_LEVELS or level not in LOG_LEVELS:
+        return True
+    return LOG_LEVELS.index(level) >= LOG_LEVELS.index(lowest)

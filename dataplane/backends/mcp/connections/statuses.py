@@ -1,0 +1,51 @@
+"""What it means when an MCP server answers a request with an HTTP status other than 2xx."""
+
+from dataplane.backends.transport.errors import SessionGone, TurnedAway, Unauthorized, Unreachable
+from dataplane.backends.transport.http import UNAVAILABLE
+from dataplane.errors import (
+    HEADER_MISMATCH,
+    METHOD_NOT_FOUND,
+    UNSUPPORTED_VERSION,
+    BackendError,
+    Overloaded,
+    RpcError,
+)
+from dataplane.protocol.jsonrpc import Message, parse
+
+# These refuse a request for its form or address. Any other, such as a proxy's 408 or 499, can follow a run.
+_BEFORE_ANY_RUN = frozenset({400, 404, 405, 406, 409, 410, 411, 413, 414, 415, 421, 422, 431})
+
+
+def failure_of(
+    status: int, body: bytes, retry_after: str, *, request_id: str | None, modern: bool, in_session: bool
+) -> Exception:
+    if status in (401, 403, 407):
+        # The challenge is never relayed: the caller would sign in at the wrong place.
+        return Unauthorized(status)
+    if status == 429:
+        wait = float(retry_after) if retry_after.isdecimal() and len(retry_after) < 9 else 1.0
+        return Overloaded("The backend is limiting the rate of calls", wait)
+    error, ours = _error_in(body, request_id)
+    code = error.code if error else 0
+    if in_session and status in (404, 410) and not (ours and code == METHOD_NOT_FOUND):
+        return SessionGone()
+    # Servers written after the TypeScript SDK's examples answer a dead session with 400.
+    if in_session and status == 400 and b"session" in body.lower() and (not ours or code == -32000):
+        return SessionGone()
+    other_era = code == UNSUPPORTED_VERSION or (not modern and (code == HEADER_MISMATCH or b"_meta" in body))
+    if error and (ours or (modern and code == HEADER_MISMATCH)) and not (other_era and status < 500):
+        return error
+    if status >= 400 and status not in _BEFORE_ANY_RUN:
+        kind = Unreachable if status in UNAVAILABLE else BackendError
+        return kind(f"The backend answered with HTTP status {status}", sent=True)
+    return TurnedAway(status, error)
+
+
+def _error_in(body: bytes, request_id: str | None) -> tuple[RpcError | None, bool]:
+    try:
+        message = parse(body)
+    except RpcError:
+        return None, False
+    if isinstance(message, Message) and message.error:
+        return message.error.exception(), request_id is not None and message.id == request_id
+    return None, False

@@ -1,0 +1,181 @@
+"""Streamable HTTP, in both eras. Each request is a POST, whose response the calling task reads itself."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Mapping
+
+from dataplane.backends.mcp.connections.base import Connection, ConnectionOwner, best_effort
+from dataplane.backends.mcp.connections.endpoint import EVENT_STREAM, POST_HEADERS, Endpoint, is_stream
+from dataplane.backends.mcp.connections.framing import Events
+from dataplane.backends.mcp.connections.negotiation import Route
+from dataplane.backends.mcp.connections.pending import PendingRequest
+from dataplane.backends.transport.errors import SessionGone, TurnedAway, Unreachable
+from dataplane.backends.transport.http import BackendResponse
+from dataplane.background import spawn
+from dataplane.errors import BackendError, RpcError
+from dataplane.protocol.jsonrpc import Message
+from toolway.backoff import Backoff
+from toolway.identity import Caller
+
+log = logging.getLogger(__name__)
+
+# Failures in a row after which a broken response is no longer resumed.
+MAX_RESUME_FAILURES = 3
+# The pause before a stream is resumed, unless the server names one.
+RESUME_SECONDS = 0.25
+# Some servers send a GET stream's head only with its first event, so a call waits for it this long at most.
+STREAM_HEAD_SECONDS = 0.5
+
+
+class StreamableConnection(Connection):
+    stateful, movable, untied = False, True, False
+
+    def __init__(self, owner: ConnectionOwner, route: Route, replica: str, endpoint: Endpoint) -> None:
+        super().__init__(owner, route, replica)
+        self._endpoint, self._url = endpoint, replica
+        self._stream: asyncio.Task[None] | None = None
+        self._stream_open = asyncio.Event()
+
+    @property
+    def cancels_by_message(self) -> bool:
+        return not self.modern
+
+    def attach(self, session_id: str) -> None:
+        self.session_id, self.stateful = session_id, True
+
+    def _headers(self, base: Mapping[str, str]) -> dict[str, str]:
+        headers = dict(base)
+        if self.greeting.revision:
+            headers["MCP-Protocol-Version"] = self.greeting.revision
+        if self.session_id:
+            headers["Mcp-Session-Id"] = self.session_id
+        return headers
+
+    async def _exchange(self, call: PendingRequest, body: bytes, headers: Mapping[str, str]) -> Message:
+        sent = self._headers(POST_HEADERS)
+        if self.modern:
+            sent["Mcp-Method"] = call.method
+            sent |= headers
+        exchange = call.exchange
+        response = await self._endpoint.send("POST", self._url, sent, body, exchange.caller, exchange.headers)
+        self.redact = response.redact
+        if response.status >= 300:
+            raise await self._failure(response, call.id)
+        if call.method in ("initialize", "server/discover"):
+            self._url = response.url
+            if not self.modern and (session_id := response.headers.get("mcp-session-id")):
+                self.attach(session_id)
+        if is_stream(response):
+            return await self._read_stream(call, response)
+        try:
+            reply = self.receive(response.redact(await response.read()), call)
+        except RpcError:
+            reply = None
+        if reply is None:
+            raise BackendError("The backend's reply is not an MCP answer to the request", sent=True)
+        return reply
+
+    async def _failure(self, response: BackendResponse, request_id: str | None = None) -> Exception:
+        error = await self._endpoint.failure(response, request_id, self.modern, bool(self.session_id))
+        if isinstance(error, SessionGone):
+            self.lose(error)
+        return error
+
+    async def _read_stream(self, call: PendingRequest, response: BackendResponse) -> Message:
+        events = Events()
+        while True:
+            with contextlib.suppress(Unreachable):
+                if reply := await self._read_events(response, events, call):
+                    return reply
+            if self.modern or not events.last_id:
+                raise Unreachable("The backend ended its response before the result", sent=True)
+            response = await self._resume(events, call)
+
+    async def _read_events(
+        self, response: BackendResponse, events: Events, call: PendingRequest | None
+    ) -> Message | None:
+        events.restart()
+        try:
+            while chunk := await response.chunk():
+                for event in events.feed(chunk):
+                    with contextlib.suppress(RpcError):
+                        data = self.redacted(event.data, response)
+                        if event.name == b"message" and (reply := self.receive(data, call)):
+                            return reply
+                    if call and call.relay:
+                        # This stream is the call's own, so a slow client slows the backend and loses nothing.
+                        await call.relay
+        except BaseException:
+            response.close()
+            raise
+        finally:
+            response.discard()
+        return None
+
+    async def _resume(self, events: Events, call: PendingRequest) -> BackendResponse:
+        for _ in range(MAX_RESUME_FAILURES):
+            await asyncio.sleep(RESUME_SECONDS if events.retry_seconds is None else events.retry_seconds)
+            try:
+                return await self._get(events, call.exchange.caller)
+            except Unreachable:
+                continue
+            except Exception:
+                break
+        raise Unreachable(
+            "The backend ended its response before the result, and did not resume it", sent=True
+        )
+
+    async def _get(self, events: Events, caller: Caller | None, offered: bool = True) -> BackendResponse:
+        headers = self._headers(EVENT_STREAM)
+        if events.last_id:
+            headers["Last-Event-ID"] = events.last_id
+        response = await self._endpoint.send("GET", self._url, headers, None, caller)
+        if response.status in (400, 404) and not offered:
+            # A web framework with no route for GET says so too, while the session lives.
+            response.discard()
+            raise TurnedAway(response.status)
+        if response.status >= 300 or not is_stream(response):
+            raise await self._failure(response)
+        return response
+
+    async def send(self, body: bytes, caller: Caller | None) -> None:
+        response = await self._endpoint.send("POST", self._url, self._headers(POST_HEADERS), body, caller)
+        if response.status >= 300:
+            raise await self._failure(response)
+        response.discard()
+
+    async def hear_all(self) -> None:
+        if self._stream is None and not self.modern and not self.ended.is_set():
+            self._stream = spawn(self._keep_stream())
+            asyncio.get_running_loop().call_later(STREAM_HEAD_SECONDS, self._stream_open.set)
+        if self._stream:
+            await self._stream_open.wait()
+
+    async def _keep_stream(self) -> None:
+        events, backoff, was_open = Events(), Backoff(), False
+        while True:
+            try:
+                response = await self._get(events, self.owner.caller, was_open)
+                was_open = True
+                self._stream_open.set()
+                await self._read_events(response, events, None)
+            except TurnedAway as refusal:
+                # 409 says that the session's former worker still holds the stream.
+                if refusal.status != 409 and not events.last_id:
+                    return
+                events.last_id = ""
+            except Exception as error:
+                log.debug("A backend's GET stream failed: %r", error)
+            finally:
+                self._stream_open.set()
+            await asyncio.sleep(max(backoff.fail(), events.retry_seconds or 0))
+
+    async def release(self, *, end_state: bool) -> None:
+        if self._stream:
+            self._stream.cancel()
+        if end_state and self.session_id:
+            await best_effort(self._delete())
+
+    async def _delete(self) -> None:
+        (await self._endpoint.send("DELETE", self._url, self._headers({}), None, self.owner.caller)).discard()

@@ -1,0 +1,48 @@
+"""The `Mcp-Name` and `Mcp-Param-*` headers of a request to a modern server."""
+
+import functools
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from dataplane.protocol.exchange import Params
+from dataplane.protocol.jsonrpc import read
+from dataplane.protocol.mirrors import NAMED_BY, encode_header
+from toolway.catalog import Tool
+from toolway.catalog.mirrors import Mirror, mirrors_in, mirrors_of
+from toolway.cooperative import paced
+from toolway.errors import UserError
+
+_mirrors_in = functools.lru_cache(maxsize=1024)(mirrors_in)
+
+
+class Mirroring:
+    def __init__(self) -> None:
+        # From the server's own list, which is newer than the catalog and has the arguments that it hides.
+        self._listed: dict[str, list[Mirror]] = {}
+
+    async def learn(self, tools: Iterable[Any]) -> None:
+        listed = {}
+        async for tool in paced(read(tool, Any) for tool in tools):
+            if isinstance(tool, dict) and isinstance(name := tool.get("name"), str):
+                # Shaping leaves such a tool out, and says why.
+                with suppress(UserError):
+                    listed[name] = mirrors_of(tool.get("inputSchema"))
+        self._listed = listed
+
+    def headers(self, method: str, params: Params, tool: Tool | None) -> dict[str, str]:
+        name = params.get(NAMED_BY.get(method, ""))
+        if name is None:
+            return {}
+        if not isinstance(name, str):
+            name = read(name, str, "name")
+        headers = {"Mcp-Name": encode_header(name)}
+        mirrors = self._listed.get(name) if method == "tools/call" else None
+        if mirrors is None and tool and b"x-mcp-header" in tool.definition:
+            mirrors = _mirrors_in(tool.definition)
+        if mirrors:
+            arguments = read(params.get("arguments"), Any, "arguments")
+            for mirror in mirrors:
+                if (value := mirror.value(arguments)) is not None:
+                    headers[mirror.header] = encode_header(value)
+        return headers

@@ -1,0 +1,170 @@
+"""A backend as this worker holds it."""
+
+import asyncio
+import functools
+import secrets
+from collections.abc import Callable
+
+import msgspec
+
+from dataplane.backends.mcp.handle import HandleOwner, SessionHandle
+from dataplane.backends.mcp.server import McpServer
+from dataplane.backends.rest import RestBackend
+from dataplane.backends.stats import CallStats
+from dataplane.backends.transport.concurrency import ConcurrencyLimit
+from dataplane.backends.transport.http import HttpClient
+from dataplane.backends.transport.replicas import Replicas
+from dataplane.background import spawn
+from dataplane.credentials import CredentialSource
+from dataplane.protocol.exchange import Binding, ClientProfile
+from toolway.arguments import Arguments
+from toolway.caching import remember
+from toolway.catalog import Catalog, Tool
+from toolway.catalog.mirrors import mirrors_in
+from toolway.identity import Caller
+from toolway.v1.backend_pb2 import Backend
+from toolway.v1.status_pb2 import BackendReport
+
+# Callers choose their capabilities, and each set needs a handshake of its own with a legacy backend.
+MAX_POOLED_HANDLES = 256
+# Bounds the validators and decoded plans that one backend keeps. One that was dropped is built again.
+MAX_PREPARED_TOOLS = 2048
+# These fields shape the catalog alone, so a change to them leaves connections and sessions as they are.
+_CATALOG_FIELDS = {"etag", "metadata", "description", "refresh", "include", "exclude", "tools"}
+_CATALOG_FIELDS |= {"trust_hints", "changes", "workers"}
+
+
+class Upstream:
+    """A backend's connections, child processes and sessions. It outlives changes to the catalog."""
+
+    def __init__(
+        self, config: Backend, urls: list[str], credentials: CredentialSource, on_stale: Callable[[], None]
+    ) -> None:
+        self.name, self.isolation = config.name, config.isolation or "caller"
+        self.forwarded_headers = [(name, name.lower().encode()) for name in config.forward_headers]
+        self.credentials = credentials
+        self.http = HttpClient(config)
+        self.replicas = Replicas(urls, self.http.probe)
+        self.concurrency = ConcurrencyLimit(config)
+        self.meter = CallStats()
+        self._config, self.urls, self._on_stale = config, urls, on_stale
+        self._handles: set[SessionHandle] = set()
+        self._pooled: dict[tuple[str, bytes], SessionHandle] = {}
+
+    @functools.cached_property
+    def mcp(self) -> McpServer:
+        return McpServer(self._config, self.http, self.replicas, self.credentials, self._on_stale)
+
+    def serves(self, config: Backend, urls: list[str]) -> bool:
+        return urls == self.urls and _connection_fields(config) == _connection_fields(self._config)
+
+    def handle(
+        self, key: str, caller: Caller, client: ClientProfile, owner: HandleOwner, binding: Binding | None
+    ) -> SessionHandle:
+        return SessionHandle(self.name, self.mcp, self._handles, key, caller, client, owner, binding)
+
+    def passing_handle(self, caller: Caller, client: ClientProfile) -> SessionHandle:
+        """A handle for one call or stream, which its user ends."""
+        return SessionHandle(
+            self.name, self.mcp, self._handles, secrets.token_hex(8), caller, client, lasting=False
+        )
+
+    def pooled_handle(self, caller: Caller, client: ClientProfile) -> SessionHandle:
+        """The handle that serves every caller with this profile."""
+        key = client.revision, msgspec.json.encode(client.capabilities, order="sorted")
+        handle = self._pooled.get(key)
+        if handle is None:
+            if len(self._pooled) >= MAX_POOLED_HANDLES:
+                return self.passing_handle(caller, client)
+            handle = self._pooled[key] = SessionHandle(
+                self.name, self.mcp, self._handles, self.name, caller, client
+            )
+        return handle
+
+    def report(self) -> BackendReport:
+        report = BackendReport(
+            name=self.name,
+            replicas=len(self.urls),
+            healthy_replicas=self.replicas.healthy,
+            last_error=self.replicas.last_error,
+        )
+        if report.last_error:
+            report.error_time.FromSeconds(int(self.replicas.error_time))
+        report.MergeFrom(self.meter.report())
+        return report
+
+    def retire(self) -> None:
+        if "mcp" in vars(self):
+            self.mcp.retire()
+
+    async def close(self, *, keep_state: bool) -> None:
+        """With `keep_state`, backend sessions that belong to a client's session stay open for it."""
+        pooled = set(self._pooled.values())
+        ends = [
+            handle.end(keep_state=keep_state and handle.lasting and handle not in pooled)
+            for handle in self._handles
+        ]
+        await asyncio.gather(*map(spawn, ends), return_exceptions=True)
+        if "mcp" in vars(self):
+            await self.mcp.close()
+        self.replicas.close()
+        await self.http.close()
+
+
+def _connection_fields(config: Backend) -> list[object]:
+    return [(field.name, value) for field, value in config.ListFields() if field.name not in _CATALOG_FIELDS]
+
+
+class Prepared:
+    """What a tool needs at call time, built at its first call."""
+
+    __slots__ = ("arguments", "mirrors", "tool")
+
+    def __init__(self, tool: Tool) -> None:
+        self.tool = tool
+        self.arguments = Arguments(tool)
+        self.mirrors = [] if tool.plan else mirrors_in(tool.definition)
+
+
+class UserCatalog:
+    """One user's catalog of a backend. It is never stored, and changes by being replaced."""
+
+    def __init__(self, catalog: Catalog, expires: float) -> None:
+        self.catalog, self.expires = catalog, expires
+        self.by_name = {tool.name: tool for tool in catalog.tools}
+        self.by_listed = {tool.listed: tool for tool in catalog.tools}
+        self.loading: asyncio.Task[None] | None = None
+
+
+class Mount:
+    """One version of a backend's config and catalog, on its `Upstream`."""
+
+    def __init__(self, config: Backend, catalog: Catalog | None, upstream: Upstream) -> None:
+        self.name = upstream.name
+        self.config, self.catalog, self.upstream = config, catalog, upstream
+        self.rest = (
+            RestBackend(config, upstream.http, upstream.replicas, upstream.credentials)
+            if config.openapi and catalog
+            else None
+        )
+        self._prepared: dict[str, Prepared] = {}
+        # By subject, where the backend shows each user a catalog of their own.
+        self.personal: dict[str, UserCatalog] = {}
+
+    @functools.cached_property
+    def tools(self) -> dict[str, Tool]:
+        """By their own names."""
+        return {tool.name: tool for tool in (self.catalog.tools if self.catalog else ())}
+
+    def offers(self, capability: str, feature: str = "") -> bool:
+        """Whether an MCP backend declared this, such as `resources` and its `subscribe`."""
+        if self.catalog and self.catalog.per_user:
+            return True
+        declared = self.catalog.capabilities.get(capability) if self.catalog else None
+        return isinstance(declared, dict) and (not feature or bool(declared.get(feature)))
+
+    def prepared(self, tool: Tool) -> Prepared:
+        found = self._prepared.get(tool.name)
+        if found is None or found.tool is not tool:
+            found = remember(self._prepared, tool.name, Prepared(tool), MAX_PREPARED_TOOLS)
+        return found

@@ -1,0 +1,104 @@
+"""Turns an HTTP reply into a tool result. A JSON reply is spliced in as it came, so no digit changes."""
+
+import base64
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+
+from dataplane.backends.rest.decoding import Redact, json_in, label_of, text_of
+from dataplane.backends.transport.http import BackendResponse
+from toolway.catalog.media_types import OCTETS
+
+# An error page must not fill the model's context.
+MAX_ERROR_CHARACTERS = 8_000
+MAX_HEADER_CHARACTERS = 2_000
+
+_encode = msgspec.json.Encoder().encode
+_REASONS = {status.value: f" {status.phrase}" for status in HTTPStatus}
+# What a model needs in order to go on: the next page, a new resource, a version to update, when to retry.
+_USEFUL = re.compile(
+    r"^(link|etag|content-range|retry-after|deprecation|sunset|azure-asyncoperation)$"
+    r"|location$|rate-?limit|pagina|(^|-)(pages?|total|next|prev|cursor|continuation|has-?more)"
+)
+_NEVER_SHOWN = re.compile(
+    r"cookie|authorization|authenticate|^access-control-"
+    r"|^(date|vary|server|connection|cache-control|content-(type|length|encoding))$"
+)
+_ABOUT_RESOURCE = ("allow", "content-type", "content-length", "last-modified")
+# The formats that model APIs take as images.
+_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
+
+@lru_cache(maxsize=1024)
+def _shown(names: tuple[str, ...], documented: tuple[str, ...], method: str) -> frozenset[str]:
+    always = _ABOUT_RESOURCE if method in ("HEAD", "OPTIONS") else ()
+    return frozenset(
+        name
+        for name, key in zip(names, map(str.lower, names), strict=True)
+        if key in always or ((key in documented or _USEFUL.search(key)) and not _NEVER_SHOWN.search(key))
+    )
+
+
+def _notes(headers: Mapping[str, str], names: frozenset[str], redact: Redact) -> str:
+    lines = (f"\n{name.lower()}: {value}" for name, value in headers.items() if name in names)
+    return "".join(redact(line.encode(errors="replace")).decode()[:MAX_HEADER_CHARACTERS] for line in lines)
+
+
+def result_of(
+    response: BackendResponse, method: str, documented: tuple[str, ...], redact: Redact, uri: str
+) -> bytes:
+    """`uri` names a binary reply. The backend's own URL is not for callers to see."""
+    status, headers, body = response.status, response.headers, response.body
+    label = label_of(headers.get("content-type", ""))
+    media_type = label.media_type
+    names = _shown(tuple(headers), documented, method)
+    notes = _notes(headers, names, redact) if names else ""
+    text = text_of(body, label, redact, status >= 400) if body else ""
+    if status >= 300 and status != 304:
+        return _failure(status, notes, text, media_type, len(body))
+    if not body:
+        return b'{"content":[%b],"isError":false}' % _text_block(_status_line(status) + notes)
+    after = b"," + _text_block(_status_line(status) + notes) if notes or status != 200 else b""
+    if text is None:
+        return b'{"content":[%b%b],"isError":false}' % (_binary_block(redact(body), media_type, uri), after)
+    if value := json_in(text, label.kind):
+        # One pass of the encoder, since each copy of a large reply costs as much as receiving it.
+        content = [{"type": "text", "text": text}, *([msgspec.Raw(after[1:])] if after else [])]
+        structured = msgspec.Raw(value) if value[0] == 123 else {"result": msgspec.Raw(value)}
+        return _encode({"content": content, "structuredContent": structured, "isError": False})
+    return b'{"content":[%b%b],"isError":false}' % (_text_block(text), after)
+
+
+def _status_line(status: int) -> str:
+    return f"HTTP {status}{_REASONS.get(status, '')}"
+
+
+def _text_block(text: str) -> bytes:
+    return b'{"type":"text","text":%b}' % _encode(text)
+
+
+def _binary_block(body: bytes, media_type: str, uri: str) -> bytes:
+    data = base64.b64encode(body).decode()
+    media_type = "image/jpeg" if media_type == "image/jpg" else media_type
+    block: dict[str, Any]
+    if media_type in _IMAGES or media_type.startswith("audio/"):
+        block = {"type": media_type.partition("/")[0], "data": data, "mimeType": media_type}
+    else:
+        resource = {"uri": uri, "mimeType": media_type or OCTETS, "blob": data}
+        block = {"type": "resource", "resource": resource}
+    return _encode(block)
+
+
+def _failure(status: int, notes: str, text: str | None, media_type: str, size: int) -> bytes:
+    if text is None:
+        text = f"({size} bytes of {media_type or 'binary data'})"
+    elif len(text) > MAX_ERROR_CHARACTERS:
+        text = f"{text[:MAX_ERROR_CHARACTERS]}… ({len(text) - MAX_ERROR_CHARACTERS} more characters)"
+    if status < 400:
+        notes += "\nThe gateway did not follow this redirect."
+    message = f"{_status_line(status)}{notes}\n\n{text}".rstrip()
+    return b'{"content":[%b],"isError":true}' % _text_block(message)

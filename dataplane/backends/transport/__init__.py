@@ -1,0 +1,1 @@
+"""How a request reaches a backend: connections, replicas, deadlines and concurrency limits."""

@@ -1,0 +1,155 @@
+"""How a backend's origin is reached: TLS, a proxy from the environment, and which addresses are allowed."""
+
+import asyncio
+import base64
+import functools
+import ipaddress
+import os
+import re
+import socket
+import ssl
+import tempfile
+
+import aiohttp
+from aiohttp.abc import ResolveResult
+from aiohttp.client_proto import ResponseHandler
+from aiohttp.connector import Connection
+from yarl import URL
+
+from dataplane.backends.transport.errors import Unreachable
+from dataplane.errors import BackendError
+from toolway.net.addresses import is_link_local
+from toolway.v1.backend_pb2 import Backend, BackendTls
+
+# A request that crosses the backend's closing of an idle connection is lost, and cannot be repeated.
+# uvicorn, Node and Apache close after 5 s, so a connection is given up before that.
+IDLE_SECONDS = 4.0
+# Leaves room for two lost SYNs. A call to a host that drops packets then moves on to another replica.
+CONNECT_SECONDS = 5.0
+
+_ANNOUNCES_BODY = re.compile(rb"\n(content-length: *[1-9]|transfer-encoding:)", re.IGNORECASE)
+_TIMEOUT = aiohttp.ClientTimeout(connect=CONNECT_SECONDS, ceil_threshold=60)
+
+
+def basic_auth(url: URL) -> str:
+    """The header value for a URL's user and password, or "" if it has none."""
+    pair = f"{url.user or ''}:{url.password or ''}"
+    return f"Basic {base64.b64encode(pair.encode()).decode()}" if pair != ":" else ""
+
+
+def proxy_for(url: URL) -> URL | None:
+    """Reads HTTP_PROXY, HTTPS_PROXY and NO_PROXY as Go does: with CIDR blocks, and never for loopback."""
+    proxy = _variable(f"{url.scheme}_proxy")
+    exempt = ["localhost", "127.0.0.0/8", "::1", *_variable("no_proxy").lower().replace(",", " ").split()]
+    if not proxy or any(_covers(entry, url) for entry in exempt):
+        return None
+    return URL(proxy if "://" in proxy else f"http://{proxy}")
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name) or os.environ.get(name.upper(), "")
+
+
+def _covers(entry: str, url: URL) -> bool:
+    try:
+        return ipaddress.ip_address(url.raw_host or "") in ipaddress.ip_network(entry, strict=False)
+    except ValueError:
+        names = (f".{url.raw_host}", f".{url.raw_host}:{url.port}")
+        return entry == "*" or any(name.endswith("." + entry.lstrip("*.")) for name in names)
+
+
+def _tls_context(tls: BackendTls) -> ssl.SSLContext | bool:
+    """True stands for aiohttp's shared context, which trusts the system's authorities."""
+    if not (tls.ca.value or tls.cert.value):
+        return True
+    # Bundles carry comments in any script, which OpenSSL takes only from files.
+    context = ssl.create_default_context(cadata=tls.ca.value.encode("ascii", "ignore").decode() or None)
+    if tls.cert.value:
+        with tempfile.NamedTemporaryFile() as pem:
+            pem.write(f"{tls.cert.value}\n{tls.key.value}".encode())
+            pem.flush()
+            context.load_cert_chain(pem.name, password="")
+    return context
+
+
+def _link_local() -> BackendError:
+    return Unreachable("The backend's document leads to a link-local address, which is refused", sent=False)
+
+
+class _GuardedResolver(aiohttp.ThreadedResolver):
+    """Checks the very addresses that are then connected to, so a name cannot change in between."""
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
+    ) -> list[ResolveResult]:
+        found = await super().resolve(host, port, family)
+        if any(is_link_local(entry["host"]) for entry in found):
+            raise _link_local()
+        return found
+
+
+class _Handler(ResponseHandler):
+    """Many frameworks send a body with a 204. The parser would fail that reply, or the next one."""
+
+    def data_received(self, data: bytes) -> None:
+        if data[8:12] == b" 204" and (self._payload is None or self._payload.is_eof()):
+            head, end, rest = data.partition(b"\r\n\r\n")
+            if rest or _ANNOUNCES_BODY.search(head):
+                self.force_close()
+                data = head + end
+        super().data_received(data)
+
+
+class Dialer:
+    def __init__(self, config: Backend) -> None:
+        self._tls = config.tls
+        self._closed = False
+        # The addresses then come from the document, which must not lead to a cloud's metadata service.
+        self._guarded = bool(config.openapi) and not config.urls
+
+    @functools.cached_property
+    def _connector(self) -> aiohttp.TCPConnector:
+        if self._closed:
+            raise BackendError("The backend was removed or changed", sent=False)
+        # The backend's gate bounds the calls, and so the connections. Streams must not queue behind them.
+        connector = aiohttp.TCPConnector(
+            limit=0,
+            keepalive_timeout=IDLE_SECONDS,
+            ssl=_tls_context(self._tls),
+            resolver=_GuardedResolver() if self._guarded else aiohttp.ThreadedResolver(),
+        )
+        connector._factory = functools.partial(_Handler, loop=asyncio.get_running_loop())  # type: ignore[assignment]
+        return connector
+
+    def route(self, origin: URL, proxy: URL | None) -> aiohttp.ClientRequest:
+        """What the connector needs to know of every request to an origin."""
+        if self._guarded and is_link_local(origin.raw_host or ""):
+            raise _link_local()
+        return aiohttp.ClientRequest("GET", origin.origin(), proxy=proxy, loop=asyncio.get_running_loop())
+
+    async def connect(self, route: aiohttp.ClientRequest) -> Connection:
+        """An idle connection, or a new one. The error names no address, since it reaches the caller."""
+        try:
+            return await self._connector.connect(route, [], _TIMEOUT)
+        except aiohttp.ClientConnectorCertificateError as error:
+            cause = getattr(error.certificate_error, "verify_message", "").partition(",")[0]
+            reason = f"its certificate is not trusted ({cause})"
+        except aiohttp.ClientSSLError as error:
+            reason = f"TLS failed ({getattr(error.os_error, 'reason', 'unknown')})"
+        except ssl.SSLError:
+            reason = "a certificate or key in its `tls` is not valid"
+        except aiohttp.ClientConnectorDNSError:
+            reason = "its host name does not resolve"
+        except aiohttp.ClientHttpProxyError as error:
+            reason = f"the proxy answered with HTTP status {error.status}"
+        except TimeoutError:
+            reason = f"no connection within {CONNECT_SECONDS:g} s"
+        except (OSError, aiohttp.ClientError) as error:
+            number = getattr(error, "errno", None)
+            reason = os.strerror(number).lower() if number else "the connection failed"
+        raise Unreachable(f"The backend cannot be reached: {reason}", sent=False)
+
+    async def close(self) -> None:
+        self._closed = True
+        if connector := vars(self).pop("_connector", None):
+            await connector.close(abort_ssl=True)

@@ -1,0 +1,255 @@
+"""A backend's HTTP client, on aiohttp's connection pool and response parser.
+
+`ClientSession` is left out: what it sets up for each request costs more than all the rest, and it
+repeats idempotent requests by itself. This sends a request once and its URL as given, keeps no
+cookies, and follows a redirect only within the origin. Cancelling a request closes its connection,
+and a `BackendError` says whether the request may have been sent.
+"""
+
+import asyncio
+import functools
+import io
+import re
+import string
+from collections.abc import Callable, Mapping
+from urllib.parse import quote, urljoin
+
+from aiohttp import ClientError, StreamReader
+from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError, RawResponseMessage
+from yarl import URL
+
+from dataplane.backends.transport.dialer import IDLE_SECONDS, Dialer, basic_auth, proxy_for
+from dataplane.backends.transport.errors import TooLarge, Unreachable
+from dataplane.errors import BackendError, Refused
+from toolway.net.addresses import HTTP_TOKEN, origin_of
+from toolway.v1.backend_pb2 import Backend
+from toolway.version import VERSION
+
+# Protects the worker's memory from one reply, event or stdio line, after decompression. Three
+# times the largest result that clients are known to take.
+MAX_REPLY_BYTES = 64 << 20
+# For one header of a reply. Content security policies and cookies pass aiohttp's own 8 KiB.
+MAX_HEADER_BYTES = 64 << 10
+# Ends a redirect loop.
+MAX_REDIRECTS = 5
+# What a replica, or the balancer in front of it, answers when it cannot serve anyone.
+UNAVAILABLE = frozenset({502, 503, 504})
+
+_REDIRECTS = frozenset({301, 302, 303, 307, 308})
+# Whoever set these could address another host or append a second request.
+_FRAMING = frozenset({"host", "content-length", "transfer-encoding", "connection", "upgrade", "expect", "te"})
+_ORIGIN = re.compile(r"[^/]*//[^/?#]*")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
+# A stream that is read after its connection has gone raises RuntimeError.
+_BROKEN = (ClientError, HttpProcessingError, OSError, RuntimeError)
+
+
+def same_origin(url: str, other: str) -> bool:
+    try:
+        return origin_of(url) == origin_of(other)
+    except ValueError:
+        return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _header_key(name: str) -> str:
+    """The name in lower case, or "" for a header that only this module may set."""
+    if not HTTP_TOKEN.fullmatch(name):
+        raise Refused(f"{name!r} cannot be the name of an HTTP header")
+    return "" if name.lower() in _FRAMING else name.lower()
+
+
+def _broken(error: Exception) -> Unreachable:
+    if isinstance(error, HttpProcessingError):
+        return Unreachable("The backend's reply is not valid HTTP", sent=True)
+    return Unreachable("The backend closed the connection, or its reply is cut short", sent=True)
+
+
+def _hang_up(connection: Connection) -> None:
+    if (protocol := connection.protocol) is not None:
+        protocol.abort()
+        connection.close()
+
+
+class BackendResponse:
+    """A reply whose head has arrived. `body` is set by `read`. Close or discard one that is not read."""
+
+    __slots__ = ("_connection", "_content", "body", "headers", "redact", "status", "url")
+
+    def __init__(
+        self, connection: Connection, head: RawResponseMessage, content: StreamReader, url: str
+    ) -> None:
+        self._connection, self._content = connection, content
+        self.url, self.status, self.body = url, head.code, b""
+        # Names in any case.
+        self.headers: Mapping[str, str] = head.headers
+        # Set by whoever put a credential on the request.
+        self.redact: Callable[[bytes], bytes] = bytes
+        content.on_eof(connection.release)
+
+    async def chunk(self) -> bytes:
+        """What has arrived of the body since the last call, decompressed, or b"" at its end."""
+        try:
+            return await self._content.readany()
+        except _BROKEN as error:
+            self.close()
+            raise _broken(error) from None
+
+    async def read(self) -> bytes:
+        # It grows in place. Joining a list of chunks would hold a large body twice.
+        body = io.BytesIO()
+        try:
+            while data := await self._content.readany():
+                body.write(data)
+                if body.tell() > MAX_REPLY_BYTES:
+                    raise TooLarge(MAX_REPLY_BYTES)
+                if self._content.at_eof():
+                    break
+        except BaseException as error:
+            self.close()
+            raise _broken(error) if isinstance(error, _BROKEN) else error from None
+        self.body = body.getvalue()
+        return self.body
+
+    def close(self) -> None:
+        """Hang up, if the reply has not ended."""
+        _hang_up(self._connection)
+
+    def discard(self) -> None:
+        """Lose interest in a reply that is about to end, keeping its connection if it does."""
+        if self._connection.protocol is not None:
+            timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, _hang_up, self._connection)
+            self._connection.add_callback(timer.cancel)
+
+
+class _Origin:
+    """What all requests to one origin have in common."""
+
+    def __init__(self, text: str, dialer: Dialer) -> None:
+        origin_of(text)
+        url = URL(text)
+        proxy = proxy_for(url)
+        self.route = dialer.route(url, proxy)
+        self._prefix = ""
+        fields = {
+            "Host": url.host_port_subcomponent,
+            "User-Agent": f"toolway/{VERSION}",
+            "Authorization": basic_auth(url),
+        }
+        if proxy and url.scheme == "http":
+            self._prefix = str(url.origin())
+            fields["Proxy-Authorization"] = basic_auth(proxy)
+        self._lines = {name.lower(): f"{name}: {value}\r\n" for name, value in fields.items() if value}
+
+    def message(self, method: str, target: str, headers: Mapping[str, str], body: bytes | None) -> bytes:
+        """Of two headers whose names differ only in case, the later is sent."""
+        if not (target.isascii() and target.isprintable()) or " " in target or "#" in target:
+            target = quote(target.partition("#")[0], safe=string.punctuation)
+        if target[:1] != "/":
+            target = "/" + target
+        lines = self._lines.copy()
+        for name, value in headers.items():
+            if not value.isprintable() and _CONTROL.search(value):
+                raise Refused(f"The header {name} cannot hold a line break or another control character")
+            if key := _header_key(name):
+                lines[key] = f"{name}: {value}\r\n"
+        if body is not None or method in ("POST", "PUT", "PATCH"):
+            lines["content-length"] = f"Content-Length: {len(body or b'')}\r\n"
+        head = f"{method} {self._prefix}{target} HTTP/1.1\r\n{''.join(lines.values())}\r\n".encode()
+        return head + body if body else head
+
+
+class HttpClient:
+    def __init__(self, config: Backend) -> None:
+        self._dialer = Dialer(config)
+        self._origins: dict[str, _Origin] = {}
+
+    async def request(
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None
+    ) -> BackendResponse:
+        """A reply with its whole `body`. To let the backend compress it, send `Accept-Encoding: gzip`."""
+        response = await self.stream(method, url, headers, body)
+        await response.read()
+        return response
+
+    async def stream(
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None, hops: int = 0
+    ) -> BackendResponse:
+        """A reply whose head has arrived. Raises `Refused` for a header that cannot be sent."""
+        name = match[0] if (match := _ORIGIN.match(url)) else ""
+        origin = self._origins.get(name) or self._new_origin(name)
+        message = origin.message(method, url[len(name) :], headers, body)
+        while True:
+            connection = await self._dialer.connect(origin.route)
+            protocol = connection.protocol
+            # What a backend sent on an idle connection must not pass for the reply to this request.
+            if protocol is not None and protocol.transport and not protocol.should_close:
+                break
+            unasked = protocol is not None and len(protocol) > 0
+            _hang_up(connection)
+            if not unasked:
+                raise Unreachable("The backend closed the connection", sent=False)
+        try:
+            # A new parser costs a tenth of the request, so only HEAD and what follows it get one.
+            if protocol._parser is None or protocol._skip_payload or method == "HEAD":
+                protocol.set_response_params(
+                    skip_payload=method == "HEAD", read_until_eof=True, max_field_size=MAX_HEADER_BYTES
+                )
+            protocol.transport.write(message)
+            head, content = await protocol.read()
+            while head.code < 200:
+                head, content = await protocol.read()
+        except BaseException as error:
+            _hang_up(connection)
+            raise _broken(error) if isinstance(error, _BROKEN) else error from None
+        response = BackendResponse(connection, head, content, url)
+        if head.code in _REDIRECTS and hops < MAX_REDIRECTS:
+            return await self._follow(response, method, headers, body, hops)
+        return response
+
+    def _new_origin(self, name: str) -> _Origin:
+        try:
+            origin = self._origins[name] = _Origin(name, self._dialer)
+        except ValueError:
+            raise BackendError(
+                "The backend's or the proxy's URL is not a valid HTTP URL", sent=False
+            ) from None
+        return origin
+
+    async def _follow(
+        self,
+        response: BackendResponse,
+        method: str,
+        headers: Mapping[str, str],
+        body: bytes | None,
+        hops: int,
+    ) -> BackendResponse:
+        try:
+            url = urljoin(response.url, response.headers["location"])
+        except (KeyError, ValueError):
+            return response
+        repeats = response.status in (307, 308) or method in ("GET", "HEAD")
+        # After a 301 or 302 nobody knows whether a write took place.
+        if not same_origin(url, response.url) or not (repeats or response.status == 303):
+            return response
+        response.discard()
+        if repeats:
+            return await self.stream(method, url, headers, body, hops + 1)
+        try:
+            return await self.stream("GET", url, headers, None, hops + 1)
+        except BackendError as error:
+            error.sent = True
+            raise
+
+    async def probe(self, url: str) -> bool:
+        """Whether a replica answers at all. The request carries no credential and changes nothing."""
+        try:
+            response = await self.stream("OPTIONS", url, {})
+        except BackendError:
+            return False
+        response.discard()
+        return response.status not in UNAVAILABLE
+
+    async def close(self) -> None:
+        await self._dialer.close()

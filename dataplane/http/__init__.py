@@ -1,0 +1,1 @@
+"""HTTP towards clients, below MCP: requests, responses, bodies and disconnects."""

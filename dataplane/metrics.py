@@ -1,0 +1,28 @@
+"""What a worker exports of its state."""
+
+from collections.abc import Callable
+
+from dataplane.backends.mount import Mount
+from dataplane.gateway import Gateway
+from toolway.telemetry.metrics import reading
+
+
+def export_readings(gateway: Gateway) -> None:
+    def by_backend(name: str, description: str, read: Callable[[Mount], float]) -> None:
+        def read_all() -> dict[str, float]:
+            return (
+                {mount.name: read(mount) for mount in gateway.config.mounts.values()}
+                if gateway.config
+                else {}
+            )
+
+        reading(f"toolway.backend.{name}", description, read_all, "toolway.backend")
+
+    reading("toolway.worker.sessions", "Sessions that the worker owns.", lambda: len(gateway.table.sessions))
+    reading("toolway.worker.calls", "Requests in flight.", lambda: len(gateway.calls))
+    reading("toolway.worker.streams", "Open event streams.", lambda: len(gateway.feeds))
+    by_backend(
+        "tools", "Tools in the catalog.", lambda mount: len(mount.catalog.tools) if mount.catalog else 0
+    )
+    by_backend("replicas", "Configured replicas.", lambda mount: len(mount.upstream.urls))
+    by_backend("healthy_replicas", "Replicas that take calls.", lambda mount: mount.upstream.replicas.healthy)

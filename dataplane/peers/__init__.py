@@ -1,0 +1,1 @@
+"""Passes requests between workers."""

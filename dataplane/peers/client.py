@@ -1,0 +1,179 @@
+"""Passes requests to the workers that own their sessions."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from dataplane.background import spawn
+from dataplane.http.asgi import Request, Response
+from dataplane.http.disconnects import Disconnects
+from dataplane.peers import frames
+from dataplane.peers.frames import BROKEN, DECLINED, Find, Forwarded, frame, next_frame
+from dataplane.sessions.ticket import Owner
+from toolway.net.ports import Address
+from toolway.options import Tls
+from toolway.secrets.sealing import KeyRing
+
+# A worker that does not answer a greeting in this time counts as gone, and loses its sessions.
+GREETING_SECONDS = 3
+# A worker that holds requests this long is greeted again, to tell slow calls from a frozen process.
+CHECK_SECONDS = 1
+# After a failure, requests do not wait on that worker again for this long.
+DOWN_SECONDS = 2
+MAX_IDLE_CONNECTIONS = 64
+
+
+class PeerLost(Exception):
+    """The worker failed after it had the request, which may have run."""
+
+
+class _Connection(NamedTuple):
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+
+class _Peer:
+    def __init__(self) -> None:
+        self.idle: list[_Connection] = []
+        self.busy: dict[_Connection, Request] = {}
+        self.down_until = self.heard = 0.0
+        self.watched = False
+
+    def drop(self) -> None:
+        for connection in (*self.idle, *self.busy):
+            connection.writer.transport.abort()
+        self.idle.clear()
+
+
+def _forwarded(request: Request) -> Forwarded:
+    return Forwarded(request.method, request.path, request.query, request.headers, request.body)
+
+
+class Peers:
+    def __init__(self, tls: Tls, keys: Callable[[], KeyRing], disconnects: Disconnects) -> None:
+        self._tls, self._keys, self._disconnects = frames.tls_context(tls, server=False), keys, disconnects
+        self._peers: dict[Owner, _Peer] = {}
+
+    async def forward(self, owner: Owner, request: Request, response: Response) -> bool:
+        """Relay the owner's response. False if it did not take the request, which then had no effect."""
+        peer = self._peers.get(owner) or self._peers.setdefault(owner, _Peer())
+        connection = await self._connection(owner, peer)
+        if connection is None:
+            return False
+        reader, writer = connection
+        peer.busy[connection] = request
+        if not peer.watched:
+            peer.watched = True
+            spawn(self._watch(owner, peer))
+        self._disconnects.watch(response, writer.transport.abort)
+        reusable = False
+        try:
+            writer.write(frame(_forwarded(request)))
+            part = frames.read_part(await next_frame(reader))
+            peer.heard = time.monotonic()
+            if part.status == DECLINED:
+                return False
+            response.streaming = part.more
+            await response.send(
+                {"type": "http.response.start", "status": part.status, "headers": part.headers}
+            )
+            while part.more:
+                await response.send({"type": "http.response.body", "body": part.body, "more_body": True})
+                part = frames.read_part(await next_frame(reader))
+            response.done = reusable = True
+            await response.send({"type": "http.response.body", "body": part.body})
+            return True
+        except BROKEN:
+            raise PeerLost from None
+        finally:
+            self._disconnects.forget(response)
+            del peer.busy[connection]
+            self._rest(peer, connection, reusable)
+
+    async def find(self, session_id: str, workers: Sequence[Owner]) -> Owner | None:
+        statuses = await asyncio.gather(*(self._brief(owner, Find(session_id)) for owner in workers))
+        return next((owner for owner, status in zip(workers, statuses, strict=True) if status == 200), None)
+
+    async def tell(self, owner: Owner, request: Request) -> None:
+        """Pass on a notification, whatever comes of it."""
+        await self._brief(owner, _forwarded(request))
+
+    async def _brief(self, owner: Owner, message: Find | Forwarded) -> int:
+        peer = self._peers.setdefault(owner, _Peer())
+        if (connection := await self._connection(owner, peer)) is None:
+            return DECLINED
+        status = DECLINED
+        try:
+            async with asyncio.timeout(GREETING_SECONDS):
+                connection.writer.write(frame(message))
+                status = frames.read_part(await next_frame(connection.reader)).status
+        except BROKEN:
+            pass
+        finally:
+            self._rest(peer, connection, status != DECLINED)
+        return status
+
+    def cut_streams(self) -> None:
+        """End what it relays that would not end by itself. Those clients reconnect."""
+        for peer in self._peers.values():
+            for connection, request in peer.busy.items():
+                if request.method == "GET" or request.headers.get(b"mcp-method") == b"subscriptions/listen":
+                    connection.writer.transport.abort()
+
+    def tend(self) -> None:
+        """Forget the workers that nothing has been sent to lately."""
+        for owner, peer in list(self._peers.items()):
+            if not peer.busy and time.monotonic() - max(peer.heard, peer.down_until) > 60:
+                self._peers.pop(owner).drop()
+
+    def close(self) -> None:
+        for peer in self._peers.values():
+            peer.drop()
+
+    async def _connection(self, owner: Owner, peer: _Peer) -> _Connection | None:
+        while peer.idle:
+            connection = peer.idle.pop()
+            if not (connection.reader.at_eof() or connection.writer.is_closing()):
+                return connection
+            connection.writer.close()
+        return None if time.monotonic() < peer.down_until else await self._greet(owner, peer)
+
+    async def _greet(self, owner: Owner, peer: _Peer) -> _Connection | None:
+        writer = None
+        try:
+            async with asyncio.timeout(GREETING_SECONDS):
+                reader, writer = await asyncio.open_connection(*Address.parse(owner.address), ssl=self._tls)
+                greeting = self._keys().seal(b"", frames.greeting_purpose(owner.id))
+                writer.write(len(greeting).to_bytes(4) + greeting)
+                if frames.read_part(await next_frame(reader, frames.MAX_GREETING_BYTES)).status == DECLINED:
+                    raise ConnectionRefusedError
+        except BaseException as error:
+            if writer:
+                writer.transport.abort()
+            if not isinstance(error, BROKEN):
+                raise
+            peer.down_until = time.monotonic() + DOWN_SECONDS
+            return None
+        peer.heard = time.monotonic()
+        return _Connection(reader, writer)
+
+    @staticmethod
+    def _rest(peer: _Peer, connection: _Connection, reusable: bool) -> None:
+        if reusable and len(peer.idle) < MAX_IDLE_CONNECTIONS:
+            peer.idle.append(connection)
+        else:
+            connection.writer.transport.abort()
+
+    async def _watch(self, owner: Owner, peer: _Peer) -> None:
+        try:
+            while peer.busy:
+                await asyncio.sleep(CHECK_SECONDS)
+                if peer.busy and time.monotonic() - peer.heard >= CHECK_SECONDS:
+                    heard = peer.heard
+                    if connection := await self._greet(owner, peer):
+                        connection.writer.close()
+                    elif peer.heard == heard:
+                        peer.drop()
+        finally:
+            peer.watched = False

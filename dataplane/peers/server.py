@@ -1,0 +1,110 @@
+"""Serves the requests that other workers pass on. Each is authenticated again, as if it had come directly."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from dataplane.background import spawn
+from dataplane.http.asgi import Event, Request, Response
+from dataplane.peers import frames
+from dataplane.peers.client import GREETING_SECONDS
+from dataplane.peers.frames import BROKEN, DECLINED, Find, Part, frame, next_frame
+from dataplane.sessions.table import SessionTable
+from toolway.options import Tls
+from toolway.secrets.sealing import BadSeal
+
+LINGER_SECONDS = 0.5
+
+Handler = Callable[[Request, Response], Coroutine[Any, Any, None]]
+
+
+class _Turn:
+    """One forwarded request's `receive` and `send`."""
+
+    __slots__ = ("_head", "_writer", "over")
+
+    def __init__(self, writer: asyncio.StreamWriter) -> None:
+        self._writer = writer
+        self._head: Event | None = None
+        self.over = asyncio.Event()
+
+    async def receive(self) -> Event:
+        await self.over.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(self, event: Event) -> None:
+        if event["type"] == "http.response.start":
+            self._head = event
+        elif not self.over.is_set() and not self._writer.is_closing():
+            head, self._head, more = self._head or {}, None, event.get("more_body", False)
+            self._writer.write(
+                frame(Part(head.get("status", 0), head.get("headers", []), event["body"], more))
+            )
+            if more:
+                with contextlib.suppress(OSError):
+                    await self._writer.drain()
+            else:
+                self.over.set()
+
+
+class PeerServer:
+    def __init__(self, table: SessionTable, handle: Handler) -> None:
+        self._table, self._handle = table, handle
+        self._turns: dict[asyncio.StreamWriter, _Turn | None] = {}
+        self._closing = False
+
+    async def start(self, listener: socket.socket, tls: Tls) -> None:
+        context = frames.tls_context(tls, server=True)
+        self._server = await asyncio.start_server(self._serve, sock=listener, ssl=context, backlog=2048)
+
+    async def close(self) -> None:
+        """A request that crosses the closing finds itself declined, and is not lost.
+
+        Each connection is told so and then left open for a moment, since closing it with a request
+        unread would reset it, and the reset would overtake the refusal.
+        """
+        self._server.close()
+        self._closing = True
+        await asyncio.gather(*(self._decline(writer, turn) for writer, turn in self._turns.items()))
+
+    @staticmethod
+    async def _decline(writer: asyncio.StreamWriter, turn: _Turn | None) -> None:
+        with contextlib.suppress(OSError), contextlib.closing(writer):
+            async with asyncio.timeout(GREETING_SECONDS):
+                if turn:
+                    await turn.over.wait()
+                if not writer.is_closing():
+                    writer.write(frame(Part(DECLINED)))
+                    await writer.drain()
+                    await asyncio.sleep(LINGER_SECONDS)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._turns[writer] = None
+        try:
+            async with asyncio.timeout(GREETING_SECONDS):
+                greeting = await next_frame(reader, frames.MAX_GREETING_BYTES)
+            self._table.keys.open(greeting, frames.greeting_purpose(self._table.me.id))
+            if not self._closing:
+                writer.write(frame(Part()))
+                await self._take_requests(reader, writer)
+        except (*BROKEN, BadSeal):
+            pass
+        finally:
+            if turn := self._turns.pop(writer):
+                turn.over.set()
+            writer.close()
+
+    async def _take_requests(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        while True:
+            asked = frames.read_request(await next_frame(reader))
+            if self._closing:
+                continue
+            if isinstance(asked, Find):
+                writer.write(frame(Part(200 if asked.session_id in self._table.sessions else 404)))
+                continue
+            request = Request(asked.method, asked.path, asked.query, asked.headers)
+            request.body, request.forwarded = asked.body, True
+            turn = self._turns[writer] = _Turn(writer)
+            spawn(self._handle(request, Response(turn.receive, turn.send)))

@@ -1,0 +1,1 @@
+"""Puts a backend's questions (elicitation, sampling and roots) to clients of either era."""

@@ -1,0 +1,57 @@
+"""Loads the catalogs of backends that list tools only to a user, under that user's own credential."""
+
+import asyncio
+import logging
+import time
+
+from dataplane.backends.mount import Mount, UserCatalog
+from dataplane.background import spawn
+from dataplane.errors import BACKEND_FAULTS
+from dataplane.protocol.jsonrpc import encode, read
+from dataplane.routing.view import View
+from toolway.caching import remember
+from toolway.catalog import Catalog, Listing
+from toolway.catalog.names import assign_names
+from toolway.catalog.shaping import catalog_of
+from toolway.identity import Caller
+
+log = logging.getLogger(__name__)
+
+FRESH_SECONDS = 300
+# A user who connects through another worker gets their tools on this one after this long.
+RETRY_SECONDS = 1
+# A slow backend delays a request by this much at most. Its catalog goes on loading.
+WAIT_SECONDS = 3
+# Bounds the catalogs held for one backend. One that was dropped is loaded again.
+MAX_USERS = 2000
+
+
+async def load_personal(view: View) -> None:
+    """Bring the caller's own catalogs up to date. One that has tools is used while it is refreshed."""
+    subject, waits = view.caller.subject, []
+    for mount in view.config.per_user:
+        if subject == "anonymous" or view.mount not in (None, mount) or not view.rights.reaches(mount.name):
+            continue
+        own = mount.personal.get(subject) or remember(
+            mount.personal, subject, UserCatalog(Catalog(), 0), MAX_USERS
+        )
+        if own.expires < time.monotonic() and own.loading is None:
+            own.loading = spawn(_load(mount, view.caller, own))
+        if own.loading and not own.catalog.tools:
+            waits.append(own.loading)
+    if waits:
+        await asyncio.wait(waits, timeout=WAIT_SECONDS)
+
+
+async def _load(mount: Mount, caller: Caller, old: UserCatalog) -> None:
+    try:
+        listing = read(encode(await mount.upstream.mcp.discover(caller)), Listing)
+        catalog = catalog_of(mount.config, listing)
+        catalog.tools = [tool for tool in catalog.tools if tool.name not in mount.tools]
+        assign_names(catalog.tools, {tool.listed: tool.source for tool in mount.tools.values()})
+        if mount.personal.get(caller.subject) is old:
+            mount.personal[caller.subject] = UserCatalog(catalog, time.monotonic() + FRESH_SECONDS)
+    except BACKEND_FAULTS as fault:
+        log.debug("%s lists nothing to %s: %s", mount.name, caller.subject, fault)
+    finally:
+        old.expires, old.loading = time.monotonic() + RETRY_SECONDS, None

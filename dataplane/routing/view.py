@@ -1,0 +1,166 @@
+"""What one caller sees at one endpoint, and under which names."""
+
+from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
+
+from dataplane.backends.mount import Mount, UserCatalog
+from dataplane.errors import INVALID_PARAMS, RpcError
+from dataplane.protocol.results import Rename
+from dataplane.routing.config import Config
+from toolway.caching import remember
+from toolway.catalog import Tool
+from toolway.identity import Caller
+
+# Common clients take 40 to 128 tools. With more than this, /mcp lists the search tools instead.
+MAX_LISTED_TOOLS = 40
+# One entry for each endpoint and distinct set of rights in use.
+MAX_MEMO_ENTRIES = 4096
+# Policies try each spelling of a URI, so a longer one is refused. Web servers take a quarter of this.
+MAX_URI_CHARACTERS = 32 * 1024
+# On /mcp a resource is `<backend>+<uri>`. That is still a URI, which older clients insist on.
+URI_JOINT = "+"
+
+T = TypeVar("T")
+
+
+class Endpoint(NamedTuple):
+    # A backend or toolset, or empty for /mcp.
+    name: str = ""
+    # The value of `?tools=`.
+    mode: str = ""
+
+
+class View:
+    """A hidden tool, prompt or resource is absent here, exactly as one that does not exist."""
+
+    __slots__ = ("caller", "config", "endpoint", "mount", "rights")
+
+    def __init__(self, config: Config, caller: Caller, endpoint: Endpoint) -> None:
+        self.config, self.caller, self.endpoint = config, caller, endpoint
+        self.rights = config.access.rights(caller)
+        # Set where the endpoint is one backend, whose names are then used as they are.
+        self.mount = config.mounts.get(endpoint.name)
+
+    def exists(self) -> bool:
+        name = self.endpoint.name
+        if self.mount:
+            return self.rights.reaches(name)
+        return not name or name in self.config.snapshot.toolsets
+
+    def tool(self, name: str) -> Tool | None:
+        tool = self.mount.tools.get(name) if self.mount else self.config.snapshot.tools.get(name)
+        if tool is None:
+            found = ((own.by_name if self.mount else own.by_listed).get(name) for own in self.personal())
+            tool = next(filter(None, found), None)
+        return tool if tool and self.rights.sees(tool) and self._holds(tool) else None
+
+    def personal(self) -> tuple[UserCatalog, ...]:
+        """The caller's own catalogs, as far as they are loaded."""
+        mounts = [mount for mount in self.config.per_user if self.mount in (None, mount)]
+        return tuple(own for mount in mounts if (own := mount.personal.get(self.caller.subject)))
+
+    def personal_tools(self) -> list[Tool]:
+        tools = (tool for own in self.personal() for tool in own.catalog.tools)
+        return [tool for tool in tools if self.rights.sees(tool) and self._holds(tool)]
+
+    def _holds(self, tool: Tool) -> bool:
+        name = self.endpoint.name
+        return not name or (tool.backend == name if self.mount else self.config.access.in_toolset(name, tool))
+
+    def name_of(self, tool: Tool) -> str:
+        return tool.name if self.mount else tool.listed
+
+    def tools(self) -> Sequence[Tool]:
+        if self.mount:
+            tools = self.rights.visible_of(self.mount.name)
+        elif name := self.endpoint.name:
+            tools = self.memo(
+                "tools", lambda: list(filter(self.rights.sees, self.config.access.toolset(name)))
+            )
+        else:
+            tools = self.rights.visible()
+        own = self.personal_tools()
+        return [*tools, *own] if own else tools
+
+    def searches(self) -> bool:
+        """Whether the list shows the search tools in place of the caller's own."""
+        if self.mount or self.endpoint.mode:
+            return self.endpoint.mode == "search" and not self.mount
+        return not self.endpoint.name and len(self.tools()) > MAX_LISTED_TOOLS
+
+    def listed(self) -> Sequence[Tool]:
+        return list(filter(self._holds, self.rights.pinned())) if self.searches() else self.tools()
+
+    def has_read_only_tools(self) -> bool:
+        return self.memo("read-only", lambda: any(tool.trusted_read_only for tool in self.tools()))
+
+    def offering(self, capability: str, feature: str = "") -> list[Mount]:
+        """The backends here that have prompts or resources. A toolset has none."""
+        mounts = [self.mount] if self.mount else [] if self.endpoint.name else self.config.mounts.values()
+        return [m for m in mounts if m.offers(capability, feature) and self.rights.reaches(m.name)]
+
+    def prompts(self) -> list[dict[str, Any]]:
+        return self.memo("prompts", self._prompts)
+
+    def _prompts(self) -> list[dict[str, Any]]:
+        return [
+            prompt if self.mount else prompt | {"name": f"{mount.name}__{prompt['name']}"}
+            for mount in self.offering("prompts")
+            for prompt in self._prompts_of(mount)
+            if self.rights.sees_prompt(mount.name, prompt["name"])
+        ]
+
+    def prompt(self, name: str) -> tuple[Mount, str] | None:
+        """A prompt's backend, and its own name there."""
+        backend, _, own = (self.mount.name, "", name) if self.mount else name.partition("__")
+        for mount in self.offering("prompts"):
+            if mount.name == backend and any(own == prompt["name"] for prompt in self._prompts_of(mount)):
+                return (mount, own) if self.rights.sees_prompt(backend, own) else None
+        return None
+
+    def _prompts_of(self, mount: Mount) -> list[dict[str, Any]]:
+        own = mount.personal.get(self.caller.subject)
+        catalog = own.catalog if own else mount.catalog
+        return catalog.prompts if catalog else []
+
+    def resource(self, uri: str) -> tuple[Mount, str] | None:
+        """A resource's backend, and its own URI there. A bare URI is fine while one backend has resources."""
+        if len(uri) > MAX_URI_CHARACTERS:
+            raise RpcError(INVALID_PARAMS, f"A URI may have {MAX_URI_CHARACTERS} characters at most")
+        mounts = self.offering("resources")
+        backend, joint, own = uri.partition(URI_JOINT)
+        named = [mount for mount in mounts if mount.name == backend] if joint and not self.mount else []
+        mounts, own = (named, own) if named else (mounts, uri)
+        return (
+            (mounts[0], own) if len(mounts) == 1 and self.rights.sees_resource(mounts[0].name, own) else None
+        )
+
+    def renamer(self, mount: Mount) -> Rename | None:
+        """From the backend's URIs to this endpoint's, where they differ."""
+        if self.endpoint.name or not mount.offers("resources"):
+            return None
+        return (mount.name + URI_JOINT).__add__
+
+    def fingerprints(self) -> tuple[int, ...]:
+        """Of the tools, the prompts and the backends with resources, to tell a client what has changed."""
+        return self.memo("fingerprints", self._fingerprints)
+
+    def _fingerprints(self) -> tuple[int, ...]:
+        listed = self.listed()
+        parts = "name" if self.mount else "listed", "definition"
+        tools = tuple(tuple(map(attrgetter(part), listed)) for part in parts)
+        meta_tools = self.searches() and 1 + self.has_read_only_tools()
+        resources = tuple(mount.name for mount in self.offering("resources"))
+        return hash((tools, meta_tools)), hash(repr(self.prompts())), hash(resources)
+
+    def key(self) -> Hashable:
+        """Equal for views that show the same."""
+        return self.rights.key, self.endpoint, self.personal()
+
+    def memo(self, what: str, work: Callable[[], T]) -> T:
+        key = what, self.key()
+        if key not in self.config.memo:
+            remember(self.config.memo, key, work(), MAX_MEMO_ENTRIES)
+        found: T = self.config.memo[key]
+        return found

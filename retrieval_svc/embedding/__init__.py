@@ -1,0 +1,1 @@
+"""Embedding models, their download, and the cache of what they computed."""

@@ -1,0 +1,1 @@
+"""The catalog in the forms that search reads: columns of terms, and vectors."""

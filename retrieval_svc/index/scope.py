@@ -1,0 +1,29 @@
+"""The part of a corpus that one search may return."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from retrieval_svc.engines import Filter
+from retrieval_svc.index.corpus import Corpus, Rows
+
+
+class Scope:
+    def __init__(self, corpus: Corpus, names: Iterable[str] | None = None) -> None:
+        """`names` are listed names; None means every tool. Those that the corpus lacks are ignored."""
+        self._row_of = corpus.row_of
+        self.mask = np.full(len(corpus), names is None)
+        self.mask[[row for row in map(corpus.row_of.get, names or ()) if row is not None]] = True
+        self.rows: Rows = np.flatnonzero(self.mask)
+        self.filter: Filter | None = None
+        if len(self.rows) < len(corpus):
+            backends = corpus.backend_of[self.rows]
+            whole = np.bincount(backends, minlength=len(corpus.backends)) == corpus.backend_sizes
+            self.filter = Filter(
+                backends=[corpus.backends[index] for index in np.flatnonzero(whole)],
+                ids=corpus.ids[self.rows[~whole[backends]]].tolist(),
+            )
+
+    def holds(self, name: str) -> bool:
+        row = self._row_of.get(name)
+        return row is not None and bool(self.mask[row])

@@ -1,0 +1,1 @@
+"""Builds the index, and keeps it in step with the config."""

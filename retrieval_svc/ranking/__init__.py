@@ -1,0 +1,1 @@
+"""Reads a query, and scores the candidates that the engines propose."""

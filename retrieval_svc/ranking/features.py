@@ -1,0 +1,141 @@
+"""Measures how well each candidate fits each text of a query. Every table is texts by candidates.
+
+`docs/search.md` says what each feature means. After a change to one, fit the weights again.
+"""
+
+import numpy as np
+
+from retrieval_svc.embedding.models import Meaning, unit
+from retrieval_svc.index.corpus import Corpus, Floats, Rows
+from retrieval_svc.index.vectors import CorpusVectors
+from retrieval_svc.ranking.query import Query
+from retrieval_svc.text.actions import READ, UPDATE, actions_of
+from retrieval_svc.text.document import Field
+
+Features = dict[str, Floats]
+
+# BM25F: what an occurrence counts for in each `Field`, how soon repeats saturate, and how much length weighs.
+FIELD_WEIGHTS = np.array([3, 3, 2, 0.5, 0.5, 0.3], np.float32)
+K1 = 2.5
+B = 0.75
+
+
+class Match:
+    """The terms of a query against some rows of a corpus."""
+
+    def __init__(self, corpus: Corpus, query: Query, rows: Rows) -> None:
+        self._corpus, self._query, self._rows = corpus, query, rows
+        self._backends = corpus.backend_of[rows]
+        # Each of the query's terms has a column. Column 0 stands for all other terms.
+        self._terms = np.array([0, *dict.fromkeys(term for text in query.terms for term in text if term)])
+        column_of = np.zeros(len(corpus.frequency), np.int16)
+        column_of[self._terms] = np.arange(len(self._terms))
+        self._columns = [column_of[text] for text in query.terms]
+        self._name_terms = corpus.word_terms[corpus.name_words[rows]]
+        self._name_columns = column_of[self._name_terms]
+        # Texts by terms: 1 where the text has the term.
+        self._asked = np.zeros((len(query.terms), len(self._terms)), np.float32)
+        for text, columns in enumerate(self._columns):
+            self._asked[text, columns] = 1
+        self._asked[:, 0] = 0
+
+        sizes = corpus.sizes[rows]
+        ends = np.cumsum(sizes)
+        entries = np.repeat(corpus.starts[rows] - ends + sizes, sizes) + np.arange(ends[-1])
+        columns = column_of.take(corpus.entry_terms.take(entries))
+        hits = np.flatnonzero(columns)
+        # Candidates by terms by fields.
+        self._counts = np.zeros((len(rows), len(self._terms), len(Field)), np.float32)
+        self._counts[np.searchsorted(ends, hits, "right"), columns[hits]] = corpus.entry_counts[entries[hits]]
+
+    def terms_in(self, place: int) -> list[str]:
+        """The query's terms that one candidate has."""
+        return [self._corpus.terms.strings[term] for term in self._terms[self._counts[place].any(axis=1)]]
+
+    def lexical(self) -> Features:
+        corpus, counts = self._corpus, self._counts
+        damping = FIELD_WEIGHTS / (1 - B + B * corpus.field_lengths[self._rows] / corpus.mean_lengths)
+        frequency = (counts @ damping[:, :, None])[:, :, 0]
+        idf = self._asked * corpus.idf[self._terms]
+        bm25 = idf @ (frequency / (K1 + frequency)).T / 10
+        # Each term's share of what a text says.
+        share = idf / (idf.sum(axis=1, keepdims=True) + 1)
+        headline = counts[:, :, Field.NAME] + counts[:, :, Field.SUMMARY]
+        return {
+            "bm25": bm25,
+            "backend_bm25": self._best_of_backend(bm25),
+            "backend_size": np.broadcast_to(np.log10(corpus.backend_sizes[self._backends]), bm25.shape),
+            "backend_named": self._backend_named(),
+            "query_covered": share @ np.maximum(frequency > 0, np.sqrt(self._topics())[self._backends]).T,
+            "query_in_arguments": share @ ((counts[:, :, Field.ARGUMENTS] > 0) & (headline == 0)).T,
+            **self._name(),
+            **self._action(),
+        }
+
+    def dense(self, vectors: CorpusVectors, meaning: Meaning) -> Features:
+        rows, texts = self._rows, len(meaning.texts)
+        packed, scales = vectors.tools[rows].astype(np.float32), vectors.scales[rows]
+        asked = np.vstack([meaning.texts, unit(np.vstack(meaning.words))])
+        # The texts and then their words, by candidates, by the tool's name and its whole text.
+        cosines = (asked @ packed.reshape(-1, vectors.width).T).reshape(len(asked), -1, 2) * scales
+        name, text = cosines[:, :, 0], cosines[:, :, 1]
+        starts = np.cumsum([0, *map(len, meaning.words[:-1])])
+        used, places = np.unique(self._corpus.name_words[rows], return_inverse=True)
+        name_words = np.maximum.reduceat(asked[texts:] @ vectors.words[used].T, starts)
+        typical = np.einsum("ij,ij->i", packed[:, 1], vectors.centres[self._backends]) * scales[:, 1]
+        return {
+            "name_cosine": name[:texts],
+            "text_cosine": text[:texts],
+            "best_cosine": np.maximum(name[:texts], text[:texts]),
+            "word_cosine": np.maximum.reduceat(name[texts:] + text[texts:], starts) / 2,
+            "name_word_cosine": name_words[:, places].max(axis=2),
+            "typical": np.broadcast_to(typical, (texts, len(rows))),
+        }
+
+    def _best_of_backend(self, table: Floats) -> Floats:
+        best = np.zeros((len(table), len(self._corpus.backends)), np.float32)
+        for text, values in enumerate(table):
+            np.maximum.at(best[text], self._backends, values)
+        return best[:, self._backends]
+
+    def _backend_named(self) -> Floats:
+        named = np.zeros((len(self._asked), len(self._corpus.backends)), np.float32)
+        for text, backends in enumerate(self._query.backends):
+            named[text, backends] = 1
+        return named[:, self._backends]
+
+    def _topics(self) -> Floats:
+        """Backends by terms: the share of a backend's tools that have the term."""
+        corpus = self._corpus
+        shares = np.zeros((len(corpus.backends), len(self._terms)), np.float32)
+        starts, ends = corpus.topic_starts[self._terms], corpus.topic_starts[self._terms + 1]
+        for column, run in enumerate(map(slice, starts.tolist(), ends.tolist())):
+            shares[corpus.topic_backends[run], column] = corpus.topic_shares[run]
+        return shares
+
+    def _name(self) -> Features:
+        idf = self._corpus.idf[self._name_terms]
+        covered = (self._asked[:, self._name_columns] * idf).sum(axis=2) / (idf.sum(axis=1) + 1e-6)
+        # Texts by terms by terms: 1 where the second follows the first.
+        follows = np.zeros((*self._asked.shape, len(self._terms)), np.int8)
+        for text, columns in enumerate(self._columns):
+            follows[text, columns[:-1], columns[1:]] = 1
+        follows[:, 0] = follows[:, :, 0] = 0
+        pairs = follows[:, self._name_columns[:, :-1], self._name_columns[:, 1:]]
+        return {
+            "name_covered": covered,
+            "whole_name": (covered > 0.999).astype(np.float32),
+            "name_phrases": pairs.sum(axis=2, dtype=np.float32) / 2,
+        }
+
+    def _action(self) -> Features:
+        # "get_issue" and "issues_get" both say it within their first two words.
+        actions = self._corpus.word_actions[self._corpus.name_words[self._rows, :2]]
+        offered = actions[:, 0] | actions[:, 1]
+        wanted = np.array([actions_of(text[0]) if text else 0 for text in self._query.keywords])[:, None]
+        lead = np.array([columns[0] or -1 if len(columns) else -1 for columns in self._columns])[:, None]
+        return {
+            "same_verb": (self._name_columns[:, 0] == lead).astype(np.float32),
+            "same_action": (offered & wanted > 0).astype(np.float32),
+            "general_update": ((offered & UPDATE > 0) & (wanted & READ == 0)).astype(np.float32),
+        }

@@ -1,0 +1,159 @@
+"""Applies a backend's `include`, `exclude`, `tools` and `trust_hints` to what it offers."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import msgspec
+from google.protobuf.json_format import MessageToDict
+
+from toolway.catalog import Catalog, Listing, Tool
+from toolway.catalog.mirrors import mirrors_of
+from toolway.errors import UserError, nearest
+from toolway.v1.backend_pb2 import Backend
+from toolway.v1.shaping_pb2 import ToolFilter, ToolOverride
+
+_HINTS = {"read_only": "readOnlyHint", "destructive": "destructiveHint", "idempotent": "idempotentHint"}
+
+
+class ToolSettings:
+    """What the config says of one tool."""
+
+    def __init__(self, backend: Backend, *names: str) -> None:
+        """`names` are those by which the config may know the tool, its source name first."""
+        self._backend, self._names = backend, names
+        self.key = next((name for name in names if name in backend.tools), None)
+        self._override = ToolOverride() if self.key is None else backend.tools[self.key]
+        self.name = self._override.name
+        self.description = self._override.description
+        self.fixed: dict[str, Any] = {}
+        if self._override.HasField("fixed"):
+            self.fixed = _whole_numbers(dict(sorted(MessageToDict(self._override.fixed).items())))
+        self.hidden = tuple(dict.fromkeys((*self._override.hidden, *self.fixed)))
+
+    def mounted(self, tags: Sequence[str] = (), path: str = "", method: str = "") -> bool:
+        def matches(wanted: ToolFilter) -> bool:
+            return (
+                _any_match(wanted.names, (*self._names, self.name))
+                or _any_match(wanted.tags, tags)
+                or _any_match(wanted.paths, [path])
+                or _any_match((pattern.upper() for pattern in wanted.methods), [method.upper()])
+            )
+
+        include, exclude = self._backend.include, self._backend.exclude
+        return (not include.ByteSize() or matches(include)) and not (exclude.ByteSize() and matches(exclude))
+
+    def check_arguments(self, known: Collection[str], required: Collection[str]) -> None:
+        """A misspelt name must not leave an argument open to agents."""
+        for name in self.hidden:
+            if name not in known:
+                raise UserError(f"tools.{self.key}: there is no argument {name!r}.{nearest(name, known)}")
+            if name in required and name not in self.fixed:
+                raise UserError(f"tools.{self.key}: {name!r} is required, so give it a value under `fixed`")
+
+    def hints(self, given: dict[str, Any]) -> dict[str, Any]:
+        override = self._override
+        stated = {hint: getattr(override, key) for key, hint in _HINTS.items() if override.HasField(key)}  # type: ignore[arg-type]
+        if override.destructive:
+            stated.setdefault("readOnlyHint", False)
+        if override.read_only:
+            stated.setdefault("destructiveHint", False)
+        return given | stated
+
+    def tool(self, name: str, hints: dict[str, Any], definition: bytes) -> Tool:
+        # MCP's defaults: a tool that says nothing may destroy.
+        read_only = hints.get("readOnlyHint") is True
+        return Tool(
+            backend=self._backend.name,
+            name=name,
+            source=self._names[0],
+            definition=definition,
+            read_only=read_only,
+            destructive=not read_only and hints.get("destructiveHint") is not False,
+            idempotent=read_only or hints.get("idempotentHint") is True,
+            trusted_read_only=read_only and (self._override.read_only or self._backend.trust_hints),
+            fixed=msgspec.json.encode(self.fixed, order="sorted") if self.fixed else b"",
+            hidden=self.hidden,
+        )
+
+
+def catalog_of(backend: Backend, listing: Listing) -> Catalog:
+    """An MCP server's catalog. A definition that the config leaves alone stays as the server gave it."""
+    named = [entry for entry in listing.tools if _has_name(entry)]
+    skipped = ["a tool without a name"] * (len(listing.tools) - len(named))
+    shaped = [(ToolSettings(backend, entry["name"]), entry) for entry in named]
+    unused = unused_overrides(backend, [shape for shape, _ in shaped], [entry["name"] for entry in named])
+    skipped += [] if listing.per_user and not named else unused
+    shaped = [(shape, entry) for shape, entry in shaped if shape.mounted()]
+    own_names = Counter(entry["name"] for shape, entry in shaped if shape.name in ("", entry["name"]))
+    tools: dict[str, Tool] = {}
+    for shape, entry in shaped:
+        name = shape.name or entry["name"]
+        try:
+            if name in tools or (name != entry["name"] and name in own_names):
+                raise UserError(f"another tool is named {name!r}")
+            tools[name] = _shaped_tool(shape, name, entry)
+        except UserError as error:
+            skipped.append(f"{entry['name']}: {error}")
+    info = listing.server_info
+    return Catalog(
+        title=str(info.get("title") or info.get("name") or ""),
+        description=listing.instructions or str(info.get("description") or ""),
+        server_info=info,
+        capabilities=listing.capabilities,
+        prompts=[prompt for prompt in listing.prompts if _has_name(prompt)],
+        per_user=listing.per_user,
+        skipped=skipped,
+        tools=list(tools.values()),
+    )
+
+
+def unused_overrides(backend: Backend, shapes: Iterable[ToolSettings], names: Collection[str]) -> list[str]:
+    unused = backend.tools.keys() - {shape.key for shape in shapes}
+    return [f"tools.{key}: there is no such tool.{nearest(key, names)}" for key in sorted(unused)]
+
+
+def _shaped_tool(shape: ToolSettings, name: str, entry: dict[str, Any]) -> Tool:
+    definition = {key: value for key, value in entry.items() if key != "name"}
+    # One tool without an object schema makes the official clients refuse the whole list.
+    schema = definition.get("inputSchema")
+    schema = definition["inputSchema"] = dict(schema) if isinstance(schema, dict) else {}
+    if schema.setdefault("type", "object") != "object":
+        raise UserError("its inputSchema does not describe an object")
+    execution = definition.get("execution")
+    if isinstance(execution, dict) and execution.get("taskSupport") == "required":
+        raise UserError("it runs only as a task, and the gateway routes no tasks")
+    mirrors_of(schema)
+    if shape.hidden:
+        properties, required = schema.get("properties"), schema.get("required")
+        properties = properties if isinstance(properties, dict) else {}
+        required = required if isinstance(required, list) else []
+        shape.check_arguments(properties or shape.hidden, required)
+        schema["properties"] = {key: part for key, part in properties.items() if key not in shape.hidden}
+        schema["required"] = [key for key in required if key not in shape.hidden]
+    if shape.description:
+        definition["description"] = shape.description
+    given = definition.get("annotations")
+    if hints := shape.hints(given if isinstance(given, dict) else {}):
+        definition["annotations"] = hints
+    return shape.tool(name, hints, msgspec.json.encode(definition))
+
+
+def _has_name(entry: Any) -> bool:
+    return isinstance(entry, dict) and isinstance(entry.get("name"), str) and entry["name"] != ""
+
+
+def _any_match(patterns: Iterable[str], values: Sequence[str]) -> bool:
+    return any(
+        value == pattern or fnmatchcase(value, pattern) for pattern in patterns for value in values if value
+    )
+
+
+def _whole_numbers(value: Any) -> Any:
+    """Protobuf holds every number as a double, and a backend may refuse 5.0 for 5."""
+    if isinstance(value, dict):
+        return {key: _whole_numbers(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_whole_numbers(inner) for inner in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,0 +1,11 @@
+"""The bounds that workers and control planes must agree on, so that none of them is a setting."""
+
+# A session without a request or an open stream for this long is over. The store keeps its record as long.
+IDLE_SECONDS = 24 * 3600
+# Many clients never end a session. Past this a caller's quiet ones leave memory, and return if used.
+# The store holds as many open records for one caller.
+MAX_SESSIONS_PER_CALLER = 10_000
+# A trial's arguments and result may pass through etcd, whose values end at 1.5 MiB.
+MAX_TRIAL_BYTES = 1024 * 1024
+# An admin waits at a screen for a trial. Past this the worker cancels the call.
+TRIAL_SECONDS = 45

@@ -1,0 +1,268 @@
+"""A member's end of the Config stream: config and membership come down; ACKs, reports and discovery go up."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import math
+import random
+from typing import Protocol, cast
+
+import anyio
+import anyio.abc
+import grpc
+
+from toolway.catalog import Listing, encode_listing
+from toolway.cluster.snapshot import Snapshot
+from toolway.cluster.snapshot_builder import SnapshotBuilder
+from toolway.cooperative import paced
+from toolway.errors import UserError, first_error
+from toolway.net import rpc
+from toolway.options import MemberOptions
+from toolway.telemetry import metrics
+from toolway.v1.backend_pb2 import Backend
+from toolway.v1.config_pb2 import Ack, Delta, Discover, Discovered, FromMember, Hello, Membership, ToMember
+from toolway.v1.config_pb2_grpc import ConfigStub
+from toolway.v1.sessions_pb2 import SessionMoved
+from toolway.v1.status_pb2 import Member, Report
+
+log = logging.getLogger(__name__)
+
+REPORT_SECONDS = 2
+# The pause between attempts to connect grows from the first to the second.
+RETRY_SECONDS = (0.05, 0.5)
+# A control plane speaks every second. After this much silence it is taken for frozen or unreachable.
+# The wait doubles, up to the second value, for as long as no stream delivers the config.
+SILENCE_SECONDS = (3, 30)
+# A control plane that has just started knows nobody, so former members stay listed this long.
+REJOIN_SECONDS = 3
+# A shorter outage, such as the start of all services together, is not worth a warning.
+QUIET_SECONDS = 3
+# How long to stay with a control plane that has lost its store, and so hears of no revocation. Even a single
+# address may lead to another. The stay doubles, up to the second value, while they all have lost it.
+CUT_OFF_SECONDS = (1, 8)
+# Bounds a discovery whose backend keeps answering but never finishes.
+DISCOVERY_SECONDS = 180
+
+Stream = grpc.aio.StreamStreamCall[FromMember, ToMember]
+_REFUSED = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
+
+
+class Handlers(Protocol):
+    async def apply(self, snapshot: Snapshot) -> None:
+        """Serve this snapshot, or raise to refuse it."""
+
+    def report(self) -> Report: ...
+
+
+class WorkerHandlers(Handlers, Protocol):
+    async def discover(self, backend: Backend) -> Listing: ...
+
+    def session_moved(self, moved: SessionMoved) -> None: ...
+
+
+class Subscriber:
+    def __init__(self, member: Member, options: MemberOptions, handlers: Handlers) -> None:
+        self.member = member
+        # Every member of the cluster, this one included. Replaced, never changed in place.
+        self.members: list[Member] = []
+        self.connected = False
+        # For calls on `channel`.
+        self.metadata = rpc.bearer(options.token)
+        self._options = options
+        self._handlers = handlers
+        self._replica = SnapshotBuilder()
+        self._served = ""
+        self._current = random.randrange(len(options.control))
+        self._outbox: asyncio.Queue[FromMember] = asyncio.Queue()
+        self._report_due = asyncio.Event()
+        self._stale: set[str] = set()
+        self._listed: list[Member] = []
+        self._former: list[Member] = []
+        metrics.config_version(lambda: self._served)
+        metrics.reading(
+            "toolway.control.connected", "1 while a control plane is heard.", lambda: self.connected
+        )
+        self._patience = SILENCE_SECONDS[0]
+        self._stay = CUT_OFF_SECONDS[0]
+        self._leave_at = math.inf
+        self._ended = asyncio.Event()
+
+    @functools.cached_property
+    def _channels(self) -> list[grpc.aio.Channel]:
+        return [rpc.channel(address, self._options.tls) for address in self._options.control]
+
+    @property
+    def channel(self) -> grpc.aio.Channel:
+        """The channel to the control plane in use. It changes on failover, so do not keep it."""
+        return self._channels[self._current]
+
+    def stale(self, backend: str) -> None:
+        """Say that a backend's lists have changed."""
+        self._stale.add(backend)
+        self._report_due.set()
+
+    def report_now(self) -> None:
+        self._report_due.set()
+
+    async def link_ended(self) -> None:
+        """Returns when the current stream ends. Another stream on `channel` should then start afresh."""
+        await self._ended.wait()
+
+    async def run(self) -> None:
+        """Follow the config until cancelled. Raises UserError only if the token is refused from the start."""
+        channels = self._channels
+        pause, lost, warned = RETRY_SECONDS[0], anyio.current_time(), False
+        try:
+            while True:
+                address = self._options.control[self._current]
+                code, reason = await self._follow()
+                if self.connected:
+                    pause, lost, warned = RETRY_SECONDS[0], anyio.current_time(), False
+                self.connected = False
+                if code in _REFUSED and not self._served:
+                    raise UserError(
+                        f"The control plane at {address} refused this {self.member.role}: {reason}"
+                    )
+                if not warned and anyio.current_time() - lost > QUIET_SECONDS:
+                    log.warning("No link to the control plane at %s, still trying: %s", address, reason)
+                    warned = True
+                self._current = (self._current + 1) % len(channels)
+                self._ended.set()
+                self._ended = asyncio.Event()
+                await anyio.sleep(pause * random.uniform(0.5, 1))
+                pause = min(pause * 1.3, RETRY_SECONDS[1])
+        finally:
+            with anyio.CancelScope(shield=True):
+                for channel in channels:
+                    await channel.close()
+
+    async def _follow(self) -> tuple[grpc.StatusCode, str]:
+        """Serve one stream, and say why it ended."""
+        self._outbox = asyncio.Queue()
+        hello = Hello(member=self.member, catalogs=self._replica.hashes.values(), version=self._served)
+        self._outbox.put_nowait(FromMember(hello=hello))
+        call = ConfigStub(self.channel).Subscribe(metadata=self.metadata)
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._write, call)
+                tasks.start_soon(self._report)
+                ending = await self._read(call, tasks)
+                tasks.cancel_scope.cancel()
+        finally:
+            call.cancel()
+        return ending
+
+    async def _read(self, call: Stream, tasks: anyio.abc.TaskGroup) -> tuple[grpc.StatusCode, str]:
+        """Only the wait for a message has a deadline, so that no snapshot is left half applied."""
+        parts: list[bytes] = []
+        self._leave_at = math.inf
+        while anyio.current_time() < self._leave_at:
+            try:
+                with anyio.fail_after(self._patience):
+                    message = await call.read()
+            except grpc.aio.AioRpcError as error:
+                return error.code(), error.details() or ""
+            except TimeoutError:
+                self._patience = min(2 * self._patience, SILENCE_SECONDS[1])
+                # The connection may be dead without knowing it.
+                self._drop_connection()
+                return grpc.StatusCode.UNAVAILABLE, "it does not answer"
+            if not isinstance(message, ToMember):
+                return grpc.StatusCode.UNAVAILABLE, "it ended the stream"
+            if message.HasField("part"):
+                parts.append(message.part.data)
+                if not message.part.last:
+                    continue
+                message, parts = ToMember.FromString(b"".join(parts)), []
+            await self._receive(message, tasks)
+        self._stay = min(2 * self._stay, CUT_OFF_SECONDS[1])
+        self._drop_connection()
+        return grpc.StatusCode.UNAVAILABLE, "it cannot reach its store"
+
+    def _drop_connection(self) -> None:
+        """The old channel closes once its calls end."""
+        self._channels[self._current] = rpc.channel(self._options.control[self._current], self._options.tls)
+
+    async def _write(self, call: Stream) -> None:
+        # The reader learns why a stream broke.
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            while True:
+                await call.write(await self._outbox.get())
+
+    async def _report(self) -> None:
+        while True:
+            with anyio.move_on_after(REPORT_SECONDS):
+                await self._report_due.wait()
+            self._report_due.clear()
+            while self.connected and self._stale:
+                self._outbox.put_nowait(FromMember(stale_backend=self._stale.pop()))
+            self._send_report()
+
+    def _send_report(self) -> None:
+        try:
+            self._outbox.put_nowait(FromMember(report=self._handlers.report()))
+        except Exception:
+            log.exception("Could not report to the control plane")
+
+    async def _receive(self, message: ToMember, tasks: anyio.abc.TaskGroup) -> None:
+        if not self.connected:
+            self.connected = True
+            self._former = self.members
+            tasks.start_soon(self._forget_former)
+        match message.WhichOneof("kind"):
+            case "delta":
+                await self._apply(message.delta)
+            case "membership":
+                self._set_members(message.membership)
+            case "discover":
+                tasks.start_soon(self._discover, message.discover)
+            case "session_moved":
+                cast(WorkerHandlers, self._handlers).session_moved(message.session_moved)
+
+    async def _apply(self, delta: Delta) -> None:
+        snapshot = await self._replica.advance(delta)
+        rejection = "; ".join(self._replica.faults.values())
+        try:
+            await self._handlers.apply(snapshot)
+            self._served = snapshot.version
+        except Exception as error:
+            rejection = _reason(error)
+            log.error(
+                "Refused config %s: %s", delta.version, rejection, exc_info=not isinstance(error, UserError)
+            )
+        self._outbox.put_nowait(FromMember(ack=Ack(version=self._served, rejection=rejection)))
+        if delta.full:
+            self._patience = SILENCE_SECONDS[0]
+            self.report_now()
+
+    def _set_members(self, membership: Membership) -> None:
+        self._listed = list(membership.members)
+        self.members = list({member.id: member for member in (*self._former, *self._listed)}.values())
+        if not membership.cut_off:
+            self._leave_at, self._stay = math.inf, CUT_OFF_SECONDS[0]
+        elif self._served:
+            self._leave_at = min(self._leave_at, anyio.current_time() + self._stay)
+
+    async def _forget_former(self) -> None:
+        await anyio.sleep(REJOIN_SECONDS)
+        self._former = []
+        self.members = self._listed
+
+    async def _discover(self, request: Discover) -> None:
+        answer = Discovered(id=request.id)
+        try:
+            with anyio.move_on_after(DISCOVERY_SECONDS) as limit:
+                backend = self._replica.snapshot.backends[request.backend]
+                listing = await cast(WorkerHandlers, self._handlers).discover(backend)
+                answer.listing = b"".join([part async for part in paced(encode_listing(listing))])
+            if limit.cancelled_caught:
+                answer.error = f"it did not list its tools within {DISCOVERY_SECONDS} s"
+        except Exception as error:
+            answer.error = _reason(error)
+        self._outbox.put_nowait(FromMember(discovered=answer))
+
+
+def _reason(error: BaseException) -> str:
+    error = first_error(error)
+    return (str(error) or type(error).__name__).encode(errors="replace").decode()

@@ -1,0 +1,1 @@
+"""Addresses, listeners and gRPC, set up the same way in every process."""

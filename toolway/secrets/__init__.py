@@ -1,0 +1,1 @@
+"""The cluster's tokens, and encryption under its keys."""

@@ -1,0 +1,81 @@
+"""The tokens that open the control plane, and the key that encrypts its store."""
+
+import os
+import secrets
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from toolway.errors import UserError
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class ClusterTokens:
+    """Each is empty if unset, and may list several values with commas so that it can be rotated."""
+
+    admin: str = ""
+    cluster: str = ""
+    retrieval: str = ""
+    secret_key: str = ""
+    # Opens the admin calls that change nothing. Never generated.
+    read_only: str = ""
+
+
+VARIABLES = {
+    "admin": "TOOLWAY_ADMIN_TOKEN",
+    "cluster": "TOOLWAY_CLUSTER_TOKEN",
+    "retrieval": "TOOLWAY_RETRIEVAL_TOKEN",
+    "secret_key": "TOOLWAY_SECRET_KEY",
+    "read_only": "TOOLWAY_READ_ONLY_TOKEN",
+}
+REQUIRED = ("admin", "cluster", "retrieval", "secret_key")
+
+
+def values(listed: str) -> list[str]:
+    """The values of a comma-separated token or key, the current one first."""
+    return [value.strip() for value in listed.split(",") if value.strip()]
+
+
+def load_tokens(data_dir: Path | None, generate: bool) -> ClusterTokens:
+    """Read each from its variable, or else from its file in `data_dir`, which `generate` makes if absent."""
+    found = {}
+    for field, variable in VARIABLES.items():
+        value = os.environ.get(variable, "").strip()
+        if not value and data_dir is not None:
+            value = _from_file(data_dir / file_name(field), generate and field in REQUIRED)
+        if not (value.isascii() and value.isprintable()):
+            raise UserError(f"{variable} must be printable ASCII on one line.")
+        found[field] = value
+    return ClusterTokens(**found)
+
+
+def file_name(field: str) -> str:
+    """Such as `admin-token` and `secret-key`."""
+    return VARIABLES[field].removeprefix("TOOLWAY_").lower().replace("_", "-")
+
+
+def _from_file(path: Path, generate: bool) -> str:
+    try:
+        if generate and not path.exists():
+            _create(path)
+        return path.read_text("utf-8-sig", errors="replace").strip() if path.exists() else ""
+    except OSError as error:
+        raise UserError(f"Cannot use {path}: {error.strerror}.") from None
+
+
+def _create(path: Path) -> None:
+    """Link a finished file into place, so that processes which start together agree on one value."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+        draft.write(secrets.token_hex(32) + "\n")
+        draft.flush()
+        os.fsync(draft.fileno())
+        try:
+            os.link(draft.name, path)
+        except FileExistsError:
+            return
+
+
+def new_key() -> str:
+    """A random API key, token or secret key."""
+    return f"tw_{secrets.token_urlsafe(32)}"

@@ -1,0 +1,1 @@
+"""The commands that speak MCP to the gateway, as an agent does."""

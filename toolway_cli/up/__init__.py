@@ -1,0 +1,1 @@
+"""`toolway up`: runs the three services as child processes, and feeds them from a config file."""

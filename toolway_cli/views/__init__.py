@@ -1,0 +1,1 @@
+"""How the commands show resources, status, changes and explanations."""

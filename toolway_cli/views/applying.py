@@ -1,0 +1,72 @@
+"""Sends resources to the control plane and says what became of them."""
+
+from collections.abc import Sequence
+
+from toolway.errors import UserError
+from toolway.v1.admin_pb2 import ApplyRequest, ApplyResponse, WaitForVersionRequest
+from toolway.v1.resources_pb2 import ResourceName, Resources
+from toolway.v1.status_pb2 import Status
+from toolway_cli.admin import AdminClient
+from toolway_cli.config.file import ConfigFile
+from toolway_cli.exits import Failure
+from toolway_cli.output import note, say
+
+# Longer lists of names end in a count; --json has them all.
+NAMES_SHOWN = 8
+# Long enough for a stdio server that is first downloaded.
+WAIT_SECONDS = 120
+
+
+async def apply_file(
+    admin: AdminClient, file: ConfigFile, resources: Resources, source: str | None = None, **flags: bool
+) -> ApplyResponse:
+    request = ApplyRequest(resources=resources, source=source or file.source, **flags)
+    try:
+        response: ApplyResponse = await admin.call("Apply", request)
+    except Failure as failure:
+        raise Failure(file.locate(str(failure)), failure.code) from None
+    return response
+
+
+async def served(
+    admin: AdminClient, seconds: int = WAIT_SECONDS, workers: int = 0, retrieval_services: int = 0
+) -> Status:
+    """Wait until each backend was tried, and the workers and the lexical indexes hold the result."""
+    request = WaitForVersionRequest(
+        workers=workers, retrieval_services=retrieval_services, backends_tried=True, indexed=True
+    )
+    request.timeout.seconds = seconds
+    status: Status = await admin.call("WaitForVersion", request)
+    for member in status.members:
+        if member.rejection:
+            raise UserError(f"A {member.member.role} process refused the config: {member.rejection}")
+    return status
+
+
+def some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(names[:NAMES_SHOWN]) + more
+
+
+def named(resources: Sequence[ResourceName]) -> str:
+    return some([f"{resource.kind}/{resource.name}" for resource in resources])
+
+
+def report(response: ApplyResponse, *, dry_run: bool = False) -> None:
+    for done, planned, resources in (
+        ("Created", "Would create", response.created),
+        ("Updated", "Would update", response.updated),
+        ("Deleted", "Would delete", response.deleted),
+        ("Kept, though no longer in the file:", "No longer in the file, and not pruned:", response.orphaned),
+    ):
+        if resources:
+            say(f"{planned if dry_run else done} {named(resources)}")
+    if not (response.created or response.updated or response.deleted):
+        say("Nothing to change.")
+    for change in response.access_changes:
+        altered = "meet other conditions on", change.conditions_changed
+        for verb, tools in (("gain", change.gained), ("lose", change.lost), altered):
+            if tools:
+                say(f"{some(change.subjects)} would {verb} {some(tools)}")
+    for warning in response.warnings:
+        note(f"Warning: {warning}")

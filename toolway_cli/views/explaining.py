@@ -1,0 +1,155 @@
+"""Explanations: the control plane knows the policies, and the retrieval service the chains and scores."""
+
+import asyncio
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from toolway.errors import UserError
+from toolway.net import rpc
+from toolway.options import Tls
+from toolway.v1.admin_pb2 import ExplainAccessRequest, ExplainAccessResponse, GetRequest, ToolInfo, Verdict
+from toolway.v1.knowledge_pb2 import ExplainRequest
+from toolway.v1.retrieval_pb2 import Hit, SearchRequest, SearchResponse
+from toolway.v1.retrieval_pb2_grpc import RetrievalStub
+from toolway_cli import output
+from toolway_cli.admin import EXITS, READ_SECONDS, AdminClient
+from toolway_cli.client import call_arguments, caller
+from toolway_cli.exits import Exit, Failure
+from toolway_cli.flags import CallerFlags
+
+# isort: split
+import grpc
+
+BARE_SUBJECTS = ("anonymous", "authenticated")
+
+
+@dataclass
+class ExplainArguments:
+    tool: str
+    arguments: list[str]
+    subject: str | None
+    groups: list[str]
+    claims: list[str]
+
+
+@dataclass
+class Answer:
+    tool: ToolInfo
+    access: ExplainAccessResponse
+    # An `ExplainResponse`, or the reason that there is none.
+    chain: Any
+
+
+async def ask(
+    admin: AdminClient, question: ExplainArguments, who: CallerFlags, retrieval: str | None, tls: Tls
+) -> Answer:
+    tool: ToolInfo = await admin.call("GetTool", GetRequest(name=question.tool))
+    subject = question.subject or ""
+    request = ExplainAccessRequest(
+        tool=tool.name,
+        subject=f"identity:{subject}"
+        if subject and ":" not in subject and subject not in BARE_SUBJECTS
+        else subject,
+        groups=question.groups,
+    )
+    request.claims.update(call_arguments.parse(question.claims, dict))
+    if question.arguments:
+        schema = json.loads(tool.definition).get("inputSchema")
+        request.arguments = json.dumps(call_arguments.parse(question.arguments, lambda: schema))
+    access = await admin.call("Explain", request)
+    members = [status.member for status in (await admin.status()).members]
+    retrieval = retrieval or next((member.address for member in members if member.role == "retrieval"), None)
+    return Answer(tool, access, await _chain(tool.name, who, retrieval, tls))
+
+
+async def _chain(tool: str, who: CallerFlags, retrieval: str | None, tls: Tls) -> Any:
+    if not retrieval:
+        return "no retrieval service is connected."
+    try:
+        key = caller.resolve(who).key or ""
+        async with rpc.channel(retrieval, tls) as channel:
+            request = ExplainRequest(tool=tool)
+            return await RetrievalStub(channel).Explain(
+                request, metadata=rpc.bearer(key), timeout=READ_SECONDS
+            )
+    except UserError as error:
+        return str(error)
+    except grpc.aio.AioRpcError as error:
+        if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.NOT_FOUND):
+            return "it takes a caller who may use the tool. Give --key or --as."
+        return f"{retrieval}: {error.details()}"
+
+
+def show(answer: Answer, as_json: bool) -> None:
+    missing = isinstance(answer.chain, str)
+    if as_json:
+        chain = None if missing else output.as_dict(answer.chain, complete=True)
+        output.say_json(output.as_dict(answer.access, complete=True) | {"chain": chain})
+    else:
+        tool = answer.tool
+        hints = [
+            hint.replace("_", "-")
+            for hint in ("read_only", "destructive", "idempotent")
+            if getattr(tool, hint)
+        ]
+        output.say(
+            f"{tool.name}  {tool.method.upper()} {tool.path}".rstrip()
+            + (f"  ({', '.join(hints)})" if hints else "")
+        )
+        output.say(f"{tool.description}\n")
+        if answer.access.verdicts:
+            rows = [
+                (each.subject, _outcome(each), each.policy or "-", each.reason)
+                for each in answer.access.verdicts
+            ]
+            output.table(("subject", "call", "policy", "why"), rows, cut=False)
+        else:
+            output.say("No policy lets anyone use it.")
+        if not missing:
+            from rich.console import Console
+
+            from toolway_cli.views.chain_view import chain_tree
+
+            output.say()
+            Console().print(chain_tree(answer.chain))
+    if missing:
+        output.note(f"The chain is not shown: {answer.chain}")
+
+
+def show_scores(who: caller.GatewayAccess, search: dict[str, Any], as_json: bool) -> None:
+    """`toolway search --explain`."""
+    if who.retrieval is None:
+        raise UserError("--explain needs the retrieval service of a local `toolway up`.")
+
+    async def ask_retrieval(address: str) -> SearchResponse:
+        async with rpc.channel(address, Tls()) as channel:
+            request, key = SearchRequest(explain=True, **search), rpc.bearer(who.key or "")
+            return await RetrievalStub(channel).Search(request, metadata=key, timeout=READ_SECONDS)
+
+    try:
+        found = asyncio.run(ask_retrieval(who.retrieval))
+    except grpc.aio.AioRpcError as error:
+        raise Failure(f"{who.retrieval}: {error.details()}", EXITS.get(error.code(), Exit.FAILED)) from None
+    if as_json:
+        output.say_json(output.as_dict(found, complete=True))
+    else:
+        rows = [
+            (hit.name, f"{hit.score:.3f}", ",".join(hit.explanation.terms), _features(hit))
+            for hit in found.tools
+        ]
+        output.table(("tool", "score", "shared words", "strongest features"), rows)
+
+
+def _features(hit: Hit) -> str:
+    if not hit.HasField("explanation"):
+        return "a prerequisite"
+    strongest = sorted(hit.explanation.features.items(), key=lambda feature: -abs(feature[1]))
+    return (
+        "exact name" if hit.explanation.exact_name else ", ".join(f"{n} {w:+.1f}" for n, w in strongest[:3])
+    )
+
+
+def _outcome(verdict: Verdict) -> str:
+    outcome = "allowed" if verdict.allowed else "refused" if verdict.visible else "hidden"
+    return outcome + (", by its arguments" if verdict.depends_on_arguments else "")
