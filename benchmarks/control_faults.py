@@ -20,8 +20,8 @@ import grpc
 import uvloop
 
 from tests.support.control import TOKENS, Client, Follower, allow, eventually
-from tests.support.etcd import Etcd
 from tests.support.gateway import free_port
+from tests.support.servers.etcd import Etcd
 from toolway.secrets.cluster_tokens import VARIABLES
 
 ROUNDS = 3

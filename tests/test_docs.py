@@ -17,7 +17,7 @@ from tests.support.gateway import PATIENCE, TOKENS, TOOLWAY, Gateway, environmen
 from tests.support.manual import PAGES
 from tests.support.needs import program
 from tests.support.openapi import recorder
-from tests.support.scripted import Scripted
+from tests.support.servers.scripted import Scripted
 from toolway import documents
 from toolway.errors import UserError
 from toolway_cli.config.file import ConfigFile

@@ -13,9 +13,9 @@ import pytest
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.support.etcd import Etcd
 from tests.support.gateway import Cluster, Gateway
 from tests.support.needs import ROOT, missing, shared
+from tests.support.servers.etcd import Etcd
 from toolway.options import Tls
 from toolway.v1.admin_pb2 import WriteBackendRequest
 from toolway_cli.admin import connect

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.gateway import OPEN_TO_ALL, Gateway, free_port, wait_until
 from tests.support.needs import ROOT
-from tests.support.scripted import Scripted
+from tests.support.servers.scripted import Scripted
 from tests.support.wire import MODERN, Wire
 from toolway.telemetry import traces
 

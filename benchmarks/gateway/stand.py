@@ -10,9 +10,9 @@ import psutil
 
 from benchmarks.gateway.echo import PROPERTIES
 from benchmarks.gateway.load import Target
-from tests.support.balancer import Balancer
 from tests.support.certificates import authority
 from tests.support.gateway import Cluster, Gateway, Process, free_port, is_listening
+from tests.support.servers.balancer import Balancer
 
 HERE = Path(__file__).parent
 KEY = "k" * 43

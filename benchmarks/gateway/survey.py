@@ -4,7 +4,7 @@ import ssl
 
 from benchmarks.gateway.load import MODERN, cpu_per_call, table
 from benchmarks.gateway.stand import STDIO, Stand, access
-from tests.support.authority import Authority
+from tests.support.servers.authority import Authority
 
 SIZES = {"100 B": 100, "10 KB": 10_000, "1 MB": 1_000_000, "20 MB": 20_000_000}
 

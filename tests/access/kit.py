@@ -8,8 +8,8 @@ import grpc
 import httpx
 from google.protobuf.json_format import ParseDict
 
-from tests.support.authority import JsonServer
 from tests.support.policies import TOOLS
+from tests.support.servers.authority import JsonServer
 from toolway.net.rpc import bearer
 from toolway.v1 import admin_pb2
 from toolway.v1.admin_pb2_grpc import AdminStub

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 
 from tests.access.kit import Admin, Backends, Client
-from tests.support.authority import Authority, JsonServer
 from tests.support.gateway import Gateway, wait_until
 from tests.support.policies import ARGUMENTS, GROUPS, POLICIES, TOOLS, expected
+from tests.support.servers.authority import Authority, JsonServer
 from toolway.v1.admin_pb2 import ExplainAccessRequest
 
 KEYS = {name: f"the-key-of-{name}-" * 2 for name in GROUPS}

@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 import pytest
 
 from tests.access.kit import Admin, Backends, Client
-from tests.support.authority import Authority
 from tests.support.gateway import Cluster, wait_until
+from tests.support.servers.authority import Authority
 
 KEY, NEW_KEY = "the-key-of-ada-" * 2, "the-new-key-of-ada"
 ADA = {"name": "ada", "api_key": {"value": KEY}}

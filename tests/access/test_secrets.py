@@ -13,10 +13,10 @@ import zstandard
 
 from controlplane.console.bridge import ADMIN
 from tests.access.kit import Backends, Client
-from tests.support.authority import Authority, JsonServer
-from tests.support.etcd import Etcd
 from tests.support.gateway import TOKENS, Gateway, free_port, wait_until
-from tests.support.small_mcp import command
+from tests.support.servers.authority import Authority, JsonServer
+from tests.support.servers.etcd import Etcd
+from tests.support.servers.small_mcp import command
 
 PLACES = (
     "KEY",

@@ -4,7 +4,7 @@ import pytest
 
 from controlplane.catalogs import collector
 from tests.support.control import control_plane
-from tests.support.etcd import Etcd
+from tests.support.servers.etcd import Etcd
 
 
 @pytest.fixture(autouse=True)

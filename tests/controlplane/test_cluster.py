@@ -15,9 +15,9 @@ from controlplane.state.repository import ROOT
 from controlplane.store import Conflict, Unavailable
 from controlplane.store import etcd as etcd_store
 from tests.support.control import Follower, allow, control_plane, eventually, mcp, refused
-from tests.support.etcd import Etcd
 from tests.support.gateway import free_port
-from tests.support.relay import Relay
+from tests.support.servers.etcd import Etcd
+from tests.support.servers.relay import Relay
 from toolway.cluster import subscriber
 from toolway.cluster.snapshot import is_behind
 from toolway.errors import UserError

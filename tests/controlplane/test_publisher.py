@@ -17,7 +17,7 @@ from tests.support.control import (
     rest,
 )
 from tests.support.gateway import free_port
-from tests.support.relay import Relay
+from tests.support.servers.relay import Relay
 from toolway.cluster import snapshot_builder, subscriber
 from toolway.errors import UserError
 from toolway.identity import hash_key

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.certificates import authority
 from tests.support.control import Client, Follower, allow, control_plane, refused
-from tests.support.etcd import Etcd
+from tests.support.servers.etcd import Etcd
 from toolway.errors import UserError
 from toolway.net import rpc
 from toolway.options import Tls

@@ -24,7 +24,7 @@ from tests.support.containers import DEPLOY, Agent, Network, answers, deploy_too
 from tests.support.control import allow, identity
 from tests.support.gateway import TOKENS, TOOLWAY, toolway
 from tests.support.needs import program
-from tests.support.scripted import Scripted
+from tests.support.servers.scripted import Scripted
 from toolway.version import VERSION
 from toolway_cli.main import command
 

@@ -13,12 +13,12 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.authority import JsonServer
 from tests.support.containers import DEPLOY, Agent, Network, answers, deploy_tool
 from tests.support.control import allow, identity
 from tests.support.gateway import TOKENS, TOOLWAY, toolway, wait_until
 from tests.support.needs import missing, program
-from tests.support.scripted import Scripted
+from tests.support.servers.authority import JsonServer
+from tests.support.servers.scripted import Scripted
 
 SECRETS = {name: secrets.token_hex(32) for name in TOKENS}
 KEY = "the-api-key-of-ann"

@@ -11,7 +11,7 @@ import yaml
 from tests.support.containers import DEPLOY, answers, deploy_tool
 from tests.support.control import allow, document, identity
 from tests.support.gateway import Gateway, Process, free_port, wait_until
-from tests.support.scripted import Scripted
+from tests.support.servers.scripted import Scripted
 from tests.support.wire import MODERN, Wire
 
 RULES = DEPLOY / "monitoring/alerts.yml"

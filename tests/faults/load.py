@@ -10,9 +10,9 @@ import threading
 import grpc
 
 from tests.faults.history import History
-from tests.support.etcd import Etcd
 from tests.support.gateway import Cluster, wait_until
-from tests.support.scripted import Scripted
+from tests.support.servers.etcd import Etcd
+from tests.support.servers.scripted import Scripted
 from tests.support.wire import MODERN, Wire
 from toolway.v1 import admin_pb2, admin_pb2_grpc
 from toolway.v1.access_pb2 import Toolset

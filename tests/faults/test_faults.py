@@ -6,8 +6,8 @@ import pytest
 from tests.faults.history import History, broken_promises
 from tests.faults.load import Load, Site
 from tests.faults.nemesis import FAULTS, run_faults
-from tests.support.balancer import Balancer
 from tests.support.gateway import Cluster, Process, wait_until
+from tests.support.servers.balancer import Balancer
 
 pytestmark = pytest.mark.timeout(600)
 

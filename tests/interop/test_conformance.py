@@ -12,9 +12,9 @@ import mcp
 import pytest
 import yaml
 
-from tests.support.balancer import Balancer
 from tests.support.gateway import OPEN_TO_ALL, PATIENCE, Cluster, Gateway, Process, free_port, is_listening
 from tests.support.mcp_tools import NODE_ENV, installed, loopback_only
+from tests.support.servers.balancer import Balancer
 
 pytestmark = pytest.mark.timeout(600)
 

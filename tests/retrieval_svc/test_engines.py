@@ -10,8 +10,8 @@ import pytest
 from retrieval_svc.embedding.models import unit
 from retrieval_svc.engines import Filter
 from retrieval_svc.engines.choice import dense_engines, lexical_engine
-from tests.support.milvus import MilvusServer
 from tests.support.needs import missing
+from tests.support.servers.milvus import MilvusServer
 from toolway.errors import UserError
 
 LARGEST_ID = 2**63 - 1

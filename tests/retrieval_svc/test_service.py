@@ -14,8 +14,8 @@ from retrieval_svc.ranking.query import MAX_QUERY_CHARS
 from retrieval_svc.ranking.ranker import SMALL_SCOPE
 from retrieval_svc.service import RetrievalService
 from tests.support.control import Client, eventually, refused
-from tests.support.milvus import MilvusServer
 from tests.support.search import TOOLS, Endpoint, fillers, real_model, tool
+from tests.support.servers.milvus import MilvusServer
 from tests.support.snapshots import snapshot
 from toolway.errors import UserError
 from toolway.identity import hash_key

@@ -8,7 +8,7 @@ import jwt
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from tests.support.authority import Authority
+from tests.support.servers.authority import Authority
 from tests.support.snapshots import Clock, snapshot
 from toolway.identity import ANONYMOUS, Authenticator, IssuerUnavailable, Unauthenticated, hash_key, issuers
 

@@ -7,8 +7,8 @@ import json
 import pytest
 
 from tests.support.gateway import TOOLWAY, environment, free_port
-from tests.support.raw_http import until
-from tests.support.small_mcp import MODERN, PREFIX, SmallServer, encode
+from tests.support.servers.raw_http import until
+from tests.support.servers.small_mcp import MODERN, PREFIX, SmallServer, encode
 
 pytestmark = pytest.mark.anyio
 

@@ -123,7 +123,7 @@ class BackendSession:
     async def on_connection(
         self, work: Callable[[Connection, Deadline], Awaitable[T]], *, safe: bool, replica: str | None = None
     ) -> T:
-        """Do something on a connection within the backend's timeouts, on a new connection if the old one is gone."""
+        """Run `work` on a connection within the timeouts, on a new one if the old one is gone."""
         shared, replicas = self._shared, self._shared.replicas
 
         async def attempt(chosen: Replica | None = None) -> T:

@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.control import allow, document, identity
 from tests.support.gateway import PATIENCE, Gateway, free_port
 from tests.support.needs import program
-from tests.support.scripted import Scripted
+from tests.support.servers.scripted import Scripted
 from tests.support.wire import Wire
 from toolway_cli import demo
 

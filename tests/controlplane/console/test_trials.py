@@ -9,10 +9,10 @@ import httpx
 import pytest
 
 from tests.support.control import allow, identity
-from tests.support.etcd import Etcd
 from tests.support.gateway import Cluster, free_port, wait_until
 from tests.support.needs import program
-from tests.support.scripted import Scripted
+from tests.support.servers.etcd import Etcd
+from tests.support.servers.scripted import Scripted
 from tests.support.wire import MODERN, Wire
 from toolway.cluster.limits import MAX_TRIAL_BYTES
 

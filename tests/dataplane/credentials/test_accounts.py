@@ -21,7 +21,7 @@ from controlplane.store import Unavailable
 from dataplane.credentials import Credentials, NeedsConnection
 from dataplane.credentials.accounts import CLAIM_SECONDS
 from dataplane.errors import BackendError, Refused
-from tests.support.authority import Authority
+from tests.support.servers.authority import Authority
 from tests.support.snapshots import Clock, snapshot
 from toolway.identity import ANONYMOUS, Caller
 from toolway.net import rpc

@@ -8,7 +8,7 @@ import pytest
 
 from dataplane.credentials import Credentials
 from dataplane.errors import BackendError, Refused
-from tests.support.authority import Authority
+from tests.support.servers.authority import Authority
 from tests.support.snapshots import Clock, snapshot
 from toolway.identity import ANONYMOUS, Caller
 from toolway.options import WorkerOptions

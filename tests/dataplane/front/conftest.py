@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.gateway import Gateway
-from tests.support.scripted import Scripted
+from tests.support.servers.scripted import Scripted
 from tests.support.wire import Wire
 
 KEYS = {"alice": "alice-" + "k" * 32, "bob": "bob-" + "k" * 32}

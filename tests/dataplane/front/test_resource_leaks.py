@@ -10,7 +10,7 @@ import pytest
 
 from dataplane.http.bodies import MAX_HELD_BYTES
 from tests.support.gateway import Gateway, wait_until
-from tests.support.scripted import Scripted
+from tests.support.servers.scripted import Scripted
 from tests.support.wire import MODERN, Wire
 
 KEY = "k" * 40

@@ -11,7 +11,7 @@ import pytest
 from dataplane.gateway import TEND_SECONDS
 from dataplane.methods.resources import MERGE_SECONDS
 from tests.support.gateway import Gateway, wait_until
-from tests.support.scripted import FORM, TOOLS, Refusal, Scripted, _Handler, text
+from tests.support.servers.scripted import FORM, TOOLS, Refusal, Scripted, _Handler, text
 from tests.support.wire import MODERN, Wire
 
 LEGACY = "2025-11-25"

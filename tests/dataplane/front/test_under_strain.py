@@ -8,7 +8,7 @@ import pytest
 
 from dataplane.http.bodies import MAX_HELD_BYTES
 from tests.support.gateway import OPEN_TO_ALL, Gateway, wait_until
-from tests.support.scripted import TOOLS, Scripted
+from tests.support.servers.scripted import TOOLS, Scripted
 from tests.support.wire import MODERN, Wire
 
 ERAS = ("2025-11-25", MODERN)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.gateway import Cluster, is_ready, wait_until
-from tests.support.scripted import Scripted
+from tests.support.servers.scripted import Scripted
 from tests.support.wire import MODERN, Wire
 
 LEGACY = "2025-11-25"

@@ -8,7 +8,7 @@ import pytest
 
 from dataplane.methods.subscriptions import MAX_URI_CHARACTERS
 from tests.support.gateway import OPEN_TO_ALL, Cluster, wait_until
-from tests.support.scripted import Scripted
+from tests.support.servers.scripted import Scripted
 from tests.support.wire import Wire
 
 

@@ -15,7 +15,7 @@ from dataplane.backends.transport.errors import SessionGone, TooLarge, TurnedAwa
 from dataplane.errors import BackendError, Overloaded, RpcError
 from dataplane.protocol.jsonrpc import parse
 from tests.support.backend_side import LEGACY_CLIENT, MODERN_CLIENT, Recorder
-from tests.support.small_mcp import encode
+from tests.support.servers.small_mcp import encode
 from toolway.identity import Caller
 from toolway.v1.backend_pb2 import Backend
 

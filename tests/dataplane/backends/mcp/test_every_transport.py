@@ -9,8 +9,8 @@ import pytest
 from dataplane.errors import BackendError, RpcError
 from dataplane.protocol.exchange import ClientProfile
 from tests.support.backend_side import ASKABLE, LEGACY_CLIENT, MODERN_CLIENT, Mounted, Recorder
-from tests.support.raw_http import until
-from tests.support.small_mcp import TOOLS, SmallServer, command
+from tests.support.servers.raw_http import until
+from tests.support.servers.small_mcp import TOOLS, SmallServer, command
 
 pytestmark = pytest.mark.anyio
 

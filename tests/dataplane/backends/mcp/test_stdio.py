@@ -11,8 +11,8 @@ from dataplane.backends.mcp.connections import connector, process_pool
 from dataplane.errors import BackendError, Overloaded
 from tests.support.backend_side import MODERN_CLIENT, Mounted, Recorder
 from tests.support.needs import ROOT
-from tests.support.raw_http import until
-from tests.support.small_mcp import command
+from tests.support.servers.raw_http import until
+from tests.support.servers.small_mcp import command
 
 pytestmark = pytest.mark.anyio
 
@@ -177,7 +177,7 @@ async def test_ended_sessions_leave_no_process_or_descriptor():
 WORKER = """
 import asyncio, json
 from tests.support.backend_side import Mounted
-from tests.support.small_mcp import command
+from tests.support.servers.small_mcp import command
 
 async def main():
     session = await Mounted(command=["sh", "-c", '"$@"; sleep 600', "sh", *command()]).session()

@@ -11,8 +11,8 @@ from dataplane.errors import BackendError, Overloaded, RpcError
 from dataplane.protocol.exchange import Binding, ClientProfile
 from tests.support.backend_side import LEGACY_CLIENT, MODERN_CLIENT, Mounted, Recorder
 from tests.support.gateway import free_port
-from tests.support.raw_http import until
-from tests.support.small_mcp import PREFIX, SmallServer, encode
+from tests.support.servers.raw_http import until
+from tests.support.servers.small_mcp import PREFIX, SmallServer, encode
 
 pytestmark = pytest.mark.anyio
 

@@ -17,7 +17,7 @@ from dataplane.backends.transport.http import HttpClient
 from dataplane.errors import BackendError, Refused
 from tests.support.gateway import free_port
 from tests.support.needs import program
-from tests.support.raw_http import RawServer, until
+from tests.support.servers.raw_http import RawServer, until
 from toolway.v1.backend_pb2 import Backend
 
 pytestmark = pytest.mark.anyio

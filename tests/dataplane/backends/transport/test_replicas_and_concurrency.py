@@ -10,7 +10,7 @@ from dataplane.backends.transport.deadline import Deadline, Timeouts
 from dataplane.backends.transport.errors import TimedOut, Unreachable
 from dataplane.backends.transport.replicas import Replicas
 from dataplane.errors import BackendError, Overloaded
-from tests.support.raw_http import until
+from tests.support.servers.raw_http import until
 from toolway import backoff
 from toolway.v1.backend_pb2 import Backend
 

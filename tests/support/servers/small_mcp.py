@@ -11,7 +11,7 @@ import secrets
 import subprocess
 import sys
 
-from tests.support.raw_http import RawServer
+from tests.support.servers.raw_http import RawServer
 
 MODERN = "2026-07-28"
 PREFIX = "io.modelcontextprotocol/"
@@ -230,8 +230,10 @@ class SmallServer(RawServer):
 
 def command(kind="legacy", *more):
     """The `command` of a backend that runs this server."""
-    root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    start = f"import sys; sys.path.insert(0, {root!r}); from tests.support.small_mcp import main; main()"
+    root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
+    start = (
+        f"import sys; sys.path.insert(0, {root!r}); from tests.support.servers.small_mcp import main; main()"
+    )
     return [sys.executable, "-S", "-c", start, kind, *map(str, more)]
 
 
