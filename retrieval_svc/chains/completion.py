@@ -8,9 +8,9 @@ clear winner displaces hits that had next to no chance, and a doubtful hit's cha
 import re
 from collections.abc import Sequence
 
-from retrieval_svc import text
 from retrieval_svc.chains.graph import Edge, Graph, Intent, Sees
-from retrieval_svc.text.words import ID, singular
+from retrieval_svc.text import analysis
+from retrieval_svc.text.grammar import ID, singular
 from toolway.v1.retrieval_pb2 import Step
 
 # What a step earns of its goal's share. A thing that could be created has often been created already,
@@ -30,7 +30,9 @@ _OWNED = re.compile(r"\b(?:my|our)((?: \S+){1,3})", re.IGNORECASE)
 def intent_of(query: str) -> Intent:
     query = query[:MAX_QUERY_CHARS]
     owned = " ".join(_OWNED.findall(query))
-    return Intent(frozenset(map(singular, text.words(query))), frozenset(map(singular, text.words(owned))))
+    return Intent(
+        frozenset(map(singular, analysis.words(query))), frozenset(map(singular, analysis.words(owned)))
+    )
 
 
 def complete(

@@ -9,7 +9,7 @@ from retrieval_svc.chains import references
 from retrieval_svc.chains.profile import Argument, Profile
 from retrieval_svc.chains.referents import Referents
 from retrieval_svc.chains.suppliers import INCIDENTAL, RETURNED, Kind, Noun, Supplier, Suppliers
-from retrieval_svc.text.words import CHANGING, CREATING, IDS, Words, words_of
+from retrieval_svc.text.grammar import CHANGING, CREATING, IDS, Words, words_of
 
 # Of each kind. The spares serve a caller who may not use the best, and a query that asks for another.
 SUPPLIERS_PER_NEED = 6

@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
-from retrieval_svc import text
-from retrieval_svc.text.words import (
+from retrieval_svc.text import analysis
+from retrieval_svc.text.grammar import (
     ARTICLES,
     CREATING,
     PREPOSITIONS,
@@ -92,7 +92,7 @@ def _read(tool: Tool) -> Profile:
     description = _text(definition.get("description"))
     outline = msgspec.msgpack.decode(tool.outline, type=Outline) if tool.outline else None
     arguments = tuple(_arguments(definition.get("inputSchema")))
-    spelled = [word for word in text.words(tool.name[:MAX_SENTENCE]) if word not in ARTICLES]
+    spelled = [word for word in analysis.words(tool.name[:MAX_SENTENCE]) if word not in ARTICLES]
     verb, rest = _verb_and_rest(spelled, description)
     phrase = list(takewhile(lambda word: word not in PREPOSITIONS, rest))[-MAX_NOUN_WORDS:]
     qualified = len(phrase) < len(rest)
@@ -145,7 +145,7 @@ def _verb_and_rest(words: list[str], description: str) -> tuple[str, list[str]]:
 def _rest_verb_and_noun(outline: Outline, verb: str, phrase: list[str]) -> tuple[str, list[str]]:
     """The method and path know better than an operation's name, which is often made from them."""
     segments = [segment for segment in outline.path.split("/") if segment]
-    fixed = [text.words(segment.partition(".")[0]) for segment in segments if "{" not in segment]
+    fixed = [analysis.words(segment.partition(".")[0]) for segment in segments if "{" not in segment]
     if (
         not fixed
         or not fixed[-1]
@@ -226,7 +226,7 @@ def _arguments(schema: Any) -> Iterator[Argument]:
             seen.add(path)
             if _may_refer(field):
                 description = _text(field.get("description"))
-                summary = "".join(text.sentences(description[:MAX_SENTENCE])[:1])
+                summary = "".join(analysis.sentences(description[:MAX_SENTENCE])[:1])
                 if words := words_of(name):
                     yield Argument(path, words[-MAX_NOUN_WORDS:], required, summary, description)
             elif (required or path in ("body", "body.data")) and depth < MAX_ARGUMENT_DEPTH:

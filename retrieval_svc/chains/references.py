@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 
 from retrieval_svc.chains.profile import Argument, Profile
-from retrieval_svc.text import sentences
-from retrieval_svc.text.words import IDS, words_of
+from retrieval_svc.text.analysis import sentences
+from retrieval_svc.text.grammar import IDS, words_of
 
 MAX_QUOTE = 160
 

@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import dropwhile, takewhile
 
-from retrieval_svc import text
 from retrieval_svc.chains.profile import Argument, Profile
 from retrieval_svc.chains.suppliers import MAX_SUPPLIERS, NAMED, Noun, Suppliers
-from retrieval_svc.text.words import (
+from retrieval_svc.text import analysis
+from retrieval_svc.text.grammar import (
     ARTICLES,
     CREATING,
     FILLERS,
@@ -30,7 +30,7 @@ MAX_PHRASE_WORDS = 6
 class Referents:
     def __init__(self, profiles: Sequence[Profile], suppliers: Suppliers) -> None:
         self._suppliers = suppliers
-        self._backends = {"".join(text.words(one.tool.backend)): one.tool.backend for one in profiles}
+        self._backends = {"".join(analysis.words(one.tool.backend)): one.tool.backend for one in profiles}
         # The backends that each one's descriptions speak of. Only they can supply its arguments.
         self._speaks_of: dict[str, set[str]] = defaultdict(set)
         # How many arguments take each noun: where several backends create it, the busiest owns it.

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from retrieval_svc.chains.profile import WRAPPERS, Profile, shape_of
-from retrieval_svc.text.words import (
+from retrieval_svc.text.grammar import (
     CHANGING,
     CREATING,
     DELETING,

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from retrieval_svc.text import keywords
+from retrieval_svc.text.analysis import keywords
 from toolway.errors import UserError
 
 Vectors = NDArray[np.float32]

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from retrieval_svc.index.term_cache import Analysis, Columns
-from retrieval_svc.text import stem, terms, words
 from retrieval_svc.text.actions import actions_of
+from retrieval_svc.text.analysis import stem, terms, words
 from retrieval_svc.text.document import MAX_NAME_WORDS, Field, content_hash, read
 from toolway.catalog import Tool
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 log = logging.getLogger(__name__)
 
 # The modules that decide what a tool's columns hold, and how they are written.
-SOURCES = ("text/__init__.py", "text/document.py", "index/corpus.py", "index/term_cache.py")
+SOURCES = ("text/analysis.py", "text/document.py", "index/corpus.py", "index/term_cache.py")
 
 
 class Columns(NamedTuple):

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import TypeVar
 
 from retrieval_svc.index.corpus import Corpus
-from retrieval_svc.text import STOP_WORDS, keywords, sentences, stem
+from retrieval_svc.text.analysis import STOP_WORDS, keywords, sentences, stem
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ import msgspec
 from retrieval_svc.chains.graph import Sees
 from retrieval_svc.rewrite.lexicon import SAME_VERB, Lexicon, Meanings, Phrase
 from retrieval_svc.rewrite.shortening import Shortenings
-from retrieval_svc.text.words import FILLERS, ID, VERBS, singular, words_of
+from retrieval_svc.text.grammar import FILLERS, ID, VERBS, singular, words_of
 
 # These bound the time of one query, and the memory of the short forms that queries have brought.
 MAX_TOKENS = 200

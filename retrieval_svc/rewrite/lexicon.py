@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from retrieval_svc import text
 from retrieval_svc.chains.profile import MAX_TEXT, Profile
 from retrieval_svc.chains.suppliers import learn_keys
 from retrieval_svc.rewrite.stated import IdShape, abbreviations, shapes
-from retrieval_svc.text.words import CREATING, DELETING, FILLERS, IDS, READING, Words, suffixes, words_of
+from retrieval_svc.text import analysis
+from retrieval_svc.text.grammar import CREATING, DELETING, FILLERS, IDS, READING, Words, suffixes, words_of
 from toolway.catalog import Catalog
 
 # Nobody shortens a longer phrase.
@@ -111,7 +111,7 @@ class Lexicon:
 
     def _add_phrases(self, reading: Reading) -> None:
         profile = reading.profile
-        backend, keys = tuple(text.words(profile.tool.backend)), self._keys[profile.tool.backend]
+        backend, keys = tuple(analysis.words(profile.tool.backend)), self._keys[profile.tool.backend]
         name = {*profile.words, *words_of(profile.tool.backend)}
         self.named.update(name)
         self.written.update(reading.prose.split())

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from retrieval_svc import text
 from retrieval_svc.chains.profile import Profile
+from retrieval_svc.text import analysis
 
 # A prompt of this size fits the smallest chat models.
 NOUNS_PER_PROMPT = 60
@@ -49,7 +49,7 @@ def about_catalog(backend: str, profiles: Sequence[Profile]) -> Iterator[str]:
 def about_miss(query: str, wanted: Sequence[Profile], found: Sequence[str], refused: Sequence[str]) -> str:
     lines = [f"Query: {query}", "The search missed:"]
     for profile in wanted:
-        summary = "".join(text.sentences(profile.description)[:1])[:MAX_SUMMARY_CHARS]
+        summary = "".join(analysis.sentences(profile.description)[:1])[:MAX_SUMMARY_CHARS]
         lines.append(f"- {profile.tool.listed}: {summary}")
     lines.append(f"It found instead: {', '.join(found[:3]) or 'nothing'}")
     if refused:

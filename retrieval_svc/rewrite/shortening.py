@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from retrieval_svc.rewrite.lexicon import Phrase
-from retrieval_svc.text.words import FILLERS, Words
+from retrieval_svc.text.grammar import FILLERS, Words
 
 # Keeps a look-up's time the same in any catalog. The least used phrases give way.
 MAX_PER_INITIALS = 400

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from retrieval_svc.chains.profile import Profile
-from retrieval_svc.text.words import FILLERS, Words, singular, words_of
+from retrieval_svc.text.grammar import FILLERS, Words, singular, words_of
 
 # Bounds the work on one tool.
 MAX_NODES = 1000

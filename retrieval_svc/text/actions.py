@@ -1,6 +1,6 @@
 """The four things that APIs do, and the verbs by which they and their users say each."""
 
-from retrieval_svc.text import stem
+from retrieval_svc.text.analysis import stem
 
 READ, CREATE, UPDATE, DELETE = 1, 2, 4, 8
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from retrieval_svc.text import STOP_WORDS, keywords, sentences, terms, words
+from retrieval_svc.text.analysis import STOP_WORDS, keywords, sentences, terms, words
 from toolway.catalog import Tool
 
 # These three bound the time and memory that one tool can take, whatever its server sends.

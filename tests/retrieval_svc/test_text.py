@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from retrieval_svc.index.corpus import Corpus
 from retrieval_svc.ranking.query import MAX_KEYWORDS, MAX_TASKS, parse
-from retrieval_svc.text import NORMALIZED_CHARS, sentences, terms, words
+from retrieval_svc.text.analysis import NORMALIZED_CHARS, sentences, terms, words
 from retrieval_svc.text.document import MAX_EMBEDDED_CHARS, Field, read, texts_to_embed
 from tests.support import snapshots
 from tests.support.search import TOOLS, tool

@@ -12,7 +12,7 @@ from retrieval_svc.index.scope import Scope
 from retrieval_svc.ranking.query import MAX_KEYWORDS
 from retrieval_svc.ranking.ranker import Ranker
 from retrieval_svc.search import Knowledge, find, find_at
-from retrieval_svc.text import terms
+from retrieval_svc.text.analysis import terms
 from toolway.errors import UserError
 from toolway_cli.evaluate.queries import Labelled
 

@@ -6,7 +6,7 @@ The ranker's stems will not do here: nouns are shown to people and added to quer
 import re
 from functools import lru_cache
 
-from retrieval_svc import text
+from retrieval_svc.text import analysis
 
 Words = tuple[str, ...]
 
@@ -68,7 +68,7 @@ def singular(word: str) -> str:
 @lru_cache(CACHED_WORDS)
 def words_of(name: str) -> Words:
     """The words of a short, often repeated text, each in the singular."""
-    return tuple(map(singular, text.words(name)))
+    return tuple(map(singular, analysis.words(name)))
 
 
 def ends_with(words: Words, end: Words) -> bool:
