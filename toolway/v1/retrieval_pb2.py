@@ -26,7 +26,7 @@ from toolway.v1 import knowledge_pb2 as toolway_dot_v1_dot_knowledge__pb2
 from toolway.v1 import status_pb2 as toolway_dot_v1_dot_status__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atoolway/v1/retrieval.proto\x12\ntoolway.v1\x1a\x1atoolway/v1/knowledge.proto\x1a\x17toolway/v1/status.proto\"\xab\x01\n\rSearchRequest\x12\r\n\x05query\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x0f\n\x07toolset\x18\x04 \x01(\t\x12\"\n\x06worker\x18\x05 \x01(\x0b\x32\x12.toolway.v1.Member\x12\x0f\n\x07\x65xplain\x18\x06 \x01(\x08\x12\x12\n\nas_subject\x18\x07 \x01(\t\x12\x11\n\tas_groups\x18\x08 \x03(\t\"S\n\x0eSearchResponse\x12\x1e\n\x05tools\x18\x01 \x03(\x0b\x32\x0f.toolway.v1.Hit\x12\x10\n\x08\x64\x65graded\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\"\x89\x01\n\x03Hit\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05score\x18\x02 \x01(\x01\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\"\n\x08requires\x18\x04 \x03(\x0b\x32\x10.toolway.v1.Step\x12,\n\x0b\x65xplanation\x18\x05 \x01(\x0b\x32\x17.toolway.v1.Explanation\"\xa8\x01\n\x0b\x45xplanation\x12\x12\n\nexact_name\x18\x01 \x01(\x08\x12\x0c\n\x04task\x18\x02 \x01(\r\x12\r\n\x05terms\x18\x03 \x03(\t\x12\x37\n\x08\x66\x65\x61tures\x18\x04 \x03(\x0b\x32%.toolway.v1.Explanation.FeaturesEntry\x1a/\n\rFeaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"I\n\x04Step\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08supplies\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x13\n\x0b\x61lternative\x18\x04 \x01(\t2\x90\x01\n\tRetrieval\x12?\n\x06Search\x12\x19.toolway.v1.SearchRequest\x1a\x1a.toolway.v1.SearchResponse\x12\x42\n\x07\x45xplain\x12\x1a.toolway.v1.ExplainRequest\x1a\x1b.toolway.v1.ExplainResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atoolway/v1/retrieval.proto\x12\ntoolway.v1\x1a\x1atoolway/v1/knowledge.proto\x1a\x17toolway/v1/status.proto\"\x84\x02\n\rSearchRequest\x12\r\n\x05query\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x0f\n\x07toolset\x18\x04 \x01(\t\x12\"\n\x06worker\x18\x05 \x01(\x0b\x32\x12.toolway.v1.Member\x12\x0f\n\x07\x65xplain\x18\x06 \x01(\x08\x12\x12\n\nas_subject\x18\x07 \x01(\t\x12\x11\n\tas_groups\x18\x08 \x03(\t\x12\x0f\n\x07queries\x18\t \x03(\t\x12\x14\n\x0c\x66rom_scratch\x18\n \x01(\x08\x12\x30\n\x0epersonal_tools\x18\x0b \x03(\x0b\x32\x18.toolway.v1.PersonalTool\"U\n\x0cPersonalTool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\x11\n\tread_only\x18\x04 \x01(\x08\"b\n\x0eSearchResponse\x12\x1e\n\x05tools\x18\x01 \x03(\x0b\x32\x0f.toolway.v1.Hit\x12\x10\n\x08\x64\x65graded\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\r\n\x05\x64oubt\x18\x04 \x01(\t\"\x9a\x01\n\x03Hit\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05score\x18\x02 \x01(\x01\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\"\n\x08requires\x18\x04 \x03(\x0b\x32\x10.toolway.v1.Step\x12,\n\x0b\x65xplanation\x18\x05 \x01(\x0b\x32\x17.toolway.v1.Explanation\x12\x0f\n\x07\x62\x65st_of\x18\x06 \x03(\r\"\xa8\x01\n\x0b\x45xplanation\x12\x12\n\nexact_name\x18\x01 \x01(\x08\x12\x0c\n\x04task\x18\x02 \x01(\r\x12\r\n\x05terms\x18\x03 \x03(\t\x12\x37\n\x08\x66\x65\x61tures\x18\x04 \x03(\x0b\x32%.toolway.v1.Explanation.FeaturesEntry\x1a/\n\rFeaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"I\n\x04Step\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08supplies\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x13\n\x0b\x61lternative\x18\x04 \x01(\t2\x90\x01\n\tRetrieval\x12?\n\x06Search\x12\x19.toolway.v1.SearchRequest\x1a\x1a.toolway.v1.SearchResponse\x12\x42\n\x07\x45xplain\x12\x1a.toolway.v1.ExplainRequest\x1a\x1b.toolway.v1.ExplainResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,17 +36,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EXPLANATION_FEATURESENTRY']._loaded_options = None
   _globals['_EXPLANATION_FEATURESENTRY']._serialized_options = b'8\001'
   _globals['_SEARCHREQUEST']._serialized_start=96
-  _globals['_SEARCHREQUEST']._serialized_end=267
-  _globals['_SEARCHRESPONSE']._serialized_start=269
-  _globals['_SEARCHRESPONSE']._serialized_end=352
-  _globals['_HIT']._serialized_start=355
-  _globals['_HIT']._serialized_end=492
-  _globals['_EXPLANATION']._serialized_start=495
-  _globals['_EXPLANATION']._serialized_end=663
-  _globals['_EXPLANATION_FEATURESENTRY']._serialized_start=616
-  _globals['_EXPLANATION_FEATURESENTRY']._serialized_end=663
-  _globals['_STEP']._serialized_start=665
-  _globals['_STEP']._serialized_end=738
-  _globals['_RETRIEVAL']._serialized_start=741
-  _globals['_RETRIEVAL']._serialized_end=885
+  _globals['_SEARCHREQUEST']._serialized_end=356
+  _globals['_PERSONALTOOL']._serialized_start=358
+  _globals['_PERSONALTOOL']._serialized_end=443
+  _globals['_SEARCHRESPONSE']._serialized_start=445
+  _globals['_SEARCHRESPONSE']._serialized_end=543
+  _globals['_HIT']._serialized_start=546
+  _globals['_HIT']._serialized_end=700
+  _globals['_EXPLANATION']._serialized_start=703
+  _globals['_EXPLANATION']._serialized_end=871
+  _globals['_EXPLANATION_FEATURESENTRY']._serialized_start=824
+  _globals['_EXPLANATION_FEATURESENTRY']._serialized_end=871
+  _globals['_STEP']._serialized_start=873
+  _globals['_STEP']._serialized_end=946
+  _globals['_RETRIEVAL']._serialized_start=949
+  _globals['_RETRIEVAL']._serialized_end=1093
 # @@protoc_insertion_point(module_scope)

@@ -31,9 +31,13 @@ class SearchRequest(_message.Message):
     EXPLAIN_FIELD_NUMBER: _builtins.int
     AS_SUBJECT_FIELD_NUMBER: _builtins.int
     AS_GROUPS_FIELD_NUMBER: _builtins.int
+    QUERIES_FIELD_NUMBER: _builtins.int
+    FROM_SCRATCH_FIELD_NUMBER: _builtins.int
+    PERSONAL_TOOLS_FIELD_NUMBER: _builtins.int
     query: _builtins.str
+    """One text of any kind. Beside `queries`, it counts as the first of them."""
     limit: _builtins.int
-    """15 if unset."""
+    """How many hits to give. If it is unset, the service gives at most 15, and fewer when the best are clear."""
     backend: _builtins.str
     """Search this backend alone."""
     toolset: _builtins.str
@@ -42,6 +46,8 @@ class SearchRequest(_message.Message):
     """Say how each score came about."""
     as_subject: _builtins.str
     """Search as `identity:NAME`, `group:NAME`, `jwt:ISSUER/SUB` or `anonymous`. It takes the retrieval token."""
+    from_scratch: _builtins.bool
+    """The goal's inputs do not exist yet, so `requires` names the tools that create them."""
     @_builtins.property
     def worker(self) -> _status_pb2.Member:
         """Search only the backends that such a worker is offered. It reads `labels` and `allow_commands`."""
@@ -49,6 +55,14 @@ class SearchRequest(_message.Message):
     @_builtins.property
     def as_groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Groups of `as_subject`, beside those that its identity has."""
+
+    @_builtins.property
+    def queries(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Up to 8 phrases, one for each step of a task and the most important first. Each gets its share of the hits."""
+
+    @_builtins.property
+    def personal_tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___PersonalTool]:
+        """Up to 1,000 tools that this caller alone has. No index holds them, and they are ranked with the others."""
 
     def __init__(
         self,
@@ -61,14 +75,48 @@ class SearchRequest(_message.Message):
         explain: _builtins.bool = ...,
         as_subject: _builtins.str = ...,
         as_groups: _abc.Iterable[_builtins.str] | None = ...,
+        queries: _abc.Iterable[_builtins.str] | None = ...,
+        from_scratch: _builtins.bool = ...,
+        personal_tools: _abc.Iterable[Global___PersonalTool] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_groups", b"as_groups", "as_subject", b"as_subject", "backend", b"backend", "explain", b"explain", "limit", b"limit", "query", b"query", "toolset", b"toolset", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_groups", b"as_groups", "as_subject", b"as_subject", "backend", b"backend", "explain", b"explain", "from_scratch", b"from_scratch", "limit", b"limit", "personal_tools", b"personal_tools", "queries", b"queries", "query", b"query", "toolset", b"toolset", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SearchRequest: _TypeAlias = SearchRequest  # noqa: Y015
+
+@_typing.final
+class PersonalTool(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    BACKEND_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    READ_ONLY_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The listed name, such as `crm__find_contact`."""
+    backend: _builtins.str
+    description: _builtins.str
+    """The start of the description, or else the title. Search reads 600 characters of it."""
+    read_only: _builtins.bool
+    """The tool is known to change nothing."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        backend: _builtins.str = ...,
+        description: _builtins.str = ...,
+        read_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "description", b"description", "name", b"name", "read_only", b"read_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PersonalTool: _TypeAlias = PersonalTool  # noqa: Y015
 
 @_typing.final
 class SearchResponse(_message.Message):
@@ -77,10 +125,13 @@ class SearchResponse(_message.Message):
     TOOLS_FIELD_NUMBER: _builtins.int
     DEGRADED_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    DOUBT_FIELD_NUMBER: _builtins.int
     degraded: _builtins.str
     """Why the result may be worse than usual: an index is incomplete or unreachable."""
     version: _builtins.str
     """The config version that was searched."""
+    doubt: _builtins.str
+    """Advice for the caller, if no tool seems to fit the query or one of its phrases."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___Hit]:
         """Best first, prerequisites included."""
@@ -91,10 +142,11 @@ class SearchResponse(_message.Message):
         tools: _abc.Iterable[Global___Hit] | None = ...,
         degraded: _builtins.str = ...,
         version: _builtins.str = ...,
+        doubt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["degraded", b"degraded", "tools", b"tools", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["degraded", b"degraded", "doubt", b"doubt", "tools", b"tools", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -109,9 +161,12 @@ class Hit(_message.Message):
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     REQUIRES_FIELD_NUMBER: _builtins.int
     EXPLANATION_FIELD_NUMBER: _builtins.int
+    BEST_OF_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     score: _builtins.float
-    """The tool's share of all candidates, from 0 to 1. An exact name adds 1 or 2."""
+    """The tool's share of all candidates for the phrase that it fits best, from 0 to 1. An exact name adds 1
+    or 2. A tool that came in as a prerequisite alone has 0.
+    """
     description: _builtins.str
     """A short description."""
     @_builtins.property
@@ -122,6 +177,10 @@ class Hit(_message.Message):
     def explanation(self) -> Global___Explanation:
         """Only on request, and not for a tool that came in as a prerequisite alone."""
 
+    @_builtins.property
+    def best_of(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The phrases whose best hit this is, counted from 1. A lone `query` is phrase 1."""
+
     def __init__(
         self,
         *,
@@ -130,10 +189,11 @@ class Hit(_message.Message):
         description: _builtins.str = ...,
         requires: _abc.Iterable[Global___Step] | None = ...,
         explanation: Global___Explanation | None = ...,
+        best_of: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["explanation", b"explanation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "explanation", b"explanation", "name", b"name", "requires", b"requires", "score", b"score"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["best_of", b"best_of", "description", b"description", "explanation", b"explanation", "name", b"name", "requires", b"requires", "score", b"score"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
