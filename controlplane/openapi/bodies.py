@@ -3,11 +3,11 @@
 from typing import Any
 
 from controlplane.openapi import forms
-from controlplane.openapi.document import Broken, Document, Json, flag, mapping, sequence, text
 from controlplane.openapi.forms import BYTES
 from controlplane.openapi.operations import Operation
 from controlplane.openapi.parameters import Argument, own_schema, swagger_style
-from controlplane.openapi.schemas import Node, Schemas, Use
+from controlplane.openapi.schemas.graph import Node, Schemas, Use
+from controlplane.openapi.source.document import Broken, Document, Json, flag, mapping, sequence, text
 from controlplane.openapi.xml import xml_layout
 from toolway.catalog import media_types
 from toolway.catalog.plan import Body, Field

@@ -9,12 +9,12 @@ import msgspec
 
 from controlplane.openapi import definitions, prose
 from controlplane.openapi.bodies import Bodies
-from controlplane.openapi.document import Broken, Document, TooMuchExpansion, mapping, text
 from controlplane.openapi.operations import Operation, Servers, operations
 from controlplane.openapi.parameters import Argument, Parameters, declared
 from controlplane.openapi.replies import Replies, link_of
-from controlplane.openapi.schemas import Schemas
+from controlplane.openapi.schemas.graph import Schemas
 from controlplane.openapi.security import Security
+from controlplane.openapi.source.document import Broken, Document, TooMuchExpansion, mapping, text
 from toolway.catalog import Catalog, Outline, Tool
 from toolway.catalog.plan import BODY, Plan
 from toolway.catalog.shaping import ToolSettings, unused_overrides

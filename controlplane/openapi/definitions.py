@@ -5,11 +5,11 @@ from collections.abc import Collection
 import msgspec
 
 from controlplane.openapi import prose
-from controlplane.openapi.budget import Rendered, render
-from controlplane.openapi.document import Broken, Json, flag, text
 from controlplane.openapi.operations import Operation
 from controlplane.openapi.parameters import Argument
-from controlplane.openapi.schemas import Use
+from controlplane.openapi.schemas.budget import Rendered, render
+from controlplane.openapi.schemas.graph import Use
+from controlplane.openapi.source.document import Broken, Json, flag, text
 from toolway.catalog.plan import BODY
 
 # OpenAI refuses a longer description.

@@ -2,9 +2,9 @@
 
 from typing import get_args
 
-from controlplane.openapi.document import Json, flag, mapping, sequence, text
-from controlplane.openapi.keywords import NO_VALUE
-from controlplane.openapi.schemas import Node, Schemas, Use
+from controlplane.openapi.schemas.graph import Node, Schemas, Use
+from controlplane.openapi.schemas.keywords import NO_VALUE
+from controlplane.openapi.source.document import Json, flag, mapping, sequence, text
 from controlplane.openapi.xml import xml_layout
 from toolway.catalog.media_types import kind_of
 from toolway.catalog.plan import Field, Style

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from urllib.parse import urljoin, urlsplit
 
-from controlplane.openapi.document import Broken, Document, Json, mapping, sequence, text
+from controlplane.openapi.source.document import Broken, Document, Json, mapping, sequence, text
 from toolway.documents import is_url
 from toolway.net.addresses import HTTP_TOKEN, is_link_local, origin_of
 

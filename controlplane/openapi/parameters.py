@@ -7,9 +7,9 @@ from typing import Any, cast, get_args
 from urllib.parse import parse_qsl, quote
 
 from controlplane.openapi import forms
-from controlplane.openapi.document import Broken, Document, Json, flag, mapping, sequence, text
 from controlplane.openapi.operations import Operation
-from controlplane.openapi.schemas import Schemas, Use
+from controlplane.openapi.schemas.graph import Schemas, Use
+from controlplane.openapi.source.document import Broken, Document, Json, flag, mapping, sequence, text
 from toolway.catalog.media_types import kind_of
 from toolway.catalog.plan import BODY, Parameter, Place, Style
 from toolway.net.addresses import HTTP_TOKEN

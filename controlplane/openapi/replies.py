@@ -4,9 +4,9 @@ import re
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from controlplane.openapi.document import Document, Json, mapping, sequence, text
 from controlplane.openapi.operations import Operation
-from controlplane.openapi.schemas import Node, Schemas, Use
+from controlplane.openapi.schemas.graph import Node, Schemas, Use
+from controlplane.openapi.source.document import Document, Json, mapping, sequence, text
 from toolway.catalog import OperationLink
 from toolway.catalog.media_types import kind_of
 

@@ -1,7 +1,7 @@
 """Where a document wants its credential."""
 
-from controlplane.openapi.document import Document, mapping, sequence, text
 from controlplane.openapi.operations import Operation
+from controlplane.openapi.source.document import Document, mapping, sequence, text
 from toolway.catalog.plan import KeyPlace
 from toolway.errors import UserError, nearest
 from toolway.v1.backend_pb2 import Backend

@@ -1,7 +1,7 @@
 """The names, attributes and wrappers that a schema's `xml` keywords ask for."""
 
-from controlplane.openapi.document import flag, mapping, text
-from controlplane.openapi.schemas import Use
+from controlplane.openapi.schemas.graph import Use
+from controlplane.openapi.source.document import flag, mapping, text
 from toolway.catalog.plan import XmlNode
 
 # The schemas of one XML body whose names and attributes are known. Those beyond are plain elements.

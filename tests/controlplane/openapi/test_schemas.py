@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from controlplane.openapi.budget import render
-from controlplane.openapi.document import Document
-from controlplane.openapi.schemas import Schemas
+from controlplane.openapi.schemas.budget import render
+from controlplane.openapi.schemas.graph import Schemas
+from controlplane.openapi.source.document import Document
 from tests.support.openapi import INTEGER, STRING, body, catalog, document, input_schema, parameter, ref, tool
 
 NAMES = st.sampled_from("abc")

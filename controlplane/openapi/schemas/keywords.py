@@ -14,7 +14,7 @@ from typing import Any
 import jsonschema_rs
 import msgspec
 
-from controlplane.openapi.document import Json, flag, sequence
+from controlplane.openapi.source.document import Json, flag, sequence
 
 # Bounds the time that one pattern takes to compile.
 MAX_PATTERN_CHARACTERS = 2_000

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from controlplane.openapi import prose
-from controlplane.openapi.document import Json, text
-from controlplane.openapi.keywords import NO_VALUE, retyped
-from controlplane.openapi.schemas import Child, Node, Use
+from controlplane.openapi.schemas.graph import Child, Node, Use
+from controlplane.openapi.schemas.keywords import NO_VALUE, retyped
+from controlplane.openapi.source.document import Json, text
 
 # Levels of one argument that are written out. Clients recurse over a schema, some with little stack.
 MAX_DEPTH = 24

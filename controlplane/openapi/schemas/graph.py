@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from controlplane.openapi import keywords
-from controlplane.openapi.document import Broken, Document, Json, flag, mapping, sequence, text
-from controlplane.openapi.keywords import NO_VALUE
+from controlplane.openapi.schemas import keywords
+from controlplane.openapi.schemas.keywords import NO_VALUE
+from controlplane.openapi.source.document import Broken, Document, Json, flag, mapping, sequence, text
 from toolway.catalog.media_types import kind_of
 
 # The schemas that `$ref` and `allOf` may join into one. Real ones join about ten; the rest are ignored.
