@@ -5,8 +5,7 @@ of the share of every hit that needs it, and the result is the tools with the mo
 clear winner displaces hits that had next to no chance, and a doubtful hit's chain displaces nothing.
 """
 
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from retrieval_svc.chains.graph import Edge, Graph, Intent, Sees
 from retrieval_svc.text import analysis
@@ -24,32 +23,40 @@ FITTED_HITS = 4
 # Bounds the time spent on a very long query.
 MAX_QUERY_CHARS = 1000
 
-_OWNED = re.compile(r"\b(?:my|our)((?: \S+){1,3})", re.IGNORECASE)
 
-
-def intent_of(query: str) -> Intent:
-    query = query[:MAX_QUERY_CHARS]
-    owned = " ".join(_OWNED.findall(query))
-    return Intent(
-        frozenset(map(singular, analysis.words(query))), frozenset(map(singular, analysis.words(owned)))
-    )
+def intent_of(query: str, from_scratch: bool = False) -> Intent:
+    return Intent(frozenset(map(singular, analysis.words(query[:MAX_QUERY_CHARS]))), from_scratch)
 
 
 def complete(
-    graph: Graph, query: str, ranked: list[str], limit: int, sees: Sees, scores: Sequence[float] | None = None
+    graph: Graph,
+    query: str,
+    ranked: list[str],
+    limit: int,
+    sees: Sees,
+    scores: Sequence[float] | None = None,
+    *,
+    from_scratch: bool = False,
+    keep: Collection[str] = (),
 ) -> list[tuple[str, list[Step]]]:
     """At most `limit` tools, each with its steps. Hits keep their order, and added prerequisites follow.
 
     `scores` are the hits' shares. Without them, a share falls with the square of the rank.
+    No prerequisite displaces the first hit, or one in `keep`.
     """
     ranked = ranked[:limit]
     if graph.needs.keys().isdisjoint(ranked):
         return [(name, []) for name in ranked]
     shares = scores or [1 / rank**2 for rank in range(1, len(ranked) + 1)]
     worth = dict(zip(ranked, shares, strict=False))
-    intent = intent_of(query)
-    chains = {name: graph.chain(name, sees, intent) for name in ranked[:FITTED_HITS]}
-    chains.update((name, graph.usual_chain(name, sees)) for name in ranked[FITTED_HITS:])
+    intent, fitted = intent_of(query, from_scratch), {*ranked[:FITTED_HITS], *keep}
+
+    def chain_of(name: str) -> list[Edge]:
+        if name in fitted:
+            return graph.chain(name, sees, intent)
+        return graph.usual_chain(name, sees, from_scratch)
+
+    chains = {name: chain_of(name) for name in ranked}
     # A query that gives an id is about something that exists, and its places are better spent on hits.
     for share, chain in (
         () if ID.search(query, 0, MAX_QUERY_CHARS) else zip(shares, chains.values(), strict=False)
@@ -62,12 +69,10 @@ def complete(
                 worth[other.tool] = worth.get(other.tool, 0) + ALTERNATIVE_SHARE * share
     for name in {name.partition("__")[0]: name for name in reversed(ranked)}.values():
         worth[name] *= BACKEND_LEAD
-    others = sorted(list(worth)[1:], key=worth.__getitem__, reverse=True)[: limit - 1]
+    others = sorted(list(worth)[1:], key=lambda name: (name in keep, worth[name]), reverse=True)[: limit - 1]
     kept = {ranked[0], *others}
     names = [name for name in ranked if name in kept] + [name for name in others if name not in chains]
-    return [
-        (name, _steps(chains[name] if name in chains else graph.usual_chain(name, sees))) for name in names
-    ]
+    return [(name, _steps(chains[name] if name in chains else chain_of(name))) for name in names]
 
 
 def _steps(chain: Sequence[Edge]) -> list[Step]:

@@ -19,9 +19,6 @@ MAX_STEPS = 32
 # A supplier that scores less is too doubtful for a query to choose it.
 CUED_SCORE = 0.45
 
-# How the name of a tool says that it finds the caller's own things.
-ONES_OWN = frozenset(("me", "current", "user", "own", "authenticated"))
-
 Sees = Callable[[str], bool]
 
 
@@ -41,8 +38,8 @@ class Intent(msgspec.Struct, frozen=True):
     """What a query says about the chain that it needs."""
 
     words: frozenset[str] = frozenset()
-    # The words after "my" or "our". Such things exist already, and are to be found rather than made.
-    owned: frozenset[str] = frozenset()
+    # Nothing that the goal takes exists yet, so each step creates its thing if a tool can.
+    from_scratch: bool = False
 
 
 class Graph:
@@ -60,17 +57,14 @@ class Graph:
         for edge in sorted(edges, key=lambda edge: (edge.remove, edge.name)):
             if edge.tool in self.profiles and edge.requires in self.profiles and edge.tool != edge.requires:
                 self.needs[edge.tool] = self._without(edge) if edge.remove else self._with(edge)
-        # Walked now rather than in a search, which needs a dozen of them.
-        self._usual = {goal: self._walk_usual(goal) for goal in self.needs}
-
-    def _walk_usual(self, goal: str) -> tuple[list[Edge], tuple[str, ...]]:
-        chain = self.chain(goal, sees_all, Intent())
-        return chain, tuple({one.tool for edge in chain for one in (edge.supplier, edge.alternative) if one})
+        # Each search needs a dozen chains, so each is kept with the tools that it names once it is walked.
+        self._usual: dict[tuple[str, bool], tuple[list[Edge], set[str]]] = {}
 
     def _with(self, edge: Prerequisite) -> tuple[Need, ...]:
         """An admin's edge takes the place of what was derived for its argument."""
         kind = kind_of(self.profiles[edge.requires]) if edge.argument else "precedes"
-        supplier = Supplier(edge.requires, kind, STATED + 1, f'the prerequisite "{edge.name}"')
+        evidence = f'the prerequisite "{edge.name}"'
+        supplier = Supplier(edge.requires, kind, STATED + 1, evidence, demanded=True)
         kept = (
             need
             for need in self.needs.get(edge.tool, ())
@@ -79,20 +73,32 @@ class Graph:
         return (*kept, Need(edge.argument, (), True, "", (supplier,)))
 
     def _without(self, edge: Prerequisite) -> tuple[Need, ...]:
-        """Removing the edge that a need shows removes the need, so that no worse guess takes its place."""
+        """The best supplier takes the others of its kind with it, so that no worse guess takes its place."""
+        finds = self.profiles[edge.requires].reads
         kept = []
         for need in self.needs.get(edge.tool, ()):
+            alike = [one for one in need.suppliers if (one.kind == "finds") == finds]
             if edge.argument and need.argument != edge.argument:
-                kept.append(need)
-            elif need.suppliers[0].tool != edge.requires:
-                others = tuple(one for one in need.suppliers if one.tool != edge.requires)
+                gone = []
+            elif alike and alike[0].tool == edge.requires:
+                gone = alike
+            else:
+                gone = [one for one in need.suppliers if one.tool == edge.requires]
+            if others := tuple(one for one in need.suppliers if one not in gone):
                 kept.append(msgspec.structs.replace(need, suppliers=others))
         return tuple(kept)
 
-    def usual_chain(self, goal: str, sees: Sees) -> list[Edge]:
+    def usual_chain(self, goal: str, sees: Sees, from_scratch: bool = False) -> list[Edge]:
         """The chain that no query has shaped. Callers who see all of it share one, so do not change it."""
-        chain, names = self._usual.get(goal, ([], ()))
-        return chain if all(map(sees, names)) else self.chain(goal, sees, Intent())
+        if goal not in self.needs:
+            return []
+        intent = Intent(from_scratch=from_scratch)
+        if (goal, from_scratch) not in self._usual:
+            chain = self.chain(goal, sees_all, intent)
+            names = {one.tool for edge in chain for one in (edge.supplier, edge.alternative) if one}
+            self._usual[goal, from_scratch] = chain, names
+        chain, names = self._usual[goal, from_scratch]
+        return chain if all(map(sees, names)) else self.chain(goal, sees, intent)
 
     def chain(self, goal: str, sees: Sees, intent: Intent) -> list[Edge]:
         """The edges that lead to `goal`, in the calling order of their suppliers."""
@@ -106,9 +112,9 @@ class Graph:
                 if not need.required and not (tool == goal and intent.words.issuperset(need.noun)):
                     continue
                 usable = [one for one in need.suppliers if ready.get(one.tool, True) and sees(one.tool)]
-                if not usable:
+                if not (chosen := choose(usable, intent)):
                     continue
-                supplier, alternative = choose(need, usable, intent)
+                supplier, alternative = chosen
                 if supplier.tool not in ready:
                     if len(ready) > MAX_STEPS:
                         continue
@@ -120,21 +126,19 @@ class Graph:
         return edges
 
 
-def choose(need: Need, usable: list[Supplier], intent: Intent) -> tuple[Supplier, Supplier | None]:
-    """The best supplier, and the best of the other kind. Creating comes first, as it works from nothing."""
-    makers = [one for one in usable if one.kind != "finds"]
-    finders = usable[len(makers) :]
-    owned = bool(need.noun) and need.noun[-1] in intent.owned
-    if not finders:
-        return _cued(makers, intent.words), None
-    finder = _cued(finders, intent.words | ONES_OWN if owned else intent.words)
-    if not makers:
-        return finder, None
-    maker = _cued(makers, intent.words)
-    return (finder, maker) if owned and "new" not in intent.owned else (maker, finder)
+def choose(usable: list[Supplier], intent: Intent) -> tuple[Supplier, Supplier | None] | None:
+    """The supplier to call, and the best of the other kind.
+
+    A model follows this advice, so a write is a step only from scratch, or where it is demanded.
+    """
+    finder = _cued([one for one in usable if one.kind == "finds"], intent.words)
+    maker = _cued([one for one in usable if one.kind != "finds"], intent.words)
+    if maker and (intent.from_scratch or (maker.demanded and not finder)):
+        return maker, finder
+    return (finder, maker) if finder else None
 
 
-def _cued(suppliers: list[Supplier], words: frozenset[str]) -> Supplier:
+def _cued(suppliers: list[Supplier], words: frozenset[str]) -> Supplier | None:
     """The first, unless the query spells out what sets another apart."""
     cued = (one for one in suppliers if one.cues and one.score > CUED_SCORE and one.cues <= words)
-    return next(cued, suppliers[0])
+    return next(cued, suppliers[0] if suppliers else None)

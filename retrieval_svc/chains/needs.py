@@ -9,7 +9,7 @@ from retrieval_svc.chains import references
 from retrieval_svc.chains.profile import Argument, Profile
 from retrieval_svc.chains.referents import Referents
 from retrieval_svc.chains.suppliers import INCIDENTAL, RETURNED, Kind, Noun, Supplier, Suppliers
-from retrieval_svc.text.grammar import CHANGING, CREATING, IDS, Words, words_of
+from retrieval_svc.text.grammar import CHANGING, CREATING, DELETING, IDS, Words, words_of
 
 # Of each kind. The spares serve a caller who may not use the best, and a query that asks for another.
 SUPPLIERS_PER_NEED = 6
@@ -31,6 +31,10 @@ class Need(msgspec.Struct, frozen=True, gc=False):
 
 def kind_of(profile: Profile) -> Kind:
     return "finds" if profile.reads else "precedes" if profile.verb in CHANGING else "creates"
+
+
+def _quoted(profile: Profile, sentence: str, *, demanded: bool) -> Supplier:
+    return Supplier(profile.tool.listed, kind_of(profile), STATED, f'"{sentence}"', demanded=demanded)
 
 
 def _burden(supplier: Supplier, takes: int) -> float:
@@ -79,7 +83,8 @@ class _Derivation:
             stated = [*links.get(argument.path, ()), *links.get(argument.path.removeprefix("body."), ())]
             if argument.required or argument.words[-1] in IDS:
                 for other, sentence in references.sources_of(profile, argument, self._named):
-                    stated.append(Supplier(other.tool.listed, kind_of(other), STATED, f'"{sentence}"'))
+                    # Nobody makes a thing in order to delete it.
+                    stated.append(_quoted(other, sentence, demanded=profile.verb not in DELETING))
             found = self._in_path(profile, argument, stated) or self._referents.of(profile, argument)
             noun, evidence = found or (None, "")
             if noun and argument.required:
@@ -142,7 +147,7 @@ class _Derivation:
                 yield Need(argument.path, words, required, evidence, suppliers)
         first = [*self._links.get(listed, {}).get("", ())]
         for other, sentence in references.called_first(profile, self._named):
-            first.append(Supplier(other.tool.listed, "precedes", STATED, f'"{sentence}"'))
+            first.append(_quoted(other, sentence, demanded=True))
         for supplier in first:
             if supplier.tool not in covered and supplier.tool != listed:
                 covered.add(supplier.tool)

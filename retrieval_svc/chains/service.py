@@ -15,8 +15,9 @@ def explain_chain(graph: Graph, tool: str, sees: Sees) -> ExplainResponse | None
     for edge in chain:
         response.edges.extend(_edges(edge.tool, edge.need, edge.supplier, edge.alternative))
     for need in graph.needs.get(tool, ()):
-        if not need.required and (usable := [one for one in need.suppliers if sees(one.tool)]):
-            response.edges.extend(_edges(tool, need, *choose(need, usable, Intent())))
+        usable = [one for one in need.suppliers if sees(one.tool)]
+        if not need.required and (chosen := choose(usable, Intent())):
+            response.edges.extend(_edges(tool, need, *chosen))
     return response
 
 

@@ -45,6 +45,8 @@ class Supplier(msgspec.Struct, frozen=True, gc=False):
     evidence: str
     # The words that set it apart from the noun's other suppliers: "peering", "top rated".
     cues: frozenset[str] = frozenset()
+    # A description or an admin says that it must run first, so it is advised even though it writes.
+    demanded: bool = False
 
 
 class Noun(msgspec.Struct, eq=False):

@@ -15,25 +15,26 @@ def drawn(tools, name):
 
 
 def test_the_tree_shows_each_edge_with_its_evidence_and_then_the_order():
-    assert drawn(FARM, "farm__AttachGrainSilo") == (
+    tools = [*FARM, tool("farm__ListStalls", "BarnId"), tool("farm__DeleteStall", "StallId", "FieldId")]
+    assert drawn(tools, "farm__DeleteStall") == (
         """\
-farm__AttachGrainSilo
-├── farm__CreateBarn  creates BarnId
-│     its name says "barn"; its verb is "create"
-│   or farm__ListBarns  looks up BarnId
-│     it lists them
-│   └── farm__CreateField  creates FieldId
-│         its name says "field"; its verb is "create"
-│       or farm__ListFields  looks up FieldId
-│         it lists them
-└── farm__CreateGrainSilo  creates GrainSiloId
-      its name says "grain silo"; its verb is "create"
+farm__DeleteStall
+├── farm__ListStalls  looks up StallId
+│     its name says "stall"; it lists them
+│   └── farm__ListBarns  looks up BarnId
+│         its name says "barn"; it lists them
+│       or farm__CreateBarn  creates BarnId
+│         its verb is "create"
+└── farm__ListFields  looks up FieldId
+      its name says "field"; it lists them
+    or farm__CreateField  creates FieldId
+      its verb is "create"
 
 Calling order
-1. farm__CreateField
-2. farm__CreateBarn
-3. farm__CreateGrainSilo
-4. farm__AttachGrainSilo"""
+1. farm__ListBarns
+2. farm__ListStalls
+3. farm__ListFields
+4. farm__DeleteStall"""
     )
 
 

@@ -12,6 +12,7 @@ KEYS = {"farmer": "farmer-key-0123456789abcdef", "visitor": "visitor-key-0123456
 OPERATIONS = [
     ("post", "/fields", "createField", "Creates a field."),
     ("get", "/fields", "listFields", "Lists the fields."),
+    ("get", "/fields/{field}/barns", "listBarns", "Lists the barns."),
     ("post", "/fields/{field}/barns", "createBarn", "Creates a barn."),
     ("post", "/fields/{field}/barns/{barn}/paint", "paintBarn", "Paints a barn."),
     ("get", "/weather", "getWeather", "Reports the weather, from the local forecast office (LFO)."),
@@ -93,14 +94,15 @@ def search(gateway, query, who="farmer"):
 
 def test_one_search_gives_the_chain_that_the_caller_may_use(gateway):
     best = json.loads(search(gateway, "paint"))["tools"][0]
-    assert [step["name"] for step in best["requires"]] == ["farm__createField", "farm__createBarn"]
+    assert [step["name"] for step in best["requires"]] == ["farm__listFields", "farm__listBarns"]
+    assert best["requires"][0]["alternative"] == "farm__createField"
     seen = search(gateway, "paint", "visitor")
     assert "farm__listFields" in seen and "createField" not in seen
 
 
 def test_explain_draws_the_chain_with_its_evidence(gateway):
     drawn = run(gateway, "explain", "farm__paintBarn", "--key", KEYS["farmer"]).stdout
-    assert "1. farm__createField\n2. farm__createBarn\n3. farm__paintBarn" in drawn
+    assert "1. farm__listFields\n2. farm__listBarns\n3. farm__paintBarn" in drawn
     assert "POST /fields/{field}/barns" in drawn
 
 

@@ -10,7 +10,7 @@ CLEAR = [0.99, 0.004, 0.003, 0.002, 0.001]
 
 
 def names(ranked, scores, query="attach a silo", limit=5):
-    return [name for name, _ in complete(GRAPH, query, ranked, limit, sees_all, scores)]
+    return [name for name, _ in complete(GRAPH, query, ranked, limit, sees_all, scores, from_scratch=True)]
 
 
 def test_a_clear_winners_chain_takes_the_places_of_the_least_likely_hits():
@@ -19,7 +19,7 @@ def test_a_clear_winners_chain_takes_the_places_of_the_least_likely_hits():
 
 def test_an_unlikely_hits_chain_displaces_nothing_but_is_still_stated():
     ranked = [*FILLERS, "farm__AttachGrainSilo"]
-    result = complete(GRAPH, "", ranked, 5, sees_all, [0.6, 0.2, 0.1, 0.05, 0.05])
+    result = complete(GRAPH, "", ranked, 5, sees_all, [0.6, 0.2, 0.1, 0.05, 0.05], from_scratch=True)
     assert [name for name, _ in result] == ranked
     assert [step.name for step in result[-1][1]] == CHAIN
 

@@ -15,8 +15,9 @@ from toolway.catalog import OperationLink
 from toolway.v1.knowledge_pb2 import Prerequisite
 
 
-def steps(tools, goal, query="", edges=(), hidden=()):
-    result = complete(Graph(tools, edges), query, [goal], 15, lambda name: name not in hidden)
+def steps(tools, goal, query="", edges=(), hidden=(), from_scratch=True):
+    graph = Graph(tools, edges)
+    result = complete(graph, query, [goal], 15, lambda name: name not in hidden, from_scratch=from_scratch)
     return dict(result)[goal]
 
 
@@ -102,8 +103,8 @@ def test_what_cannot_be_created_is_looked_up_by_name():
     assert [(step.name, step.kind) for step in steps(tools, "a__get_cast")] == [("a__search_films", "finds")]
 
 
-def test_what_a_query_calls_its_own_is_looked_up_instead_of_created():
-    (step,) = steps(FARM, "farm__CreateBarn", "put a barn in my north field")
+def test_a_step_is_a_look_up_and_creating_is_only_its_alternative():
+    (step,) = steps(FARM, "farm__CreateBarn", from_scratch=False)
     assert (step.name, step.kind, step.alternative) == ("farm__ListFields", "finds", "farm__CreateField")
 
 
@@ -179,7 +180,7 @@ def ladder(length):
 
 def test_a_long_chain_comes_back_whole_and_in_order():
     tools = ladder(12)
-    result = complete(Graph(tools), "", [tools[-1].listed], 15, sees_all)
+    result = complete(Graph(tools), "", [tools[-1].listed], 15, sees_all, from_scratch=True)
     assert [step.name for step in result[0][1]] == [one.listed for one in tools[:-1]]
     assert len(result) == 13
 
@@ -202,9 +203,10 @@ def test_an_admins_edge_replaces_the_derived_one_for_its_argument():
     assert order(FARM, "farm__CreateBarn", edges=[edge]) == ["CreateField", "GetWeather"]
 
 
-def test_an_admin_removes_an_edge_or_only_its_alternative():
+def test_an_admin_removes_either_way_to_get_an_argument_and_the_other_stays():
     edge = Prerequisite(name="e", tool="farm__CreateBarn", requires="farm__CreateField", remove=True)
-    assert order(FARM, "farm__AttachGrainSilo", edges=[edge]) == ["CreateBarn", "CreateGrainSilo"]
+    (step,) = steps(FARM, "farm__CreateBarn", edges=[edge])
+    assert (step.name, step.alternative) == ("farm__ListFields", "")
     edge.requires = "farm__ListFields"
     (step,) = steps(FARM, "farm__CreateBarn", edges=[edge])
     assert (step.name, step.alternative) == ("farm__CreateField", "")
