@@ -31,10 +31,13 @@ MAYBE_CREATING = _set(
 )
 SEARCHING = _set("search find lookup query")
 READING = SEARCHING | _set("get list describe fetch read retrieve show view head")
-DELETING = _set("delete remove destroy deregister terminate")
-CHANGING = DELETING | _set(
-    "accept apply assign associate attach cancel change close copy detach disable disassociate edit enable"
-    " modify move patch reject rename replace reset restore revoke save send set stop update"
+# People and summaries say these for a read. In a tool's name, they do not promise that it finds anything.
+LOOKING = _set("check display download inspect return see")
+DELETING = _set("delete remove destroy deregister terminate drop erase purge unregister")
+UPDATING = _set("update modify change edit set patch rename replace configure alter")
+CHANGING = (DELETING | UPDATING) | _set(
+    "accept apply assign associate attach cancel close copy detach disable disassociate enable move reject"
+    " reset restore revoke save send stop"
 )
 VERBS = CREATING | MAYBE_CREATING | READING | CHANGING
 
