@@ -47,7 +47,7 @@ def compile_document(
     # The collector would walk the whole growing document again and again, and find nothing to free.
     gc.disable()
     try:
-        return _compile(backend, Document(root, files), previous, previous or applied_over)
+        return _compile(backend, Document(root, files, backend.overlays), previous, previous or applied_over)
     finally:
         gc.enable()
 
@@ -58,7 +58,7 @@ def _compile(
     skipped: list[str] = []
     found = list(operations(document, skipped))
     sources = _sources(found, named)
-    shapes = [ToolSettings(backend, source, prose.tool_name(source)) for source in sources]
+    shapes = [ToolSettings(backend, source, *_spellings(source)) for source in sources]
     unused = unused_overrides(backend, shapes, sources)
     if unused and not previous:
         raise UserError(unused[0])
@@ -93,7 +93,7 @@ def _compile(
         description=prose.shorten(text(info.get("summary")) or text(info.get("description")), 1_024),
         urls=[url.rstrip("/") for url in backend.urls] or compiler.servers[:1],
         origins=sorted({origin_of(url) for url in compiler.servers}),
-        skipped=skipped + unused,
+        skipped=skipped + unused + document.idle_actions,
         tools=tools,
     )
     if previous:
@@ -143,9 +143,22 @@ def _names(
     holders = own | {tool.name: tool.source for tool in (named.tools if named else ())} | holders
     names = []
     for _, source, shape in mounted:
-        name = shape.name or prose.tool_name(source)
+        name = shape.name or _stored_name(source, holders) or prose.tool_name(source)
         names.append(name if holders.setdefault(name, source) == source else prose.with_hash(name, source))
     return names
+
+
+def _spellings(source: str) -> tuple[str, str]:
+    """An operation's name as a tool, and that name with an underscore for each letter outside ASCII."""
+    return prose.tool_name(source), prose.tool_name(source, transliterate=False)
+
+
+def _stored_name(source: str, holders: dict[str, str]) -> str:
+    """A name that was stored with underscores in place of another script's letters stays as it is."""
+    if source.isascii():
+        return ""
+    name = prose.tool_name(source, transliterate=False)
+    return next((each for each in (name, prose.with_hash(name, source)) if holders.get(each) == source), "")
 
 
 class _Compiler:
@@ -177,10 +190,15 @@ class _Compiler:
         description = prose.shorten(shape.description, definitions.DESCRIPTION_CHARACTERS)
         hints = shape.hints(definitions.hints_of(operation.method))
         head = {"description": description or definitions.description_of(operation), "annotations": hints}
+        if not operation.given_name.isascii():
+            head["title"] = prose.shorten(operation.given_name, prose.NAME_CHARACTERS)
         output = reply.schema if self._backend.output_schemas and reply.is_certain else None
-        definition, cut = self._definitions.write(head, listed, omit, output, DEFINITION_BYTES)
+        has_detail = self._detail_bytes > DEFINITION_BYTES
+        definition, cut = self._definitions.write(
+            head, listed, omit, output, DEFINITION_BYTES, has_detail=has_detail
+        )
         tool = shape.tool(name, hints, definition)
-        if cut and self._detail_bytes > DEFINITION_BYTES:
+        if cut and has_detail:
             tool.detail, _ = self._definitions.write(head, listed, omit, output, self._detail_bytes)
         if self._servers:
             server = self._servers.of(operation)
@@ -190,7 +208,7 @@ class _Compiler:
         outline = Outline(
             plan.method, operation.path, operation.tags, *self._replies.outline(reply.schema), links
         )
-        tool.aliases = aliases
+        tool.aliases, tool.unchecked = aliases, not shape.validate
         tool.plan, tool.outline = msgspec.msgpack.encode(plan), msgspec.msgpack.encode(outline)
         self._document.spend(sum(map(len, (definition, tool.detail, tool.plan, tool.outline))) // 64)
         return tool

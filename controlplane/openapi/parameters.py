@@ -126,6 +126,10 @@ class Parameters:
             example = self._document.optional(next(iter(mapping(spec.get("examples")).values()), None))
             if (value := example.get("dataValue", example.get("value"))) is not None:
                 site["example"] = value
+            if not spec["name"].isascii():
+                # The argument is listed under an alias, which says less than the name itself.
+                about = text(site.get("description")) or self._schemas.use(schema).description
+                site["description"] = f"{spec['name']}: {about}" if about else spec["name"]
             self._uses[id(spec)] = self._schemas.use(site, schema), spec
         return self._uses[id(spec)][0]
 

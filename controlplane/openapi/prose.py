@@ -3,8 +3,9 @@
 import hashlib
 import html
 import re
-import unicodedata
 from functools import lru_cache
+
+from toolway.catalog.names import in_ascii
 
 NAME_CHARACTERS = 64
 
@@ -37,8 +38,8 @@ def with_hash(name: str, of: str) -> str:
     return f"{name[: NAME_CHARACTERS - 9]}_{hashlib.sha256(of.encode()).hexdigest()[:8]}"
 
 
-def tool_name(source: str) -> str:
-    name = re.sub(r"[^A-Za-z0-9_-]", "_", source)
+def tool_name(source: str, *, transliterate: bool = True) -> str:
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", in_ascii(source) if transliterate else source)
     return name if len(name) <= NAME_CHARACTERS else with_hash(name, source)
 
 
@@ -48,6 +49,5 @@ def fits_argument(name: str) -> bool:
 
 def alias(name: str) -> str:
     spelled = re.sub(r"[<>]=?|!", lambda sign: _SIGNS[sign[0]], name)
-    unaccented = unicodedata.normalize("NFKD", spelled).encode("ascii", "ignore").decode()
-    safe = re.sub(r"[^A-Za-z0-9.-]+", "_", unaccented).strip("_")
+    safe = re.sub(r"[^A-Za-z0-9.-]+", "_", in_ascii(spelled)).strip("_")
     return safe if fits_argument(safe) else with_hash(safe or "argument", name)

@@ -42,7 +42,7 @@ _KINDS_OF = {
     **dict.fromkeys(("env", "cwd", "max_processes"), ("command",)),
     **dict.fromkeys(("urls", "credential", "headers", "forward_headers", "tls"), ("openapi", "mcp")),
     **dict.fromkeys(("transport", "discovery_credential"), ("mcp",)),
-    "api_keys": ("openapi",),
+    **dict.fromkeys(("api_keys", "overlays"), ("openapi",)),
     "assert_identity": ("openapi", "mcp"),
     "revision": ("mcp", "command"),
 }

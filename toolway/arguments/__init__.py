@@ -6,6 +6,7 @@ import jsonschema_rs
 import msgspec
 
 from toolway.arguments.coercion import LINEAR_TIME, mend
+from toolway.arguments.fields import Fields
 from toolway.arguments.messages import explain
 from toolway.arguments.reading import Json, read
 from toolway.catalog import Tool
@@ -22,6 +23,7 @@ class Arguments:
         self._fixed: Json = _decode(tool.fixed) if tool.fixed else {}
         self._hidden_in_body: set[str] = set()
         self._fixed_in_body: Json = {}
+        self._fields: Fields | None = None
         self._is_rest = bool(tool.plan)
         self.passes_raw = not (tool.plan or tool.hidden)
         if not tool.plan:
@@ -39,7 +41,13 @@ class Arguments:
             self._aliases.get(key, key): each for key, each in schema["properties"].items()
         }
         schema["required"] = [self._aliases.get(key, key) for key in schema.get("required", ())]
+        if tool.unchecked:
+            # No request can be built without its path. The backend judges all the rest.
+            in_path = {parameter.argument for parameter in plan.parameters if parameter.place == "path"}
+            self._schema = schema = {"required": sorted(in_path & self._known)}
         self._definitions: Json = schema.get("$defs", {})
+        if body := schema.get("properties", {}).get(BODY):
+            self._fields = Fields(body, self._definitions)
         self._validator = jsonschema_rs.Draft202012Validator(
             schema, validate_formats=False, pattern_options=LINEAR_TIME
         )
@@ -64,6 +72,12 @@ class Arguments:
         elif self._hidden:
             _refuse_hidden(arguments, self._hidden, "")
         return arguments | self._fixed if self._fixed else arguments
+
+    def note(self, arguments: Json) -> str:
+        """What the model should know of canonical arguments that were sent all the same, or ""."""
+        if not self._fields or BODY not in arguments:
+            return ""
+        return self._fields.note(arguments[BODY], self._fixed_in_body)
 
     def _by_own_names(self, given: Json) -> Json:
         arguments = {}

@@ -31,7 +31,7 @@ def mend(value: Any, schemas: list[Json], definitions: Json, *, parse: bool) -> 
     if type(value) is float:
         is_whole = value.is_integer() and not any(_admits(each, "number", definitions) for each in schemas)
         return int(value) if is_whole else value
-    parts = list(_parts(schemas, definitions))
+    parts = list(parts_of(schemas, definitions))
     if type(value) is list:
         return [mend(item, _of_item(parts, at), definitions, parse=parse) for at, item in enumerate(value)]
     if type(value) is dict:
@@ -42,7 +42,7 @@ def mend(value: Any, schemas: list[Json], definitions: Json, *, parse: bool) -> 
     return value
 
 
-def _parts(schemas: list[Json], definitions: Json) -> Iterator[Json]:
+def parts_of(schemas: list[Json], definitions: Json) -> Iterator[Json]:
     waiting, seen = list(schemas), set()
     while waiting:
         if id(part := waiting.pop()) not in seen:

@@ -43,4 +43,4 @@ def _faults(error: jsonschema_rs.ValidationError) -> Iterator[str]:
 
 def _distance(errors: list[jsonschema_rs.ValidationError]) -> tuple[bool, int]:
     """A wrong constant usually means that another alternative was meant."""
-    return any(error.kind.name == "enum" for error in errors), len(errors)
+    return any(error.kind.name in ("enum", "not") for error in errors), len(errors)

@@ -40,6 +40,8 @@ class Tool(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     fixed: bytes = b""
     # Arguments that a caller may not set: the hidden and the fixed ones.
     hidden: tuple[str, ...] = ()
+    # REST only: the config turns off the check of its arguments against their schemas.
+    unchecked: bool = False
     # REST only: an encoded `toolway.plan.Plan`.
     plan: bytes = b""
     # REST only: an encoded `Outline`.

@@ -27,6 +27,7 @@ class ToolSettings:
         self._override = ToolOverride() if self.key is None else backend.tools[self.key]
         self.name = self._override.name
         self.description = self._override.description
+        self.validate = self._override.validate or not self._override.HasField("validate")
         self.fixed: dict[str, Any] = {}
         if self._override.HasField("fixed"):
             self.fixed = _whole_numbers(dict(sorted(MessageToDict(self._override.fixed).items())))

@@ -12,6 +12,7 @@ from toolway.documents import check_size, decode, is_url, parse
 from toolway.errors import UserError
 
 _OUTSIDE_REFERENCE = re.compile(r"""\$ref["']?\s*:\s*["']?[^#"'\s]""")
+_IN_MAPPING = re.compile(r"[#/]|\.(?:json|ya?ml)$")
 
 
 def gather(path: Path) -> tuple[str, dict[str, bytes]]:
@@ -41,9 +42,22 @@ def named_files(key: str, data: bytes) -> set[str]:
     """The keys of the other files that this one refers to. A broken file is reported when it is used."""
     with suppress(UserError):
         if _OUTSIDE_REFERENCE.search(decode(data, key)):
-            found = (each.get("$ref") for each in mappings(parse(data, key, last_key_wins=True)))
+            found = _references(parse(data, key, last_key_wins=True))
             return {file_key(key, ref) for ref in found if isinstance(ref, str) and "\0" not in unquote(ref)}
     return set()
+
+
+def _references(tree: Any) -> Iterator[Any]:
+    for each in mappings(tree):
+        yield each.get("$ref")
+        match each.get("discriminator"):
+            case {"mapping": dict(targets)}:
+                yield from filter(is_reference, targets.values())
+
+
+def is_reference(target: Any) -> bool:
+    """Whether a value in a discriminator's `mapping` is a reference. Otherwise it is a schema's name."""
+    return type(target) is str and bool(_IN_MAPPING.search(target))
 
 
 def file_key(base: str, reference: str) -> str:

@@ -208,6 +208,7 @@ class Backend(_message.Message):
     CHANGES_FIELD_NUMBER: _builtins.int
     ASSERT_IDENTITY_FIELD_NUMBER: _builtins.int
     API_KEYS_FIELD_NUMBER: _builtins.int
+    OVERLAYS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Lower-case letters, digits and hyphens, starting with a letter; at most 32."""
     etag: _builtins.str
@@ -317,6 +318,12 @@ class Backend(_message.Message):
     def api_keys(self) -> _containers.MessageMap[_builtins.str, _common_pb2.Secret]:
         """Keys for an API that wants more than one, by the name of their security scheme in the document."""
 
+    @_builtins.property
+    def overlays(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """OpenAPI Overlays, applied in order whenever the document is read; none by default.
+        Each is JSON or YAML text. In a config file, it is a path or the overlay itself.
+        """
+
     def __init__(
         self,
         *,
@@ -356,10 +363,11 @@ class Backend(_message.Message):
         changes: _builtins.str = ...,
         assert_identity: _builtins.bool = ...,
         api_keys: _abc.Mapping[_builtins.str, _common_pb2.Secret] | None = ...,
+        overlays: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["credential", b"credential", "discovery_credential", b"discovery_credential", "exclude", b"exclude", "idle_timeout", b"idle_timeout", "include", b"include", "max_timeout", b"max_timeout", "metadata", b"metadata", "openapi_credential", b"openapi_credential", "refresh", b"refresh", "timeout", b"timeout", "tls", b"tls"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_keys", b"api_keys", "assert_identity", b"assert_identity", "changes", b"changes", "command", b"command", "credential", b"credential", "cwd", b"cwd", "description", b"description", "discovery_credential", b"discovery_credential", "env", b"env", "etag", b"etag", "exclude", b"exclude", "files", b"files", "forward_headers", b"forward_headers", "headers", b"headers", "idle_timeout", b"idle_timeout", "include", b"include", "isolation", b"isolation", "max_calls", b"max_calls", "max_processes", b"max_processes", "max_queue", b"max_queue", "max_timeout", b"max_timeout", "metadata", b"metadata", "name", b"name", "openapi", b"openapi", "openapi_credential", b"openapi_credential", "output_schemas", b"output_schemas", "refresh", b"refresh", "revision", b"revision", "server_variables", b"server_variables", "timeout", b"timeout", "tls", b"tls", "tools", b"tools", "transport", b"transport", "trust_hints", b"trust_hints", "urls", b"urls", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_keys", b"api_keys", "assert_identity", b"assert_identity", "changes", b"changes", "command", b"command", "credential", b"credential", "cwd", b"cwd", "description", b"description", "discovery_credential", b"discovery_credential", "env", b"env", "etag", b"etag", "exclude", b"exclude", "files", b"files", "forward_headers", b"forward_headers", "headers", b"headers", "idle_timeout", b"idle_timeout", "include", b"include", "isolation", b"isolation", "max_calls", b"max_calls", "max_processes", b"max_processes", "max_queue", b"max_queue", "max_timeout", b"max_timeout", "metadata", b"metadata", "name", b"name", "openapi", b"openapi", "openapi_credential", b"openapi_credential", "output_schemas", b"output_schemas", "overlays", b"overlays", "refresh", b"refresh", "revision", b"revision", "server_variables", b"server_variables", "timeout", b"timeout", "tls", b"tls", "tools", b"tools", "transport", b"transport", "trust_hints", b"trust_hints", "urls", b"urls", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -66,12 +66,15 @@ class ToolOverride(_message.Message):
     IDEMPOTENT_FIELD_NUMBER: _builtins.int
     FIXED_FIELD_NUMBER: _builtins.int
     HIDDEN_FIELD_NUMBER: _builtins.int
+    VALIDATE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     description: _builtins.str
     read_only: _builtins.bool
     """True also admits the tool to `call_read_only_tool`."""
     destructive: _builtins.bool
     idempotent: _builtins.bool
+    validate: _builtins.bool
+    """False sends a REST operation's arguments without checking them against its schema. The default is true."""
     @_builtins.property
     def fixed(self) -> _struct_pb2.Struct:
         """Arguments that always have these values. Agents neither see nor set them."""
@@ -90,10 +93,11 @@ class ToolOverride(_message.Message):
         idempotent: _builtins.bool | None = ...,
         fixed: _struct_pb2.Struct | None = ...,
         hidden: _abc.Iterable[_builtins.str] | None = ...,
+        validate: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_destructive", b"_destructive", "_idempotent", b"_idempotent", "_read_only", b"_read_only", "destructive", b"destructive", "fixed", b"fixed", "idempotent", b"idempotent", "read_only", b"read_only"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_destructive", b"_destructive", "_idempotent", b"_idempotent", "_read_only", b"_read_only", "_validate", b"_validate", "destructive", b"destructive", "fixed", b"fixed", "idempotent", b"idempotent", "read_only", b"read_only", "validate", b"validate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_destructive", b"_destructive", "_idempotent", b"_idempotent", "_read_only", b"_read_only", "description", b"description", "destructive", b"destructive", "fixed", b"fixed", "hidden", b"hidden", "idempotent", b"idempotent", "name", b"name", "read_only", b"read_only"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_destructive", b"_destructive", "_idempotent", b"_idempotent", "_read_only", b"_read_only", "_validate", b"_validate", "description", b"description", "destructive", b"destructive", "fixed", b"fixed", "hidden", b"hidden", "idempotent", b"idempotent", "name", b"name", "read_only", b"read_only", "validate", b"validate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__destructive: _TypeAlias = _typing.Literal["destructive"]  # noqa: Y015
     _WhichOneofArgType__destructive: _TypeAlias = _typing.Literal["_destructive", b"_destructive"]  # noqa: Y015
@@ -101,11 +105,15 @@ class ToolOverride(_message.Message):
     _WhichOneofArgType__idempotent: _TypeAlias = _typing.Literal["_idempotent", b"_idempotent"]  # noqa: Y015
     _WhichOneofReturnType__read_only: _TypeAlias = _typing.Literal["read_only"]  # noqa: Y015
     _WhichOneofArgType__read_only: _TypeAlias = _typing.Literal["_read_only", b"_read_only"]  # noqa: Y015
+    _WhichOneofReturnType__validate: _TypeAlias = _typing.Literal["validate"]  # noqa: Y015
+    _WhichOneofArgType__validate: _TypeAlias = _typing.Literal["_validate", b"_validate"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__destructive) -> _WhichOneofReturnType__destructive | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__idempotent) -> _WhichOneofReturnType__idempotent | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__read_only) -> _WhichOneofReturnType__read_only | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__validate) -> _WhichOneofReturnType__validate | None: ...
 
 Global___ToolOverride: _TypeAlias = ToolOverride  # noqa: Y015

@@ -15,6 +15,8 @@ COMMAND = "toolway.v1.Backend.command"
 EXPANDED = {f"toolway.v1.Backend.{name}" for name in ("urls", "openapi", "command", "cwd")}
 # Plain text in the API, but a file names it as it does any other certificate.
 ISSUER_CA = "toolway.v1.Issuer.ca"
+# Text in the API, but a file names each by its path, or holds it as keys and values.
+OVERLAYS = "toolway.v1.Backend.overlays"
 # Filled from `openapi` by the command line.
 FILES = "toolway.v1.Backend.files"
 

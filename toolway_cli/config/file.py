@@ -68,7 +68,7 @@ class ConfigFile:
         except json_format.ParseError as error:
             raise UserError(f"{self.path}: {error}") from None
         finally:
-            self.inputs |= reader.secret_files
+            self.inputs |= reader.files
         return resources
 
     def names(self, kind: str) -> list[str]:

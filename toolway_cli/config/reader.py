@@ -3,6 +3,7 @@
 It takes the spellings that people use, resolves secrets, and knows the place of every fault.
 """
 
+import json
 import os
 import re
 import shlex
@@ -12,7 +13,8 @@ from typing import Any
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
-from toolway.errors import nearest
+from toolway import documents
+from toolway.errors import UserError, nearest
 from toolway.v1.common_pb2 import Secret
 from toolway_cli.config import fields
 
@@ -45,7 +47,8 @@ class Reader:
         self._folder = folder
         # Gives a number or truth value as it was typed: 1.10 as text is not "1.1".
         self._spelling = spelling
-        self.secret_files: set[Path] = set()
+        # The secrets and overlays that were read or sought.
+        self.files: set[Path] = set()
 
     def message(self, value: Any, message: Descriptor, place: Place) -> dict[str, Any]:
         known = fields.keys(message)
@@ -109,6 +112,8 @@ class Reader:
             return self.message(value, message, place)
         if field.full_name == fields.ISSUER_CA:
             return self._secret(value, field, place)
+        if field.full_name == fields.OVERLAYS:
+            return self._overlay(value, place)
         if field.cpp_type == FieldDescriptor.CPPTYPE_STRING:
             text, choices = self._text(value, place), fields.choices(field)
             if choices and text not in choices:
@@ -127,6 +132,25 @@ class Reader:
             return self._spelling(place)
         hint = " If it holds a colon, put it in quotes." if isinstance(value, dict) else ""
         raise Fault(place, f"expected text, but found {_kind(value)}.{hint}")
+
+    def _overlay(self, value: Any, place: Place) -> str:
+        from toolway.documents.overlays import read_overlay
+
+        name = "the overlay"
+        text = json.dumps(value, indent=1) if isinstance(value, dict) else self._text(value, place)
+        if documents.is_url(text):
+            raise Fault(place, "an overlay is a file, or is written here. Download this one first.")
+        try:
+            if "\n" not in text and not text.startswith("{"):
+                name, path = text, self._folder / os.path.expanduser(text)
+                self.files.add(path)
+                text = documents.decode(path.read_bytes(), name)
+            read_overlay(text.encode(), name)
+        except OSError as error:
+            raise Fault(place, f"cannot read {error.filename}: {error.strerror}.") from None
+        except UserError as error:
+            raise Fault(place, str(error)) from None
+        return text
 
     def _expanded(self, text: str, place: Place) -> str:
         """A command may hold `${NAME}` for its own shell, so only `${env:NAME}` is ours there."""
@@ -162,7 +186,7 @@ class Reader:
 
     def _secret_file(self, name: str, place: Place) -> str:
         path = self._folder / os.path.expanduser(name)
-        self.secret_files.add(path)
+        self.files.add(path)
         try:
             text = path.read_text("utf-8-sig").strip()
         except OSError as error:

@@ -81,6 +81,8 @@ def _field(field: FieldDescriptor, definitions: Schema) -> Schema:
 
 def _single(field: FieldDescriptor, definitions: Schema) -> Schema:
     message = Secret.DESCRIPTOR if field.full_name == fields.ISSUER_CA else field.message_type
+    if field.full_name == fields.OVERLAYS:
+        return {"type": ["string", "object"]}
     if message is None:
         if choices := fields.choices(field):
             return {"enum": choices, "default": choices[0]}

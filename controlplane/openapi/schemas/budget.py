@@ -5,6 +5,9 @@ for as long as they fit: structure near the root, then short descriptions, deepe
 descriptions. A stub accepts whatever its schema does, so a cut never refuses a valid value, except
 under a keyword such as `not`, which turns looser into stricter. Those are written only if nothing was cut.
 
+An object whose properties are not all written says `additionalProperties: true`. Some model APIs close an
+object that does not say so, and the model can then send only what is listed.
+
 The work is bounded by the budget, not by how far a schema's references reach.
 """
 
@@ -18,6 +21,7 @@ import msgspec
 from controlplane.openapi import prose
 from controlplane.openapi.schemas.graph import Child, Node, Use
 from controlplane.openapi.schemas.keywords import NO_VALUE, retyped
+from controlplane.openapi.schemas.usefulness import most_useful
 from controlplane.openapi.source.document import Json, text
 
 # Levels of one argument that are written out. Clients recurse over a schema, some with little stack.
@@ -28,7 +32,14 @@ DESCRIPTION_CHARACTERS = 1_000
 SAMPLE_BYTES = 200
 # Values that take more than this wait their turn, and are shared among the places that use them.
 INLINE_VALUES_BYTES = 300
+# An object with more properties may be listed in part. A narrower one is listed whole or left open.
+WIDE_PROPERTIES = 100
+# Choosing among properties takes a look at each, which is worth it only with this many bytes left to spend.
+MIN_PARTIAL_BYTES = 2_048
 
+_OPEN = "additionalProperties"
+_OPEN_BYTES = len(f',"{_OPEN}":true')
+_IN_PLACE = {"allOf", "anyOf", "oneOf"}
 _NEEDS_EXACT = {"not", "if", "then", "else", "unevaluatedProperties", "unevaluatedItems"}
 # A reply often breaks its own schema, and clients then discard it. So its schema only describes.
 _DESCRIBES = {"properties", "items", "anyOf", "oneOf"}
@@ -50,10 +61,12 @@ class Rendered(NamedTuple):
 class _Slot:
     """A node in one rendering."""
 
-    __slots__ = ("body", "depth", "name", "node", "places", "stub")
+    __slots__ = ("body", "depth", "is_root", "name", "node", "places", "stub")
 
-    def __init__(self, node: Node, depth: int, stub: Json) -> None:
+    def __init__(self, node: Node, depth: int, stub: Json, *, is_root: bool) -> None:
         self.node, self.depth, self.stub = node, depth, stub
+        # It is a root, or an alternative of one, so it applies to the argument itself.
+        self.is_root = is_root
         self.body: Json | None = None
         self.places: list[tuple[str, str | int | None, _Place]] = []
         # Its key in `$defs`, once a second place uses it.
@@ -97,7 +110,9 @@ class _Rendering:
         places = {}
         for name, use in roots.items():
             # A root is never shared, because some clients cannot read an argument that is a `$ref`.
-            slot = _Slot(use.node, 0, self._stub(use.node) or _implied_type(use.node))
+            slot = _Slot(
+                use.node, 0, self._stub(use.node) or self._opened(_implied_type(use.node)), is_root=True
+            )
             if self._spend(len(_encode(name)) + len(_encode(slot.stub)) + 2):
                 self._steps[0].append((self._expand, slot))
                 places[name] = self._place(use, name, slot, 0)
@@ -130,7 +145,10 @@ class _Rendering:
         if "array" in types:
             # OpenAI and Gemini refuse an array without it.
             stub["items"] = {}
-        return stub
+        return self._opened(stub)
+
+    def _opened(self, stub: Json) -> Json:
+        return stub | {_OPEN: True} if "object" in stub.get("type", ()) and not self._reply else stub
 
     def _place(self, use: Use, key: str | int | None, slot: _Slot, depth: int) -> _Place:
         place = _Place(use, key, slot)
@@ -144,28 +162,42 @@ class _Rendering:
         body = {} if self._reply else dict(node.keywords)
         if self._reply:
             children = [child for child in children if child[0] in _DESCRIBES]
-        if self._omit and not slot.depth:
+        if self._omit and slot.is_root:
             children = [c for c in children if c[0] != "properties" or c[1] not in self._omit]
             body["required"] = [name for name in body.get("required", ()) if name not in self._omit]
-        size = len(_encode(body)) if body else 0
+        if node.is_open and not self._reply and _OPEN not in slot.stub:
+            body[_OPEN] = True
+        if self._add(slot, body, children):
+            if not node.is_open and slot.stub.pop(_OPEN, None):
+                self._left += _OPEN_BYTES
+            return
+        self._cut = True
+        if len(children) > WIDE_PROPERTIES and self._left >= MIN_PARTIAL_BYTES and not self._reply:
+            members = {str(key): use for keyword, key, use in children if keyword == "properties"}
+            # The other half is for their values and descriptions.
+            kept = most_useful(members, set(node.required), self._left // 2)
+            chosen: list[Child] = [("properties", key, use) for key, use in members.items() if key in kept]
+            self._add(slot, body | {_OPEN: True}, chosen)
+
+    def _add(self, slot: _Slot, body: Json, children: list[Child]) -> bool:
+        """Gives a slot its own keywords and a stub for each child, if all of that fits."""
+        node, size = slot.node, len(_encode(body)) if body else 0
         # Each child takes at least this much, so a wide schema is turned down without a look at them.
         if slot.depth >= MAX_DEPTH or size + 6 * len(children) > self._left:
-            self._cut = True
-            return
+            return False
         stubs = [self._stub(use.node) for _, _, use in children]
         if not self._spend(size + self._cost(children, stubs)):
-            self._cut = True
-            return
+            return False
         slot.body = body
         self._loose |= node.loose
         for (keyword, key, use), stub in zip(children, stubs, strict=True):
             # An array's items and a schema's alternatives are no deeper, to a reader, than the schema.
             turn = self._turn + (keyword == "properties")
-            slot.places.append(
-                (keyword, key, self._place(use, key, self._slot(use.node, slot, stub, turn), turn))
-            )
+            inner = self._slot(use.node, slot, stub, turn, is_root=slot.is_root and keyword in _IN_PLACE)
+            slot.places.append((keyword, key, self._place(use, key, inner, turn)))
         if node.values and not self._reply:
             self._steps[self._turn + _VALUES_DELAY * _has_many_values(node)].append((self._values, slot))
+        return True
 
     def _cost(self, children: list[Child], stubs: list[Json]) -> int:
         size = sum(len(keyword) + 6 for keyword in {child[0] for child in children})
@@ -181,15 +213,17 @@ class _Rendering:
                 seen.add(node)
         return size
 
-    def _slot(self, node: Node, parent: _Slot, stub: Json, turn: int) -> _Slot:
-        if slot := self._slots.get(node):
+    def _slot(self, node: Node, parent: _Slot, stub: Json, turn: int, *, is_root: bool) -> _Slot:
+        # A schema without its omitted properties cannot stand in for the whole one elsewhere.
+        is_shared = _shareable(node) and not (is_root and self._omit)
+        if is_shared and (slot := self._slots.get(node)):
             if not slot.name:
                 name = self._prefix + (re.sub(r"[^A-Za-z0-9_.-]", "_", node.name[-40:]) or "schema")
                 slot.name = f"{name}_{len(self._names)}" if name in self._names else name
                 self._names.add(slot.name)
             return slot
-        slot = _Slot(node, parent.depth + 1, stub)
-        if _shareable(node):
+        slot = _Slot(node, parent.depth + 1, stub, is_root=is_root)
+        if is_shared:
             self._slots[node] = slot
         self._steps[turn].append((self._expand, slot))
         return slot
@@ -250,7 +284,7 @@ class _Rendering:
         if not exact:
             schema.pop("maxContains", None)
         for keyword, key, place in slot.places:
-            if keyword in _NEEDS_EXACT and not exact and (keyword != "not" or place.use.parts != [{}]):
+            if keyword in _NEEDS_EXACT and not exact and not (keyword == "not" and _is_whole(place)):
                 continue
             inner = self._write(place)
             if key is None:
@@ -260,6 +294,12 @@ class _Rendering:
             else:
                 schema.setdefault(keyword, {})[key] = inner
         return schema
+
+
+def _is_whole(place: _Place) -> bool:
+    """Whether it is written exactly whatever else was cut: it is empty, or a plain list of values."""
+    node = place.slot.node
+    return place.use.parts == [{}] or (node.is_leaf and not node.loose and "enum" in (place.slot.body or {}))
 
 
 def _implied_type(node: Node) -> Json:

@@ -11,6 +11,7 @@ from typing import Any
 
 from controlplane.openapi.schemas import keywords
 from controlplane.openapi.schemas.keywords import NO_VALUE
+from controlplane.openapi.schemas.subtypes import Subtypes
 from controlplane.openapi.source.document import Broken, Document, Json, flag, mapping, sequence, text
 from toolway.catalog.media_types import kind_of
 
@@ -73,6 +74,7 @@ class Schemas:
         # A use holds on to its sources, so that their ids are not given out again.
         self._uses: dict[tuple[int, ...], tuple[Use, tuple[Any, ...]]] = {}
         self._nodes: dict[tuple[int, ...], Node] = {}
+        self._subtypes = None if replies else Subtypes(document, self._parts_of)
 
     def use(self, *sources: Any) -> Use:
         """The schema that holds where all of `sources` do."""
@@ -83,6 +85,8 @@ class Schemas:
             self._document.spend(len(parts))
             nullable = any(flag(part.get("nullable") or part.get("x-nullable")) for part in parts)
             structure = [part for part in parts if not _STRUCTURE.isdisjoint(part)]
+            if self._subtypes and (parents := [part for part in structure if "discriminator" in part]):
+                structure += filter(None, (self._subtypes.union(parent, parts) for parent in parents))
             partial = bool(broken) or len(parts) >= MAX_PARTS
             identity = (nullable, partial, *map(id, structure))
             if identity not in self._nodes:
@@ -91,6 +95,11 @@ class Schemas:
                 self._nodes[identity] = Node(self, structure, name, nullable=nullable, partial=partial)
             self._uses[key] = Use(self._nodes[identity], parts, name, broken), sources
         return self._uses[key][0]
+
+    def _parts_of(self, source: Any) -> list[Json]:
+        parts = self._flatten([source])[0]
+        self._document.spend(len(parts))
+        return parts
 
     def _flatten(self, sources: Iterable[Any]) -> tuple[list[Json], str, str]:
         parts: list[Json] = []
@@ -140,8 +149,8 @@ class Node:
             if step := keywords.step_of(part):
                 self._add("multipleOf", step)
             if type(pattern := part.get("pattern")) is str:
-                if keywords.usable_pattern(pattern):
-                    self._add("pattern", pattern)
+                if (usable := keywords.usable_pattern(pattern)) is not None:
+                    self._add("pattern", usable)
                 else:
                     self.loose, self.note = True, f"Must match {pattern}"
         self.values = self._common_values()
@@ -215,6 +224,18 @@ class Node:
         return self._extras == [False] and not any(key in part for part in self._parts for key in _OPENERS)
 
     @cached_property
+    def is_open(self) -> bool:
+        """Whether it is meant to hold properties of any name: it says so, or it is an object without any."""
+        if self.is_leaf:
+            return "object" in self.types
+        if self._extras or any("unevaluatedProperties" in part for part in self._parts):
+            return False
+        if any(part.get("additionalProperties") in (True, {}) for part in self._parts):
+            return keywords.admits(self.types, "object")
+        has_patterns = any(part.get("patternProperties") for part in self._parts)
+        return "object" in self.types and not (self._declared or self.unions or has_patterns)
+
+    @cached_property
     def _extras(self) -> list[Any]:
         given = [part.get("additionalProperties") for part in self._parts]
         return [False] if any(each is False for each in given) else [each for each in given if mapping(each)]
@@ -279,8 +300,8 @@ class Node:
         if self.required:
             found["required"] = self.required
         patterns = {k: v for part in self._parts for k, v in mapping(part.get("patternProperties")).items()}
-        usable = [pattern for pattern in patterns if keywords.usable_pattern(pattern)]
-        children += [("patternProperties", pattern, use(patterns[pattern])) for pattern in usable]
+        usable = {key: v for k, v in patterns.items() if (key := keywords.usable_pattern(k)) is not None}
+        children += [("patternProperties", pattern, use(source)) for pattern, source in usable.items()]
         if len(usable) < len(patterns):
             self.loose = True
         elif self.closed:

@@ -15,6 +15,7 @@ import jsonschema_rs
 import msgspec
 
 from controlplane.openapi.source.document import Json, flag, sequence
+from toolway.catalog.patterns import for_javascript
 
 # Bounds the time that one pattern takes to compile.
 MAX_PATTERN_CHARACTERS = 2_000
@@ -87,17 +88,19 @@ def retyped(value: Any, types: Sequence[str]) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def usable_pattern(pattern: str) -> bool:
-    """Whether it runs in linear time here, and clients on another engine can compile it too."""
-    if len(pattern) > MAX_PATTERN_CHARACTERS or re.fullmatch(r"/.*/[a-z]*", pattern):
-        return False
+def usable_pattern(given: str) -> str | None:
+    """A spelling that runs in linear time here, and that clients in Python and JavaScript can compile."""
+    if len(given) > MAX_PATTERN_CHARACTERS or re.fullmatch(r"/.*/[a-z]*", given):
+        return None
+    if (pattern := for_javascript(given)) is None:
+        return None
     try:
         with warnings.catch_warnings(action="ignore"):
             re.compile(pattern)
         jsonschema_rs.Draft202012Validator({"pattern": pattern}, pattern_options=jsonschema_rs.RegexOptions())
     except (re.error, ValueError, OverflowError, RecursionError):
-        return False
-    return True
+        return None
+    return pattern
 
 
 def merge_bounds(part: Json, into: Json) -> None:

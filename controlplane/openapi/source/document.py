@@ -1,13 +1,14 @@
 """A document's files, and what its `$ref`s point at."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
+from controlplane.openapi.source.overlays import overlaid
 from toolway.documents import check_size, parse
-from toolway.documents.references import file_key, mappings
+from toolway.documents.references import file_key, is_reference, mappings
 from toolway.errors import UserError
 
 Json = dict[str, Any]
@@ -17,6 +18,8 @@ MAX_REFERENCE_HOPS = 64
 # Bounds the time and memory of a small document whose `$ref`s multiply it. A step is one schema, value or
 # parameter looked at, or 64 bytes of a tool. Real documents take under a fifth of what they are allowed.
 BASE_STEPS, STEPS_PER_BYTE = 3_000_000, 1
+# Bounds the memory of overlays that copy a part of the document into itself again and again.
+MAX_OVERLAY_GROWTH = 32 * 1024 * 1024
 
 
 class TooMuchExpansion(UserError):
@@ -50,12 +53,13 @@ def flag(value: Any) -> bool:
 
 
 class Document:
-    def __init__(self, root: str, files: Mapping[str, bytes]) -> None:
+    def __init__(self, root: str, files: Mapping[str, bytes], overlays: Sequence[str] = ()) -> None:
         if root not in files:
             raise UserError(f"openapi is {root!r}, which is neither a URL nor one of the backend's files")
         size = sum(map(len, files.values()))
         check_size(root, size, len(files))
         self._steps = BASE_STEPS + STEPS_PER_BYTE * size
+        self._overlay_room = MAX_OVERLAY_GROWTH
         self.location, self._files = root, files
         # Messages reach people who may not see a key in the URL's query.
         self.name = root.partition("?")[0]
@@ -63,6 +67,10 @@ class Document:
             advice = "Give the document that it shows, such as /openapi.json; `toolway add` looks for that"
             raise UserError(f"{self.name} is a web page, not an OpenAPI document. {advice}")
         self.root = mapping(parse(files[root], self.name, last_key_wins=True))
+        # A remark on each action of an overlay that changed nothing.
+        self.idle_actions: list[str] = []
+        if overlays:
+            self.root, self.idle_actions = overlaid(self.root, overlays, self._grow)
         self.version = text(self.root.get("openapi") or self.root.get("swagger"))
         if not self.version:
             raise UserError(f"{self.name} is not an OpenAPI document: it has no `openapi` or `swagger` key")
@@ -79,6 +87,17 @@ class Document:
         if self._steps < 0:
             advice = "pick fewer operations with `include`"
             raise TooMuchExpansion(f"the $refs of {self.name} expand past the limit for its size; {advice}")
+
+    def _grow(self, size: int) -> None:
+        self._overlay_room -= size
+        if self._overlay_room < 0:
+            raise UserError(f"overlays: they add more than the limit of {MAX_OVERLAY_GROWTH >> 20} MiB")
+
+    @cached_property
+    def schemas(self) -> Json:
+        """The schemas that the document names, by name."""
+        components = self.optional(mapping(self.root.get("components")).get("schemas"))
+        return self.optional(self.root.get("definitions")) | components
 
     def target(self, reference: str) -> Any:
         """What a `$ref` points at. References are relative to the root file, whichever file they are in."""
@@ -134,7 +153,11 @@ class Document:
             else:
                 for each in mappings(tree):
                     if type(reference := each.get("$ref")) is str:
-                        each["$ref"] = f"{file_key(key, reference)}#{reference.partition('#')[2]}"
+                        each["$ref"] = _from_root(key, reference)
+                    targets = mapping(mapping(each.get("discriminator")).get("mapping"))
+                    targets |= {
+                        value: _from_root(key, to) for value, to in targets.items() if is_reference(to)
+                    }
                 self.__dict__.pop("_named", None)
         if isinstance(found := self._trees[key], Broken):
             raise Broken(str(found))
@@ -152,6 +175,10 @@ class Document:
                 if keyword in each:
                     named.update({k: v for k, v in mapping(each[keyword]).items() if k not in named})
         return named
+
+
+def _from_root(key: str, reference: str) -> str:
+    return f"{file_key(key, reference)}#{reference.partition('#')[2]}"
 
 
 def _follow(value: Any, pointer: str) -> Any:
