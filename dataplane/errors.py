@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from toolway.cluster.problems import BackendFailure
 from toolway.errors import Refused as Refused
+from toolway.v1.status_pb2 import ERROR_KIND_UNSPECIFIED, ErrorKind
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
@@ -37,11 +39,13 @@ class Overloaded(Exception):
         self.retry_after = retry_after
 
 
-class BackendError(Exception):
+class BackendError(BackendFailure):
     """The backend gave no answer. The message reaches the caller, so it holds no address or secret."""
 
-    def __init__(self, message: str, *, sent: bool) -> None:
-        super().__init__(message)
+    def __init__(
+        self, message: str, *, sent: bool, kind: ErrorKind.ValueType = ERROR_KIND_UNSPECIFIED
+    ) -> None:
+        super().__init__(message, kind)
         # Whether the request may have run. If so it is repeated only where that is known to be safe.
         self.sent = sent
 

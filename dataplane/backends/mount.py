@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import msgspec
 
+from dataplane.backends.clock import SYSTEM_CLOCK, Clock
 from dataplane.backends.mcp.handle import HandleOwner, SessionHandle
 from dataplane.backends.mcp.server import McpServer
-from dataplane.backends.rest import RestBackend
+from dataplane.backends.outbound import OutboundClient
+from dataplane.backends.rest.backend import MAX_PREPARED_TOOLS, RestBackend
 from dataplane.backends.stats import CallStats
 from dataplane.backends.transport.concurrency import ConcurrencyLimit
-from dataplane.backends.transport.http import HttpClient
-from dataplane.backends.transport.replicas import Replicas
 from dataplane.background import spawn
 from dataplane.credentials import CredentialSource
 from dataplane.protocol.exchange import Binding, ClientProfile
@@ -27,8 +27,6 @@ from toolway.v1.status_pb2 import BackendReport
 
 # Callers choose their capabilities, and each set needs a handshake of its own with a legacy backend.
 MAX_POOLED_HANDLES = 256
-# Bounds the validators and decoded plans that one backend keeps. One that was dropped is built again.
-MAX_PREPARED_TOOLS = 2048
 # These fields shape the catalog alone, so a change to them leaves connections and sessions as they are.
 _CATALOG_FIELDS = {"etag", "metadata", "description", "refresh", "include", "exclude", "tools"}
 _CATALOG_FIELDS |= {"trust_hints", "changes", "workers"}
@@ -38,22 +36,31 @@ class Upstream:
     """A backend's connections, child processes and sessions. It outlives changes to the catalog."""
 
     def __init__(
-        self, config: Backend, urls: list[str], credentials: CredentialSource, on_stale: Callable[[], None]
+        self,
+        config: Backend,
+        urls: list[str],
+        credentials: CredentialSource,
+        on_stale: Callable[[], None],
+        clock: Clock = SYSTEM_CLOCK,
     ) -> None:
         self.name, self.isolation = config.name, config.isolation or "caller"
         self.forwarded_headers = [(name, name.lower().encode()) for name in config.forward_headers]
         self.credentials = credentials
-        self.http = HttpClient(config)
-        self.replicas = Replicas(urls, self.http.probe)
-        self.concurrency = ConcurrencyLimit(config)
-        self.meter = CallStats()
-        self._config, self.urls, self._on_stale = config, urls, on_stale
+        self.outbound = OutboundClient(config, urls, credentials, clock)
+        self.replicas = self.outbound.replicas
+        # It opens nothing until it is used, which for a REST backend is never.
+        self.mcp = McpServer(config, self.outbound, on_stale)
+        self.concurrency = ConcurrencyLimit(config, clock)
+        self.meter = CallStats(clock)
+        self._config, self.urls = config, urls
         self._handles: set[SessionHandle] = set()
         self._pooled: dict[tuple[str, bytes], SessionHandle] = {}
 
-    @functools.cached_property
-    def mcp(self) -> McpServer:
-        return McpServer(self._config, self.http, self.replicas, self.credentials, self._on_stale)
+    def set_limits(self, config: Backend) -> None:
+        """Take the timeouts and limits of a config that this `serves`, once that config is in force."""
+        self.outbound.timeouts.set_limits(config)
+        self.concurrency.set_limits(config)
+        self.mcp.set_limits(config)
 
     def serves(self, config: Backend, urls: list[str]) -> bool:
         return urls == self.urls and _connection_fields(config) == _connection_fields(self._config)
@@ -87,6 +94,7 @@ class Upstream:
             replicas=len(self.urls),
             healthy_replicas=self.replicas.healthy,
             last_error=self.replicas.last_error,
+            error_kind=self.replicas.error_kind,
         )
         if report.last_error:
             report.error_time.FromSeconds(int(self.replicas.error_time))
@@ -94,8 +102,7 @@ class Upstream:
         return report
 
     def retire(self) -> None:
-        if "mcp" in vars(self):
-            self.mcp.retire()
+        self.mcp.retire()
 
     async def close(self, *, keep_state: bool) -> None:
         """With `keep_state`, backend sessions that belong to a client's session stay open for it."""
@@ -105,10 +112,8 @@ class Upstream:
             for handle in self._handles
         ]
         await asyncio.gather(*map(spawn, ends), return_exceptions=True)
-        if "mcp" in vars(self):
-            await self.mcp.close()
-        self.replicas.close()
-        await self.http.close()
+        await self.mcp.close()
+        await self.outbound.close()
 
 
 def _connection_fields(config: Backend) -> list[object]:
@@ -142,11 +147,7 @@ class Mount:
     def __init__(self, config: Backend, catalog: Catalog | None, upstream: Upstream) -> None:
         self.name = upstream.name
         self.config, self.catalog, self.upstream = config, catalog, upstream
-        self.rest = (
-            RestBackend(config, upstream.http, upstream.replicas, upstream.credentials)
-            if config.openapi and catalog
-            else None
-        )
+        self.rest = RestBackend(config, upstream.outbound) if config.openapi and catalog else None
         self._prepared: dict[str, Prepared] = {}
         # By subject, where the backend shows each user a catalog of their own.
         self.personal: dict[str, UserCatalog] = {}

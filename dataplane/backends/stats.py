@@ -1,8 +1,8 @@
 """A backend's recent rate and latency, for `toolway status` and the console."""
 
-import time
 from collections import deque
 
+from dataplane.backends.clock import Clock
 from toolway.v1.status_pb2 import BackendReport
 
 # Percentiles come from this many of the latest calls.
@@ -12,10 +12,11 @@ MIN_WINDOW_SECONDS = 1
 
 
 class CallStats:
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self._now = clock.now
         self._latencies: deque[float] = deque(maxlen=SAMPLES)
         self._calls = self._errors = 0
-        self._since = time.monotonic()
+        self._since = self._now()
         self._report = BackendReport()
 
     def record(self, seconds: float, failed: bool) -> None:
@@ -25,7 +26,7 @@ class CallStats:
 
     def report(self) -> BackendReport:
         """The figures since the last report."""
-        window = time.monotonic() - self._since
+        window = self._now() - self._since
         if window >= MIN_WINDOW_SECONDS:
             self._report.calls_per_second = self._calls / window
             self._report.errors_per_second = self._errors / window

@@ -11,9 +11,17 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from dataplane.background import spawn
-from dataplane.credentials.base import AuthHeaders, Flights, NeedsConnection, proof_in_header, proof_of
+from dataplane.credentials.base import (
+    Authorization,
+    CredentialSource,
+    Flights,
+    NeedsConnection,
+    SourceConfig,
+    in_form,
+    in_header,
+)
 from dataplane.credentials.grants import Grants, Held, Key, Outdated
-from dataplane.credentials.sources import RETRY_SECONDS, server_failure
+from dataplane.credentials.tokens import RETRY_SECONDS, server_failure
 from dataplane.errors import BackendError, Refused
 from toolway.identity import Caller
 from toolway.oauth.client import AuthorizationServer, Declined, Tokens
@@ -70,7 +78,7 @@ class Accounts:
             raise Refused(f"{self.name} acts under each user's own account, so it needs a key or a token.")
         return self.name, caller.subject
 
-    async def proof(self, caller: Caller | None) -> AuthHeaders:
+    async def authorization(self, caller: Caller | None) -> Authorization:
         key, now = self.key_of(caller), self._clock()
         held = self._grants.held.get(key)
         if held is None or now >= held.check or not self._works(held, now):
@@ -81,24 +89,24 @@ class Accounts:
         if grant.refresh_token and 0 < grant.renew <= now and now >= held.rest_until:
             held.rest_until = now + RETRY_SECONDS
             self._flights.start(key, lambda: self._obtain(key, renew=True))
-        if held.source is not self or held.proof is None:
-            held.proof, held.source = self._proof_of(grant.token), self
-        return held.proof
+        if held.source is not self or held.authorization is None:
+            held.authorization, held.source = self._authorization_of(grant.token), self
+        return held.authorization
 
-    def rejected(self, caller: Caller | None, proof: AuthHeaders) -> bool:
+    def rejected(self, caller: Caller | None, authorization: Authorization) -> bool:
         held = self._grants.held.get((self.name, caller.subject)) if caller else None
         # By value: another worker's claim to renew it gives the same token a new record.
-        if held and held.grant and _same(self._proof_of(held.grant.token), proof):
+        if held and held.grant and _same(self._authorization_of(held.grant.token), authorization):
             if self._clock() < held.trusted_until:
                 return False
             held.rejected = True
         return True
 
-    def _proof_of(self, token: str) -> AuthHeaders:
+    def _authorization_of(self, token: str) -> Authorization:
         form = self.backend.credential.user_secret
         if form.header:
-            return proof_in_header(form.header, token, self._headers)
-        return proof_of(form.send_as, token, self._headers)
+            return in_header(form.header, token, self._headers)
+        return in_form(form.send_as, token, self._headers)
 
     @staticmethod
     def _works(held: Held, now: float) -> bool:
@@ -172,5 +180,13 @@ class Accounts:
             return
 
 
-def _same(one: AuthHeaders, other: AuthHeaders) -> bool:
+def user_secret(config: SourceConfig) -> CredentialSource:
+    return config.stored_accounts(None)
+
+
+def oauth(config: SourceConfig) -> CredentialSource:
+    return config.stored_accounts(config.server(config.credential.oauth))
+
+
+def _same(one: Authorization, other: Authorization) -> bool:
     return (one.headers, one.api_key) == (other.headers, other.api_key)

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.utils import decode_dss_signature
 
-from dataplane.credentials.base import AuthHeaders, CredentialSource
+from dataplane.credentials.base import Authorization, CredentialSource
 from toolway.caching import remember
 from toolway.identity import Caller
 from toolway.oauth.client import base64url
@@ -49,13 +49,13 @@ def sign(sealing_key: bytes, claims: dict[str, object]) -> str:
 
 @dataclass(frozen=True, slots=True)
 class _Signed:
-    inner: AuthHeaders
-    proof: AuthHeaders
+    inner: Authorization
+    authorization: Authorization
     renew: float
 
 
 class Asserting:
-    """Adds the assertion to another source's proofs."""
+    """Adds the assertion to another source's authorizations."""
 
     def __init__(
         self,
@@ -69,21 +69,21 @@ class Asserting:
         self._inner, self._backend, self._issuer, self._key, self._clock = inner, backend, issuer, key, clock
         self._signed: dict[Caller | None, _Signed] = {}
 
-    async def proof(self, caller: Caller | None) -> AuthHeaders:
-        inner, signed, now = await self._inner.proof(caller), self._signed.get(caller), self._clock()
+    async def authorization(self, caller: Caller | None) -> Authorization:
+        inner, signed, now = await self._inner.authorization(caller), self._signed.get(caller), self._clock()
         if signed is None or signed.inner is not inner or now >= signed.renew:
             claims: dict[str, object] = {"iss": self._issuer, "aud": self._backend, "sub": "gateway"}
             claims |= {"iat": int(now), "exp": int(now) + ASSERTION_SECONDS}
             if caller:
                 claims |= {"sub": caller.subject, "groups": caller.groups, "scope": " ".join(caller.scopes)}
                 claims |= {name: caller.claims[name] for name in _PASSED if name in caller.claims}
-            proof = replace(inner, headers=inner.headers | {HEADER: sign(self._key(), claims)})
-            signed = _Signed(inner, proof, now + ASSERTION_SECONDS / 2)
+            authorization = replace(inner, headers=inner.headers | {HEADER: sign(self._key(), claims)})
+            signed = _Signed(inner, authorization, now + ASSERTION_SECONDS / 2)
             remember(self._signed, caller, signed, MAX_ASSERTIONS)
-        return signed.proof
+        return signed.authorization
 
-    def rejected(self, caller: Caller | None, proof: AuthHeaders) -> bool:
+    def rejected(self, caller: Caller | None, authorization: Authorization) -> bool:
         signed = self._signed.get(caller)
-        if signed is None or signed.proof is not proof:
+        if signed is None or signed.authorization is not authorization:
             return True
         return self._inner.rejected(caller, signed.inner)

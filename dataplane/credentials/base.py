@@ -1,7 +1,11 @@
-"""What a backend client asks of a credential."""
+"""What the outbound client asks of a credential.
+
+Before each HTTP request the client asks the backend's `CredentialSource` for an `Authorization`. That step
+may wait, such as for a token, and its result is kept for as long as it holds. A credential that depends on
+the request itself gives its `Authorization` a `sign` function, which sees each request as it will be sent.
+"""
 
 import asyncio
-import base64
 from collections.abc import Callable, Coroutine, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,12 +14,16 @@ from typing import Any, Generic, Protocol, TypeVar
 from dataplane.credentials.redaction import Redactor, secrets_in_headers
 from dataplane.errors import Refused
 from toolway.identity import Caller
+from toolway.net.headers import Sign, basic_authorization
+from toolway.oauth.client import AuthorizationServer
+from toolway.v1.backend_pb2 import Backend
+from toolway.v1.credential_pb2 import Credential, OAuthClient
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
-class AuthHeaders:
+class Authorization:
     """Never changed, and the same object for as long as it holds, so what is built from it can be cached."""
 
     # With lower-case names.
@@ -24,6 +32,8 @@ class AuthHeaders:
     api_key: str | None = field(default=None, repr=False)
     # The header that holds the secret, where an admin chose its name.
     secret_header: str = field(default="", repr=False)
+    # Called last, when `headers` and the API keys are in place, for every attempt and redirect.
+    sign: Sign | None = field(default=None, repr=False)
 
     @cached_property
     def redactor(self) -> Redactor:
@@ -35,11 +45,31 @@ class CredentialSource(Protocol):
     # Whether the backend tells callers apart, so that they must share nothing of it.
     per_user: bool
 
-    async def proof(self, caller: Caller | None) -> AuthHeaders:
+    async def authorization(self, caller: Caller | None) -> Authorization:
         """None asks for discovery's. Raises `Refused` or `BackendError`."""
 
-    def rejected(self, caller: Caller | None, proof: AuthHeaders) -> bool:
-        """The backend answered 401. True if a second try may have a better proof."""
+    def rejected(self, caller: Caller | None, authorization: Authorization) -> bool:
+        """The backend answered 401. True if a second try may have a better one."""
+
+
+@dataclass(frozen=True)
+class SourceConfig:
+    """All that a kind of credential is given to build its source."""
+
+    backend: Backend
+    # The backend's `credential` or its `discovery_credential`.
+    credential: Credential
+    # The backend's `headers`, with lower-case names. They belong in every `Authorization`.
+    headers: dict[str, str]
+    # Seconds since the epoch.
+    clock: Callable[[], float]
+    # Makes a source from what users have stored: tokens of the given server, or else their own secrets.
+    stored_accounts: Callable[[AuthorizationServer | None], CredentialSource]
+
+    def server(self, client: OAuthClient) -> AuthorizationServer:
+        """An MCP server's first URL is the resource that its tokens are asked for."""
+        backend = self.backend
+        return AuthorizationServer(client, backend.urls[0] if backend.urls and not backend.openapi else "")
 
 
 class NeedsConnection(Refused):
@@ -50,16 +80,16 @@ class NeedsConnection(Refused):
         self.url = url
 
 
-def proof_of(form: str, secret: str, headers: dict[str, str]) -> AuthHeaders:
+def in_form(form: str, secret: str, headers: dict[str, str]) -> Authorization:
     """`form` is `bearer`, `basic` (the secret is `user:password`) or `api_key`."""
     if form == "api_key":
-        return AuthHeaders(headers, secret)
-    value = f"Basic {base64.b64encode(secret.encode()).decode()}" if form == "basic" else f"Bearer {secret}"
-    return AuthHeaders(headers | {"authorization": value})
+        return Authorization(headers, secret)
+    value = basic_authorization(secret) if form == "basic" else f"Bearer {secret}"
+    return Authorization(headers | {"authorization": value})
 
 
-def proof_in_header(name: str, secret: str, headers: dict[str, str]) -> AuthHeaders:
-    return AuthHeaders(headers | {name.lower(): secret}, secret_header=name.lower())
+def in_header(name: str, secret: str, headers: dict[str, str]) -> Authorization:
+    return Authorization(headers | {name.lower(): secret}, secret_header=name.lower())
 
 
 class Flights(Generic[T]):

@@ -26,7 +26,7 @@ from dataplane.credentials.accounts import Accounts, renewed
 from dataplane.credentials.base import NeedsConnection
 from dataplane.credentials.grants import Grants, Outdated
 from dataplane.credentials.pages import Response
-from dataplane.credentials.sources import server_failure
+from dataplane.credentials.tokens import server_failure
 from dataplane.errors import BackendError, Refused
 from toolway.errors import UserError
 from toolway.identity import Caller
@@ -101,7 +101,7 @@ class Connecting:
                 await self._grants.put(key, None, pending.revision, pending=True)
             return True, f"The user's {name} account is connected."
         try:
-            await accounts.proof(caller)
+            await accounts.authorization(caller)
         except NeedsConnection as invitation:
             return False, str(invitation)
         return True, (

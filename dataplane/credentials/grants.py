@@ -17,7 +17,7 @@ import msgspec
 from google.protobuf.empty_pb2 import Empty
 
 from dataplane.background import spawn
-from dataplane.credentials.base import AuthHeaders
+from dataplane.credentials.base import Authorization
 from dataplane.errors import BackendError
 from toolway.caching import remember
 from toolway.oauth.per_user import Grant
@@ -34,7 +34,7 @@ MAX_GRANTS = 100_000
 Key = tuple[str, str]
 
 
-class ControlLink(Protocol):
+class ControlPlane(Protocol):
     metadata: tuple[tuple[str, str], ...]
 
     @property
@@ -60,16 +60,16 @@ class Held:
     # Until then a renewal that is due is not tried again.
     rest_until: float = 0
     # What a source made of it, and that source.
-    proof: AuthHeaders | None = None
+    authorization: Authorization | None = None
     source: object = None
 
 
 class Grants:
     """Its methods raise BackendError if the control plane or its store does not answer."""
 
-    def __init__(self, link: ControlLink, on_removed: Callable[[str, str], None]) -> None:
+    def __init__(self, control: ControlPlane, on_removed: Callable[[str, str], None]) -> None:
         self.held: dict[Key, Held] = {}
-        self._link, self._on_removed = link, on_removed
+        self._control, self._on_removed = control, on_removed
         # For each request in flight, the latest revision that its key was meanwhile said to have.
         self._heard: dict[Key, list[list[float]]] = {}
 
@@ -99,8 +99,8 @@ class Grants:
         heard = [0.0]
         self._heard.setdefault(key, []).append(heard)
         try:
-            call = getattr(CredentialsStub(self._link.channel), method)
-            reply: UserCredential = await call(request, metadata=self._link.metadata, timeout=RPC_SECONDS)
+            call = getattr(CredentialsStub(self._control.channel), method)
+            reply: UserCredential = await call(request, metadata=self._control.metadata, timeout=RPC_SECONDS)
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.ABORTED:
                 raise Outdated from None
@@ -135,10 +135,10 @@ class Grants:
 
     async def watch(self) -> None:
         while True:
-            stub = CredentialsStub(self._link.channel)
-            call = stub.WatchUserCredentials(Empty(), metadata=self._link.metadata)
+            stub = CredentialsStub(self._control.channel)
+            call = stub.WatchUserCredentials(Empty(), metadata=self._control.metadata)
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._end_with_link, tasks.cancel_scope)
+                tasks.start_soon(self._end_with_stream, tasks.cancel_scope)
                 try:
                     with contextlib.suppress(grpc.aio.AioRpcError):
                         async for change in call:
@@ -148,9 +148,9 @@ class Grants:
                     tasks.cancel_scope.cancel()
             await asyncio.sleep(REWATCH_SECONDS)
 
-    async def _end_with_link(self, scope: anyio.CancelScope) -> None:
+    async def _end_with_stream(self, scope: anyio.CancelScope) -> None:
         """The config stream notices a frozen control plane long before gRPC does."""
-        await self._link.link_ended()
+        await self._control.link_ended()
         scope.cancel()
 
     def _changed(self, change: UserCredential) -> None:

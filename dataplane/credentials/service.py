@@ -1,6 +1,7 @@
 """One worker's credentials: a source for each backend, and the pages and keys that it publishes for them."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,11 +9,11 @@ from typing import Any
 import anyio
 
 from dataplane.credentials.accounts import Accounts
-from dataplane.credentials.base import CredentialSource, Flights, NeedsConnection
+from dataplane.credentials.base import Authorization, CredentialSource, Flights, NeedsConnection, SourceConfig
 from dataplane.credentials.connecting import CALLBACKS, LINKS, Connecting
-from dataplane.credentials.grants import ControlLink, Grants, Held
+from dataplane.credentials.grants import ControlPlane, Grants, Held
+from dataplane.credentials.kinds import KINDS
 from dataplane.credentials.pages import Response
-from dataplane.credentials.sources import StaticSource, TokenSource, WithDiscovery
 from dataplane.http.oauth_resource import SERVER_METADATA, ServerMetadata
 from toolway.cluster.snapshot import Snapshot
 from toolway.identity import Caller
@@ -33,9 +34,23 @@ def serves(path: str) -> bool:
     return path in (KEY_SET, SERVER_METADATA) or path.startswith((LINKS, CALLBACKS))
 
 
+class WithDiscovery:
+    """Keeps discovery apart, so that it never uses a user's credential and no call uses discovery's."""
+
+    def __init__(self, calls: CredentialSource, discovery: CredentialSource) -> None:
+        self.per_user = calls.per_user
+        self._calls, self._discovery = calls, discovery
+
+    async def authorization(self, caller: Caller | None) -> Authorization:
+        return await (self._calls if caller else self._discovery).authorization(caller)
+
+    def rejected(self, caller: Caller | None, authorization: Authorization) -> bool:
+        return (self._calls if caller else self._discovery).rejected(caller, authorization)
+
+
 class Credentials:
     def __init__(
-        self, link: ControlLink, options: WorkerOptions, clock: Callable[[], float] = time.time
+        self, control: ControlPlane, options: WorkerOptions, clock: Callable[[], float] = time.time
     ) -> None:
         # Told the backend and subject when a user's credential is revoked, or replaced by another account's.
         self.on_disconnect: Callable[[str, str], None] = lambda backend, subject: None
@@ -43,7 +58,7 @@ class Credentials:
         self._base_url = base_url(options.public_url or f"{scheme}://{options.listen}")
         self._clock = clock
         self._snapshot = Snapshot()
-        self._grants = Grants(link, lambda backend, subject: self.on_disconnect(backend, subject))
+        self._grants = Grants(control, lambda backend, subject: self.on_disconnect(backend, subject))
         self._flights: Flights[Held] = Flights()
         self._connecting = Connecting(self._base_url, self._grants, self._accounts_of, clock)
         self._sources: dict[str, tuple[Backend, CredentialSource]] = {}
@@ -83,7 +98,7 @@ class Credentials:
         """Answers `<backend>__connect`: whether the caller is connected now, and the text of the result."""
         if accounts := self._accounts_of(config.name):
             return await self._connecting.run_tool(accounts, caller, arguments)
-        await self.source(config).proof(caller)
+        await self.source(config).authorization(caller)
         return True, f"{config.name} is connected, under the account that the user signed in with."
 
     async def route(
@@ -121,14 +136,14 @@ class Credentials:
     def _source_of(
         self, config: Backend, credential: Credential, headers: dict[str, str]
     ) -> CredentialSource:
-        kind, name, server = credential.WhichOneof("kind"), config.name, None
-        if kind in ("client_credentials", "token_exchange", "oauth"):
-            resource = config.urls[0] if config.urls and not config.openapi else ""
-            server = AuthorizationServer(getattr(credential, kind), resource)
-            if kind != "oauth":
-                return TokenSource(name, server, headers, self._clock, exchange=kind == "token_exchange")
-        if kind not in STORED_KINDS:
-            return StaticSource(credential, headers)
+        stored = functools.partial(self._stored_accounts, config, headers)
+        build = KINDS[credential.WhichOneof("kind")]
+        return build(SourceConfig(config, credential, headers, self._clock, stored))
+
+    def _stored_accounts(
+        self, config: Backend, headers: dict[str, str], server: AuthorizationServer | None
+    ) -> Accounts:
+        name = config.name
 
         def origins() -> list[str]:
             return origins_of(config, self._snapshot.catalogs.get(name))

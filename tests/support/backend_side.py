@@ -8,13 +8,13 @@ import secrets
 from google.protobuf.json_format import ParseDict
 from msgspec import Raw
 
-from dataplane.backends.mcp.server import McpServer
-from dataplane.backends.transport.http import HttpClient
-from dataplane.backends.transport.replicas import Replicas
-from dataplane.credentials import StaticSource
+from dataplane.backends.clock import SYSTEM_CLOCK
+from dataplane.backends.mount import Upstream
+from dataplane.credentials import Credentials
 from dataplane.errors import BackendError, RpcError
 from dataplane.protocol.exchange import ClientProfile
 from toolway.identity import ANONYMOUS
+from toolway.options import WorkerOptions
 from toolway.v1.backend_pb2 import Backend
 
 LEGACY_CLIENT, MODERN_CLIENT = ClientProfile("2025-11-25"), ClientProfile("2026-07-28")
@@ -61,23 +61,25 @@ def plain(params):
     }
 
 
+def source_of(config):
+    """The credential source that a worker builds for a backend."""
+    return Credentials(None, WorkerOptions(listen="127.0.0.1:1", control=(), token="")).source(config)
+
+
 class Mounted:
-    def __init__(self, credentials=None, **fields):
-        config = ParseDict({"name": "small"} | fields, Backend())
-        self.http = HttpClient(config)
-        self.replicas = Replicas(config.urls, self.http.probe)
+    def __init__(self, credentials=None, clock=SYSTEM_CLOCK, **fields):
+        self.config = config = ParseDict({"name": "small"} | fields, Backend())
         self.stale = asyncio.Event()
-        self.backend = McpServer(
-            config, self.http, self.replicas, credentials or StaticSource(), self.stale.set
+        self.upstream = Upstream(
+            config, list(config.urls), credentials or source_of(config), self.stale.set, clock
         )
+        self.backend, self.replicas = self.upstream.mcp, self.upstream.replicas
 
     async def __aenter__(self):
         return self
 
     async def __aexit__(self, *_):
-        await self.backend.close()
-        self.replicas.close()
-        await self.http.close()
+        await self.upstream.close(keep_state=True)
 
     async def tools(self):
         return [json.loads(bytes(tool)) for tool in (await self.backend.discover()).tools]

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from toolway.v1.status_pb2 import BackendReport, BackendStatus, Status
+from toolway.v1.status_pb2 import BackendReport, BackendStatus, ErrorKind, Status
 
 # The first pattern that matches a backend's error gives the advice.
 ADVICE = (
@@ -35,6 +35,14 @@ ADVICE = (
 SILENT_COMMAND = (
     "Run its `command` by hand. It gets few of your variables, so name a proxy or registry in its `env`."
 )
+
+
+class BackendFailure(Exception):
+    """An error of a backend that reaches `toolway status`, where its kind chooses the advice."""
+
+    def __init__(self, message: str, kind: ErrorKind.ValueType) -> None:
+        super().__init__(message)
+        self.kind = kind
 
 
 @dataclasses.dataclass(frozen=True)

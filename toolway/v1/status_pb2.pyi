@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -18,6 +19,84 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _ErrorKind:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ErrorKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorKind.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ERROR_KIND_UNSPECIFIED: _ErrorKind.ValueType  # 0
+    ERROR_KIND_NO_WORKER: _ErrorKind.ValueType  # 1
+    """No connected worker may run the backend."""
+    ERROR_KIND_DOCUMENT: _ErrorKind.ValueType  # 2
+    """Its OpenAPI document cannot be fetched or compiled."""
+    ERROR_KIND_CREDENTIAL: _ErrorKind.ValueType  # 3
+    """It refused the gateway's credential."""
+    ERROR_KIND_AUTHORIZATION_SERVER: _ErrorKind.ValueType  # 4
+    """Its authorization server gave no token."""
+    ERROR_KIND_DNS: _ErrorKind.ValueType  # 5
+    ERROR_KIND_CONNECT: _ErrorKind.ValueType  # 6
+    """No connection to it could be made."""
+    ERROR_KIND_TLS: _ErrorKind.ValueType  # 7
+    ERROR_KIND_PROXY: _ErrorKind.ValueType  # 8
+    """The worker's HTTP proxy refused to connect to it."""
+    ERROR_KIND_FORBIDDEN_ADDRESS: _ErrorKind.ValueType  # 9
+    """Its document leads to an address that the gateway never calls."""
+    ERROR_KIND_CUT_OFF: _ErrorKind.ValueType  # 10
+    """It broke off a connection or a reply."""
+    ERROR_KIND_UNAVAILABLE: _ErrorKind.ValueType  # 11
+    """It answered 502, 503 or 504."""
+    ERROR_KIND_TIMEOUT: _ErrorKind.ValueType  # 12
+    """It was silent for longer than `timeout`."""
+    ERROR_KIND_MAX_TIMEOUT: _ErrorKind.ValueType  # 13
+    """A call took longer than `max_timeout`."""
+    ERROR_KIND_PROTOCOL: _ErrorKind.ValueType  # 14
+    """It does not speak the protocol, transport or revision that was expected."""
+    ERROR_KIND_SESSION_GONE: _ErrorKind.ValueType  # 15
+    """It no longer knows a session that it opened."""
+    ERROR_KIND_CANNOT_START: _ErrorKind.ValueType  # 16
+    """Its `command` cannot be started."""
+    ERROR_KIND_EXITED: _ErrorKind.ValueType  # 17
+    """Its process has ended."""
+
+class ErrorKind(_ErrorKind, metaclass=_ErrorKindEnumTypeWrapper):
+    """Why a backend failed. The advice of `toolway status` goes by it."""
+
+ERROR_KIND_UNSPECIFIED: ErrorKind.ValueType  # 0
+ERROR_KIND_NO_WORKER: ErrorKind.ValueType  # 1
+"""No connected worker may run the backend."""
+ERROR_KIND_DOCUMENT: ErrorKind.ValueType  # 2
+"""Its OpenAPI document cannot be fetched or compiled."""
+ERROR_KIND_CREDENTIAL: ErrorKind.ValueType  # 3
+"""It refused the gateway's credential."""
+ERROR_KIND_AUTHORIZATION_SERVER: ErrorKind.ValueType  # 4
+"""Its authorization server gave no token."""
+ERROR_KIND_DNS: ErrorKind.ValueType  # 5
+ERROR_KIND_CONNECT: ErrorKind.ValueType  # 6
+"""No connection to it could be made."""
+ERROR_KIND_TLS: ErrorKind.ValueType  # 7
+ERROR_KIND_PROXY: ErrorKind.ValueType  # 8
+"""The worker's HTTP proxy refused to connect to it."""
+ERROR_KIND_FORBIDDEN_ADDRESS: ErrorKind.ValueType  # 9
+"""Its document leads to an address that the gateway never calls."""
+ERROR_KIND_CUT_OFF: ErrorKind.ValueType  # 10
+"""It broke off a connection or a reply."""
+ERROR_KIND_UNAVAILABLE: ErrorKind.ValueType  # 11
+"""It answered 502, 503 or 504."""
+ERROR_KIND_TIMEOUT: ErrorKind.ValueType  # 12
+"""It was silent for longer than `timeout`."""
+ERROR_KIND_MAX_TIMEOUT: ErrorKind.ValueType  # 13
+"""A call took longer than `max_timeout`."""
+ERROR_KIND_PROTOCOL: ErrorKind.ValueType  # 14
+"""It does not speak the protocol, transport or revision that was expected."""
+ERROR_KIND_SESSION_GONE: ErrorKind.ValueType  # 15
+"""It no longer knows a session that it opened."""
+ERROR_KIND_CANNOT_START: ErrorKind.ValueType  # 16
+"""Its `command` cannot be started."""
+ERROR_KIND_EXITED: ErrorKind.ValueType  # 17
+"""Its process has ended."""
+Global___ErrorKind: _TypeAlias = ErrorKind  # noqa: Y015
 
 @_typing.final
 class Status(_message.Message):
@@ -70,6 +149,7 @@ class BackendStatus(_message.Message):
     REFRESH_TIME_FIELD_NUMBER: _builtins.int
     PENDING_CHANGE_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
+    ERROR_KIND_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     tools: _builtins.int
     tried: _builtins.bool
@@ -80,6 +160,8 @@ class BackendStatus(_message.Message):
     """The id of a change of definitions that waits for an admin to accept it."""
     kind: _builtins.str
     """`openapi`, `mcp` or `command`."""
+    error_kind: Global___ErrorKind.ValueType
+    """What sort of failure `error` is."""
     @_builtins.property
     def skipped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Each operation or tool that was left out, with the reason."""
@@ -97,10 +179,11 @@ class BackendStatus(_message.Message):
         refresh_time: _timestamp_pb2.Timestamp | None = ...,
         pending_change: _builtins.str = ...,
         kind: _builtins.str = ...,
+        error_kind: Global___ErrorKind.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["refresh_time", b"refresh_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "kind", b"kind", "name", b"name", "pending_change", b"pending_change", "refresh_time", b"refresh_time", "skipped", b"skipped", "tools", b"tools", "tried", b"tried"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "error_kind", b"error_kind", "kind", b"kind", "name", b"name", "pending_change", b"pending_change", "refresh_time", b"refresh_time", "skipped", b"skipped", "tools", b"tools", "tried", b"tried"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -257,6 +340,7 @@ class BackendReport(_message.Message):
     ERRORS_PER_SECOND_FIELD_NUMBER: _builtins.int
     P50_MS_FIELD_NUMBER: _builtins.int
     P99_MS_FIELD_NUMBER: _builtins.int
+    ERROR_KIND_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     replicas: _builtins.int
     healthy_replicas: _builtins.int
@@ -265,6 +349,8 @@ class BackendReport(_message.Message):
     errors_per_second: _builtins.float
     p50_ms: _builtins.float
     p99_ms: _builtins.float
+    error_kind: Global___ErrorKind.ValueType
+    """What sort of failure `last_error` is."""
     @_builtins.property
     def error_time(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
@@ -279,10 +365,11 @@ class BackendReport(_message.Message):
         errors_per_second: _builtins.float = ...,
         p50_ms: _builtins.float = ...,
         p99_ms: _builtins.float = ...,
+        error_kind: Global___ErrorKind.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error_time", b"error_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls_per_second", b"calls_per_second", "error_time", b"error_time", "errors_per_second", b"errors_per_second", "healthy_replicas", b"healthy_replicas", "last_error", b"last_error", "name", b"name", "p50_ms", b"p50_ms", "p99_ms", b"p99_ms", "replicas", b"replicas"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls_per_second", b"calls_per_second", "error_kind", b"error_kind", "error_time", b"error_time", "errors_per_second", b"errors_per_second", "healthy_replicas", b"healthy_replicas", "last_error", b"last_error", "name", b"name", "p50_ms", b"p50_ms", "p99_ms", b"p99_ms", "replicas", b"replicas"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

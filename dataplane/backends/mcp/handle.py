@@ -3,12 +3,12 @@
 import contextlib
 from typing import Any, Protocol
 
+from dataplane.backends.mcp.connections.pending import answer_for_nobody as answer_for_nobody
 from dataplane.backends.mcp.server import McpServer
-from dataplane.errors import BACKEND_FAULTS, METHOD_NOT_FOUND, RpcError
+from dataplane.errors import BACKEND_FAULTS
 from dataplane.protocol.exchange import Binding, ClientProfile, Params
 from dataplane.protocol.jsonrpc import read
 from dataplane.protocol.notifications import RESOURCE_UPDATED, RESOURCES_CHANGED
-from dataplane.protocol.questions import ROOTS
 from toolway.identity import Caller
 
 
@@ -22,13 +22,6 @@ class HandleOwner(Audience, Protocol):
     async def ask(self, backend: str, method: str, params: Params) -> Any: ...
 
     async def bound(self, backend: str, binding: Binding | None) -> None: ...
-
-
-def answer_for_nobody(method: str) -> Any:
-    """The reply to a question that comes outside any call, where no client can be asked."""
-    if method == ROOTS:
-        return {"roots": []}
-    raise RpcError(METHOD_NOT_FOUND, "The client can be asked only during a call")
 
 
 class SessionHandle:

@@ -1,11 +1,18 @@
 """The `Mcp-Name` and `Mcp-Param-*` headers of a request to a modern server."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from dataplane.protocol.exchange import Params
+from msgspec import Raw
+
+from dataplane.backends.mcp.connections.base import Connection
+from dataplane.backends.mcp.connections.pending import OwnExchange
+from dataplane.backends.mcp.listing import read_list
+from dataplane.backends.transport.deadline import Deadline
+from dataplane.errors import HEADER_MISMATCH, RpcError
+from dataplane.protocol.exchange import Exchange, Params
 from dataplane.protocol.jsonrpc import read
 from dataplane.protocol.mirrors import NAMED_BY, encode_header
 from toolway.catalog import Tool
@@ -17,7 +24,10 @@ _mirrors_in = functools.lru_cache(maxsize=1024)(mirrors_in)
 
 
 class Mirroring:
-    def __init__(self) -> None:
+    """`on_outdated` is called when a server turns out to have tools that differ from the catalog's."""
+
+    def __init__(self, on_outdated: Callable[[], None] = lambda: None) -> None:
+        self._on_outdated = on_outdated
         # From the server's own list, which is newer than the catalog and has the arguments that it hides.
         self._listed: dict[str, list[Mirror]] = {}
 
@@ -29,6 +39,30 @@ class Mirroring:
                 with suppress(UserError):
                     listed[name] = mirrors_of(tool.get("inputSchema"))
         self._listed = listed
+
+    async def request(
+        self,
+        connection: Connection,
+        method: str,
+        params: Params,
+        exchange: Exchange,
+        tool: Tool | None,
+        deadline: Deadline,
+    ) -> Raw:
+        try:
+            return await connection.request(
+                method, params, exchange, deadline, self.headers(method, params, tool)
+            )
+        except RpcError as error:
+            if error.code != HEADER_MISMATCH or method != "tools/call":
+                raise
+        # The tool's schema is not the one that the gateway holds, and the call did not run.
+        own = OwnExchange(exchange.caller, exchange.client)
+        await self.learn(await read_list(functools.partial(connection.request, exchange=own), "tools"))
+        self._on_outdated()
+        return await connection.request(
+            method, params, exchange, deadline, self.headers(method, params, tool)
+        )
 
     def headers(self, method: str, params: Params, tool: Tool | None) -> dict[str, str]:
         name = params.get(NAMED_BY.get(method, ""))

@@ -9,19 +9,15 @@ from typing import TypeVar
 from msgspec import Raw
 
 from dataplane.backends.mcp.connections.base import Connection
-from dataplane.backends.mcp.connections.connector import Connector
-from dataplane.backends.mcp.connections.endpoint import Endpoint
 from dataplane.backends.mcp.connections.negotiation import EVERY_CAPABILITY
 from dataplane.backends.mcp.connections.pending import OwnExchange
+from dataplane.backends.mcp.group import SessionGroup
 from dataplane.backends.mcp.listing import read_list
 from dataplane.backends.mcp.session import BackendSession, Reply
-from dataplane.backends.mcp.shared import Shared
+from dataplane.backends.outbound import OutboundClient
 from dataplane.backends.transport.deadline import Deadline
 from dataplane.backends.transport.errors import Unreachable
-from dataplane.backends.transport.http import HttpClient
-from dataplane.backends.transport.replicas import Replicas
 from dataplane.background import spawn
-from dataplane.credentials import CredentialSource
 from dataplane.errors import BackendError, RpcError
 from dataplane.protocol.exchange import Binding, ClientProfile, Listener, Params
 from dataplane.protocol.revisions import LATEST_LEGACY, MODERN, is_modern
@@ -36,17 +32,10 @@ T = TypeVar("T")
 
 
 class McpServer:
-    def __init__(
-        self,
-        config: Backend,
-        http: HttpClient,
-        replicas: Replicas,
-        credentials: CredentialSource,
-        on_stale: Callable[[], None],
-    ) -> None:
-        self._connector = Connector(config, Endpoint(http, credentials))
-        self._shared = Shared(config, self._connector, replicas, on_stale)
-        self._per_user = credentials.per_user and not config.HasField("discovery_credential")
+    def __init__(self, config: Backend, outbound: OutboundClient, on_stale: Callable[[], None]) -> None:
+        self._group = SessionGroup(config, outbound, on_stale)
+        self._connector = self._group.connector
+        self._per_user = outbound.credentials.per_user and not config.HasField("discovery_credential")
         self._probes: dict[bool, asyncio.Task[BackendError | None]] = {}
 
     def session(
@@ -57,7 +46,7 @@ class McpServer:
         listener: Listener,
         binding: Binding | None = None,
     ) -> BackendSession:
-        return BackendSession(self._shared, key, caller, client, listener, binding)
+        return BackendSession(self._group, key, caller, client, listener, binding)
 
     async def stateful(self, client: ClientProfile, caller: Caller | None = None) -> bool:
         """Whether serving this client takes a backend session. Raises BackendError if the backend is down.
@@ -71,7 +60,7 @@ class McpServer:
                 self._probes[modern] = probe = spawn(self._probe(client, caller))
                 probe.add_done_callback(lambda _: self._probes.pop(modern))
             if failure := await asyncio.shield(self._probes[modern]):
-                raise BackendError(str(failure), sent=False)
+                raise BackendError(str(failure), sent=False, kind=failure.kind)
             known = self._connector.stateful(client)
         return known is not False
 
@@ -88,7 +77,7 @@ class McpServer:
         except Unreachable as error:
             return error
         except Exception as error:
-            log.debug("%s could not be probed: %r", self._shared.config.name, error)
+            log.debug("%s could not be probed: %r", self._group.name, error)
         return None
 
     async def discover(self, caller: Caller | None = None) -> Listing:
@@ -116,7 +105,7 @@ class McpServer:
             if "prompts" in said.capabilities:
                 listing.prompts = await read_list(request, "prompts")
             if connection.modern and connection.has_headers:
-                await self._shared.mirroring.learn(listing.tools)
+                await self._group.mirroring.learn(listing.tools)
             return listing
 
         try:
@@ -127,7 +116,9 @@ class McpServer:
             # For admins alone, so not in a user's own listing.
             children = None if caller else self._connector.children
             if children and children.latest and (lines := children.latest.start_output):
-                raise BackendError("\n    ".join((f"{error}. It wrote:", *lines)), sent=False) from None
+                raise BackendError(
+                    "\n    ".join((f"{error}. It wrote:", *lines)), sent=False, kind=error.kind
+                ) from None
             raise
 
     async def _visit(
@@ -136,20 +127,23 @@ class McpServer:
         client: ClientProfile,
         work: Callable[[Connection, Deadline], Awaitable[T]],
     ) -> T:
-        session = BackendSession(self._shared, secrets.token_hex(8), caller, client, None)
+        session = BackendSession(self._group, secrets.token_hex(8), caller, client, None)
         try:
-            return await session.on_connection(work, safe=True)
+            return await session.run(work, safe=True)
         finally:
             spawn(session.close())
 
+    def set_limits(self, config: Backend) -> None:
+        self._group.set_limits(config)
+
     def retire(self) -> None:
         """From now on no session ends by idling."""
-        self._shared.retired = True
+        self._group.retired = True
 
     async def close(self) -> None:
         """End children and streams. Sessions on Streamable HTTP stay open for whoever has their binding."""
         for probe in self._probes.values():
             probe.cancel()
-        await asyncio.gather(*(session.detach() for session in list(self._shared.sessions)))
+        await asyncio.gather(*(session.detach() for session in list(self._group.sessions)))
         if self._connector.children:
             await self._connector.children.close()

@@ -2,27 +2,42 @@
 
 While the backend keeps no state there is a connection to each replica, and every request goes to the
 least loaded. Once a replica gives a session id, or is a child or an HTTP+SSE stream, its connection is
-the session's home and takes every request. A home that ends is opened again by the next request;
-if tools had run in it, the next tool call fails once to say that their state is gone.
+the session's home and takes every request. A home that ends is opened again by the next request.
+`states.py` says what the caller is then told of the state that tools had left in the old one.
+
+A request passes three methods. `run` hands it to the outbound client, which owns the deadline and every
+repeat. For each attempt, `_SessionOperation.attempt` finds or opens a connection. `_send` then sends it.
 """
 
-# Otherwise each request would evaluate the annotations of the functions that it defines.
-from __future__ import annotations
-
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable
-from time import monotonic
 from typing import Any, TypeVar
 
 import msgspec
 
+from dataplane.backends.clock import Timer
 from dataplane.backends.mcp.connections.base import Connection, best_effort
 from dataplane.backends.mcp.connections.negotiation import takes_questions
-from dataplane.backends.mcp.connections.pending import OwnExchange
-from dataplane.backends.mcp.connections.process_pool import wait_out
-from dataplane.backends.mcp.sender import Sender
-from dataplane.backends.mcp.shared import Shared
+from dataplane.backends.mcp.connections.pending import answer_for_nobody
+from dataplane.backends.mcp.group import SessionGroup
+from dataplane.backends.mcp.legacy import LegacyCalls
+from dataplane.backends.mcp.states import (
+    CLOSE,
+    CLOSED,
+    EMPTY,
+    ENDED,
+    EXPIRED,
+    HOLDING,
+    IDLED,
+    LOST,
+    TOLD,
+    TOOL_RAN,
+    SessionEvent,
+    after,
+)
 from dataplane.backends.mcp.watch import Watch
+from dataplane.backends.outbound import Operation
 from dataplane.backends.transport.deadline import Deadline
 from dataplane.backends.transport.errors import SessionGone, StateLost, TurnedAway, Unreachable
 from dataplane.backends.transport.replicas import Replica
@@ -34,6 +49,7 @@ from dataplane.protocol.notifications import LOG, PROMPTS_CHANGED, TOOLS_CHANGED
 from toolway.backoff import Backoff
 from toolway.catalog import Tool
 from toolway.identity import Caller
+from toolway.v1.status_pb2 import ERROR_KIND_EXITED, ERROR_KIND_SESSION_GONE
 
 T = TypeVar("T")
 
@@ -55,42 +71,96 @@ _SAFE = frozenset(
 )
 
 
+# Stands for the replica of a backend that is a child process.
+_CHILD = Replica("")
+
+
 class Reply(msgspec.Struct, gc=False):
     result: msgspec.Raw
+    # A further round of the same call goes to this replica, under this deadline.
     replica: str
+    deadline: Deadline
+
+
+class _SessionOperation(Operation[T]):
+    """Some work on a connection of a session, as the outbound client runs it."""
+
+    def __init__(
+        self,
+        session: "BackendSession",
+        work: Callable[[Connection, Deadline], Awaitable[T]],
+        safe: bool,
+        replica: str | None,
+    ) -> None:
+        self._session, self._work, self.safe, self._replica = session, work, safe, replica
+        self.key = None if session._pooled else session._key
+        self._home: Connection | None = None
+
+    def pinned(self) -> Replica | None:
+        group = self._session._group
+        home = self._home = self._session._home
+        if group.connector.children:
+            return _CHILD
+        url = home.replica if home else self._replica
+        return group.outbound.replicas.by_url.get(url) if url else None
+
+    async def attempt(self, url: str, deadline: Deadline) -> T:
+        session, self.sent = self._session, False
+        connection = session._home or session._connections.get(url) or await session._open(url, deadline)
+        self.sent = True
+        try:
+            return await self._work(connection, deadline)
+        except TurnedAway:
+            if not connection.stateful:
+                session._forget(connection)
+            raise
+        finally:
+            if session._pooled and connection.stateful:
+                spawn(connection.close())
+
+    def unpin(self, error: Unreachable) -> None:
+        self._replica = None
+        if self._home:
+            self._home.lose(error)
+        if error.sent and not self.safe:
+            self._session._on(TOLD)
+
+    def can_reopen(self, error: BackendError) -> bool:
+        return isinstance(error, SessionGone) or (isinstance(error, TurnedAway) and self._home is None)
 
 
 class BackendSession:
     def __init__(
         self,
-        shared: Shared,
+        group: SessionGroup,
         key: str,
         caller: Caller | None,
         client: ClientProfile,
         listener: Listener | None,
         binding: Binding | None = None,
     ) -> None:
-        self._shared, self._key, self._listener = shared, key, listener
-        self.caller, self.client = caller, client
-        self.is_shared = shared.config.isolation == "shared"
+        self._group, self._key, self._listener, self._now = group, key, listener, group.clock.now
+        self.caller, self.client, self.is_shared = caller, client, group.is_shared
         # Made for a backend that kept no state, so strangers may be sharing it.
-        self._pooled = listener is not None and shared.connector.stateful(client) is False and not binding
+        self._pooled = listener is not None and group.connector.stateful(client) is False and not binding
+        self._state = LOST if binding else EMPTY
         self._home: Connection | None = None
         self._connections: dict[str, Connection] = {}
         self._opening: dict[str, asyncio.Lock] = {}
-        self._sender = Sender(shared, client)
-        self._has_state = self._state_lost = self._state_expired = self._closed = False
-        self._crashes = Backoff()
-        self._busy, self._used = 0, monotonic()
-        self._idle_timer: asyncio.TimerHandle | None = None
+        self._legacy = LegacyCalls(group.outbound, client)
+        self._crashes = Backoff(self._now)
+        self._busy, self._used = 0, self._now()
+        self._idle_timer: Timer | None = None
         self._watch: Watch | None = None
-        if binding and binding.movable and binding.session_id and binding.replica in shared.replicas.by_url:
-            self._home, self._has_state = shared.connector.reattach(self, binding), True
+        urls = group.outbound.replicas.by_url
+        if binding and binding.movable and binding.session_id and binding.replica in urls:
+            self._home, self._state = group.connector.reattach(self, binding), HOLDING
             self._keep()
-        elif binding:
-            self._state_lost = True
 
-    async def request(
+    def _on(self, event: SessionEvent) -> None:
+        self._state = after(self._state, event)
+
+    def request(
         self,
         method: str,
         params: Params,
@@ -98,93 +168,88 @@ class BackendSession:
         *,
         tool: Tool | None = None,
         replica: str | None = None,
-    ) -> Reply:
-        async def send(connection: Connection, deadline: Deadline) -> Reply:
-            runs_tool = method == "tools/call"
-            if runs_tool and self._state_lost:
-                self._state_lost = False
-                raise StateLost
-            if runs_tool and self._state_expired:
-                self._state_expired = False
-                await exchange.notify(LOG, _EXPIRED)
-            # State that cannot move is recorded to report its loss, and there is none until a tool runs.
-            if runs_tool and not (self._has_state or connection.movable) and connection is self._home:
-                await self._bind(connection)
-            try:
-                result = await self._sender.send(connection, method, params, exchange, tool, deadline)
-            finally:
-                self._has_state |= runs_tool and connection is self._home
-            return Reply(result, connection.replica)
-
+        deadline: Deadline | None = None,
+    ) -> Awaitable[Reply]:
+        """A later round of a call names the `replica` and `deadline` of the round before."""
         self.caller = exchange.caller
         safe = method in _SAFE or (tool is not None and tool.trusted_read_only)
-        return await self.on_connection(send, safe=safe, replica=replica)
+        send = functools.partial(self._send, method, params, exchange, tool)
+        return self.run(send, safe=safe, replica=replica, deadline=deadline)
 
-    async def on_connection(
-        self, work: Callable[[Connection, Deadline], Awaitable[T]], *, safe: bool, replica: str | None = None
+    async def run(
+        self,
+        work: Callable[[Connection, Deadline], Awaitable[T]],
+        *,
+        safe: bool,
+        replica: str | None = None,
+        deadline: Deadline | None = None,
     ) -> T:
         """Run `work` on a connection within the timeouts, on a new one if the old one is gone."""
-        shared, replicas = self._shared, self._shared.replicas
-
-        async def attempt(chosen: Replica | None = None) -> T:
-            url, connection = chosen.url if chosen else "", None
-            try:
-                with Deadline(shared.timeouts) as deadline:
-                    connection = self._home or self._connections.get(url) or await self._open(url, deadline)
-                    try:
-                        return await work(connection, deadline)
-                    finally:
-                        if self._pooled and connection.stateful:
-                            spawn(connection.close())
-            except BackendError as error:
-                error.sent = error.sent and connection is not None
-                if isinstance(error, TurnedAway) and connection and not connection.stateful:
-                    self._connections.pop(url, None)
-                    shared.connector.forget(url)
-                    spawn(connection.close())
-                raise
-
+        outbound = self._group.outbound
         self._busy += 1
         try:
-            for last in (False, True):
-                home, had_state = self._home, self._has_state
-                wanted = home.replica if home else replica
-                only = replicas.by_url.get(wanted) if wanted else None
-                key = None if self._pooled else self._key
-                try:
-                    if shared.connector.children:
-                        return await attempt()
-                    return await replicas.call(attempt, safe=safe, key=key, only=only)
-                except (SessionGone, TurnedAway) as refusal:
-                    self._state_lost |= had_state and isinstance(refusal, SessionGone)
-                    if last or (home and isinstance(refusal, TurnedAway)):
-                        raise
-                except Unreachable as error:
-                    if not only:
-                        replicas.note(str(error))
-                    # A session leaves its replica only for one that works, since its state stays behind.
-                    if last or not only or not replicas.healthy or (error.sent and not only.down):
-                        raise
-                    if home:
-                        home.lose(error)
-                    if error.sent and not safe:
-                        self._state_lost = False
-                        raise
-                    replica = None
-            raise AssertionError("the last attempt returns or raises")
+            return await outbound.call(
+                _SessionOperation(self, work, safe, replica), outbound.replicas, deadline
+            )
         finally:
             self._busy -= 1
-            self._used = monotonic()
+            self._used = self._now()
+
+    async def _send(
+        self,
+        method: str,
+        params: Params,
+        exchange: Exchange,
+        tool: Tool | None,
+        connection: Connection,
+        deadline: Deadline,
+    ) -> Reply:
+        runs_tool, had_state = method == "tools/call", self._state is HOLDING
+        if runs_tool and not had_state and (self._state is not EMPTY or not connection.movable):
+            await self._before_first_tool(connection, exchange)
+        try:
+            if connection.modern and connection.has_headers:
+                mirroring = self._group.mirroring
+                result = await mirroring.request(connection, method, params, exchange, tool, deadline)
+            elif not connection.modern and (
+                exchange.log_level or exchange.wants_progress or self._legacy.take_turns
+            ):
+                result = await self._legacy.request(connection, method, params, exchange, deadline)
+            else:
+                result = await connection.request(method, params, exchange, deadline)
+        except SessionGone:
+            if runs_tool and had_state:
+                self._on(TOLD)
+                raise StateLost from None
+            raise
+        finally:
+            if runs_tool and connection is self._home and self._state is not HOLDING:
+                self._on(TOOL_RAN)
+        return Reply(result, connection.replica, deadline)
+
+    async def _before_first_tool(self, connection: Connection, exchange: Exchange) -> None:
+        state = self._state
+        self._on(TOLD)
+        if state is LOST:
+            raise StateLost
+        if state is EXPIRED:
+            await exchange.notify(LOG, _EXPIRED)
+        # State that cannot move is recorded to report its loss, and there is none until a tool runs.
+        if connection is self._home and not connection.movable:
+            await self._bind(connection)
+
+    # Opening a connection.
 
     async def _open(self, url: str, deadline: Deadline) -> Connection:
-        connector = self._shared.connector
+        connector = self._group.connector
         async with self._opening.setdefault(url if self._pooled else "", asyncio.Lock()):
             if connection := self._home or self._connections.get(url):
                 return connection
-            if self._closed:
+            if self._state is CLOSED:
                 raise BackendError("The backend's session is closed", sent=False)
             if connector.children:
-                await wait_out(self._crashes, "The backend's process has exited")
+                cause = BackendError("The backend's process has exited", sent=False, kind=ERROR_KIND_EXITED)
+                await connector.children.wait_out(self._crashes, cause)
             connection = await connector.open(self, url)
             try:
                 await self._settle(connection)
@@ -193,6 +258,12 @@ class BackendSession:
                 raise
             deadline.extend()
             return connection
+
+    def _forget(self, connection: Connection) -> None:
+        """The replica may now speak another revision or transport, which the next connection finds out."""
+        self._connections.pop(connection.replica, None)
+        self._group.connector.forget(connection.replica)
+        spawn(connection.close())
 
     async def _settle(self, connection: Connection) -> None:
         # Servers send questions on the GET stream unless their authors took care to name the call.
@@ -205,8 +276,12 @@ class BackendSession:
             await self._watch.replay(connection)
         if connection.stateful and connection.movable:
             await self._bind(connection)
-        if self._closed or connection.ended.is_set():
-            raise BackendError("The backend's session ended as soon as it was opened", sent=False)
+        if self._state is CLOSED or connection.ended.is_set():
+            raise BackendError(
+                "The backend's session ended as soon as it was opened",
+                sent=False,
+                kind=ERROR_KIND_SESSION_GONE,
+            )
         if connection.stateful:
             self._home = connection
         else:
@@ -231,37 +306,34 @@ class BackendSession:
     def heard(self, method: str, params: Params) -> None:
         if self._listener:
             if method in _CATALOG_CHANGES:
-                self._shared.stale()
+                self._group.stale()
             self._listener.notify(method, params)
 
     async def ask(self, method: str, params: Params) -> Any:
-        if self._listener:
-            return await self._listener.ask(method, params)
-        return (
-            {"roots": []}
-            if method == "roots/list"
-            else await OwnExchange(None, self.client).ask(method, params)
-        )
+        return await self._listener.ask(method, params) if self._listener else answer_for_nobody(method)
 
     def lost(self, connection: Connection) -> None:
         if connection is self._home:
+            self._on(ENDED)
             # A tool call that is cut off tells its caller by itself.
-            told = any(call.method == "tools/call" and call.reply for call in connection.calls.values())
-            self._state_lost |= self._has_state and not told
+            if any(call.method == "tools/call" and call.reply for call in connection.calls.values()):
+                self._on(TOLD)
             self._crashes.fail()
             self._leave_home()
             if self._listener:
-                self._shared.stale()
+                self._group.stale()
 
     def _leave_home(self) -> None:
-        self._home, self._has_state = None, False
+        self._home = None
         if self._listener:
             spawn(self._listener.bound(None))
 
     # Change events.
 
     def _watching(self) -> Watch:
-        self._watch = self._watch or Watch(self, lazy=self._shared.connector.children is not None)
+        self._watch = self._watch or Watch(
+            self, self._group.clock, lazy=self._group.connector.children is not None
+        )
         self._keep()
         return self._watch
 
@@ -297,25 +369,25 @@ class BackendSession:
         return None if self._busy else self._used
 
     def _keep(self) -> None:
-        self._shared.sessions.add(self)
+        self._group.sessions.add(self)
         if self._idle_timer is None:
-            self._idle_timer = asyncio.get_running_loop().call_later(
-                self._shared.idle_timeout, self._check_idle
-            )
+            self._idle_timer = self._group.clock.call_later(self._group.idle_timeout, self.check_idle)
 
-    def _check_idle(self) -> None:
-        if self._shared.retired:
+    def check_idle(self) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        if self._group.retired:
             return
         held = self._busy or (self._watch and self._watch.holds_open)
-        left = self._shared.idle_timeout - (0 if held else monotonic() - self._used)
+        left = self._group.idle_timeout - (0 if held else self._now() - self._used)
         if left > 0:
-            self._idle_timer = asyncio.get_running_loop().call_later(left, self._check_idle)
+            self._idle_timer = self._group.clock.call_later(left, self.check_idle)
         else:
-            self._state_expired |= self._has_state
+            self._on(IDLED)
             self._rest()
 
     def evict(self) -> None:
-        self._state_lost |= self._has_state
+        self._on(ENDED)
         self._rest()
 
     def _rest(self) -> None:
@@ -328,7 +400,7 @@ class BackendSession:
     def _let_go(self) -> list[Connection]:
         connections = [*self._connections.values(), *filter(None, [self._home])]
         self._home, self._connections = None, {}
-        self._shared.sessions.discard(self)
+        self._group.sessions.discard(self)
         if self._idle_timer:
             self._idle_timer.cancel()
             self._idle_timer = None
@@ -337,7 +409,7 @@ class BackendSession:
         return connections
 
     async def close(self, *, end_state: bool = True) -> None:
-        self._closed = True
+        self._on(CLOSE)
         await asyncio.gather(*(spawn(connection.close(end_state=end_state)) for connection in self._let_go()))
 
     async def detach(self) -> None:

@@ -1,31 +1,48 @@
-"""Keeps a session's change events and resource updates flowing, across restarts of its backend."""
+"""Keeps a session's change events and resource updates flowing, across restarts of its backend.
+
+One task per session listens, and starts over after a pause whenever its connection ends. A modern server
+is told the subscribed URIs in the listen request itself, so a change of URIs starts a new request. A legacy
+server is told of each URI by a request of its own, and again on every new connection.
+"""
 
 import asyncio
 import contextlib
 import logging
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeVar
 
+from dataplane.backends.clock import Clock
 from dataplane.backends.mcp.connections.base import Connection
 from dataplane.backends.mcp.connections.pending import OwnExchange
 from dataplane.backends.transport.deadline import Deadline
 from dataplane.background import spawn
 from dataplane.errors import METHOD_NOT_FOUND, BackendError, Overloaded, RpcError
+from dataplane.protocol.exchange import ClientProfile
 from toolway.backoff import Backoff
-
-if TYPE_CHECKING:
-    from dataplane.backends.mcp.session import BackendSession
+from toolway.identity import Caller
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 # How long whoever starts listening waits for the backend to confirm it, so as to miss no event.
 CONFIRMATION_SECONDS = 2.0
 
 
+class WatchedSession(Protocol):
+    caller: Caller | None
+    client: ClientProfile
+
+    @property
+    def is_open(self) -> bool: ...
+
+    async def run(self, work: Callable[[Connection, Deadline], Awaitable[T]], *, safe: bool) -> T: ...
+
+
 class Watch:
     """With `lazy`, change events alone are no reason to start a child process or to keep one."""
 
-    def __init__(self, session: "BackendSession", lazy: bool) -> None:
-        self._session, self._lazy = session, lazy
+    def __init__(self, session: WatchedSession, clock: Clock, lazy: bool) -> None:
+        self._session, self._clock, self._lazy = session, clock, lazy
         self.uris: set[str] = set()
         # Those that the current connection has yet to hear of.
         self._untold: set[str] = set()
@@ -48,7 +65,7 @@ class Watch:
         self.resume()
         if self._task:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(CONFIRMATION_SECONDS):
+                async with self._clock.timeout(CONFIRMATION_SECONDS):
                     await self._flowing.wait()
 
     def stop(self) -> None:
@@ -57,10 +74,10 @@ class Watch:
             self._task = None
 
     async def _keep_listening(self, own: OwnExchange) -> None:
-        backoff = Backoff()
+        backoff = Backoff(self._clock.now)
         while self.holds_open or self._session.is_open:
             try:
-                connection = await self._session.on_connection(self._caught_up, safe=True)
+                connection = await self._session.run(self._caught_up, safe=True)
                 own.caller = self._session.caller
                 await connection.listen(self.uris, own)
             except Exception as error:
@@ -69,7 +86,7 @@ class Watch:
                 log.debug("Listening to a backend failed: %r", error)
             finally:
                 own.notified.set()
-            await asyncio.sleep(backoff.fail())
+            await self._clock.sleep(backoff.fail())
 
     async def subscribe(self, uri: str, *, insist: bool) -> None:
         """With `insist`, a backend that gives no answer is asked again until it does."""
@@ -98,7 +115,7 @@ class Watch:
                 await connection.request(method, {"uri": uri}, self._own(), deadline)
             return connection.modern
 
-        return await self._session.on_connection(send, safe=True)
+        return await self._session.run(send, safe=True)
 
     async def _listen_anew(self) -> None:
         """A listen request's filter is fixed. The old request ends only once the new one is confirmed."""

@@ -4,92 +4,87 @@ from typing import Any
 
 import msgspec
 
+from dataplane.backends.outbound import Operation, OutboundClient
 from dataplane.backends.rest import downloads
+from dataplane.backends.rest.keys import KeyPlaces
 from dataplane.backends.rest.reply import result_of
 from dataplane.backends.rest.request import Requests
-from dataplane.backends.rest.signing import Signature
-from dataplane.backends.transport.deadline import Deadline, Timeouts
-from dataplane.backends.transport.http import UNAVAILABLE, BackendResponse, HttpClient
-from dataplane.backends.transport.replicas import Replica, Replicas
-from dataplane.credentials import AuthHeaders, CredentialSource
+from dataplane.backends.transport.deadline import Deadline
+from dataplane.backends.transport.errors import Unauthorized
+from dataplane.backends.transport.http import NO_HEADERS, UNAVAILABLE, BackendResponse
+from dataplane.backends.transport.replicas import Replicas
 from dataplane.protocol.exchange import Exchange
 from toolway.caching import remember
 from toolway.catalog import Tool
-from toolway.catalog.plan import decode_plan
+from toolway.catalog.plan import Plan, decode_plan
 from toolway.net.addresses import Resolver, resolve
 from toolway.v1.backend_pb2 import Backend
 
-# The signatures kept for a backend whose credential differs by user. Past it they are made again.
-MAX_SIGNATURES = 4_096
+# Bounds the validators and decoded plans that one backend keeps. One that was dropped is built again.
+MAX_PREPARED_TOOLS = 2048
 
 
-class _Operation:
-    __slots__ = ("is_safe", "key_places", "own_server", "plan", "reply_headers", "requests", "uri")
+class _PreparedPlan:
+    """What a tool's calls have in common, built at the first of them."""
 
-    def __init__(self, tool: Tool) -> None:
-        self.plan = plan = decode_plan(tool.plan)
-        self.requests = Requests(plan)
+    __slots__ = ("is_safe", "key_places", "method", "replicas", "reply_headers", "requests", "uri")
+
+    def __init__(self, tool: Tool, plan: Plan, key_places: KeyPlaces, replicas: Replicas) -> None:
+        self.method, self.requests = plan.method, Requests(plan)
         # Some APIs change things on GET, which an admin says with `read_only: false`.
         self.is_safe = tool.read_only
-        self.key_places = msgspec.msgpack.encode((plan.key, plan.named_keys))
-        self.own_server = Replicas([plan.server]) if plan.server else None
+        self.key_places, self.replicas = key_places, replicas
         self.reply_headers = tuple(plan.reply_headers)
         self.uri = f"toolway://{tool.backend}/replies/{tool.name}"
 
 
-def _is_unavailable(response: BackendResponse) -> bool:
-    return response.status in UNAVAILABLE
+class _RestCall(Operation[BackendResponse]):
+    def __init__(
+        self, backend: "RestBackend", plan: _PreparedPlan, arguments: dict[str, Any], exchange: Exchange
+    ) -> None:
+        self._backend, self._plan, self._caller, self.safe = backend, plan, exchange.caller, plan.is_safe
+        self._target, self._headers, self._body = plan.requests.build(arguments)
+        if exchange.headers:
+            self._headers = {name.lower(): value for name, value in exchange.headers.items()} | self._headers
+
+    async def attempt(self, url: str, deadline: Deadline) -> BackendResponse:
+        backend, plan, url = self._backend, self._plan, url.rstrip("/") + self._target
+        response = await backend.outbound.send(
+            plan.method, url, self._headers, self._body, self._caller, NO_HEADERS, plan.key_places
+        )
+        await response.read()
+        if 300 < response.status < 400:
+            redact = response.redact
+            response = await downloads.follow(response, plan.method, backend.config, backend.resolver)
+            response.redact = redact
+        return response
+
+    def is_unavailable(self, result: BackendResponse) -> bool:
+        return result.status in UNAVAILABLE
 
 
 class RestBackend:
-    def __init__(
-        self,
-        config: Backend,
-        http: HttpClient,
-        replicas: Replicas,
-        credentials: CredentialSource,
-        resolver: Resolver = resolve,
-    ) -> None:
-        self._config, self._http, self._replicas, self._credentials = config, http, replicas, credentials
-        self._resolver = resolver
-        self._timeouts = Timeouts(config)
-        self._operations: dict[str, _Operation] = {}
-        self._signatures: dict[tuple[AuthHeaders, bytes], Signature] = {}
+    def __init__(self, config: Backend, outbound: OutboundClient, resolver: Resolver = resolve) -> None:
+        self.config, self.outbound, self.resolver = config, outbound, resolver
+        self._plans: dict[str, _PreparedPlan] = {}
+        # By the encoded security schemes, of which a document has few combinations.
+        self._key_places: dict[bytes, KeyPlaces] = {}
 
     async def call(self, tool: Tool, arguments: dict[str, Any], exchange: Exchange) -> bytes:
         """The CallToolResult as JSON. Raises `Refused` before anything is sent, or `BackendError`."""
-        operation = self._operations.get(tool.name)
-        if operation is None:
-            operation = self._operations[tool.name] = _Operation(tool)
-        plan = operation.plan
-        target, headers, body = operation.requests.build(arguments)
-        if exchange.headers:
-            headers = {name.lower(): value for name, value in exchange.headers.items()} | headers
-
-        async def attempt(replica: Replica) -> BackendResponse:
-            with Deadline(self._timeouts):
-                url = replica.url.rstrip("/") + signed_target
-                response = await self._http.request(plan.method, url, signed_headers, body)
-                if 300 < response.status < 400:
-                    return await downloads.follow(response, plan.method, self._config, self._resolver)
-                return response
-
-        replicas = operation.own_server or self._replicas
-        for is_last in (False, True):
-            proof = await self._credentials.proof(exchange.caller)
-            signature = self._signature(proof, operation)
-            signed_target, signed_headers = signature.sign(target, headers)
-            response = await replicas.call(attempt, safe=operation.is_safe, unwell=_is_unavailable)
-            # A 401 says that the request did not run, so it may go again with a fresh token.
-            if response.status != 401 or is_last or not self._credentials.rejected(exchange.caller, proof):
-                break
+        plan = self._plans.get(tool.name) or self._prepare(tool)
+        response = await self.outbound.call(_RestCall(self, plan, arguments, exchange), plan.replicas)
         # One user's own credential is that user's trouble, not the backend's.
-        if response.status == 401 and not self._credentials.per_user:
-            self._replicas.note("The backend answered 401 Unauthorized")
-        return result_of(response, plan.method, operation.reply_headers, signature.redact, operation.uri)
+        if response.status == 401 and not self.outbound.credentials.per_user:
+            self.outbound.replicas.note(Unauthorized(401))
+        return result_of(response, plan.method, plan.reply_headers, response.redact, plan.uri)
 
-    def _signature(self, proof: AuthHeaders, operation: _Operation) -> Signature:
-        key = proof, operation.key_places
-        return self._signatures.get(key) or remember(
-            self._signatures, key, Signature(proof, operation.plan, self._config.api_keys), MAX_SIGNATURES
+    def _prepare(self, tool: Tool) -> _PreparedPlan:
+        plan, outbound = decode_plan(tool.plan), self.outbound
+        schemes = msgspec.msgpack.encode((plan.key, plan.named_keys))
+        places = self._key_places.get(schemes) or remember(
+            self._key_places, schemes, KeyPlaces(plan, self.config.api_keys), MAX_PREPARED_TOOLS
         )
+        replicas = Replicas([plan.server], clock=outbound.clock) if plan.server else outbound.replicas
+        prepared = _PreparedPlan(tool, plan, places, replicas)
+        return remember(self._plans, tool.name, prepared, MAX_PREPARED_TOOLS)

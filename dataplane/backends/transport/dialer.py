@@ -1,7 +1,6 @@
 """How a backend's origin is reached: TLS, a proxy from the environment, and which addresses are allowed."""
 
 import asyncio
-import base64
 import functools
 import ipaddress
 import os
@@ -19,7 +18,15 @@ from yarl import URL
 from dataplane.backends.transport.errors import Unreachable
 from dataplane.errors import BackendError
 from toolway.net.addresses import is_link_local
+from toolway.net.headers import basic_authorization
 from toolway.v1.backend_pb2 import Backend, BackendTls
+from toolway.v1.status_pb2 import (
+    ERROR_KIND_CONNECT,
+    ERROR_KIND_DNS,
+    ERROR_KIND_FORBIDDEN_ADDRESS,
+    ERROR_KIND_PROXY,
+    ERROR_KIND_TLS,
+)
 
 # A request that crosses the backend's closing of an idle connection is lost, and cannot be repeated.
 # uvicorn, Node and Apache close after 5 s, so a connection is given up before that.
@@ -34,7 +41,7 @@ _TIMEOUT = aiohttp.ClientTimeout(connect=CONNECT_SECONDS, ceil_threshold=60)
 def basic_auth(url: URL) -> str:
     """The header value for a URL's user and password, or "" if it has none."""
     pair = f"{url.user or ''}:{url.password or ''}"
-    return f"Basic {base64.b64encode(pair.encode()).decode()}" if pair != ":" else ""
+    return basic_authorization(pair) if pair != ":" else ""
 
 
 def proxy_for(url: URL) -> URL | None:
@@ -73,7 +80,11 @@ def _tls_context(tls: BackendTls) -> ssl.SSLContext | bool:
 
 
 def _link_local() -> BackendError:
-    return Unreachable("The backend's document leads to a link-local address, which is refused", sent=False)
+    return Unreachable(
+        "The backend's document leads to a link-local address, which is refused",
+        sent=False,
+        kind=ERROR_KIND_FORBIDDEN_ADDRESS,
+    )
 
 
 class _GuardedResolver(aiohttp.ThreadedResolver):
@@ -104,15 +115,15 @@ class Dialer:
     def __init__(self, config: Backend) -> None:
         self._tls = config.tls
         self._closed = False
+        self._connector: aiohttp.TCPConnector | None = None
         # The addresses then come from the document, which must not lead to a cloud's metadata service.
         self._guarded = bool(config.openapi) and not config.urls
 
-    @functools.cached_property
-    def _connector(self) -> aiohttp.TCPConnector:
+    def _new_connector(self) -> aiohttp.TCPConnector:
         if self._closed:
             raise BackendError("The backend was removed or changed", sent=False)
-        # The backend's gate bounds the calls, and so the connections. Streams must not queue behind them.
-        connector = aiohttp.TCPConnector(
+        # `max_calls` bounds the calls, and so the connections. Streams must not queue behind them.
+        connector = self._connector = aiohttp.TCPConnector(
             limit=0,
             keepalive_timeout=IDLE_SECONDS,
             ssl=_tls_context(self._tls),
@@ -130,26 +141,28 @@ class Dialer:
     async def connect(self, route: aiohttp.ClientRequest) -> Connection:
         """An idle connection, or a new one. The error names no address, since it reaches the caller."""
         try:
-            return await self._connector.connect(route, [], _TIMEOUT)
+            return await (self._connector or self._new_connector()).connect(route, [], _TIMEOUT)
         except aiohttp.ClientConnectorCertificateError as error:
             cause = getattr(error.certificate_error, "verify_message", "").partition(",")[0]
-            reason = f"its certificate is not trusted ({cause})"
+            kind, reason = ERROR_KIND_TLS, f"its certificate is not trusted ({cause})"
         except aiohttp.ClientSSLError as error:
-            reason = f"TLS failed ({getattr(error.os_error, 'reason', 'unknown')})"
+            kind, reason = ERROR_KIND_TLS, f"TLS failed ({getattr(error.os_error, 'reason', 'unknown')})"
         except ssl.SSLError:
-            reason = "a certificate or key in its `tls` is not valid"
+            kind, reason = ERROR_KIND_TLS, "a certificate or key in its `tls` is not valid"
         except aiohttp.ClientConnectorDNSError:
-            reason = "its host name does not resolve"
+            kind, reason = ERROR_KIND_DNS, "its host name does not resolve"
         except aiohttp.ClientHttpProxyError as error:
-            reason = f"the proxy answered with HTTP status {error.status}"
+            kind, reason = ERROR_KIND_PROXY, f"the proxy answered with HTTP status {error.status}"
         except TimeoutError:
-            reason = f"no connection within {CONNECT_SECONDS:g} s"
+            kind, reason = ERROR_KIND_CONNECT, f"no connection within {CONNECT_SECONDS:g} s"
         except (OSError, aiohttp.ClientError) as error:
             number = getattr(error, "errno", None)
+            kind = ERROR_KIND_CONNECT
             reason = os.strerror(number).lower() if number else "the connection failed"
-        raise Unreachable(f"The backend cannot be reached: {reason}", sent=False)
+        raise Unreachable(f"The backend cannot be reached: {reason}", sent=False, kind=kind)
 
     async def close(self) -> None:
         self._closed = True
-        if connector := vars(self).pop("_connector", None):
+        connector, self._connector = self._connector, None
+        if connector:
             await connector.close(abort_ssl=True)

@@ -1,15 +1,24 @@
 """The failures of a backend that its own client code tells apart."""
 
 from dataplane.errors import BackendError, RpcError
+from toolway.v1.status_pb2 import (
+    ERROR_KIND_CREDENTIAL,
+    ERROR_KIND_PROTOCOL,
+    ERROR_KIND_SESSION_GONE,
+    ERROR_KIND_TIMEOUT,
+    ErrorKind,
+)
 
 
 class Unreachable(BackendError):
-    """The replica is at fault, not the request: this counts towards ejecting it."""
+    """The replica has failed, not the request, so another replica might serve it."""
 
 
 class TimedOut(Unreachable):
-    def __init__(self, message: str) -> None:
-        super().__init__(message, sent=True)
+    """The replica may be frozen, or the tool merely slow. Only a probe can tell."""
+
+    def __init__(self, message: str, kind: ErrorKind.ValueType = ERROR_KIND_TIMEOUT) -> None:
+        super().__init__(message, sent=True, kind=kind)
 
 
 class TooLarge(BackendError):
@@ -20,7 +29,7 @@ class TooLarge(BackendError):
 class Unauthorized(BackendError):
     def __init__(self, status: int) -> None:
         message = f"The backend refused the credential that the gateway holds for it (HTTP status {status})"
-        super().__init__(message, sent=False)
+        super().__init__(message, sent=False, kind=ERROR_KIND_CREDENTIAL)
 
 
 class TurnedAway(BackendError):
@@ -28,7 +37,9 @@ class TurnedAway(BackendError):
 
     def __init__(self, status: int, error: RpcError | None = None) -> None:
         detail = f": {error.message}" if error else ""
-        super().__init__(f"The backend answered with HTTP status {status}{detail}", sent=False)
+        super().__init__(
+            f"The backend answered with HTTP status {status}{detail}", sent=False, kind=ERROR_KIND_PROTOCOL
+        )
         self.status, self.error = status, error
 
 
@@ -36,7 +47,7 @@ class SessionGone(BackendError):
     """The backend no longer knows the session, so the request did not run."""
 
     def __init__(self) -> None:
-        super().__init__("The backend has ended its session", sent=False)
+        super().__init__("The backend has ended its session", sent=False, kind=ERROR_KIND_SESSION_GONE)
 
 
 class StateLost(BackendError):
@@ -45,4 +56,5 @@ class StateLost(BackendError):
             "The backend's session has ended, and whatever earlier calls left in it is lost. "
             "The next call starts a new session",
             sent=False,
+            kind=ERROR_KIND_SESSION_GONE,
         )

@@ -23,7 +23,9 @@ from dataplane.backends.transport.dialer import IDLE_SECONDS, Dialer, basic_auth
 from dataplane.backends.transport.errors import TooLarge, Unreachable
 from dataplane.errors import BackendError, Refused
 from toolway.net.addresses import HTTP_TOKEN, origin_of
+from toolway.net.headers import CONNECTION_HEADERS, Sign
 from toolway.v1.backend_pb2 import Backend
+from toolway.v1.status_pb2 import ERROR_KIND_CUT_OFF, ERROR_KIND_PROTOCOL
 from toolway.version import VERSION
 
 # Protects the worker's memory from one reply, event or stdio line, after decompression. Three
@@ -36,9 +38,9 @@ MAX_REDIRECTS = 5
 # What a replica, or the balancer in front of it, answers when it cannot serve anyone.
 UNAVAILABLE = frozenset({502, 503, 504})
 
+NO_HEADERS: Mapping[str, str] = {}
+
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
-# Whoever set these could address another host or append a second request.
-_FRAMING = frozenset({"host", "content-length", "transfer-encoding", "connection", "upgrade", "expect", "te"})
 _ORIGIN = re.compile(r"[^/]*//[^/?#]*")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 # A stream that is read after its connection has gone raises RuntimeError.
@@ -57,13 +59,15 @@ def _header_key(name: str) -> str:
     """The name in lower case, or "" for a header that only this module may set."""
     if not HTTP_TOKEN.fullmatch(name):
         raise Refused(f"{name!r} cannot be the name of an HTTP header")
-    return "" if name.lower() in _FRAMING else name.lower()
+    return "" if name.lower() in CONNECTION_HEADERS else name.lower()
 
 
 def _broken(error: Exception) -> Unreachable:
     if isinstance(error, HttpProcessingError):
-        return Unreachable("The backend's reply is not valid HTTP", sent=True)
-    return Unreachable("The backend closed the connection, or its reply is cut short", sent=True)
+        return Unreachable("The backend's reply is not valid HTTP", sent=True, kind=ERROR_KIND_PROTOCOL)
+    return Unreachable(
+        "The backend closed the connection, or its reply is cut short", sent=True, kind=ERROR_KIND_CUT_OFF
+    )
 
 
 def _hang_up(connection: Connection) -> None:
@@ -174,12 +178,20 @@ class HttpClient:
         return response
 
     async def stream(
-        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None, hops: int = 0
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        body: bytes | None = None,
+        sign: Sign | None = None,
+        hops: int = 0,
     ) -> BackendResponse:
         """A reply whose head has arrived. Raises `Refused` for a header that cannot be sent."""
         name = match[0] if (match := _ORIGIN.match(url)) else ""
         origin = self._origins.get(name) or self._new_origin(name)
-        message = origin.message(method, url[len(name) :], headers, body)
+        # Signed here, because a redirect leads to a URL that needs a signature of its own.
+        fields = {**headers, **sign(method, url, headers, body)} if sign else headers
+        message = origin.message(method, url[len(name) :], fields, body)
         while True:
             connection = await self._dialer.connect(origin.route)
             protocol = connection.protocol
@@ -189,7 +201,7 @@ class HttpClient:
             unasked = protocol is not None and len(protocol) > 0
             _hang_up(connection)
             if not unasked:
-                raise Unreachable("The backend closed the connection", sent=False)
+                raise Unreachable("The backend closed the connection", sent=False, kind=ERROR_KIND_CUT_OFF)
         try:
             # A new parser costs a tenth of the request, so only HEAD and what follows it get one.
             if protocol._parser is None or protocol._skip_payload or method == "HEAD":
@@ -205,7 +217,7 @@ class HttpClient:
             raise _broken(error) if isinstance(error, _BROKEN) else error from None
         response = BackendResponse(connection, head, content, url)
         if head.code in _REDIRECTS and hops < MAX_REDIRECTS:
-            return await self._follow(response, method, headers, body, hops)
+            return await self._follow(response, method, headers, body, sign, hops)
         return response
 
     def _new_origin(self, name: str) -> _Origin:
@@ -223,6 +235,7 @@ class HttpClient:
         method: str,
         headers: Mapping[str, str],
         body: bytes | None,
+        sign: Sign | None,
         hops: int,
     ) -> BackendResponse:
         try:
@@ -235,9 +248,9 @@ class HttpClient:
             return response
         response.discard()
         if repeats:
-            return await self.stream(method, url, headers, body, hops + 1)
+            return await self.stream(method, url, headers, body, sign, hops + 1)
         try:
-            return await self.stream("GET", url, headers, None, hops + 1)
+            return await self.stream("GET", url, headers, None, sign, hops + 1)
         except BackendError as error:
             error.sent = True
             raise

@@ -1,123 +1,143 @@
-"""Chooses among a backend's replicas, ejects those that fail, and retries where that is safe.
+"""Chooses among a backend's replicas, and keeps calls away from those that fail.
 
-An ejected replica is probed in the background until it answers. While every replica is ejected,
-calls still go to them, since trying costs less than refusing a call that would have worked.
+Each replica is in one `ReplicaState`, and only `TRANSITIONS` changes it. A replica that refuses a
+connection, or fails several calls in a row, is ejected. A call that times out proves less, because the
+tool may simply be slow. Its replica becomes suspect and goes on taking calls until a probe settles the
+matter. Every replica that is not healthy is probed in the background until it answers.
+
+While every replica is ejected, calls still go to them, since trying costs less than refusing a call
+that would have worked.
 """
 
 import asyncio
-import contextlib
+import enum
 import hashlib
-import random
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from time import monotonic, time
-from typing import TypeVar
+from time import time
 
+from dataplane.backends.clock import SYSTEM_CLOCK, Clock
 from dataplane.backends.transport.errors import TimedOut, Unreachable
-
-T = TypeVar("T")
+from dataplane.errors import BackendError
+from toolway.backoff import Backoff
+from toolway.v1.status_pb2 import ERROR_KIND_UNSPECIFIED
 
 # Failures in a row that eject a replica which still takes connections. A failure to connect does at once.
 EJECT_AFTER = 3
-# Probes start at the first interval, which doubles up to the last.
-FIRST_PROBE_SECONDS, LAST_PROBE_SECONDS = 0.25, 5.0
-PROBE_TIMEOUT_SECONDS = 5.0
+# The longest pause between two probes, and so the longest that a cured replica stays out.
+LAST_PROBE_SECONDS = 5.0
 # Retries may add a fifth to the load on failing replicas, as in Linkerd, beside a trickle for quiet
 # backends. The reserve covers the calls in flight when a replica dies.
 RETRIES_PER_CALL, RETRIES_PER_SECOND, RETRY_RESERVE = 0.2, 10.0, 256.0
 
 
+class ReplicaState(enum.Enum):
+    HEALTHY = enum.auto()
+    # A call timed out. The replica still takes calls.
+    SUSPECT = enum.auto()
+    # It takes no new calls, but sessions that live on it stay.
+    EJECTED = enum.auto()
+    # It failed a probe while ejected, so sessions leave it too.
+    DOWN = enum.auto()
+
+
+class ReplicaEvent(enum.Enum):
+    # It answered a call or a probe.
+    ANSWERED = enum.auto()
+    CALL_TIMED_OUT = enum.auto()
+    # It refused a connection, or failed EJECT_AFTER calls in a row.
+    CALLS_FAILED = enum.auto()
+    PROBE_FAILED = enum.auto()
+
+
+HEALTHY, SUSPECT, EJECTED, DOWN = ReplicaState
+ANSWERED, CALL_TIMED_OUT, CALLS_FAILED, PROBE_FAILED = ReplicaEvent
+
+# An event that a state does not list leaves the state as it is.
+TRANSITIONS = {
+    HEALTHY: {CALL_TIMED_OUT: SUSPECT, CALLS_FAILED: EJECTED},
+    SUSPECT: {ANSWERED: HEALTHY, CALLS_FAILED: EJECTED, PROBE_FAILED: EJECTED},
+    EJECTED: {ANSWERED: HEALTHY, PROBE_FAILED: DOWN},
+    DOWN: {ANSWERED: HEALTHY},
+}
+_TAKES_CALLS = (HEALTHY, SUSPECT)
+
+
 class Replica:
-    __slots__ = ("down", "ejected", "failures", "load", "url")
+    __slots__ = ("backoff", "failures", "load", "state", "url")
 
     def __init__(self, url: str) -> None:
-        self.url = url
+        self.url, self.state = url, HEALTHY
+        # Its calls in flight, and those that it has failed since one last succeeded.
         self.load = self.failures = 0
-        self.ejected = False
-        # It did not answer its last probe either, so it is more than a few slow calls.
-        self.down = False
+        # Only a call resets it, so a replica that answers probes but fails calls stays out longer each time.
+        self.backoff = Backoff(last=LAST_PROBE_SECONDS)
+
+    def on(self, event: ReplicaEvent) -> None:
+        self.state = TRANSITIONS[self.state].get(event, self.state)
 
 
 class Replicas:
-    """`probe` is `HttpClient.probe`. Without it, only a call that succeeds brings a replica back."""
+    """`probe` says whether a URL answers. Without it, only a call that succeeds brings a replica back."""
 
-    def __init__(self, urls: Iterable[str], probe: Callable[[str], Awaitable[bool]] | None = None) -> None:
+    def __init__(
+        self,
+        urls: Iterable[str],
+        probe: Callable[[str], Awaitable[bool]] | None = None,
+        clock: Clock = SYSTEM_CLOCK,
+    ) -> None:
         self.by_url = {url: Replica(url) for url in urls}
         self.all = list(self.by_url.values())
-        self.probe = probe
-        self.last_error, self.error_time = "", 0.0
+        self.last_error, self.error_kind, self.error_time = "", ERROR_KIND_UNSPECIFIED, 0.0
+        self._probe, self._clock = probe, clock
         self._probes: dict[Replica, asyncio.Task[None]] = {}
         self._turn = 0
-        self._budget, self._refilled = RETRY_RESERVE, monotonic()
+        self._budget, self._refilled = RETRY_RESERVE, clock.now()
 
     @property
     def healthy(self) -> int:
-        return sum(not replica.ejected for replica in self.all)
+        """How many replicas take calls."""
+        return sum(replica.state in _TAKES_CALLS for replica in self.all)
 
     def pick(self, key: str | None = None, avoid: Sequence[Replica] = ()) -> Replica:
         """The least loaded replica or, for a `key`, the same one on every worker."""
         if len(self.all) == 1:
             return self.all[0]
         untried = [replica for replica in self.all if replica not in avoid] or self.all
-        choices = [replica for replica in untried if not replica.ejected] or untried
+        choices = [replica for replica in untried if replica.state in _TAKES_CALLS] or untried
         if key is not None:
             return max(choices, key=lambda replica: hashlib.blake2b(f"{key} {replica.url}".encode()).digest())
         self._turn = turn = (self._turn + 1) % len(choices)
         return min(choices[turn:] + choices[:turn], key=lambda replica: replica.load)
 
-    async def call(
-        self,
-        attempt: Callable[[Replica], Awaitable[T]],
-        *,
-        safe: bool,
-        key: str | None = None,
-        only: Replica | None = None,
-        unwell: Callable[[T], bool] | None = None,
-    ) -> T:
-        """Run `attempt` on a replica, and again if that is `Unreachable` and no harm can come of it.
+    def note(self, error: BackendError) -> None:
+        """Keep an error for `toolway status`. It counts against no replica."""
+        self.last_error, self.error_kind, self.error_time = str(error), error.kind, time()
 
-        `safe` says that the request may run twice. `unwell` tells a result that blames the replica,
-        such as a 503; the last such result is returned. Put the `Deadline` inside `attempt`.
-        """
+    def succeeded(self, replica: Replica) -> None:
+        replica.failures = 0
+        replica.backoff.reset()
+        replica.on(ANSWERED)
+
+    def failed(self, replica: Replica, error: Unreachable) -> None:
+        self.note(error)
+        if replica.url not in self.by_url:
+            # A child process has no other to take its place, and no URL to probe.
+            return
+        if isinstance(error, TimedOut):
+            replica.on(CALL_TIMED_OUT)
+        else:
+            replica.failures += 1
+            if replica.failures >= EJECT_AFTER or not error.sent:
+                replica.on(CALLS_FAILED)
+        if replica.state is not HEALTHY and self._probe and replica not in self._probes:
+            self._probes[replica] = asyncio.create_task(self._keep_probing(replica, self._probe))
+
+    def count_call(self) -> None:
         self._budget += RETRIES_PER_CALL
-        tried: tuple[Replica, ...] = ()
-        while True:
-            replica = only or self.pick(key, tried)
-            tried += (replica,)
-            replica.load += 1
-            try:
-                result = await attempt(replica)
-            except Unreachable as error:
-                self.failed(replica, str(error), at_once=not error.sent)
-                # A kept connection may just have broken, so a safe request gets one more try on a new one.
-                again = error.sent and len(tried) == 1 and not isinstance(error, TimedOut)
-                others = not only and len(tried) < len(self.all)
-                if (error.sent and not safe) or not (again or others) or not self._may_retry():
-                    raise
-                continue
-            finally:
-                replica.load -= 1
-            if unwell and unwell(result):
-                self.failed(replica, "The backend answers that it is unavailable")
-                if safe and not only and len(tried) < len(self.all) and self._may_retry():
-                    continue
-            elif replica.failures:
-                replica.failures, replica.ejected, replica.down = 0, False, False
-            return result
 
-    def note(self, error: str) -> None:
-        """For `toolway status`. It counts against no replica."""
-        self.last_error, self.error_time = error, time()
-
-    def failed(self, replica: Replica, reason: str, *, at_once: bool = False) -> None:
-        self.note(reason)
-        replica.failures += not replica.ejected
-        if at_once or replica.failures >= EJECT_AFTER:
-            replica.ejected = True
-            if self.probe and replica not in self._probes:
-                self._probes[replica] = asyncio.create_task(self._probe_back(replica, self.probe))
-
-    def _may_retry(self) -> bool:
-        now = monotonic()
+    def may_retry(self) -> bool:
+        """Take one retry from the budget, if it has one."""
+        now = self._clock.now()
         self._budget = min(RETRY_RESERVE, self._budget + (now - self._refilled) * RETRIES_PER_SECOND)
         self._refilled = now
         if self._budget < 1:
@@ -125,23 +145,17 @@ class Replicas:
         self._budget -= 1
         return True
 
-    async def _probe_back(self, replica: Replica, probe: Callable[[str], Awaitable[bool]]) -> None:
-        # A replica that answers probes but fails calls keeps its count, and so stays out longer each time.
-        pause = FIRST_PROBE_SECONDS * 2 ** min(max(replica.failures - EJECT_AFTER, 0), 8)
+    async def _keep_probing(self, replica: Replica, probe: Callable[[str], Awaitable[bool]]) -> None:
         try:
-            while replica.ejected:
-                pause = min(pause, LAST_PROBE_SECONDS)
-                await asyncio.sleep(pause * random.uniform(0.8, 1.2))
-                pause *= 2
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(PROBE_TIMEOUT_SECONDS):
-                        if replica.ejected and await probe(replica.url):
-                            replica.ejected = False
-                replica.down = replica.ejected
+            while replica.state is not HEALTHY:
+                if replica.state is not SUSPECT:
+                    await self._clock.sleep(replica.backoff.next_pause())
+                if replica.state is not HEALTHY:
+                    replica.on(ANSWERED if await probe(replica.url) else PROBE_FAILED)
         finally:
             del self._probes[replica]
 
     def close(self) -> None:
-        self.probe = None
+        self._probe = None
         for task in self._probes.values():
             task.cancel()

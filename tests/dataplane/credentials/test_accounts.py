@@ -66,7 +66,9 @@ class World:
         return self.workers[worker].source(self.config.backends["mail"])
 
     async def token(self, caller, worker=0):
-        return (await self.source(worker).proof(caller)).headers["authorization"].removeprefix("Bearer ")
+        return (
+            (await self.source(worker).authorization(caller)).headers["authorization"].removeprefix("Bearer ")
+        )
 
     async def link(self, caller, worker=0):
         """The link that a call gives, or None if the caller is connected."""
@@ -145,7 +147,7 @@ async def test_each_user_connects_once_and_every_worker_uses_their_own_token(wor
     await world.connect(BOB)
     tokens = [await world.token(caller, worker) for worker in (0, 1) for caller in (ADA, BOB)]
     assert [token[:3] for token in tokens] == ["ada", "bob"] * 2
-    assert (await world.source().proof(None)).headers == {}
+    assert (await world.source().authorization(None)).headers == {}
     on_disk = b"".join(path.read_bytes() for path in world.folder.iterdir())
     assert b"credentials/mail/" in on_disk
     assert not any(secret.encode() in on_disk for secret in world.authority.issued)
@@ -210,10 +212,10 @@ async def test_workers_that_all_need_a_refresh_spend_the_refresh_token_once(worl
 @pytest.mark.parametrize("read_again", [False, True])
 async def test_a_rejected_token_is_refreshed_once(world, read_again):
     await world.connect(ADA)
-    old = await world.source().proof(ADA)
+    old = await world.source().authorization(ADA)
     old = dataclasses.replace(old) if read_again else old
     assert world.source().rejected(ADA, old)
-    new = await world.source().proof(ADA)
+    new = await world.source().authorization(ADA)
     assert new.headers != old.headers
     assert not world.source().rejected(ADA, new)
 
@@ -373,7 +375,7 @@ async def test_a_users_secret_comes_from_the_page_or_from_an_admin(world):
         return await world.token(ADA, 1) == "newer"
 
     await eventually(replaced)
-    assert world.source(1).rejected(ADA, await world.source(1).proof(ADA))
+    assert world.source(1).rejected(ADA, await world.source(1).authorization(ADA))
     assert await world.link(ADA, 1)
     assert await world.token(ADA, 1) == "newer"
 

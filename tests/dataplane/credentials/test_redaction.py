@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from dataplane.credentials import StaticSource
 from dataplane.credentials.redaction import Redactor, secrets_in_environment
 from tests.dataplane.backends.mcp.test_every_transport import KINDS, mounted
 from tests.support.backend_side import Recorder
@@ -13,8 +12,8 @@ SECRET = 's3cret/"é+0123456789'
 @pytest.mark.anyio
 @pytest.mark.parametrize("kind", KINDS)
 async def test_an_mcp_server_cannot_give_back_its_secret_on_any_transport(kind):
-    source = StaticSource(headers={"x-api-key": SECRET, "x-version": "2030-01-31"})
-    async with mounted(kind, credentials=source, env={"API_KEY": {"value": SECRET}}) as mount:
+    headers = {"x-api-key": {"value": SECRET}, "x-version": {"value": "2030-01-31"}}
+    async with mounted(kind, headers=headers, env={"API_KEY": {"value": SECRET}}) as mount:
         session, text = await mount.session(), json.dumps([SECRET, "2030-01-31"]) + SECRET
         for exchange in (Recorder(), Recorder(progress=True)):
             said = await session.call("slow", exchange, steps=1, text=text)

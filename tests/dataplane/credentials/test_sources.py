@@ -48,15 +48,15 @@ def client(authority, **fields):
 )
 async def test_a_static_credential_goes_beside_the_static_headers(credential, headers, api_key):
     _, source = build(credential=credential, headers={"X-Tenant": {"value": "a"}})
-    proof = await source.proof(ADA)
-    assert (proof.headers, proof.api_key) == ({"x-tenant": "a"} | headers, api_key)
-    assert repr(proof) == "Proof()"
-    assert not source.rejected(ADA, proof)
+    authorization = await source.authorization(ADA)
+    assert (authorization.headers, authorization.api_key) == ({"x-tenant": "a"} | headers, api_key)
+    assert repr(authorization) == "Authorization()"
+    assert not source.rejected(ADA, authorization)
 
 
 async def test_many_waiting_calls_share_one_token_even_if_the_first_leaves(authority):
     _, source = build(credential={"client_credentials": client(authority, scopes=["a", "b"])})
-    first, *others = [asyncio.create_task(source.proof(ADA)) for _ in range(50)]
+    first, *others = [asyncio.create_task(source.authorization(ADA)) for _ in range(50)]
     await asyncio.sleep(0)
     first.cancel()
     assert len(set(await asyncio.gather(*others))) == 1
@@ -68,29 +68,29 @@ async def test_many_waiting_calls_share_one_token_even_if_the_first_leaves(autho
 async def test_a_token_is_renewed_before_it_expires_without_holding_up_a_call(authority):
     clock = Clock()
     _, source = build(clock, credential={"client_credentials": client(authority, client_auth="post")})
-    old = await source.proof(ADA)
+    old = await source.authorization(ADA)
     clock.now = 590
-    assert await source.proof(ADA) is old
-    while await source.proof(ADA) is old:
+    assert await source.authorization(ADA) is old
+    while await source.authorization(ADA) is old:
         await asyncio.sleep(0.01)
     assert [asked["client_secret"] for asked in authority.requests] == ["s:3", "s:3"]
 
 
 async def test_a_rejected_token_is_replaced_once_and_not_for_every_call(authority):
     _, source = build(Clock(), credential={"client_credentials": client(authority)})
-    old = await source.proof(ADA)
+    old = await source.authorization(ADA)
     assert source.rejected(ADA, old)
-    new = await source.proof(ADA)
+    new = await source.authorization(ADA)
     assert source.rejected(ADA, old)
     assert not source.rejected(ADA, new)
-    assert await source.proof(ADA) is new is not old
+    assert await source.authorization(ADA) is new is not old
 
 
 async def test_a_server_that_is_down_fails_the_call_unsent_and_gives_away_no_address(authority):
     authority.down = True
     _, source = build(credential={"client_credentials": client(authority)})
     with pytest.raises(BackendError) as caught:
-        await source.proof(ADA)
+        await source.authorization(ADA)
     assert (str(caught.value), caught.value.sent) == (
         "The authorization server of mail cannot be reached.",
         False,
@@ -102,22 +102,25 @@ async def test_exchanged_tokens_never_cross_users_and_api_keys_are_never_offered
         credential={"token_exchange": client(authority)}, discovery_credential={"bearer": {"value": "list"}}
     )
     callers = [Caller(f"jwt:corp/{name}", token=authority.jwt(name)) for name in ("ada", "bob")] * 10
-    proofs = await asyncio.gather(*map(source.proof, callers))
-    assert [proof.headers["authorization"][:10] for proof in proofs] == ["Bearer ada", "Bearer bob"] * 10
-    assert (await source.proof(None)).headers == {"authorization": "Bearer list"}
+    authorizations = await asyncio.gather(*map(source.authorization, callers))
+    assert [authorization.headers["authorization"][:10] for authorization in authorizations] == [
+        "Bearer ada",
+        "Bearer bob",
+    ] * 10
+    assert (await source.authorization(None)).headers == {"authorization": "Bearer list"}
     for caller in (ADA, ANONYMOUS):
         with pytest.raises(Refused, match="needs a JWT"):
-            await source.proof(caller)
+            await source.authorization(caller)
     assert len(authority.requests) == 2
 
 
 async def test_a_backend_can_verify_who_is_calling_with_the_published_keys():
     clock = Clock(time.time() - 200)
     credentials, source = build(clock, assert_identity=True, credential={"bearer": {"value": "t"}})
-    old = await source.proof(ADA)
-    assert await source.proof(ADA) is old
+    old = await source.authorization(ADA)
+    assert await source.authorization(ADA) is old
     clock.now += 200
-    token = (await source.proof(ADA)).headers["x-toolway-identity"]
+    token = (await source.authorization(ADA)).headers["x-toolway-identity"]
     assert token != old.headers["x-toolway-identity"]
     _, _, body = await credentials.route("GET", "/.well-known/jwks.json", "", {}, b"")
     (key,) = json.loads(body)["keys"]

@@ -24,7 +24,7 @@ from dataplane.backends.mcp.connections.pending import Kind, OwnExchange, Pendin
 from dataplane.backends.mcp.connections.question import PendingQuestion
 from dataplane.backends.transport.deadline import Deadline
 from dataplane.backends.transport.errors import TurnedAway
-from dataplane.backends.transport.http import BackendResponse
+from dataplane.backends.transport.http import NO_HEADERS, BackendResponse
 from dataplane.background import spawn
 from dataplane.errors import UNSUPPORTED_VERSION, BackendError, RpcError
 from dataplane.protocol import jsonrpc
@@ -41,7 +41,8 @@ BEST_EFFORT_SECONDS = 10.0
 # Protects memory from a server that asks without waiting for answers. Further questions are dropped.
 MAX_OPEN_QUESTIONS = 256
 
-NO_HEADERS: Mapping[str, str] = {}
+POST_HEADERS = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
+EVENT_STREAM = {"Accept": "text/event-stream"}
 _CHANGES = {"toolsListChanged": True, "promptsListChanged": True, "resourcesListChanged": True}
 
 

@@ -21,6 +21,7 @@ from dataplane.protocol.revisions import (
     is_modern,
 )
 from toolway.v1.backend_pb2 import Backend
+from toolway.v1.status_pb2 import ERROR_KIND_PROTOCOL
 
 # Servers hide tools from clients that could not answer their questions, so discovery offers everything.
 EVERY_CAPABILITY = {
@@ -122,10 +123,14 @@ def greeting_of(route: Route, result: msgspec.Raw, pinned: str) -> Greeting:
         revision = offered if offered in LEGACY else ""
     if not revision:
         raise BackendError(
-            f"It offers no revision that the gateway speaks this way: {offered!s:.99}", sent=False
+            f"It offers no revision that the gateway speaks this way: {offered!s:.99}",
+            sent=False,
+            kind=ERROR_KIND_PROTOCOL,
         )
     if pinned in LEGACY and revision != pinned:
-        raise BackendError(f"It speaks {revision}, but `revision` is set to {pinned}", sent=False)
+        raise BackendError(
+            f"It speaks {revision}, but `revision` is set to {pinned}", sent=False, kind=ERROR_KIND_PROTOCOL
+        )
     info = said.get("serverInfo") or _object(said.get("_meta")).get(SERVER_INFO_KEY)
     instructions = said.get("instructions")
     text = instructions if isinstance(instructions, str) else ""

@@ -16,6 +16,7 @@ from dataplane.errors import METHOD_NOT_FOUND, RpcError
 from dataplane.protocol.exchange import ClientProfile, Exchange, Params
 from dataplane.protocol.jsonrpc import Message, read
 from dataplane.protocol.notifications import ACKNOWLEDGED, CANCELLED, LOG, PROGRESS
+from dataplane.protocol.questions import ROOTS
 from dataplane.protocol.revisions import LOG_LEVELS, SUBSCRIPTION_KEY
 from toolway.identity import Caller
 
@@ -27,6 +28,13 @@ MAX_BACKLOG = 1024
 
 # Another worker may take a session over while requests of this one are still running in it.
 _ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count(1))
+
+
+def answer_for_nobody(method: str) -> Any:
+    """The reply to a question that comes outside any call, where no client can be asked."""
+    if method == ROOTS:
+        return {"roots": []}
+    raise RpcError(METHOD_NOT_FOUND, "The client can be asked only during a call")
 
 
 class OwnExchange:
@@ -46,7 +54,7 @@ class OwnExchange:
         self.notified.set()
 
     async def ask(self, method: str, params: Params) -> Any:
-        raise RpcError(METHOD_NOT_FOUND, "There is nobody to ask")
+        return answer_for_nobody(method)
 
     def give_way(self) -> None:
         """It waits for no client."""

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
-from time import monotonic
 from typing import Protocol
 
+from dataplane.backends.clock import Clock
 from dataplane.backends.mcp.connections.stdio import StdioConnection
+from dataplane.backends.transport.concurrency import Slots
 from dataplane.backends.transport.deadline import DEFAULT_TIMEOUT, seconds
 from dataplane.errors import BackendError, Overloaded
 from toolway.backoff import Backoff
@@ -28,35 +29,40 @@ class Tenant(Protocol):
     def evict(self) -> None: ...
 
 
-async def wait_out(backoff: Backoff, reason: str) -> None:
-    pause = backoff.remaining()
-    if pause > MAX_PAUSE_SECONDS:
-        raise BackendError(f"{reason}. It keeps failing, and is started again in {pause:.0f} s", sent=False)
-    if pause:
-        await asyncio.sleep(pause)
-
-
 class ProcessPool:
-    def __init__(self, config: Backend) -> None:
-        self._name, self._limit = config.name, config.max_processes or DEFAULT_MAX_PROCESSES
-        self._places = asyncio.Semaphore(self._limit)
+    def __init__(self, config: Backend, clock: Clock) -> None:
+        self._name, self._clock = config.name, clock
+        self._places = Slots(clock)
         self._tenants: dict[StdioConnection, Tenant] = {}
-        self._by_call = config.isolation == "call"
+        self.backoff = Backoff(clock.now)
+        self.latest: StdioConnection | None = None
+        self.set_limits(config)
+
+    def set_limits(self, config: Backend) -> None:
+        """A lower `max_processes` ends no child. It holds back new ones until enough have ended."""
+        self._places.resize(config.max_processes or DEFAULT_MAX_PROCESSES)
         # The child has yet to start and answer within the same timeout.
         self._patience = seconds(config.timeout, DEFAULT_TIMEOUT) / 2
-        self.backoff = Backoff()
-        self.latest: StdioConnection | None = None
+        if config.isolation != "call":
+            self._patience = min(self._patience, PLACE_SECONDS)
+
+    async def wait_out(self, backoff: Backoff, cause: BackendError) -> None:
+        pause = backoff.remaining()
+        if pause > MAX_PAUSE_SECONDS:
+            message = f"{cause}. It keeps failing, and is started again in {pause:.0f} s"
+            raise BackendError(message, sent=False, kind=cause.kind)
+        if pause:
+            await self._clock.sleep(pause)
 
     async def start(self, tenant: Tenant, new: Callable[[], StdioConnection]) -> StdioConnection:
-        if self._places.locked():
+        for _ in range(1 - self._places.free):
             self._evict_one()
         try:
-            async with asyncio.timeout(
-                self._patience if self._by_call else min(self._patience, PLACE_SECONDS)
-            ):
-                await self._places.acquire()
+            await self._places.acquire(self._patience)
         except TimeoutError:
-            message = f"All {self._limit} processes of the backend {self._name} are in use (max_processes)"
+            message = (
+                f"All {self._places.size} processes of the backend {self._name} are in use (max_processes)"
+            )
             raise Overloaded(message, PLACE_SECONDS) from None
         connection = self.latest = new()
         self._tenants[connection] = tenant
@@ -69,7 +75,7 @@ class ProcessPool:
             for connection, tenant in self._tenants.items()
             if not connection.ended.is_set() and (since := tenant.idle_since) is not None
         }
-        if idle and monotonic() - min(idle) >= EVICTABLE_SECONDS:
+        if idle and self._clock.now() - min(idle) >= EVICTABLE_SECONDS:
             idle[min(idle)].evict()
 
     def _free(self, connection: StdioConnection) -> None:

@@ -17,6 +17,8 @@ import time
 
 # How long the server has to exit after its input closes, and then again after SIGTERM.
 GRACE_SECONDS = 1.0
+# This program's exit status if the server cannot be started, as a shell's is.
+CANNOT_START = 127
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -58,7 +60,8 @@ def _end_tree(server: subprocess.Popen[bytes]) -> None:
             _signal_all(server, signal.SIGKILL)
 
 
-def _run(lifeline: int) -> str:
+def _run(lifeline: int) -> tuple[int, str]:
+    """Gives this program's exit status, and how the server ended."""
     with open(lifeline, "rb", closefd=False) as orders:
         command, env, cwd, sys.path[:] = marshal.load(orders)
     # Orphans become this process's children, so none escapes by forking twice or starting a session.
@@ -78,7 +81,7 @@ def _run(lifeline: int) -> str:
         )
     except (OSError, ValueError) as error:
         subject = "`cwd`" if cwd and getattr(error, "filename", None) == cwd else os.path.basename(command[0])
-        return f"cannot be started ({subject}: {getattr(error, 'strerror', error)})"
+        return CANNOT_START, f"cannot be started ({subject}: {getattr(error, 'strerror', error)})"
     os.close(0)
     os.close(1)
     while server.returncode is None:
@@ -88,11 +91,13 @@ def _run(lifeline: int) -> str:
         _reap(server)
     _end_tree(server)
     code = server.returncode or 0
-    return f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
+    return 0, f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
 
 
 if __name__ == "__main__":
     # A busy worker's descriptors lie beyond what `select` takes.
     _lifeline = os.dup(int(sys.argv[1]))
     with contextlib.suppress(OSError, EOFError):
-        os.write(_lifeline, _run(_lifeline).encode())
+        _status, _ending = _run(_lifeline)
+        os.write(_lifeline, _ending.encode())
+        sys.exit(_status)

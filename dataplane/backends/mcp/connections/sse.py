@@ -5,47 +5,51 @@ import contextlib
 from collections.abc import Mapping
 from urllib.parse import urljoin
 
-from dataplane.backends.mcp.connections.base import NO_HEADERS, Connection, ConnectionOwner
-from dataplane.backends.mcp.connections.endpoint import EVENT_STREAM, POST_HEADERS, Endpoint, is_stream
+from dataplane.backends.mcp.connections.base import EVENT_STREAM, POST_HEADERS, Connection, ConnectionOwner
 from dataplane.backends.mcp.connections.framing import Events
 from dataplane.backends.mcp.connections.negotiation import Route
 from dataplane.backends.mcp.connections.pending import PendingRequest
+from dataplane.backends.mcp.connections.statuses import is_stream, read_failure
+from dataplane.backends.outbound import OutboundClient
 from dataplane.backends.transport.errors import SessionGone
-from dataplane.backends.transport.http import BackendResponse, same_origin
+from dataplane.backends.transport.http import NO_HEADERS, BackendResponse, same_origin
 from dataplane.background import spawn
 from dataplane.errors import BackendError, RpcError
 from dataplane.protocol.jsonrpc import Message
 from toolway.identity import Caller
+from toolway.v1.status_pb2 import ERROR_KIND_CUT_OFF, ERROR_KIND_PROTOCOL, ERROR_KIND_SESSION_GONE
 
 # A Streamable HTTP server may open a stream too, but never names an endpoint on it.
 ENDPOINT_SECONDS = 10.0
 
 
 class SseConnection(Connection):
-    def __init__(self, owner: ConnectionOwner, replica: str, endpoint: Endpoint) -> None:
+    def __init__(self, owner: ConnectionOwner, replica: str, outbound: OutboundClient) -> None:
         super().__init__(owner, Route.SSE, replica)
-        self._endpoint = endpoint
+        self._outbound = outbound
         self._url = ""
         self._reader: asyncio.Task[None] | None = None
 
     async def greet(self, pinned: str) -> None:
-        response = await self._endpoint.send("GET", self.replica, EVENT_STREAM, None, self.owner.caller)
+        response = await self._outbound.send("GET", self.replica, EVENT_STREAM, None, self.owner.caller)
         if response.status >= 300 or not is_stream(response):
-            raise await self._endpoint.failure(response, None, False, False)
+            raise await read_failure(response, in_session=False)
         named = asyncio.Event()
         self._reader = spawn(self._read(response, named))
         self._reader.add_done_callback(lambda _: response.close())
         self._reader.add_done_callback(lambda _: named.set())
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(ENDPOINT_SECONDS):
+            async with self._outbound.clock.timeout(ENDPOINT_SECONDS):
                 await named.wait()
         if not same_origin(self._url, self.replica):
-            raise BackendError("Its stream names no endpoint on the same origin", sent=False)
+            raise BackendError(
+                "Its stream names no endpoint on the same origin", sent=False, kind=ERROR_KIND_PROTOCOL
+            )
         await super().greet(pinned)
 
     async def _read(self, response: BackendResponse, named: asyncio.Event) -> None:
         events = Events()
-        error = BackendError("The backend closed its stream", sent=True)
+        error = BackendError("The backend closed its stream", sent=True, kind=ERROR_KIND_CUT_OFF)
         try:
             while chunk := await response.chunk():
                 for event in events.feed(chunk):
@@ -74,12 +78,18 @@ class SseConnection(Connection):
     ) -> None:
         if self.ended.is_set():
             raise SessionGone
-        response = await self._endpoint.send("POST", self._url, POST_HEADERS, body, caller, forwarded)
+        response = await self._outbound.send("POST", self._url, POST_HEADERS, body, caller, forwarded)
         self.redact = response.redact
         if response.status >= 300:
-            error = await self._endpoint.failure(response, None, False, True)
+            error = await read_failure(response, in_session=True)
             if isinstance(error, SessionGone):
-                self.lose(BackendError("The backend ended its session during the call", sent=True))
+                self.lose(
+                    BackendError(
+                        "The backend ended its session during the call",
+                        sent=True,
+                        kind=ERROR_KIND_SESSION_GONE,
+                    )
+                )
             raise error
         response.discard()
 

@@ -1,7 +1,7 @@
-"""What it means when an MCP server answers a request with an HTTP status other than 2xx."""
+"""What an MCP server means by its HTTP response: a stream, or a failure and of which sort."""
 
 from dataplane.backends.transport.errors import SessionGone, TurnedAway, Unauthorized, Unreachable
-from dataplane.backends.transport.http import UNAVAILABLE
+from dataplane.backends.transport.http import UNAVAILABLE, BackendResponse
 from dataplane.errors import (
     HEADER_MISMATCH,
     METHOD_NOT_FOUND,
@@ -11,9 +11,28 @@ from dataplane.errors import (
     RpcError,
 )
 from dataplane.protocol.jsonrpc import Message, parse
+from toolway.v1.status_pb2 import ERROR_KIND_UNAVAILABLE
 
 # These refuse a request for its form or address. Any other, such as a proxy's 408 or 499, can follow a run.
 _BEFORE_ANY_RUN = frozenset({400, 404, 405, 406, 409, 410, 411, 413, 414, 415, 421, 422, 431})
+
+
+def is_stream(response: BackendResponse) -> bool:
+    return "text/event-stream" in response.headers.get("content-type", "").lower()
+
+
+async def read_failure(
+    response: BackendResponse, request_id: str | None = None, *, modern: bool = False, in_session: bool
+) -> Exception:
+    try:
+        body = b"" if is_stream(response) else response.redact(await response.read())
+    except BackendError:
+        body = b""
+    response.discard()
+    wait = response.headers.get("retry-after", "")
+    return failure_of(
+        response.status, body, wait, request_id=request_id, modern=modern, in_session=in_session
+    )
 
 
 def failure_of(
@@ -36,8 +55,10 @@ def failure_of(
     if error and (ours or (modern and code == HEADER_MISMATCH)) and not (other_era and status < 500):
         return error
     if status >= 400 and status not in _BEFORE_ANY_RUN:
-        kind = Unreachable if status in UNAVAILABLE else BackendError
-        return kind(f"The backend answered with HTTP status {status}", sent=True)
+        message = f"The backend answered with HTTP status {status}"
+        if status in UNAVAILABLE:
+            return Unreachable(message, sent=True, kind=ERROR_KIND_UNAVAILABLE)
+        return BackendError(message, sent=True)
     return TurnedAway(status, error)
 
 

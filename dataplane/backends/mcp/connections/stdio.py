@@ -16,6 +16,7 @@ from dataplane.backends.mcp.connections.base import Connection, ConnectionOwner
 from dataplane.backends.mcp.connections.framing import Lines
 from dataplane.backends.mcp.connections.negotiation import Route
 from dataplane.backends.mcp.connections.pending import PendingRequest
+from dataplane.backends.mcp.connections.reaper import CANNOT_START
 from dataplane.backends.transport.errors import SessionGone, TooLarge, Unreachable
 from dataplane.backends.transport.http import MAX_REPLY_BYTES
 from dataplane.background import spawn
@@ -24,6 +25,7 @@ from dataplane.errors import BackendError, RpcError
 from dataplane.protocol.jsonrpc import Message, one_line
 from toolway.identity import Caller
 from toolway.v1.backend_pb2 import Backend
+from toolway.v1.status_pb2 import ERROR_KIND_CANNOT_START, ERROR_KIND_EXITED
 
 log = logging.getLogger(__name__)
 
@@ -83,16 +85,18 @@ class StdioConnection(Connection):
 
     async def _live(self) -> None:
         try:
-            ending = await self._run_child()
+            started, ending = await self._run_child()
         except OSError as error:
-            ending = f"cannot be started ({error.strerror})"
+            started, ending = False, f"cannot be started ({error.strerror})"
+        kind = ERROR_KIND_EXITED if started else ERROR_KIND_CANNOT_START
         if not self.ended.is_set():
             log.warning("%s: the process %s", self._config.name, ending)
-        self._failure = BackendError(f"The backend's process {ending}", sent=False)
-        self.lose(BackendError(str(self._failure), sent=True))
+        self._failure = BackendError(f"The backend's process {ending}", sent=False, kind=kind)
+        self.lose(BackendError(str(self._failure), sent=True, kind=kind))
         self._started.set()
 
-    async def _run_child(self) -> str:
+    async def _run_child(self) -> tuple[bool, str]:
+        """Gives whether the program was started at all, and how it ended."""
         loop, config = asyncio.get_running_loop(), self._config
         env = {name: os.environ[name] for name in BASE_ENVIRONMENT if name in os.environ}
         env |= {name: secret.value for name, secret in config.env.items()}
@@ -136,7 +140,7 @@ class StdioConnection(Connection):
                 async with asyncio.timeout(1):
                     await output.closed.wait()
                     await errors.closed.wait()
-        return said or "was killed"
+        return reaper.returncode != CANNOT_START, said or "was killed"
 
     def _output(self, line: bytes | None) -> None:
         if line is None:

@@ -5,11 +5,18 @@ import contextlib
 import logging
 from collections.abc import Mapping
 
-from dataplane.backends.mcp.connections.base import Connection, ConnectionOwner, best_effort
-from dataplane.backends.mcp.connections.endpoint import EVENT_STREAM, POST_HEADERS, Endpoint, is_stream
+from dataplane.backends.mcp.connections.base import (
+    EVENT_STREAM,
+    POST_HEADERS,
+    Connection,
+    ConnectionOwner,
+    best_effort,
+)
 from dataplane.backends.mcp.connections.framing import Events
 from dataplane.backends.mcp.connections.negotiation import Route
 from dataplane.backends.mcp.connections.pending import PendingRequest
+from dataplane.backends.mcp.connections.statuses import is_stream, read_failure
+from dataplane.backends.outbound import OutboundClient
 from dataplane.backends.transport.errors import SessionGone, TurnedAway, Unreachable
 from dataplane.backends.transport.http import BackendResponse
 from dataplane.background import spawn
@@ -17,6 +24,7 @@ from dataplane.errors import BackendError, RpcError
 from dataplane.protocol.jsonrpc import Message
 from toolway.backoff import Backoff
 from toolway.identity import Caller
+from toolway.v1.status_pb2 import ERROR_KIND_CUT_OFF, ERROR_KIND_PROTOCOL
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +39,9 @@ STREAM_HEAD_SECONDS = 0.5
 class StreamableConnection(Connection):
     stateful, movable, untied = False, True, False
 
-    def __init__(self, owner: ConnectionOwner, route: Route, replica: str, endpoint: Endpoint) -> None:
+    def __init__(self, owner: ConnectionOwner, route: Route, replica: str, outbound: OutboundClient) -> None:
         super().__init__(owner, route, replica)
-        self._endpoint, self._url = endpoint, replica
+        self._outbound, self._clock, self._url = outbound, outbound.clock, replica
         self._stream: asyncio.Task[None] | None = None
         self._stream_open = asyncio.Event()
 
@@ -58,7 +66,7 @@ class StreamableConnection(Connection):
             sent["Mcp-Method"] = call.method
             sent |= headers
         exchange = call.exchange
-        response = await self._endpoint.send("POST", self._url, sent, body, exchange.caller, exchange.headers)
+        response = await self._outbound.send("POST", self._url, sent, body, exchange.caller, exchange.headers)
         self.redact = response.redact
         if response.status >= 300:
             raise await self._failure(response, call.id)
@@ -73,11 +81,13 @@ class StreamableConnection(Connection):
         except RpcError:
             reply = None
         if reply is None:
-            raise BackendError("The backend's reply is not an MCP answer to the request", sent=True)
+            raise BackendError(
+                "The backend's reply is not an MCP answer to the request", sent=True, kind=ERROR_KIND_PROTOCOL
+            )
         return reply
 
     async def _failure(self, response: BackendResponse, request_id: str | None = None) -> Exception:
-        error = await self._endpoint.failure(response, request_id, self.modern, bool(self.session_id))
+        error = await read_failure(response, request_id, modern=self.modern, in_session=bool(self.session_id))
         if isinstance(error, SessionGone):
             self.lose(error)
         return error
@@ -89,7 +99,9 @@ class StreamableConnection(Connection):
                 if reply := await self._read_events(response, events, call):
                     return reply
             if self.modern or not events.last_id:
-                raise Unreachable("The backend ended its response before the result", sent=True)
+                raise Unreachable(
+                    "The backend ended its response before the result", sent=True, kind=ERROR_KIND_CUT_OFF
+                )
             response = await self._resume(events, call)
 
     async def _read_events(
@@ -115,7 +127,7 @@ class StreamableConnection(Connection):
 
     async def _resume(self, events: Events, call: PendingRequest) -> BackendResponse:
         for _ in range(MAX_RESUME_FAILURES):
-            await asyncio.sleep(RESUME_SECONDS if events.retry_seconds is None else events.retry_seconds)
+            await self._clock.sleep(RESUME_SECONDS if events.retry_seconds is None else events.retry_seconds)
             try:
                 return await self._get(events, call.exchange.caller)
             except Unreachable:
@@ -123,14 +135,16 @@ class StreamableConnection(Connection):
             except Exception:
                 break
         raise Unreachable(
-            "The backend ended its response before the result, and did not resume it", sent=True
+            "The backend ended its response before the result, and did not resume it",
+            sent=True,
+            kind=ERROR_KIND_CUT_OFF,
         )
 
     async def _get(self, events: Events, caller: Caller | None, offered: bool = True) -> BackendResponse:
         headers = self._headers(EVENT_STREAM)
         if events.last_id:
             headers["Last-Event-ID"] = events.last_id
-        response = await self._endpoint.send("GET", self._url, headers, None, caller)
+        response = await self._outbound.send("GET", self._url, headers, None, caller)
         if response.status in (400, 404) and not offered:
             # A web framework with no route for GET says so too, while the session lives.
             response.discard()
@@ -140,7 +154,7 @@ class StreamableConnection(Connection):
         return response
 
     async def send(self, body: bytes, caller: Caller | None) -> None:
-        response = await self._endpoint.send("POST", self._url, self._headers(POST_HEADERS), body, caller)
+        response = await self._outbound.send("POST", self._url, self._headers(POST_HEADERS), body, caller)
         if response.status >= 300:
             raise await self._failure(response)
         response.discard()
@@ -148,12 +162,12 @@ class StreamableConnection(Connection):
     async def hear_all(self) -> None:
         if self._stream is None and not self.modern and not self.ended.is_set():
             self._stream = spawn(self._keep_stream())
-            asyncio.get_running_loop().call_later(STREAM_HEAD_SECONDS, self._stream_open.set)
+            self._clock.call_later(STREAM_HEAD_SECONDS, self._stream_open.set)
         if self._stream:
             await self._stream_open.wait()
 
     async def _keep_stream(self) -> None:
-        events, backoff, was_open = Events(), Backoff(), False
+        events, backoff, was_open = Events(), Backoff(self._clock.now), False
         while True:
             try:
                 response = await self._get(events, self.owner.caller, was_open)
@@ -169,7 +183,7 @@ class StreamableConnection(Connection):
                 log.debug("A backend's GET stream failed: %r", error)
             finally:
                 self._stream_open.set()
-            await asyncio.sleep(max(backoff.fail(), events.retry_seconds or 0))
+            await self._clock.sleep(max(backoff.fail(), events.retry_seconds or 0))
 
     async def release(self, *, end_state: bool) -> None:
         if self._stream:
@@ -178,4 +192,4 @@ class StreamableConnection(Connection):
             await best_effort(self._delete())
 
     async def _delete(self) -> None:
-        (await self._endpoint.send("DELETE", self._url, self._headers({}), None, self.owner.caller)).discard()
+        (await self._outbound.send("DELETE", self._url, self._headers({}), None, self.owner.caller)).discard()

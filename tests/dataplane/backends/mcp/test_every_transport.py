@@ -9,6 +9,7 @@ import pytest
 from dataplane.errors import BackendError, RpcError
 from dataplane.protocol.exchange import ClientProfile
 from tests.support.backend_side import ASKABLE, LEGACY_CLIENT, MODERN_CLIENT, Mounted, Recorder
+from tests.support.manual_clock import ManualClock
 from tests.support.servers.raw_http import until
 from tests.support.servers.small_mcp import TOOLS, SmallServer, command
 
@@ -85,26 +86,39 @@ async def test_cancelling_a_call_stops_it_at_the_backend(kind):
 
 @pytest.mark.parametrize("kind", ["sessions", "sse", "modern"])
 async def test_silence_times_out_and_the_session_carries_on(kind):
-    async with mounted(kind, timeout="1s") as mount:
+    clock = ManualClock()
+    async with mounted(kind, timeout="1s", clock=clock) as mount:
         session = await mount.session()
+        await session.call("echo")
+        hanging = asyncio.create_task(session.call("hang"))
+        await clock.advance(1.2)
         with pytest.raises(BackendError, match=r"within 1 s \(timeout\)") as failure:
-            await session.call("hang")
+            await hanging
         assert failure.value.sent
         assert await session.call("echo", text="next") == "next"
 
 
 async def test_progress_extends_the_timeout_up_to_the_maximum():
-    async with mounted("sessions", timeout="1s", max_timeout="2.5s") as mount:
+    clock, exchange = ManualClock(), Recorder(progress=True)
+    async with mounted("sessions", timeout="1s", max_timeout="2.5s", clock=clock) as mount:
+        call = asyncio.create_task((await mount.session()).call("slow", exchange, steps=10**6, pause=0.02))
+        for _ in range(4):
+            exchange.told.clear()
+            await until(lambda: exchange.told or call.done())
+            await clock.advance(0.7)
         with pytest.raises(BackendError, match="max_timeout"):
-            await (await mount.session()).call("slow", Recorder(progress=True), steps=10**6, pause=0.02)
+            await call
 
 
 async def test_waiting_for_the_caller_is_no_silence_of_the_backend():
-    async with mounted("sessions", timeout="1s", max_timeout="2.5s") as mount:
-        thinker = Recorder(ClientProfile("2025-11-25", ASKABLE))
-        thinker.ready.clear()
+    clock, thinker = ManualClock(), Recorder(ClientProfile("2025-11-25", ASKABLE))
+    thinker.ready.clear()
+    async with mounted("sessions", timeout="1s", max_timeout="2.5s", clock=clock) as mount:
+        call = asyncio.create_task((await mount.session(thinker.client)).call("ask", thinker))
+        await until(lambda: thinker.asked)
+        await clock.advance(3)
         with pytest.raises(BackendError, match="max_timeout"):
-            await (await mount.session(thinker.client)).call("ask", thinker)
+            await call
 
 
 @pytest.mark.parametrize(("kind", "untied"), [*((kind, False) for kind in LEGACY_KINDS), ("sessions", True)])

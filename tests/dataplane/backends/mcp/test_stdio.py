@@ -10,6 +10,7 @@ import pytest
 from dataplane.backends.mcp.connections import connector, process_pool
 from dataplane.errors import BackendError, Overloaded
 from tests.support.backend_side import MODERN_CLIENT, Mounted, Recorder
+from tests.support.manual_clock import ManualClock
 from tests.support.needs import ROOT
 from tests.support.servers.raw_http import until
 from tests.support.servers.small_mcp import command
@@ -116,47 +117,71 @@ async def test_a_command_that_does_not_start_says_why(fields, reason):
             await mount.backend.discover()
 
 
-async def test_a_failing_command_is_not_started_for_every_call(tmp_path, monkeypatch):
-    monkeypatch.setattr("toolway.backoff.FIRST_SECONDS", 600)
-    monkeypatch.setattr("toolway.backoff.LAST_SECONDS", 600)
-    starts = tmp_path / "starts"
-    async with Mounted(
-        command=["sh", "-c", 'echo >>"$0"; exit 1', str(starts)], revision="2025-11-25"
-    ) as mount:
-        for _ in range(10):
-            with pytest.raises(BackendError, match="exited with status 1"):
+async def test_a_failing_command_is_started_once_for_each_pause_and_then_refused(tmp_path):
+    clock, starts = ManualClock(), tmp_path / "starts"
+    failing = ["sh", "-c", 'echo >>"$0"; exit 1', str(starts)]
+    async with Mounted(command=failing, revision="2025-11-25", clock=clock) as mount:
+        # Five failures make the pause longer than a call waits.
+        for _ in range(5):
+            await clock.advance(process_pool.MAX_PAUSE_SECONDS)
+            with pytest.raises(BackendError, match="exited with status 1$"):
                 await (await mount.session()).call("echo")
-    assert starts.read_text() == "\n"
+        for _ in range(10):
+            with pytest.raises(BackendError, match="exited with status 1. It keeps failing"):
+                await (await mount.session()).call("echo")
+    assert starts.read_text() == "\n" * 5
 
 
-async def test_a_server_that_ignores_the_modern_probe_is_started_again_for_a_handshake(monkeypatch):
-    monkeypatch.setattr(connector, "SILENT_PROBE_SECONDS", 0.2)
+async def test_a_server_that_ignores_the_modern_probe_is_started_again_for_a_handshake():
+    clock = ManualClock()
     deaf = ["sh", "-c", 'grep --line-buffered -v server/discover | "$@"', "sh", *command()]
-    async with Mounted(command=deaf) as mount:
-        assert await (await mount.session(MODERN_CLIENT)).call("echo", text="hi") == "hi"
+    async with Mounted(command=deaf, clock=clock) as mount:
+        call = asyncio.create_task((await mount.session(MODERN_CLIENT)).call("echo", text="hi"))
+        await clock.wait_out(connector.SILENT_PROBE_SECONDS)
+        assert await call == "hi"
 
 
-async def test_children_are_bounded_and_the_longest_idle_gives_way(monkeypatch):
-    monkeypatch.setattr(process_pool, "PLACE_SECONDS", 0.1)
-    async with Mounted(command=command(), max_processes=2) as mount:
+async def test_children_are_bounded_and_the_longest_idle_gives_way():
+    clock = ManualClock()
+    async with Mounted(command=command(), max_processes=2, clock=clock) as mount:
         first, second, third = [await mount.session() for _ in range(3)]
         oldest = await pid_of(first)
+        await clock.advance(1)
         await second.call("count")
+        crowded_out = asyncio.create_task(third.call("count"))
+        await clock.wait_out(process_pool.PLACE_SECONDS)
         with pytest.raises(Overloaded, match="max_processes"):
-            await third.call("count")
-        monkeypatch.setattr(process_pool, "EVICTABLE_SECONDS", 0)
-        monkeypatch.setattr(process_pool, "PLACE_SECONDS", 20)
+            await crowded_out
+        await clock.advance(process_pool.EVICTABLE_SECONDS)
         assert await third.call("count") == "1"
         assert is_gone(oldest)
         assert await second.call("count") == "2"
 
 
 async def test_an_idle_child_ends_with_its_tree_and_the_next_call_starts_another():
-    async with Mounted(command=command(), idle_timeout="0.3s") as mount:
+    clock = ManualClock()
+    async with Mounted(command=command(), idle_timeout="90s", clock=clock) as mount:
         session = await mount.session()
         daemon = int(await session.call("daemon"))
+        await clock.advance(90)
         await until(lambda: is_gone(daemon))
         assert await session.call("count") == "1"
+
+
+async def test_new_limits_hold_for_children_that_are_running():
+    clock = ManualClock()
+    async with Mounted(command=command(), max_processes=1, clock=clock) as mount:
+        first, second = [await mount.session() for _ in range(2)]
+        pid = await pid_of(first)
+        mount.config.max_processes, mount.config.timeout.seconds = 2, 7
+        mount.upstream.set_limits(mount.config)
+        assert await pid_of(second) != pid == await pid_of(first)
+        hanging = asyncio.create_task(second.call("hang"))
+        await clock.advance(8)
+        assert "within 7 s" in str(hanging.exception())
+        mount.config.idle_timeout.seconds = 5
+        mount.upstream.set_limits(mount.config)
+        await until(lambda: is_gone(pid))
 
 
 async def test_ended_sessions_leave_no_process_or_descriptor():

@@ -6,11 +6,12 @@ import json
 import pytest
 from msgspec import Raw
 
-from dataplane.credentials import AuthHeaders
+from dataplane.credentials import Authorization
 from dataplane.errors import BackendError, Overloaded, RpcError
 from dataplane.protocol.exchange import Binding, ClientProfile
 from tests.support.backend_side import LEGACY_CLIENT, MODERN_CLIENT, Mounted, Recorder
 from tests.support.gateway import free_port
+from tests.support.manual_clock import ManualClock
 from tests.support.servers.raw_http import until
 from tests.support.servers.small_mcp import PREFIX, SmallServer, encode
 
@@ -70,9 +71,14 @@ async def test_a_new_session_gets_the_log_level_and_subscriptions_of_the_lost_on
 
 
 async def test_an_idle_session_is_deleted_and_opened_again():
-    async with SmallServer("sessions") as server, Mounted(urls=[server.url], idle_timeout="0.1s") as mount:
+    clock = ManualClock()
+    async with (
+        SmallServer("sessions") as server,
+        Mounted(urls=[server.url], idle_timeout="90s", clock=clock) as mount,
+    ):
         session = await mount.session()
         await session.call("count")
+        await clock.advance(90)
         await until(lambda: not server.sessions)
         exchange = Recorder()
         assert await session.call("count", exchange) == "1"
@@ -285,10 +291,10 @@ class Tokens:
     per_user = False
     number = 0
 
-    async def proof(self, caller):
-        return AuthHeaders({"authorization": f"Bearer {self.number}"})
+    async def authorization(self, caller):
+        return Authorization({"authorization": f"Bearer {self.number}"})
 
-    def rejected(self, caller, proof):
+    def rejected(self, caller, authorization):
         self.number += 1
         return True
 

@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import pytest
 import zstandard
 
+from dataplane.backends.outbound import OutboundClient
 from dataplane.backends.rest import RestBackend
 from dataplane.backends.transport.http import MAX_REPLY_BYTES, HttpClient
-from dataplane.backends.transport.replicas import Replicas
-from dataplane.credentials import AuthHeaders, StaticSource
+from dataplane.credentials import Authorization
 from dataplane.errors import BackendError
+from tests.support.backend_side import source_of
 from tests.support.openapi import catalog, config, document, recorder
 from toolway.errors import UserError
 
@@ -45,12 +46,12 @@ async def call(api, reply, method="get", scheme=None, source=None, resolver=(), 
     api.replies["/x"] = reply
     spec = spec or document({"/x": {method: {}}}, components={"securitySchemes": {"s": scheme}})
     backend, compiled = config(urls=[api.url], **settings), catalog(spec, **settings)
-    http, source = HttpClient(backend), source or StaticSource(backend.credential)
-    rest = RestBackend(backend, http, Replicas([api.url]), source, *resolver)
+    outbound = OutboundClient(backend, [api.url], source or source_of(backend))
+    rest = RestBackend(backend, outbound, *resolver)
     try:
         result = await rest.call(compiled.tools[0], {}, SimpleNamespace(caller=None, headers={}))
     finally:
-        await http.close()
+        await outbound.close()
     assert b"\n" not in result
     return json.loads(result)
 
@@ -159,7 +160,7 @@ async def test_a_body_after_a_204_fails_neither_that_call_nor_the_next():
     async with await asyncio.start_server(answer, "127.0.0.1") as server:
         url, http = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", HttpClient(config())
         statuses = [(await http.request("DELETE", url + path, {})).status for path in ("/", "/late", "/")]
-        await http.close()
+        await outbound.close()
     assert statuses == [204] * 3
 
 
@@ -274,10 +275,10 @@ async def test_a_rejected_token_is_renewed_once(api):
     class Source:
         per_user = False
 
-        async def proof(self, caller):
-            return AuthHeaders({"authorization": f"Bearer {len(api.seen)}"})
+        async def authorization(self, caller):
+            return Authorization({"authorization": f"Bearer {len(api.seen)}"})
 
-        def rejected(self, caller, proof):
+        def rejected(self, caller, authorization):
             return True
 
     assert (await call(api, (401, {}, b""), "post", source=Source()))["isError"]

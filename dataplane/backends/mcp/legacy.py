@@ -1,74 +1,37 @@
-"""What a request needs beside itself on an open connection: mirrored headers, a log level, or its turn."""
+"""What a call to a legacy server needs beside itself, because such a server ties little to a request.
+
+Its log level is the whole session's, and is set by a request of its own. Its logs, progress and questions
+may come on the session's stream, with nothing to say which call they belong to. A modern client can take
+a question only within the call that caused it, so that client's calls take turns.
+"""
 
 import asyncio
 import contextlib
-import functools
-from collections.abc import Awaitable
 
 import msgspec
 
 from dataplane.backends.mcp.connections.base import Connection
 from dataplane.backends.mcp.connections.negotiation import takes_questions
 from dataplane.backends.mcp.connections.pending import ASKING, OwnExchange
-from dataplane.backends.mcp.listing import read_list
-from dataplane.backends.mcp.shared import Shared
+from dataplane.backends.outbound import OutboundClient
 from dataplane.backends.transport.deadline import Deadline
-from dataplane.errors import HEADER_MISMATCH, Overloaded, RpcError
+from dataplane.errors import Overloaded, RpcError
 from dataplane.protocol.exchange import ClientProfile, Exchange, Params
 from dataplane.protocol.revisions import LOG_LEVELS, is_modern
-from toolway.catalog import Tool
 
 # The longest that a call waits behind one whose question is still unanswered.
 GIVE_WAY_SECONDS = 30
 
 
-class Sender:
-    def __init__(self, shared: Shared, client: ClientProfile) -> None:
-        self._shared = shared
+class LegacyCalls:
+    """The calls of one session to a legacy server."""
+
+    def __init__(self, outbound: OutboundClient, client: ClientProfile) -> None:
+        self._timeouts, self._clock = outbound.timeouts, outbound.clock
         self._turn = asyncio.Lock()
         self._holder: Exchange | None = None
         # A legacy client can take a question on the stream of any of its calls.
-        self._takes_turns = takes_questions(client) and is_modern(client.revision)
-
-    def send(
-        self,
-        connection: Connection,
-        method: str,
-        params: Params,
-        exchange: Exchange,
-        tool: Tool | None,
-        deadline: Deadline,
-    ) -> Awaitable[msgspec.Raw]:
-        if connection.modern and connection.has_headers:
-            return self._mirrored(connection, method, params, exchange, tool, deadline)
-        if not connection.modern and (exchange.log_level or exchange.wants_progress or self._takes_turns):
-            return self._to_legacy(connection, method, params, exchange, deadline)
-        return connection.request(method, params, exchange, deadline)
-
-    async def _mirrored(
-        self,
-        connection: Connection,
-        method: str,
-        params: Params,
-        exchange: Exchange,
-        tool: Tool | None,
-        deadline: Deadline,
-    ) -> msgspec.Raw:
-        mirroring = self._shared.mirroring
-        try:
-            return await connection.request(
-                method, params, exchange, deadline, mirroring.headers(method, params, tool)
-            )
-        except RpcError as error:
-            if error.code != HEADER_MISMATCH or method != "tools/call":
-                raise
-        # The tool's schema is not the one that the gateway holds, and the call did not run.
-        own = OwnExchange(exchange.caller, exchange.client)
-        await mirroring.learn(await read_list(functools.partial(connection.request, exchange=own), "tools"))
-        self._shared.stale()
-        return await connection.request(
-            method, params, exchange, deadline, mirroring.headers(method, params, tool)
-        )
+        self.take_turns = takes_questions(client) and is_modern(client.revision)
 
     async def _prepare(self, connection: Connection, exchange: Exchange) -> None:
         """Let a legacy server's logs and progress arrive. Many send them on the GET stream."""
@@ -94,12 +57,12 @@ class Sender:
             )
         connection.log_level = level
 
-    async def _to_legacy(
+    async def request(
         self, connection: Connection, method: str, params: Params, exchange: Exchange, deadline: Deadline
     ) -> msgspec.Raw:
         if exchange.log_level or exchange.wants_progress:
             await self._prepare(connection, exchange)
-        if not (self._takes_turns and connection.untied and method in ASKING):
+        if not (self.take_turns and connection.untied and method in ASKING):
             return await connection.request(method, params, exchange, deadline)
         # One call at a time, so that a question which names no call can only be this one's.
         if self._turn.locked():
@@ -116,10 +79,10 @@ class Sender:
 
     async def _wait_for_turn(self) -> None:
         """A modern client refuses a question by never returning, so halfway its call is told to give way."""
-        patience = self._shared.timeouts.silence
-        nudge = asyncio.get_running_loop().call_later(min(patience / 2, GIVE_WAY_SECONDS), self._nudge)
+        patience = self._timeouts.silence
+        nudge = self._clock.call_later(min(patience / 2, GIVE_WAY_SECONDS), self._nudge)
         try:
-            async with asyncio.timeout(patience):
+            async with self._clock.timeout(patience):
                 await self._turn.acquire()
         except TimeoutError:
             raise Overloaded("An earlier call to this backend is still running", 1) from None
