@@ -320,7 +320,7 @@ async def test_a_backend_that_takes_over_a_name_inherits_no_account(world):
 
 async def test_accounts_outlive_a_pruned_backend_by_thirty_days(world):
     clock = Clock(time.time())
-    keeper = stored.Credentials(world.plane.config, clock)
+    keeper = stored.CredentialsService(world.plane.config, clock)
 
     async def after(days, names):
         await world.mount(names=names)
@@ -339,7 +339,7 @@ async def test_accounts_move_to_a_rotated_key(world):
     await world.connect(ADA)
     await world.admin.RotateKeys(RotateKeysRequest(), metadata=ADMIN)
     config = world.plane.config
-    await stored.Credentials(config).sweep()
+    await stored.CredentialsService(config).sweep()
     (entry,) = (await config.store.scan(stored.PREFIX))[1]
     assert config.state.ring.is_current(pb.UserCredential.FromString(entry.value).grant)
     assert await world.token(ADA, 1)

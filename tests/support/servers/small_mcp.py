@@ -46,7 +46,8 @@ class Conversation:
         self.log.append(message)
         method, params = message.get("method"), message.get("params") or {}
         if method is None:
-            self._answers.pop(message["id"]).set_result(message)
+            if not (answer := self._answers.pop(message["id"])).cancelled():
+                answer.set_result(message)
         elif method == "notifications/cancelled" and params["requestId"] in self._running:
             self._running[params["requestId"]].cancel()
         elif "id" in message:

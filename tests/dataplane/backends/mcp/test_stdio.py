@@ -124,10 +124,10 @@ async def test_a_failing_command_is_started_once_for_each_pause_and_then_refused
         # Five failures make the pause longer than a call waits.
         for _ in range(5):
             await clock.advance(process_pool.MAX_PAUSE_SECONDS)
-            with pytest.raises(BackendError, match="exited with status 1$"):
+            with pytest.raises(BackendError, match=r"exited with status 1$"):
                 await (await mount.session()).call("echo")
         for _ in range(10):
-            with pytest.raises(BackendError, match="exited with status 1. It keeps failing"):
+            with pytest.raises(BackendError, match=r"exited with status 1. It keeps failing"):
                 await (await mount.session()).call("echo")
     assert starts.read_text() == "\n" * 5
 

@@ -160,7 +160,7 @@ async def test_a_body_after_a_204_fails_neither_that_call_nor_the_next():
     async with await asyncio.start_server(answer, "127.0.0.1") as server:
         url, http = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", HttpClient(config())
         statuses = [(await http.request("DELETE", url + path, {})).status for path in ("/", "/late", "/")]
-        await outbound.close()
+        await http.close()
     assert statuses == [204] * 3
 
 
