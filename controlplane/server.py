@@ -26,6 +26,7 @@ from controlplane.store import Refused, Store, Unavailable
 from controlplane.store.etcd import EtcdStore
 from controlplane.store.sqlite import SqliteStore
 from toolway.audit import Audit
+from toolway.cluster.retrieval import RetrievalClient
 from toolway.errors import UserError
 from toolway.net import rpc
 from toolway.net.ports import Address
@@ -90,7 +91,9 @@ async def running(
         )
         _export_readings(config, cluster, refresher)
         trials = Trials(config, cluster)
-        console = ConsoleMethods(admin.overview, cluster, trials, options.tls, tokens.retrieval)
+        retrieval = RetrievalClient(lambda: cluster.members.values(), options.tls)
+        stack.push_async_callback(_shielded, retrieval.close)
+        console = ConsoleMethods(admin.overview, trials, retrieval, tokens.retrieval)
         admin_handler = authorizer.handler(
             admin_pb2.DESCRIPTOR.services_by_name["Admin"], admin.methods() | console.methods()
         )

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -22,3 +22,14 @@ def _finished(task: asyncio.Task[Any]) -> None:
     _tasks.discard(task)
     if not task.cancelled() and (error := task.exception()):
         log.error("A background task failed", exc_info=error)
+
+
+async def every(seconds: float, work: Callable[[], Awaitable[None] | None]) -> None:
+    """Do some upkeep at an interval. A round that fails is logged, and the next one still comes."""
+    while True:
+        await asyncio.sleep(seconds)
+        try:
+            if pending := work():
+                await pending
+        except Exception:
+            log.exception("A round of upkeep failed")

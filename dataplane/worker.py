@@ -11,12 +11,9 @@ import socket
 from collections.abc import Callable
 
 from dataplane.errors import BACKEND_FAILED, RpcError
-from dataplane.front.app import App
 from dataplane.front.server import Server
 from dataplane.gateway import Gateway
-from dataplane.metrics import export_readings
 from dataplane.peers.server import PeerServer
-from dataplane.trials import take_trials
 from toolway.cluster.members import advertised
 from toolway.net.ports import Address, bind, require_tls
 from toolway.options import WorkerOptions
@@ -39,29 +36,23 @@ async def serve(options: WorkerOptions) -> None:
         else socket.socket(fileno=options.listen_fd)
     )
     peer_listener = bind(Address.parse(options.peer_listen), "other workers")
-    scheme = "https" if options.listen_tls.cert else "http"
-    base_url = (options.public_url or f"{scheme}://{options.listen}").rstrip("/")
-    gateway = Gateway(options, _member(options, peer_listener), base_url)
-    app = App(gateway)
-    export_readings(gateway)
-    server = Server(app, gateway.bodies, options.listen_tls, listener)
-    peer_port = PeerServer(gateway.table, app.handle)
-    await peer_port.start(peer_listener, options.tls)
+    gateway = Gateway(options, _member(options, peer_listener))
+    server = Server(gateway.app, gateway.bodies, options.listen_tls, listener)
+    peer_server = PeerServer(gateway.table, gateway.app.handle)
+    await peer_server.start(peer_listener, options.tls)
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     gc.freeze()
     async with asyncio.TaskGroup() as tasks:
         following = tasks.create_task(gateway.run())
-        trials = tasks.create_task(take_trials(gateway))
         serving = tasks.create_task(server.run_until_stopped())
         await stop.wait()
         await _drain(gateway, server)
         await asyncio.wait([serving], timeout=PARTING_SECONDS)
         serving.cancel()
-        await peer_port.close()
+        await peer_server.close()
         await gateway.table.flush(PARTING_SECONDS)
         await asyncio.wait([tasks.create_task(gateway.close())], timeout=PARTING_SECONDS)
-        trials.cancel()
         following.cancel()
 
 
@@ -73,7 +64,7 @@ async def _drain(gateway: Gateway, server: Server) -> None:
         while not condition() and asyncio.get_running_loop().time() < deadline:
             await asyncio.sleep(0.02)
 
-    gateway.draining = True
+    gateway.state.draining = True
     gateway.subscriber.report_now()
     await until(lambda: server.started)
     notice = min(LAME_DUCK_SECONDS, gateway.options.drain_seconds) if gateway.workers() > 1 else 0
@@ -98,9 +89,7 @@ async def _drain(gateway: Gateway, server: Server) -> None:
     await asyncio.sleep(0)
 
     def all_answered() -> bool:
-        for feed in gateway.feeds:
-            if feed.stream:
-                feed.stream.end()
+        gateway.streams.end_all()
         gateway.peers.cut_streams()
         return not server.server_state.tasks
 

@@ -67,6 +67,13 @@ class WorkerOptions(MemberOptions):
     audit_log: str | None = None
     audit_payloads: bool = False
 
+    @property
+    def base_url(self) -> str:
+        """Where clients reach the gateway."""
+        return (self.public_url or f"{'https' if self.listen_tls.cert else 'http'}://{self.listen}").rstrip(
+            "/"
+        )
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RetrievalOptions(MemberOptions):

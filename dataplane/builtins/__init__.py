@@ -1,1 +1,16 @@
-"""The gateway's own tools."""
+"""The gateway's own tools, through which an agent finds and calls all the others."""
+
+from typing import Any
+
+from dataplane.builtins.base import Builtin
+from dataplane.builtins.call_tool import CallReadOnlyTool, CallTool
+from dataplane.builtins.describe_tool import DescribeTool
+from dataplane.builtins.search_tools import SearchTools
+
+# In the order in which they are listed.
+BUILT_IN_TOOLS: list[type[Builtin[Any]]] = [
+    SearchTools,
+    DescribeTool,
+    CallTool,
+    CallReadOnlyTool,
+]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw
 
+from dataplane.protocol.results import json_result
 from toolway.catalog import Tool
 from toolway.v1.retrieval_pb2 import Hit, Step
 
@@ -70,9 +71,8 @@ def search_reply(hits: Sequence[Hit], tools: Mapping[str, Tool], degraded: str) 
                 entry.input_schema = brief.schema
                 spent += len(brief.schema)
         entries.append(entry)
-    found = msgspec.json.encode({"tools": entries, "degraded": degraded} if degraded else {"tools": entries})
-    content = [{"type": "text", "text": found.decode()}]
-    return msgspec.json.encode({"content": content, "structuredContent": Raw(found)})
+    found = {"tools": entries, "degraded": degraded} if degraded else {"tools": entries}
+    return json_result(msgspec.json.encode(found))
 
 
 def _steps(steps: Sequence[Step], tools: Mapping[str, Tool]) -> list[_Step]:

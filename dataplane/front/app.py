@@ -12,27 +12,31 @@ import functools
 import math
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 from urllib.parse import parse_qs
 
 from msgspec import Raw
 
-from dataplane import credentials
+from dataplane.credentials import Credentials, serves
 from dataplane.errors import BACKEND_FAILED, OVERLOADED, Overloaded, RpcError
-from dataplane.front import sse, streamable
 from dataplane.front.origins import Origins
-from dataplane.gateway import Gateway
-from dataplane.http.asgi import Event, HttpError, Receive, Request, Response, Send
+from dataplane.http.asgi import Event, HttpError, Receive, Request, Response, Send, unavailable
+from dataplane.http.bodies import BodyBudget
 from dataplane.http.oauth_resource import OAuthResource
-from dataplane.peers.client import PeerLost
+from dataplane.peers import Elsewhere
+from dataplane.peers.client import PeerLost, Peers
 from dataplane.peers.frames import DECLINED
 from dataplane.protocol.jsonrpc import Message, failure, parse
+from dataplane.protocol.methods import RUNS_TOOL
 from dataplane.routing.config import Config
+from dataplane.routing.state import ServingState
 from dataplane.routing.view import Endpoint, View
-from dataplane.sessions.directory import Elsewhere, unavailable
+from dataplane.sessions.streams import Streams
+from toolway.audit import Audit
 from toolway.cluster.snapshot import is_behind
 from toolway.identity import IssuerUnavailable, Unauthenticated
+from toolway.options import WorkerOptions
 from toolway.telemetry.metrics import reading
 
 # Room for a 20 MB upload in base64. Past it a request gets 413.
@@ -49,32 +53,36 @@ _PREFLIGHT = [
     (b"access-control-allow-methods", b"GET, POST, DELETE"),
     (b"access-control-max-age", b"600"),
 ]
-_TRANSPORTS = {"mcp": streamable.serve, "sse": sse.serve}
 _WORKER_LOST = RpcError(BACKEND_FAILED, "The worker that held the call failed. The call may have run.")
 
 
+Transport = Callable[[View, Request, Response], Awaitable[None]]
+
+
 class _Route(NamedTuple):
-    serve: Callable[[Gateway, View, Request, Response], Awaitable[None]]
+    serve: Transport
     endpoint: Endpoint
 
 
-def _route(path: str, query: bytes) -> _Route | None:
-    transport, _, name = path.strip("/").partition("/")
-    if transport not in _TRANSPORTS:
-        return None
-    mode = parse_qs(query.decode("latin-1")).get("tools", [""])[-1]
-    if mode not in ("", "all", "search"):
-        raise HttpError(400, "?tools= takes all or search")
-    return _Route(_TRANSPORTS[transport], Endpoint(name, mode))
-
-
-_known_route = functools.lru_cache(maxsize=512)(_route)
-
-
 class App:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
-        self._origins = Origins(gateway.options)
+    """`transports` are by the first segment of their paths."""
+
+    def __init__(
+        self,
+        options: WorkerOptions,
+        state: ServingState,
+        transports: Mapping[str, Transport],
+        bodies: BodyBudget,
+        streams: Streams,
+        peers: Peers,
+        credentials: Credentials,
+        audit: Audit,
+    ) -> None:
+        self._options, self._state, self._transports = options, state, transports
+        self._bodies, self._streams, self._peers = bodies, streams, peers
+        self._credentials, self._audit = credentials, audit
+        self._origins = Origins(options)
+        self._known_route = functools.lru_cache(maxsize=512)(self._route)
         self._refused: Counter[str] = Counter()
         self._forwarded = 0
         reading(
@@ -91,16 +99,15 @@ class App:
             total=True,
         )
         self._serving = False
-        self._released = gateway.options.ready_file is None
+        self._released = options.ready_file is None
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         request = Request(scope["method"], scope["path"], scope["query_string"], dict(scope["headers"]))
         await self.handle(request, Response(receive, send))
 
     async def handle(self, request: Request, response: Response) -> None:
-        gateway = self._gateway
         try:
-            route = _known_route(request.path, request.query)
+            route = self._known_route(request.path, request.query)
             if route is None:
                 return await self._other_page(request, response)
             response.headers = self._origins.check(request.headers)
@@ -113,15 +120,15 @@ class App:
             if request.method == "POST" and not request.forwarded:
                 if request.headers.get(b"content-type", b"")[:16].lower() != b"application/json":
                     raise HttpError(415, "The Content-Type must be application/json")
-                await gateway.bodies.read(request, response.receive, MAX_BODY_BYTES)
+                await self._bodies.read(request, response.receive, MAX_BODY_BYTES)
             elif request.method == "GET":
-                gateway.check_room_for_stream()
+                self._streams.check_room()
             while True:
                 # A body can be sent slowly, and a worker be slow to fail. The config in force now decides.
-                if view.config is not gateway.config:
+                if view.config is not self._state.config:
                     view = await self._view(request, route.endpoint)
                 try:
-                    return await route.serve(gateway, view, request, response)
+                    return await route.serve(view, request, response)
                 except Elsewhere as elsewhere:
                     if await self._forward(elsewhere, request, response):
                         return None
@@ -135,7 +142,16 @@ class App:
         except HttpError as error:
             await self._refuse(response, error)
         finally:
-            gateway.bodies.release(request)
+            self._bodies.release(request)
+
+    def _route(self, path: str, query: bytes) -> _Route | None:
+        transport, _, name = path.strip("/").partition("/")
+        if transport not in self._transports:
+            return None
+        mode = parse_qs(query.decode("latin-1")).get("tools", [""])[-1]
+        if mode not in ("", "all", "search"):
+            raise HttpError(400, "?tools= takes all or search")
+        return _Route(self._transports[transport], Endpoint(name, mode))
 
     async def _refuse(self, response: Response, error: HttpError) -> None:
         self._refused[str(error.status)] += 1
@@ -144,7 +160,7 @@ class App:
     async def _first_config(self) -> Config:
         """A balancer without health checks sends requests to a worker as soon as it listens."""
         deadline = time.monotonic() + FIRST_CONFIG_SECONDS
-        while not ((config := self._gateway.config) and self._is_current(config)):
+        while not ((config := self._state.config) and self._is_current(config)):
             if time.monotonic() > deadline:
                 raise unavailable("This worker has no config yet")
             await asyncio.sleep(0.05)
@@ -153,7 +169,7 @@ class App:
 
     def _is_current(self, config: Config) -> bool:
         """Under `up`, the store first holds what the config file said at the last run."""
-        file = self._gateway.options.applied_file
+        file = self._options.applied_file
         if self._serving or file is None:
             return True
         version = file.read_text() if file.exists() else ""
@@ -162,7 +178,7 @@ class App:
         return bool(version) and (is_behind(version, held) or not is_behind(held, version))
 
     async def _view(self, request: Request, endpoint: Endpoint) -> View:
-        config = (self._serving and self._gateway.config) or await self._first_config()
+        config = (self._serving and self._state.config) or await self._first_config()
         try:
             view = View(config, await config.authenticator.authenticate(request.token), endpoint)
         except Unauthenticated as refusal:
@@ -174,8 +190,8 @@ class App:
     def _challenge(self, config: Config, request: Request, refusal: Unauthenticated) -> HttpError:
         if isinstance(refusal, IssuerUnavailable):
             return unavailable(str(refusal).rstrip("."))
-        self._gateway.audit.call(None, request.method, request.path, None, "unauthenticated", 0)
-        resource = OAuthResource(config.snapshot, self._gateway.base_url)
+        self._audit.call(None, request.method, request.path, None, "unauthenticated", 0)
+        resource = OAuthResource(config.snapshot, self._options.base_url)
         challenge = resource.challenge(request.path, None if request.token is None else refusal, request.host)
         return HttpError(401, str(refusal), [(b"www-authenticate", challenge.encode())])
 
@@ -189,12 +205,12 @@ class App:
         self._forwarded += 1
         request.avoid += (elsewhere.owner.id,)
         try:
-            return await self._gateway.peers.forward(elsewhere.owner, request, response)
+            return await self._peers.forward(elsewhere.owner, request, response)
         except PeerLost:
             return await _after_loss(request, response)
 
     async def _other_page(self, request: Request, response: Response) -> None:
-        gateway, path = self._gateway, request.path
+        path = request.path
         if path == "/healthz":
             return await response.whole(200, b"alive\n", _TEXT)
         if path == "/readyz":
@@ -202,15 +218,15 @@ class App:
             return await response.whole(503 if reason else 200, f"{reason or 'ready'}\n".encode(), _TEXT)
         self._origins.check({b"host": request.headers.get(b"host", b"")})
         config = await self._first_config()
-        if document := OAuthResource(config.snapshot, gateway.base_url).document(path, request.host):
+        if document := OAuthResource(config.snapshot, self._options.base_url).document(path, request.host):
             anyone = [(b"content-type", b"application/json"), (b"access-control-allow-origin", b"*")]
             return await response.whole(200, document, anyone)
-        if credentials.serves(path):
+        if serves(path):
             headers = {
                 name.decode("latin-1"): value.decode("latin-1") for name, value in request.headers.items()
             }
-            await gateway.bodies.read(request, response.receive, MAX_FORM_BYTES)
-            page = await gateway.credentials.route(
+            await self._bodies.read(request, response.receive, MAX_FORM_BYTES)
+            page = await self._credentials.route(
                 request.method, path, request.query.decode("latin-1"), headers, request.body
             )
             if page:
@@ -219,17 +235,17 @@ class App:
         raise HttpError(404, "Nothing is here. MCP is served at /mcp.")
 
     def _why_not_ready(self) -> str:
-        ready_file = self._gateway.options.ready_file
+        ready_file = self._options.ready_file
         self._released = self._released or bool(ready_file and ready_file.exists())
-        if self._gateway.draining:
+        if self._state.draining:
             return "draining"
-        return "" if self._gateway.config and self._released else "starting"
+        return "" if self._state.config and self._released else "starting"
 
 
 async def _after_loss(request: Request, response: Response) -> bool:
     """The owner failed with the request in hand. False if it is safe to send it to the next owner."""
     body = parse(request.body) if request.method == "POST" else Message()
-    if isinstance(body, Message) and body.method != "tools/call" and not response.streaming:
+    if isinstance(body, Message) and body.method not in RUNS_TOOL and not response.streaming:
         return response.left
     replies = []
     for member in body if isinstance(body, list) else [body]:

@@ -1,23 +1,40 @@
 """One HTTP request and its response, over ASGI."""
 
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
-from typing import Any
+from typing import Any, Protocol
 
-from dataplane.errors import INVALID_REQUEST, RpcError
-from dataplane.protocol.events import KEEP_ALIVE, event
-from dataplane.protocol.jsonrpc import RequestId, failure
+from dataplane.errors import INVALID_REQUEST, OVERLOADED, RpcError
+from dataplane.protocol.jsonrpc import RequestId, failure, one_line
 
 Event = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Event]]
 Send = Callable[[Event], Awaitable[None]]
 Headers = Iterable[tuple[bytes, bytes]]
 
+KEEP_ALIVE = b": keep-alive\n\n"
 _JSON = (b"content-type", b"application/json")
 _STREAM = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-store"),
     (b"x-accel-buffering", b"no"),
 ]
+
+
+def event(data: bytes, name: bytes = b"message") -> bytes:
+    """A server-sent event. No data gives a keep-alive."""
+    if not data:
+        return KEEP_ALIVE
+    return b"event: %b\ndata: %b\n\n" % (name, one_line(data))
+
+
+class Outlet(Protocol):
+    """Where a request's messages go: its HTTP response, its place in a batch, or a session's stream."""
+
+    async def emit(self, message: bytes) -> bool:
+        """Send a message ahead of the reply. False if this outlet cannot. An empty one is a keep-alive."""
+
+    async def finish(self, reply: bytes | None, status: int = 200) -> None:
+        """A cancelled request has no reply."""
 
 
 class HttpError(Exception):
@@ -33,6 +50,11 @@ class HttpError(Exception):
         error = RpcError(INVALID_REQUEST, error) if isinstance(error, str) else error
         super().__init__(error.message)
         self.status, self.headers, self.body = status, headers, failure(request_id, error)
+
+
+def unavailable(reason: str) -> HttpError:
+    """Never a 404, from which the official clients do not recover."""
+    return HttpError(503, RpcError(OVERLOADED, f"{reason}. Try again."), [(b"retry-after", b"1")])
 
 
 class Request:

@@ -3,11 +3,11 @@
 from typing import Any
 
 from dataplane.calls.call import Call
-from dataplane.gateway import Gateway
 from dataplane.protocol import revisions
 from dataplane.protocol.envelope import log_level_of
-from dataplane.protocol.jsonrpc import Json, encode
+from dataplane.protocol.jsonrpc import encode
 from dataplane.protocol.profile import GATEWAY_INFO
+from dataplane.protocol.results import EMPTY, Result
 from dataplane.routing.view import View
 
 # The same everywhere and always, since a backend can be added while a session lasts.
@@ -44,18 +44,18 @@ def initialize_result(view: View, revision: str) -> bytes:
     return encode({"protocolVersion": revision, "serverInfo": GATEWAY_INFO} | introduction(view))
 
 
-async def discover(gateway: Gateway, call: Call) -> Json:
-    return call.fit(encode({"supportedVersions": revisions.SUPPORTED} | introduction(call.view)))
+async def discover(call: Call) -> Result:
+    return Result(encode({"supportedVersions": revisions.SUPPORTED} | introduction(call.view)))
 
 
-async def ping(gateway: Gateway, call: Call) -> Json:
-    return b"{}"
+async def ping(call: Call) -> Result:
+    return EMPTY
 
 
-async def set_log_level(gateway: Gateway, call: Call) -> Json:
+async def set_log_level(call: Call) -> Result:
     assert call.session
     level = log_level_of(call.params.get("level"))
     if level != call.session.state.log_level:
         call.session.state.log_level = level
         await call.session.save()
-    return b"{}"
+    return EMPTY

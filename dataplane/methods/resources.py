@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import copy
 from collections.abc import Coroutine
 from typing import Any
 
@@ -11,15 +10,16 @@ from msgspec import Raw
 from dataplane.backends.mount import Mount
 from dataplane.background import spawn
 from dataplane.calls.call import Call
+from dataplane.calls.record import Outcome
 from dataplane.errors import BACKEND_FAULTS, INVALID_PARAMS, METHOD_NOT_FOUND, RESOURCE_NOT_FOUND, RpcError
-from dataplane.gateway import Gateway
-from dataplane.pipeline.admission import admit, aim
-from dataplane.pipeline.isolation import handle_for, session_of
-from dataplane.pipeline.relay import relay
+from dataplane.pipeline.admission import admit
+from dataplane.pipeline.isolation import Isolation
+from dataplane.pipeline.relay import forward
 from dataplane.protocol.envelope import text_param
-from dataplane.protocol.jsonrpc import Json, encode, read
-from dataplane.protocol.results import rename_field
-from dataplane.routing.view import URI_JOINT
+from dataplane.protocol.jsonrpc import encode, read
+from dataplane.protocol.results import Result, rename_field
+from toolway.policy import Decision, Rights
+from toolway.policy.patterns import RESOURCE, Target
 
 # A merged list waits this long for a backend, and then names it as missing in its `_meta`.
 MERGE_SECONDS = 3
@@ -37,69 +37,103 @@ def _not_found(uri: str) -> RpcError:
     return RpcError(RESOURCE_NOT_FOUND, "Resource not found", {"uri": uri})
 
 
-def find_resource(call: Call, uri: str) -> tuple[Mount, str]:
+class Resources:
+    def __init__(self, isolation: Isolation) -> None:
+        self._isolation = isolation
+
+    async def read_resource(self, call: Call) -> Result:
+        asked = text_param(call.params, "uri")
+        mount, uri = admit_resource(call, asked)
+        try:
+            return _without_denied(
+                call, mount, await forward(self._isolation, call, mount, call.params | {"uri": uri})
+            )
+        except RpcError as error:
+            # In the gateway's words, so that a missing resource cannot be told from a hidden one.
+            if error.code in (RESOURCE_NOT_FOUND, INVALID_PARAMS) and "requestState" not in call.params:
+                raise _not_found(asked) from None
+            raise
+
+    async def list_resources(self, call: Call) -> Result:
+        """Lists resources or templates. The cursor holds that of each backend which has more."""
+        field, _ = _LISTS[call.method]
+        mounts = call.view.offering("resources")
+        cursors = _cursors(call)
+        if cursors is not None:
+            mounts = [mount for mount in mounts if mount.name in cursors]
+        merged = call.view.mount is None
+        if merged and mounts:
+            # Settled first, since the request must not move to another worker once a backend has it.
+            await self._isolation.session_of(call)
+        asks = [self._page(call, mount, (cursors or {}).get(mount.name), merged) for mount in mounts]
+        pages = (
+            await _in_time(asks, lasting=call.session is not None) if merged else [await ask for ask in asks]
+        )
+        result: dict[str, Any] = (pages[0] or {}).copy() if pages and not merged else {}
+        result[field] = [item for page in pages if page for item in page[field]]
+        named = list(zip((mount.name for mount in mounts), pages, strict=True))
+        result.pop("nextCursor", None)
+        if more := {
+            name: page["nextCursor"] for name, page in named if page and page.get("nextCursor") is not None
+        }:
+            result["nextCursor"] = base64.urlsafe_b64encode(encode(more)).decode()
+        if missing := [name for name, page in named if page is None]:
+            result["_meta"] = {UNAVAILABLE_KEY: missing}
+        return Result(encode(result))
+
+    async def _page(self, call: Call, mount: Mount, cursor: str | None, merged: bool) -> _Page:
+        """One backend's page, filtered and renamed. In a merged list, None if the backend fails."""
+        field, key = _LISTS[call.method]
+        params = {name: value for name, value in call.params.items() if name != "cursor"}
+        try:
+            asked = params if cursor is None else params | {"cursor": cursor}
+            result = (await forward(self._isolation, call, mount, asked)).json
+            page: dict[str, Any] = read(result, dict[str, Any], "result from the backend")
+            items = read(page.get(field, []), list[dict[str, Any]], "result from the backend")
+        except BACKEND_FAULTS as fault:
+            if isinstance(fault, RpcError) and fault.code == METHOD_NOT_FOUND:
+                return {field: []}
+            if merged:
+                return None
+            raise
+        sees = call.view.rights.sees_resource
+        page[field] = [
+            item for item in items if isinstance(item.get(key), str) and sees(mount.name, item[key])
+        ]
+        for item in page[field]:
+            rename_field(item, key, call.view.renamer(mount))
+        return page
+
+
+def admit_resource(call: Call, uri: str) -> tuple[Mount, str]:
     """A resource that the caller may read, as its backend and its own URI there."""
     found = call.view.resource(uri)
     if found is None:
-        call.name, call.outcome = uri, "unknown"
+        call.record.name = uri
+        call.record.fail(Outcome.UNKNOWN)
         raise _not_found(uri)
     mount, own = found
-    call.name = f"resource:{mount.name}__{own}"
-    admit(call, mount, lambda rights: rights.decide_resource(mount.name, own))
+
+    def decide(rights: Rights) -> Decision:
+        return rights.decide_resource(mount.name, own)
+
+    call.record.aim_at(Target(RESOURCE, mount.name, own))
+    admit(call, call.record, mount, decide(call.view.rights), decide)
     return found
 
 
-async def read_resource(gateway: Gateway, call: Call) -> Json:
-    asked = text_param(call.params, "uri")
-    mount, uri = find_resource(call, asked)
-    handle = await handle_for(gateway, call, mount.upstream)
-    try:
-        return _without_denied(call, mount, await relay(call, mount, handle, call.params | {"uri": uri}))
-    except RpcError as error:
-        # In the gateway's words, so that a missing resource cannot be told from a hidden one.
-        if error.code in (RESOURCE_NOT_FOUND, INVALID_PARAMS) and "requestState" not in call.params:
-            raise _not_found(asked) from None
-        raise
-
-
-def _without_denied(call: Call, mount: Mount, result: Json) -> Json:
+def _without_denied(call: Call, mount: Mount, result: Result) -> Result:
     """Reading a folder may give what is in it, each under its own URI."""
-    whole = read(result, dict[str, Raw], "result from the backend")
+    whole = read(result.json, dict[str, Raw], "result from the backend")
     contents = read(whole.get("contents", []), list[dict[str, Raw]], "result from the backend")
 
     def is_denied(part: dict[str, Raw]) -> bool:
-        uri = read(part.get("uri", ""), str, "result from the backend").removeprefix(mount.name + URI_JOINT)
+        uri = read(part.get("uri", ""), str, "result from the backend")
         decision = call.view.rights.decide_resource(mount.name, uri)
         return bool(decision.policy) and not decision.allowed
 
     kept = [part for part in contents if not is_denied(part)]
-    return result if len(kept) == len(contents) else encode(whole | {"contents": kept})
-
-
-async def list_resources(gateway: Gateway, call: Call) -> Json:
-    """Lists resources or templates. The cursor holds that of each backend which has more."""
-    field, _ = _LISTS[call.method]
-    mounts = call.view.offering("resources")
-    cursors = _cursors(call)
-    if cursors is not None:
-        mounts = [mount for mount in mounts if mount.name in cursors]
-    merged = call.view.mount is None
-    if merged and mounts:
-        # Settled first, since the request must not move to another worker once a backend has it.
-        await session_of(gateway, call)
-    asks = [_page(gateway, call, mount, (cursors or {}).get(mount.name), merged) for mount in mounts]
-    pages = await _in_time(asks, lasting=call.session is not None) if merged else [await ask for ask in asks]
-    result: dict[str, Any] = (pages[0] or {}).copy() if pages and not merged else {}
-    result[field] = [item for page in pages if page for item in page[field]]
-    named = list(zip((mount.name for mount in mounts), pages, strict=True))
-    result.pop("nextCursor", None)
-    if more := {
-        name: page["nextCursor"] for name, page in named if page and page.get("nextCursor") is not None
-    }:
-        result["nextCursor"] = base64.urlsafe_b64encode(encode(more)).decode()
-    if missing := [name for name, page in named if page is None]:
-        result["_meta"] = {UNAVAILABLE_KEY: missing}
-    return call.fit(encode(result))
+    return result if len(kept) == len(contents) else result.replaced(encode(whole | {"contents": kept}))
 
 
 async def _in_time(asks: list[Coroutine[Any, Any, _Page]], *, lasting: bool) -> list[_Page]:
@@ -120,28 +154,3 @@ def _cursors(call: Call) -> dict[str, str] | None:
         return None if cursor is None else read(base64.urlsafe_b64decode(cursor), dict[str, str], "cursor")
     except ValueError:
         raise RpcError(INVALID_PARAMS, "The cursor is not valid") from None
-
-
-async def _page(gateway: Gateway, call: Call, mount: Mount, cursor: str | None, merged: bool) -> _Page:
-    """One backend's page, filtered and renamed. In a merged list, None if the backend fails."""
-    field, key = _LISTS[call.method]
-    params = {name: value for name, value in call.params.items() if name != "cursor"}
-    try:
-        handle = await handle_for(gateway, call, mount.upstream)
-        # Each backend gets its own choice of the caller's headers.
-        part = copy.copy(call)
-        aim(part, mount)
-        result = await relay(part, mount, handle, params if cursor is None else params | {"cursor": cursor})
-        page: dict[str, Any] = read(result, dict[str, Any], "result from the backend")
-        items = read(page.get(field, []), list[dict[str, Any]], "result from the backend")
-    except BACKEND_FAULTS as fault:
-        if isinstance(fault, RpcError) and fault.code == METHOD_NOT_FOUND:
-            return {field: []}
-        if merged:
-            return None
-        raise
-    sees = call.view.rights.sees_resource
-    page[field] = [item for item in items if isinstance(item.get(key), str) and sees(mount.name, item[key])]
-    for item in page[field]:
-        rename_field(item, key, call.view.renamer(mount))
-    return page

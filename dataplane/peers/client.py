@@ -8,9 +8,9 @@ from typing import NamedTuple
 from dataplane.background import spawn
 from dataplane.http.asgi import Request, Response
 from dataplane.http.disconnects import Disconnects
-from dataplane.peers import frames
+from dataplane.peers import Peer, frames
 from dataplane.peers.frames import BROKEN, DECLINED, Find, Forwarded, frame, next_frame
-from dataplane.sessions.ticket import Owner
+from dataplane.protocol.methods import ENDLESS
 from toolway.net.ports import Address
 from toolway.options import Tls
 from toolway.secrets.sealing import KeyRing
@@ -22,6 +22,8 @@ CHECK_SECONDS = 1
 # After a failure, requests do not wait on that worker again for this long.
 DOWN_SECONDS = 2
 MAX_IDLE_CONNECTIONS = 64
+# The connections to a worker that was sent nothing for this long are closed.
+IDLE_SECONDS = 60
 
 
 class PeerLost(Exception):
@@ -33,7 +35,9 @@ class _Connection(NamedTuple):
     writer: asyncio.StreamWriter
 
 
-class _Peer:
+class _Pool:
+    """The connections to one worker."""
+
     def __init__(self) -> None:
         self.idle: list[_Connection] = []
         self.busy: dict[_Connection, Request] = {}
@@ -53,11 +57,11 @@ def _forwarded(request: Request) -> Forwarded:
 class Peers:
     def __init__(self, tls: Tls, keys: Callable[[], KeyRing], disconnects: Disconnects) -> None:
         self._tls, self._keys, self._disconnects = frames.tls_context(tls, server=False), keys, disconnects
-        self._peers: dict[Owner, _Peer] = {}
+        self._peers: dict[Peer, _Pool] = {}
 
-    async def forward(self, owner: Owner, request: Request, response: Response) -> bool:
+    async def forward(self, owner: Peer, request: Request, response: Response) -> bool:
         """Relay the owner's response. False if it did not take the request, which then had no effect."""
-        peer = self._peers.get(owner) or self._peers.setdefault(owner, _Peer())
+        peer = self._peers.get(owner) or self._peers.setdefault(owner, _Pool())
         connection = await self._connection(owner, peer)
         if connection is None:
             return False
@@ -91,16 +95,16 @@ class Peers:
             del peer.busy[connection]
             self._rest(peer, connection, reusable)
 
-    async def find(self, session_id: str, workers: Sequence[Owner]) -> Owner | None:
+    async def find(self, session_id: str, workers: Sequence[Peer]) -> Peer | None:
         statuses = await asyncio.gather(*(self._brief(owner, Find(session_id)) for owner in workers))
         return next((owner for owner, status in zip(workers, statuses, strict=True) if status == 200), None)
 
-    async def tell(self, owner: Owner, request: Request) -> None:
+    async def tell(self, owner: Peer, request: Request) -> None:
         """Pass on a notification, whatever comes of it."""
         await self._brief(owner, _forwarded(request))
 
-    async def _brief(self, owner: Owner, message: Find | Forwarded) -> int:
-        peer = self._peers.setdefault(owner, _Peer())
+    async def _brief(self, owner: Peer, message: Find | Forwarded) -> int:
+        peer = self._peers.setdefault(owner, _Pool())
         if (connection := await self._connection(owner, peer)) is None:
             return DECLINED
         status = DECLINED
@@ -118,20 +122,23 @@ class Peers:
         """End what it relays that would not end by itself. Those clients reconnect."""
         for peer in self._peers.values():
             for connection, request in peer.busy.items():
-                if request.method == "GET" or request.headers.get(b"mcp-method") == b"subscriptions/listen":
+                if (
+                    request.method == "GET"
+                    or request.headers.get(b"mcp-method", b"").decode("latin-1") in ENDLESS
+                ):
                     connection.writer.transport.abort()
 
-    def tend(self) -> None:
+    def forget_idle(self) -> None:
         """Forget the workers that nothing has been sent to lately."""
         for owner, peer in list(self._peers.items()):
-            if not peer.busy and time.monotonic() - max(peer.heard, peer.down_until) > 60:
+            if not peer.busy and time.monotonic() - max(peer.heard, peer.down_until) > IDLE_SECONDS:
                 self._peers.pop(owner).drop()
 
     def close(self) -> None:
         for peer in self._peers.values():
             peer.drop()
 
-    async def _connection(self, owner: Owner, peer: _Peer) -> _Connection | None:
+    async def _connection(self, owner: Peer, peer: _Pool) -> _Connection | None:
         while peer.idle:
             connection = peer.idle.pop()
             if not (connection.reader.at_eof() or connection.writer.is_closing()):
@@ -139,7 +146,7 @@ class Peers:
             connection.writer.close()
         return None if time.monotonic() < peer.down_until else await self._greet(owner, peer)
 
-    async def _greet(self, owner: Owner, peer: _Peer) -> _Connection | None:
+    async def _greet(self, owner: Peer, peer: _Pool) -> _Connection | None:
         writer = None
         try:
             async with asyncio.timeout(GREETING_SECONDS):
@@ -159,13 +166,13 @@ class Peers:
         return _Connection(reader, writer)
 
     @staticmethod
-    def _rest(peer: _Peer, connection: _Connection, reusable: bool) -> None:
+    def _rest(peer: _Pool, connection: _Connection, reusable: bool) -> None:
         if reusable and len(peer.idle) < MAX_IDLE_CONNECTIONS:
             peer.idle.append(connection)
         else:
             connection.writer.transport.abort()
 
-    async def _watch(self, owner: Owner, peer: _Peer) -> None:
+    async def _watch(self, owner: Peer, peer: _Pool) -> None:
         try:
             while peer.busy:
                 await asyncio.sleep(CHECK_SECONDS)

@@ -3,21 +3,28 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable, Container, Coroutine
+from typing import Any, Protocol
 
 from dataplane.background import spawn
 from dataplane.http.asgi import Event, Request, Response
-from dataplane.peers import frames
+from dataplane.peers import Peer, frames
 from dataplane.peers.client import GREETING_SECONDS
 from dataplane.peers.frames import BROKEN, DECLINED, Find, Part, frame, next_frame
-from dataplane.sessions.table import SessionTable
 from toolway.options import Tls
-from toolway.secrets.sealing import BadSeal
+from toolway.secrets.sealing import BadSeal, KeyRing
 
 LINGER_SECONDS = 0.5
 
 Handler = Callable[[Request, Response], Coroutine[Any, Any, None]]
+
+
+class OwnSessions(Protocol):
+    me: Peer
+    keys: KeyRing
+
+    @property
+    def sessions(self) -> Container[str]: ...
 
 
 class _Turn:
@@ -50,7 +57,7 @@ class _Turn:
 
 
 class PeerServer:
-    def __init__(self, table: SessionTable, handle: Handler) -> None:
+    def __init__(self, table: OwnSessions, handle: Handler) -> None:
         self._table, self._handle = table, handle
         self._turns: dict[asyncio.StreamWriter, _Turn | None] = {}
         self._closing = False

@@ -1,14 +1,10 @@
-"""The step that every tool call, prompt and resource passes before it reaches a backend."""
-
-from collections.abc import Callable
+"""Acts on a policy's decision about a tool call, a prompt or a resource."""
 
 from dataplane.backends.mount import Mount
-from dataplane.calls.call import Call
+from dataplane.calls.call import Call, Permit
+from dataplane.calls.record import Outcome, Record
 from dataplane.errors import Refused
-from toolway.catalog.mirrors import Mirror
-from toolway.policy import Decision, Rights
-
-_MIRROR = b"mcp-param-"
+from toolway.policy import Decision
 
 
 class LacksScope(Refused):
@@ -19,30 +15,11 @@ class LacksScope(Refused):
         self.scopes = decision.scopes
 
 
-def admit(call: Call, mount: Mount, permit: Callable[[Rights], Decision]) -> None:
-    """Raises `Refused` unless `permit` allows. It is asked again if the config changes during the call."""
-    decision = permit(call.view.rights)
-    call.policy = decision.policy or ""
+def admit(call: Call, record: Record, mount: Mount, decision: Decision, again: Permit) -> None:
+    """Raises `Refused` unless the decision allows. `again` decides if the config changes during the call."""
+    record.policy = decision.policy or ""
     if not decision.allowed:
-        call.outcome = "denied"
+        record.fail(Outcome.DENIED)
         raise LacksScope(decision) if decision.scopes else Refused(decision.reason)
-    call.permit, call.mount = permit, mount
-    aim(call, mount)
-
-
-def aim(call: Call, mount: Mount) -> None:
-    """Pass on the caller's headers that the backend's config names, and no others."""
-    if call.trace:
-        call.headers = {**call.headers, **call.trace.to_backend(call, mount.name)}
-    for name, key in mount.upstream.forwarded_headers:
-        if (value := call.request.headers.get(key)) is not None:
-            call.headers = {**call.headers, name: value.decode("latin-1")}
-
-
-def pass_unknown_mirrors(call: Call, known: list[Mirror]) -> None:
-    """`Mcp-Param-*` headers that the tool's schema does not explain go on to the backend as they are."""
-    for key, value in call.request.headers.items():
-        if key.startswith(_MIRROR) and value.isascii():
-            name = key.decode("latin-1")
-            if not any(mirror.header.lower() == name for mirror in known):
-                call.headers = {**call.headers, name: value.decode()}
+    record.mount = mount
+    call.permits += (again,)

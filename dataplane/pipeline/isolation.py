@@ -2,10 +2,11 @@
 
 from dataplane.backends.mcp.handle import SessionHandle
 from dataplane.backends.mount import Upstream
+from dataplane.background import spawn
 from dataplane.calls.call import Call
-from dataplane.gateway import Gateway
 from dataplane.protocol.exchange import ClientProfile
 from dataplane.protocol.revisions import LATEST_LEGACY
+from dataplane.sessions.directory import Directory
 from dataplane.sessions.session import Session
 from toolway.identity import ANONYMOUS, Caller
 
@@ -13,22 +14,26 @@ from toolway.identity import ANONYMOUS, Caller
 _EVERYONE = ClientProfile(LATEST_LEGACY)
 
 
-async def session_of(gateway: Gateway, call: Call) -> Session | None:
-    """May raise `Elsewhere`. Anonymous modern callers are strangers to each other, and have none."""
-    if call.session is None and call.caller is not ANONYMOUS:
-        call.session = await gateway.directory.implicit(call.caller, call.client, call.request)
-        call.session.calls[id(call)] = call
-    return call.session
+class Isolation:
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
 
+    async def session_of(self, call: Call) -> Session | None:
+        """May raise `Elsewhere`. Anonymous modern callers are strangers to each other, and have none."""
+        if call.session is None and call.view.caller is not ANONYMOUS:
+            call.session = await self._directory.implicit(call.view.caller, call.client, call.request)
+            call.session.calls[id(call)] = call
+        return call.session
 
-async def handle_for(gateway: Gateway, call: Call, upstream: Upstream) -> SessionHandle:
-    """For one request. Its user ends it unless it is `lasting`."""
-    if call.session and not call.modern and upstream.isolation == "caller":
-        return call.session.handle(upstream)
-    if not await upstream.mcp.stateful(call.client, call.caller):
-        return upstream.pooled_handle(call.caller, call.client)
-    session = await session_of(gateway, call) if upstream.isolation == "caller" else None
-    return own_handle(call.caller, call.client, upstream, session)
+    async def handle_for(self, call: Call, upstream: Upstream) -> SessionHandle:
+        """The handle for one request, which must `release` it afterwards."""
+        if call.session and not call.modern and upstream.isolation == "caller":
+            return call.session.handle(upstream)
+        caller = call.view.caller
+        if not await upstream.mcp.stateful(call.client, caller):
+            return upstream.pooled_handle(caller, call.client)
+        session = await self.session_of(call) if upstream.isolation == "caller" else None
+        return own_handle(caller, call.client, upstream, session)
 
 
 def own_handle(
@@ -40,3 +45,9 @@ def own_handle(
     if session and upstream.isolation == "caller":
         return session.handle(upstream)
     return upstream.passing_handle(caller, client)
+
+
+def release(handle: SessionHandle) -> None:
+    """End a handle that was made for one request. A lasting one stays open."""
+    if not handle.lasting:
+        spawn(handle.end())

@@ -1,6 +1,6 @@
 """Sends a request to an MCP backend, and carries the questions that come back as results.
 
-A legacy backend asks through `Call.ask`. A modern one ends its request with `input_required`:
+A legacy backend asks through `Exchange.ask`. A modern one ends its request with `input_required`:
 a modern client gets that as it is, with the state sealed, while for anyone else the gateway
 asks the questions itself and repeats the request with the answers.
 """
@@ -12,14 +12,15 @@ from msgspec import Raw
 
 from dataplane.backends.mcp.handle import SessionHandle
 from dataplane.backends.mount import Mount
-from dataplane.background import spawn
 from dataplane.calls.call import Call
+from dataplane.calls.exchange import CallExchange, exchange_with
+from dataplane.calls.request_state import RequestState
 from dataplane.errors import URL_ELICITATION_REQUIRED, BackendError, Refused, RpcError
+from dataplane.pipeline.isolation import Isolation, release
 from dataplane.protocol.exchange import Params
 from dataplane.protocol.jsonrpc import Json, encode, read
 from dataplane.protocol.questions import ELICIT, InputRequired, Question, fit_question, input_required
-from dataplane.protocol.results import shape_of
-from dataplane.questions.state import RequestState, open_state, seal_state
+from dataplane.protocol.results import Result, shape_of
 from toolway.catalog import Tool
 
 # Ends a backend that asks for ever.
@@ -28,40 +29,43 @@ MAX_ROUNDS = 32
 RETRY_SECONDS = 0.05
 
 
+async def forward(isolation: Isolation, call: Call, mount: Mount, params: Params) -> Result:
+    """Relay a request for a prompt or a resource, which needs no pipeline."""
+    handle = await isolation.handle_for(call, mount.upstream)
+    try:
+        return await relay(exchange_with(mount, call, call.record), handle, call.method, params)
+    finally:
+        release(handle)
+
+
 async def relay(
-    call: Call, mount: Mount, handle: SessionHandle, params: Params, tool: Tool | None = None
-) -> Json:
-    """The result, fitted to the client. Ends a handle that is not `lasting`."""
-    replica = None
+    exchange: CallExchange, handle: SessionHandle, method: str, params: Params, tool: Tool | None = None
+) -> Result:
+    call, mount, replica = exchange.call, exchange.mount, None
     try:
         if "requestState" in params:
-            params, replica = _resumed(call, params)
+            params, replica = _resumed(call.state or RequestState(), params)
         for number in range(MAX_ROUNDS):
             async with mount.upstream.concurrency:
-                call.gate = mount.upstream.concurrency
-                reply = await handle.session.request(call.method, params, call, tool=tool, replica=replica)
-            call.gate = None
+                exchange.slot = mount.upstream.concurrency
+                reply = await handle.session.request(method, params, exchange, tool=tool, replica=replica)
+            exchange.slot = None
             shape = shape_of(reply.result)
             if shape.result_type != "input_required":
-                return call.fit(reply.result, shape, call.view.renamer(mount))
-            asked, replica = (
-                read(reply.result, InputRequired, "input_required from the backend"),
-                reply.replica,
-            )
+                return Result(reply.result, shape, call.view.renamer(mount))
+            asked = read(reply.result, InputRequired, "input_required from the backend")
+            replica = reply.replica
             # Only the process that made a state can read it, and a passing handle's child ends with the call.
-            if call.modern and handle.lasting and not call.parked:
-                return call.fit(_with_sealed_state(call, reply.result, asked, replica), shape)
+            if call.modern and handle.lasting and not call.was_parked:
+                return Result(_with_sealed_state(call, reply.result, asked, replica), shape)
             if not asked.input_requests:
                 await asyncio.sleep(RETRY_SECONDS * number)
-            params = _retry(params, await _answers(call, asked.input_requests or {}), asked.request_state)
+            params = _retry(params, await _answers(exchange, asked.input_requests or {}), asked.request_state)
         raise BackendError(f"The backend still asked for input after {MAX_ROUNDS} rounds", sent=True)
     except RpcError as error:
         if error.code == URL_ELICITATION_REQUIRED and call.modern:
-            return _urls_to_visit(call, error)
+            return Result(_urls_to_visit(call, error))
         raise
-    finally:
-        if not handle.lasting:
-            spawn(handle.end())
 
 
 def _retry(params: Params, answers: Any, state: str | None) -> Params:
@@ -70,8 +74,7 @@ def _retry(params: Params, answers: Any, state: str | None) -> Params:
     return rest if state is None else rest | {"requestState": state}
 
 
-def _resumed(call: Call, params: Params) -> tuple[Params, str | None]:
-    state = open_state(call) or RequestState()
+def _resumed(state: RequestState, params: Params) -> tuple[Params, str | None]:
     answers = params.get("inputResponses")
     if state.afresh:
         given = read(answers, dict[str, dict[str, Any]] | None, "inputResponses") or {}
@@ -84,12 +87,12 @@ def _resumed(call: Call, params: Params) -> tuple[Params, str | None]:
 def _with_sealed_state(call: Call, result: Raw, asked: InputRequired, replica: str) -> Json:
     if asked.request_state is None:
         return result
-    state = seal_state(call, RequestState(inner=asked.request_state, replica=replica))
+    state = call.seal(RequestState(inner=asked.request_state, replica=replica))
     return encode(read(result, dict[str, Raw]) | {"requestState": state})
 
 
-async def _answers(call: Call, questions: dict[str, Question]) -> dict[str, Any]:
-    return {key: await call.ask(one.method, one.params or {}) for key, one in questions.items()}
+async def _answers(exchange: CallExchange, questions: dict[str, Question]) -> dict[str, Any]:
+    return {key: await exchange.ask(one.method, one.params or {}) for key, one in questions.items()}
 
 
 def _urls_to_visit(call: Call, error: RpcError) -> Json:
@@ -101,4 +104,4 @@ def _urls_to_visit(call: Call, error: RpcError) -> Json:
         str(number): (ELICIT, fit_question(ELICIT, read(page, dict[str, Any]) | {"mode": "url"}, call.client))
         for number, page in enumerate(pages)
     }
-    return input_required(questions, seal_state(call, RequestState(afresh=True)))
+    return input_required(questions, call.seal(RequestState(afresh=True)))

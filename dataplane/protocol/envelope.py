@@ -11,7 +11,8 @@ from dataplane.errors import HEADER_MISMATCH, INVALID_PARAMS, UNSUPPORTED_VERSIO
 from dataplane.protocol import revisions
 from dataplane.protocol.exchange import ClientProfile, Params
 from dataplane.protocol.jsonrpc import Message, encode, read
-from dataplane.protocol.mirrors import NAMED_BY, decode_header
+from dataplane.protocol.methods import NAMED_BY
+from dataplane.protocol.mirrors import decode_header
 from dataplane.protocol.profile import carried
 from toolway.catalog.mirrors import Mirror
 

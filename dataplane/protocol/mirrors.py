@@ -2,8 +2,7 @@
 
 import base64
 
-# The parameter that `Mcp-Name` repeats, by method.
-NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+from dataplane.protocol.methods import NAMED_BY as NAMED_BY
 
 _PREFIX, _SUFFIX = "=?base64?", "?="
 

@@ -14,19 +14,12 @@ from msgspec import Raw
 from dataplane import errors
 from dataplane.errors import BackendError, RpcError
 from dataplane.protocol.jsonrpc import Json, encode
+from dataplane.protocol.methods import CACHEABLE
 from dataplane.protocol.profile import GATEWAY_INFO
 from dataplane.protocol.revisions import MODERN, SERVER_INFO_KEY
 
 # The first revision that knows each kind of content which 2024-11-05 does not.
 _KNOWN_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
-_CACHEABLE = {
-    "server/discover",
-    "tools/list",
-    "prompts/list",
-    "resources/list",
-    "resources/templates/list",
-    "resources/read",
-}
 _IDENTITY = b'"_meta":' + encode({SERVER_INFO_KEY: GATEWAY_INFO})
 _EMPTY_OBJECT = re.compile(rb"\{\s*\}")
 
@@ -56,6 +49,20 @@ class Shape(msgspec.Struct, rename="camel", gc=False):
     meta: Raw = msgspec.field(name="_meta", default=Raw())
 
 
+class Result(msgspec.Struct, frozen=True, gc=False):
+    """A result on its way to the client, before it is fitted."""
+
+    json: Json
+    # None until something has scanned the JSON.
+    shape: Shape | None = None
+    # Maps the resource URIs of the result's backend to the ones that the client knows.
+    rename: Rename | None = None
+
+    def replaced(self, json: Json) -> "Result":
+        return Result(json, None, self.rename)
+
+
+EMPTY = Result(b"{}", Shape())
 _shape = msgspec.json.Decoder(Shape).decode
 
 
@@ -69,6 +76,11 @@ def shape_of(result: Json) -> Shape:
 def text_result(text: str, *, failed: bool = False, meta: dict[str, Any] | None = None) -> bytes:
     result: dict[str, Any] = {"content": [{"type": "text", "text": text}], "isError": failed}
     return encode(result | {"_meta": meta} if meta else result)
+
+
+def json_result(value: bytes) -> bytes:
+    """A JSON object as both text and structured content, since clients show one or the other."""
+    return encode({"content": [{"type": "text", "text": value.decode()}], "structuredContent": Raw(value)})
 
 
 def fit(result: Json, shape: Shape, method: str, revision: str, rename: Rename | None = None) -> Json:
@@ -104,7 +116,7 @@ def _stamped(result: Json, shape: Shape, method: str) -> Json:
     added = [] if shape.result_type else [b'"resultType":"complete"']
     if not shape.meta:
         added.append(_IDENTITY)
-    if method in _CACHEABLE and shape.result_type != "input_required":
+    if method in CACHEABLE and shape.result_type != "input_required":
         added += [] if shape.ttl_ms else [b'"ttlMs":0']
         added += [] if shape.cache_scope else [b'"cacheScope":"private"']
     if not added:

@@ -4,22 +4,19 @@ import asyncio
 import itertools
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dataplane.background import spawn
 from dataplane.calls.call import Call
+from dataplane.calls.request_state import ANSWER_SECONDS
 from dataplane.errors import INVALID_REQUEST, OVERLOADED, RpcError
 from dataplane.protocol import jsonrpc
 from dataplane.protocol.exchange import Params
 from dataplane.protocol.jsonrpc import Message
 from dataplane.protocol.notifications import CANCELLED
 from dataplane.protocol.questions import fit_question
+from dataplane.sessions.session import Session
 
-if TYPE_CHECKING:
-    from dataplane.sessions.session import Session
-
-# A person may take a while over a form. After this the backend is told that no answer came.
-ANSWER_SECONDS = 15 * 60
 # A client may never answer, and each question keeps a call open at its backend.
 MAX_UNANSWERED = 100
 
@@ -56,12 +53,13 @@ class LegacyQuestions:
         return reply.id.rpartition(":")[0] if isinstance(reply.id, str) else ""
 
     async def ask(self, call: Call, method: str, params: Params) -> Any:
-        assert call.session and call.outlet
-        return await self.put(call.session, call.outlet.emit, method, params)
+        assert call.session and call.channel
+        call.channel.streams = True
+        return await self.put(call.session, call.channel.outlet.emit, method, params)
 
     async def put(
         self,
-        session: "Session",
+        session: Session,
         emit: Callable[[bytes], Awaitable[bool]],
         method: str,
         params: Params,

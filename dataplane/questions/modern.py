@@ -7,22 +7,18 @@ and its own response to write to. The backend sees one call throughout.
 
 import asyncio
 import itertools
-from collections import deque
 from typing import Any
 
 from msgspec import Raw
 
 from dataplane.calls.call import Call
+from dataplane.calls.request_state import ANSWER_SECONDS, RequestState
 from dataplane.errors import BACKEND_FAILED, INVALID_PARAMS, RpcError
+from dataplane.peers import Elsewhere, Peer
 from dataplane.protocol.exchange import Params
 from dataplane.protocol.jsonrpc import read, success
 from dataplane.protocol.questions import fit_question, input_required
-from dataplane.questions.legacy import ANSWER_SECONDS, Unanswered
-from dataplane.questions.state import RequestState, seal_state
-from dataplane.sessions.ticket import Owner
-
-# Progress and log messages that wait for the retry. Past this the oldest are dropped.
-MAX_HELD_MESSAGES = 100
+from dataplane.questions.legacy import Unanswered
 
 LOST = RpcError(
     BACKEND_FAILED,
@@ -38,15 +34,11 @@ class Parked:
         self.keys = map(str, itertools.count(1))
         self.questions: dict[str, tuple[str, Params]] = {}
         self.answers: dict[str, asyncio.Future[Any]] = {}
-        self.held: deque[tuple[str, Params]] = deque(maxlen=MAX_HELD_MESSAGES)
         # Set while the call has a response to write to.
         self.attached = asyncio.Event()
         # Resolved when the call is done with the response of the current retry.
         self.released: asyncio.Future[None] | None = None
         self.timer: asyncio.TimerHandle | None = None
-
-    def hold(self, method: str, params: Params) -> None:
-        self.held.append((method, params))
 
     def release(self) -> None:
         if self.released and not self.released.done():
@@ -54,15 +46,16 @@ class Parked:
 
 
 class ModernQuestions:
-    def __init__(self, worker: Owner, unanswered: Unanswered) -> None:
+    def __init__(self, worker: Peer, unanswered: Unanswered) -> None:
         self._worker = worker
         self._numbers = itertools.count(1)
         self._parked: dict[int, Parked] = {}
+        self._by_call: dict[Call, Parked] = {}
         self._unanswered = unanswered
 
     async def ask(self, call: Call, method: str, params: Params) -> Any:
         params = fit_question(method, params, call.client)
-        parked = call.parked or self._park(call)
+        parked = self._by_call.get(call) or self._park(call)
         key = next(parked.keys)
         parked.questions[key] = method, params
         answer = parked.answers[key] = asyncio.get_running_loop().create_future()
@@ -76,29 +69,32 @@ class ModernQuestions:
     def _park(self, call: Call) -> Parked:
         if call.task is None:
             raise LOST
-        self._unanswered.add(call.caller.subject)
-        parked = call.parked = Parked(next(self._numbers), call)
+        self._unanswered.add(call.view.caller.subject)
+        parked = self._by_call[call] = Parked(next(self._numbers), call)
         self._parked[parked.number] = parked
         return parked
 
     async def _interrupt(self, parked: Parked) -> None:
         """End the current response, if there is one, with the open questions."""
         call = parked.call
-        outlet, call.outlet = call.outlet, None
-        if outlet is None:
+        if (channel := call.park()) is None:
             return
         parked.attached.clear()
         parked.timer = asyncio.get_running_loop().call_later(ANSWER_SECONDS, call.stop)
         state = RequestState(worker=self._worker, parked=parked.number, round=parked.round)
         released = parked.released
         try:
-            await outlet.finish(success(call.id, input_required(parked.questions, seal_state(call, state))))
+            await channel.outlet.finish(
+                success(channel.id, input_required(parked.questions, call.seal(state)))
+            )
         finally:
             if released and not released.done():
                 released.set_result(None)
 
     async def resume(self, retry: Call, state: RequestState) -> None:
         """Lend the retry's response to the parked call, until that call has ended it."""
+        if state.worker and state.worker != self._worker:
+            raise LOST if state.worker.id in retry.request.avoid else Elsewhere(state.worker)
         parked = self._parked.get(state.parked)
         if parked is None or parked.round != state.round:
             raise LOST
@@ -110,11 +106,8 @@ class ModernQuestions:
         parked.round += 1
         released = parked.released = asyncio.get_running_loop().create_future()
         call = parked.call
-        call.id, call.progress_token, call.log_level = retry.id, retry.progress_token, retry.log_level
         try:
-            while parked.held:
-                await retry.notify(*parked.held.popleft())
-            call.outlet, retry.outlet = retry.outlet, None
+            await call.resume(retry)
             parked.attached.set()
             for key in answers.keys() & parked.questions.keys():
                 del parked.questions[key]
@@ -127,9 +120,14 @@ class ModernQuestions:
             call.stop()
             raise
 
-    def forget(self, parked: Parked) -> None:
+    async def wait_for_retry(self, call: Call) -> None:
+        """A call that ends while it is parked needs the channel of a retry to reply on."""
+        await self._by_call[call].attached.wait()
+
+    def forget(self, call: Call) -> None:
+        parked = self._by_call.pop(call)
         del self._parked[parked.number]
-        self._unanswered.remove(parked.call.caller.subject)
+        self._unanswered.remove(call.view.caller.subject)
         if parked.timer:
             parked.timer.cancel()
         for answer in parked.answers.values():

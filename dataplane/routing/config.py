@@ -29,6 +29,8 @@ class Config:
     memo: dict[Any, Any] = field(default_factory=dict)
     # The same for pages of `tools/list`, which are bounded by their size.
     pages: dict[Any, bytes] = field(default_factory=dict)
+    # The pipeline's route for each tool that was called, by listed name.
+    routes: dict[str, Any] = field(default_factory=dict)
 
 
 async def build_config(

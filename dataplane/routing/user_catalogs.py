@@ -10,7 +10,7 @@ from dataplane.errors import BACKEND_FAULTS
 from dataplane.protocol.jsonrpc import encode, read
 from dataplane.routing.view import View
 from toolway.caching import remember
-from toolway.catalog import Catalog, Listing
+from toolway.catalog import Catalog, Listing, Tool
 from toolway.catalog.names import assign_names
 from toolway.catalog.shaping import catalog_of
 from toolway.identity import Caller
@@ -26,7 +26,7 @@ WAIT_SECONDS = 3
 MAX_USERS = 2000
 
 
-async def load_personal(view: View) -> None:
+async def load_user_catalogs(view: View) -> None:
     """Bring the caller's own catalogs up to date. One that has tools is used while it is refreshed."""
     subject, waits = view.caller.subject, []
     for mount in view.config.per_user:
@@ -41,6 +41,12 @@ async def load_personal(view: View) -> None:
             waits.append(own.loading)
     if waits:
         await asyncio.wait(waits, timeout=WAIT_SECONDS)
+
+
+async def find_tool(view: View, name: str) -> Tool | None:
+    """For a name that `View.tool` does not know: it may be in a catalog of the caller's own."""
+    await load_user_catalogs(view)
+    return view.tool(name)
 
 
 async def _load(mount: Mount, caller: Caller, old: UserCatalog) -> None:

@@ -1,7 +1,6 @@
 """What one caller sees at one endpoint, and under which names."""
 
 from collections.abc import Callable, Hashable, Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 from dataplane.backends.mount import Mount, UserCatalog
@@ -92,9 +91,6 @@ class View:
     def listed(self) -> Sequence[Tool]:
         return list(filter(self._holds, self.rights.pinned())) if self.searches() else self.tools()
 
-    def has_read_only_tools(self) -> bool:
-        return self.memo("read-only", lambda: any(tool.trusted_read_only for tool in self.tools()))
-
     def offering(self, capability: str, feature: str = "") -> list[Mount]:
         """The backends here that have prompts or resources. A toolset has none."""
         mounts = [self.mount] if self.mount else [] if self.endpoint.name else self.config.mounts.values()
@@ -141,18 +137,6 @@ class View:
         if self.endpoint.name or not mount.offers("resources"):
             return None
         return (mount.name + URI_JOINT).__add__
-
-    def fingerprints(self) -> tuple[int, ...]:
-        """Of the tools, the prompts and the backends with resources, to tell a client what has changed."""
-        return self.memo("fingerprints", self._fingerprints)
-
-    def _fingerprints(self) -> tuple[int, ...]:
-        listed = self.listed()
-        parts = "name" if self.mount else "listed", "definition"
-        tools = tuple(tuple(map(attrgetter(part), listed)) for part in parts)
-        meta_tools = self.searches() and 1 + self.has_read_only_tools()
-        resources = tuple(mount.name for mount in self.offering("resources"))
-        return hash((tools, meta_tools)), hash(repr(self.prompts())), hash(resources)
 
     def key(self) -> Hashable:
         """Equal for views that show the same."""

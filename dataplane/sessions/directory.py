@@ -9,15 +9,15 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from dataplane.errors import OVERLOADED, RpcError
-from dataplane.http.asgi import HttpError, Request
+from dataplane.http.asgi import HttpError, Request, unavailable
+from dataplane.peers import Elsewhere, Peer
 from dataplane.peers.client import Peers
 from dataplane.protocol.exchange import ClientProfile
 from dataplane.routing.view import View
 from dataplane.sessions.records import Conflict, RecordRefused, StoreDown
 from dataplane.sessions.session import Session
 from dataplane.sessions.table import SessionTable
-from dataplane.sessions.ticket import Owner, Ticket, open_ticket, seal_ticket
+from dataplane.sessions.ticket import Ticket, open_ticket, seal_ticket
 from toolway.caching import remember
 from toolway.cluster.limits import IDLE_SECONDS
 from toolway.cluster.subscriber import Subscriber
@@ -29,20 +29,8 @@ from toolway.v1.sessions_pb2 import SessionRecord
 MAX_TICKETS = 20_000
 
 
-class Elsewhere(Exception):
-    """Another worker must serve this request. It is raised before the request has had any effect."""
-
-    def __init__(self, owner: Owner) -> None:
-        self.owner = owner
-
-
 def session_gone() -> HttpError:
     return HttpError(404, "The session is unknown or has ended. Send `initialize` to start another.")
-
-
-def unavailable(reason: str) -> HttpError:
-    """Never a 404, from which the official clients do not recover."""
-    return HttpError(503, RpcError(OVERLOADED, f"{reason}. Try again."), [(b"retry-after", b"1")])
 
 
 def pool_of(labels: Mapping[str, str]) -> str:
@@ -55,7 +43,7 @@ def _digest(value: object) -> str:
 
 class Directory:
     def __init__(self, table: SessionTable, peers: Peers, subscriber: Subscriber) -> None:
-        self._table, self._peers, self._subscriber = table, peers, subscriber
+        self.table, self._peers, self._subscriber = table, peers, subscriber
         self._me, self._pool = table.me, pool_of(subscriber.member.labels)
         self._tickets: dict[bytes, Ticket] = {}
         self._searches: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -64,7 +52,7 @@ class Directory:
 
     def open(self, view: View, client: ClientProfile, *, connection: bool = False) -> tuple[Session, str]:
         """A new legacy session, and its id for the client."""
-        session = self._table.add(secrets.token_urlsafe(12), view.caller, client)
+        session = self.table.add(secrets.token_urlsafe(12), view.caller, client)
         session.connection = connection
         subject, endpoint, now = view.caller.subject, view.endpoint.name, int(time.time())
         ticket = Ticket(session.id, subject, endpoint, client, self._me, self._pool, now, connection)
@@ -84,7 +72,7 @@ class Directory:
     async def legacy(self, ticket: Ticket, caller: Caller, request: Request) -> Session:
         if self.leaving and request.forwarded and not ticket.connection:
             raise Elsewhere(self._me)
-        session = self._table.sessions.get(ticket.id)
+        session = self.table.sessions.get(ticket.id)
         if session is None:
             session = await self._locate(ticket.id, ticket, caller, ticket.client, request)
         if session.closed:
@@ -97,28 +85,28 @@ class Directory:
         if self.leaving and request.forwarded:
             raise Elsewhere(self._me)
         session_id = _digest([caller.subject, client.capabilities, self._pool])
-        session = self._table.sessions.get(session_id)
+        session = self.table.sessions.get(session_id)
         if session is None:
             session = await self._locate(session_id, None, caller, client, request)
         session.used, session.caller = time.monotonic(), caller
         return session
 
-    def worker(self, worker_id: str) -> Owner | None:
+    def worker(self, worker_id: str) -> Peer | None:
         return next((owner for owner in self._workers() if owner.id == worker_id), None)
 
-    def others(self) -> list[Owner]:
+    def others(self) -> list[Peer]:
         return [owner for owner in self._workers() if owner != self._me]
 
-    def _workers(self) -> list[Owner]:
+    def _workers(self) -> list[Peer]:
         """The workers that this one shares sessions with, itself included."""
         labels = self._subscriber.member.labels
         members = [m for m in self._subscriber.members if m.role == "worker" and m.labels == labels]
-        return list({self._me, *(Owner(member.id, member.address) for member in members)})
+        return list({self._me, *(Peer(member.id, member.address) for member in members)})
 
     async def _locate(
         self, session_id: str, ticket: Ticket | None, caller: Caller, client: ClientProfile, request: Request
     ) -> Session:
-        known = self._table.routes.get(session_id) or (ticket and ticket.first_owner)
+        known = self.table.routes.get(session_id) or (ticket and ticket.first_owner)
         if known and not request.forwarded:
             self._defer_to(known, request)
         if ticket and ticket.connection:
@@ -126,7 +114,7 @@ class Directory:
         if ticket and ticket.pool != self._pool:
             raise unavailable("The session belongs to workers with other labels")
         async with self._searches.setdefault(session_id, asyncio.Lock()):
-            while (session := self._table.sessions.get(session_id)) is None:
+            while (session := self.table.sessions.get(session_id)) is None:
                 try:
                     record = await self._take(session_id, ticket, caller, request)
                 except Conflict:
@@ -134,10 +122,10 @@ class Directory:
                 except StoreDown:
                     record = None
                     await self._take_without_store(session_id, bool(known), request)
-                self._table.add(session_id, caller, client, record)
+                self.table.add(session_id, caller, client, record)
         return session
 
-    def _defer_to(self, owner: Owner, request: Request) -> None:
+    def _defer_to(self, owner: Peer, request: Request) -> None:
         """Raises `Elsewhere`, unless the owner is this worker or has failed this request already."""
         if owner != self._me and owner.id not in request.avoid:
             raise Elsewhere(owner)
@@ -146,13 +134,13 @@ class Directory:
         self, session_id: str, ticket: Ticket | None, caller: Caller, request: Request
     ) -> SessionRecord | None:
         """Claim a session that has no other owner within reach."""
-        record = await self._table.records.get(session_id)
+        record = await self.table.records.get(session_id)
         if record:
             if record.closed:
                 raise session_gone()
-            owner = Owner(record.owner, record.owner_address)
+            owner = Peer(record.owner, record.owner_address)
             if owner != self._me:
-                self._table.route(session_id, owner)
+                self.table.route(session_id, owner)
             self._defer_to(owner, request)
         elif ticket:
             self._defer_to(ticket.first_owner, request)
@@ -165,14 +153,14 @@ class Directory:
         claim.owner, claim.owner_address = self._me
         claim.epoch += 1
         try:
-            return await self._table.records.put(claim)
+            return await self.table.records.put(claim)
         except RecordRefused as refusal:
             raise unavailable(f"The session cannot be taken over: {str(refusal).rstrip('.')}") from None
 
     async def _take_without_store(self, session_id: str, existed: bool, request: Request) -> None:
         others = [owner for owner in self.others() if owner.id not in request.avoid]
         if owner := await self._peers.find(session_id, others):
-            self._table.route(session_id, owner)
+            self.table.route(session_id, owner)
             raise Elsewhere(owner)
         if existed:
             raise unavailable("The session's worker is gone and the store cannot be reached")
@@ -184,5 +172,5 @@ class Directory:
             candidates = [owner for owner in self._workers() if owner.id not in request.avoid]
             home = max(candidates, key=lambda owner: _digest([owner.id, session_id]))
             if home != self._me:
-                self._table.route(session_id, home)
+                self.table.route(session_id, home)
                 raise Elsewhere(home)

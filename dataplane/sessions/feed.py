@@ -9,8 +9,7 @@ from collections.abc import Callable
 from dataplane.backends.mcp.handle import SessionHandle
 from dataplane.background import spawn
 from dataplane.errors import BACKEND_FAULTS
-from dataplane.http.asgi import Response
-from dataplane.protocol.events import KEEP_ALIVE, event
+from dataplane.http.asgi import KEEP_ALIVE, Response, event
 from dataplane.protocol.exchange import Params
 from dataplane.protocol.jsonrpc import RequestId, notification, read
 from dataplane.protocol.notifications import (
@@ -115,12 +114,11 @@ class Feed:
             rename_field(params, "uri", self.view.renamer(mount))
         self.send(method, params)
 
-    def look(self, view: View, *, missed_changes: bool = False) -> None:
+    def look(self, view: View, fingerprints: tuple[int, ...], *, missed_changes: bool) -> None:
         """Take a newer view, and tell the client which of its lists differ in it."""
         before = (0, 0, 0) if missed_changes else self._fingerprints
-        self.view, now = view, view.fingerprints()
-        self._fingerprints = now
-        for method, old, new in zip(_CHANGES, before or now, now, strict=True):
+        self.view, self._fingerprints = view, fingerprints
+        for method, old, new in zip(_CHANGES, before or fingerprints, fingerprints, strict=True):
             if old != new:
                 self.send(method)
         if self.on_look:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
 import msgspec
@@ -9,12 +10,11 @@ import msgspec
 from dataplane.backends.mcp.handle import SessionHandle, answer_for_nobody
 from dataplane.backends.mount import Upstream
 from dataplane.background import spawn
-from dataplane.calls.call import Call, Outlet, is_loud_enough
+from dataplane.http.asgi import Outlet
 from dataplane.protocol.exchange import Binding, ClientProfile, Params
 from dataplane.protocol.jsonrpc import RequestId
-from dataplane.protocol.notifications import LOG
+from dataplane.protocol.notifications import LOG, is_loud_enough
 from dataplane.protocol.revisions import is_modern
-from dataplane.questions.legacy import LegacyQuestions
 from dataplane.routing.view import View
 from dataplane.sessions.feed import Feed, Stream
 from toolway.identity import Caller
@@ -28,15 +28,35 @@ class SessionState(msgspec.Struct, omit_defaults=True):
     log_level: str | None = None
 
 
-class Keeper(Protocol):
-    questions: LegacyQuestions
+class RunningCall(Protocol):
+    """A call, as far as its session needs to know it."""
+
+    view: View
+    task: asyncio.Task[Any] | None
+
+    @property
+    def outlet(self) -> Outlet | None: ...
+
+    def stop(self) -> None: ...
+
+
+# Puts a question to a session's client, through a function that sends it a message.
+AskClient = Callable[["Session", Callable[[bytes], Awaitable[bool]], str, Params], Awaitable[Any]]
+
+
+class SessionOwner(Protocol):
+    """The worker's table of sessions."""
+
+    ask: AskClient
 
     async def save(self, session: "Session") -> None: ...
 
 
 class Session:
+    """A client's running calls, its event stream, and its handle on a session at each MCP backend."""
+
     __slots__ = (
-        "_keeper",
+        "_owner",
         "caller",
         "calls",
         "client",
@@ -54,11 +74,11 @@ class Session:
     )
 
     def __init__(
-        self, session_id: str, caller: Caller, client: ClientProfile, keeper: Keeper, state: SessionState
+        self, session_id: str, caller: Caller, client: ClientProfile, owner: SessionOwner, state: SessionState
     ) -> None:
         self.id, self.caller, self.client, self.state = session_id, caller, client, state
         self.handles: dict[str, SessionHandle] = {}
-        self.calls: dict[RequestId, Call] = {}
+        self.calls: dict[RequestId, RunningCall] = {}
         self.feed: Feed | None = None
         # A modern caller's streams that use its handles.
         self.listens: dict[int, Stream] = {}
@@ -68,7 +88,7 @@ class Session:
         self.connection = False
         # Of its record. The revision is 0 while it has none.
         self.epoch = self.revision = 0
-        self._keeper = keeper
+        self._owner = owner
 
     @property
     def busy(self) -> bool:
@@ -95,7 +115,7 @@ class Session:
         return self.feed
 
     async def save(self) -> None:
-        await self._keeper.save(self)
+        await self._owner.save(self)
 
     async def bound(self, backend: str, binding: Binding | None) -> None:
         if binding and binding.movable and not binding.session_id:
@@ -120,7 +140,7 @@ class Session:
         allowed = view and backend in view.config.mounts and view.rights.reaches(backend)
         if not (allowed and outlet) or is_modern(self.client.revision):
             return answer_for_nobody(method)
-        return await self._keeper.questions.put(self, outlet.emit, method, params)
+        return await self._owner.ask(self, outlet.emit, method, params)
 
     async def end(self, *, keep_state: bool) -> None:
         """With `keep_state` its calls finish first, and its backend sessions stay for the next owner."""

@@ -11,11 +11,10 @@ import msgspec
 
 from dataplane.background import spawn
 from dataplane.errors import Overloaded
+from dataplane.peers import Peer
 from dataplane.protocol.exchange import ClientProfile
-from dataplane.questions.legacy import LegacyQuestions
 from dataplane.sessions.records import Conflict, RecordRefused, Records, StoreDown
-from dataplane.sessions.session import Session, SessionState
-from dataplane.sessions.ticket import Owner
+from dataplane.sessions.session import AskClient, Session, SessionState
 from toolway.caching import remember
 from toolway.cluster.limits import IDLE_SECONDS, MAX_SESSIONS_PER_CALLER
 from toolway.identity import Caller
@@ -36,11 +35,11 @@ _PURPOSE = b"session state "
 
 
 class SessionTable:
-    def __init__(self, me: Owner, records: Records, questions: LegacyQuestions) -> None:
-        self.me, self.records, self.questions = me, records, questions
+    def __init__(self, me: Peer, records: Records, ask: AskClient) -> None:
+        self.me, self.records, self.ask = me, records, ask
         self.sessions: dict[str, Session] = {}
         # The last known owners of sessions that are elsewhere.
-        self.routes: dict[str, Owner] = {}
+        self.routes: dict[str, Peer] = {}
         self.keys = KeyRing(())
         self._by_caller: dict[str, dict[str, Session]] = {}
         self._unsaved: set[Session] = set()
@@ -73,7 +72,7 @@ class SessionTable:
     def sessions_of(self, subject: str) -> list[Session]:
         return list(self._by_caller.get(subject, {}).values())
 
-    def route(self, session_id: str, owner: Owner) -> None:
+    def route(self, session_id: str, owner: Peer) -> None:
         """Another worker owns this session."""
         if session := self.sessions.get(session_id):
             self._unsaved.discard(session)
@@ -152,7 +151,7 @@ class SessionTable:
             stored = await self.records.get(session.id)
             # The store wins, unless it was restored from before this worker claimed the session.
             if stored and stored.owner != self.me.id and stored.epoch >= session.epoch:
-                return self.route(session.id, Owner(stored.owner, stored.owner_address))
+                return self.route(session.id, Peer(stored.owner, stored.owner_address))
             session.revision = stored.revision if stored else 0
             self._unsaved.add(session)
 
@@ -160,7 +159,7 @@ class SessionTable:
         if self._writers and self.records.reachable:
             await asyncio.wait(self._writers.values(), timeout=seconds)
 
-    async def tend(self) -> None:
+    async def upkeep(self) -> None:
         """End the sessions that have idled out, and keep the records of the others alive."""
         now, used = time.monotonic(), []
         for session in list(self.sessions.values()):
@@ -174,10 +173,10 @@ class SessionTable:
                 used.append(session.id)
         with contextlib.suppress(StoreDown):
             for moved in await self.records.renew(used) if used else ():
-                self.moved(moved.id, Owner(moved.owner, moved.owner_address), moved.epoch)
+                self.moved(moved.id, Peer(moved.owner, moved.owner_address), moved.epoch)
             self._renewed = now
 
-    def moved(self, session_id: str, owner: Owner, epoch: int) -> None:
+    def moved(self, session_id: str, owner: Peer, epoch: int) -> None:
         session = self.sessions.get(session_id)
         if owner != self.me and (session is None or epoch > session.epoch):
             self.route(session_id, owner)

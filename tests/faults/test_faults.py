@@ -13,7 +13,7 @@ pytestmark = pytest.mark.timeout(600)
 
 # A worker that sends a call again when the session's owner dies with it.
 REPEATING_WORKER = """
-from dataplane.sessions.peers import PeerLost, Peers
+from dataplane.peers.client import PeerLost, Peers
 from toolway_cli.main import main
 
 async def forward(*arguments, sound=Peers.forward):

@@ -25,7 +25,7 @@ SHOP = {"name": "shop", "openapi": "shop.yaml", "urls": ["http://127.0.0.1:1"]}
 
 
 def tools(gateway, key=None):
-    with contextlib.suppress(Failure), caller.session(caller.Caller(gateway.url, key)) as session:
+    with contextlib.suppress(Failure), caller.session(caller.GatewayAccess(gateway.url, key)) as session:
         return {tool["name"] for tool in session.request("tools/list", {})["tools"]}
     return set()
 

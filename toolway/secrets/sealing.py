@@ -4,10 +4,13 @@ A blob is the key's id, a salt and AES-256-GCM output. Each blob is sealed under
 derived from the ring's key and the salt, so a ring may seal any number without repeating a nonce.
 """
 
+import base64
 import hmac
 import os
 from collections.abc import Sequence
+from typing import TypeVar
 
+import msgspec
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
@@ -15,6 +18,8 @@ ID_BYTES = 4
 SALT_BYTES = 16
 _HEAD = ID_BYTES + SALT_BYTES
 _NONCE = bytes(12)
+
+T = TypeVar("T")
 
 
 class BadSeal(Exception):
@@ -49,3 +54,16 @@ class KeyRing:
     def is_current(self, blob: bytes) -> bool:
         """False for a blob that a rotation has yet to seal again."""
         return blob[:ID_BYTES] == self._current
+
+
+def seal_token(keys: KeyRing, value: object, purpose: bytes) -> str:
+    """A value as text for a client to carry, which it can neither read nor alter."""
+    return base64.urlsafe_b64encode(keys.seal(msgspec.json.encode(value), purpose)).rstrip(b"=").decode()
+
+
+def open_token(keys: KeyRing, token: bytes, purpose: bytes, kind: type[T]) -> T:
+    try:
+        blob = base64.b64decode(token + b"=" * (-len(token) % 4), b"-_", validate=True)
+    except ValueError:
+        raise BadSeal("not base64") from None
+    return msgspec.json.decode(keys.open(blob, purpose), type=kind)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from dataplane.builtins.meta_tools import DEFINITIONS, READ_ONLY_DEFINITION
+from dataplane.builtins import BUILT_IN_TOOLS
 from retrieval_svc.embedding.download import download_tokenizer
 from toolway.catalog import Tool
 from toolway.errors import UserError
@@ -57,6 +57,6 @@ def measure_tokens(tokenizer: str, tools: Mapping[str, Tool], replies: Sequence[
         note(f"Tokens are not counted: {error}")
         return None
     every_tool = listing_tokens(tools.values(), count)
-    meta_tools = sum(count(definition.decode()) for definition in (*DEFINITIONS, READ_ONLY_DEFINITION))
+    meta_tools = sum(count(built_in.definition([*tools.values()]).decode()) for built_in in BUILT_IN_TOOLS)
     reply = round(statistics.median(map(count, replies)))
     return TokenCounts(tokenizer, every_tool, meta_tools, reply, every_tool / (meta_tools + reply))

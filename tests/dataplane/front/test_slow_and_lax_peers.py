@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dataplane.gateway import TEND_SECONDS
+from dataplane.gateway import UPKEEP_SECONDS
 from dataplane.methods.resources import MERGE_SECONDS
 from tests.support.gateway import Gateway, wait_until
 from tests.support.servers.scripted import FORM, TOOLS, Refusal, Scripted, _Handler, text
@@ -144,7 +144,7 @@ def test_a_legacy_backends_null_is_no_structured_content(site):
 
 
 def test_a_stream_that_waits_for_a_person_is_kept_alive(site):
-    client = site.client(capabilities=ASKABLE, timeout=3 * TEND_SECONDS)
+    client = site.client(capabilities=ASKABLE, timeout=3 * UPKEEP_SECONDS)
     asking = client.start("tools/call", name="old__ask")
     question = next(asking)
     try:

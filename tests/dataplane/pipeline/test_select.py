@@ -3,7 +3,7 @@ import json
 import pytest
 
 from dataplane.errors import Refused
-from dataplane.pipeline.select import check, select
+from dataplane.pipeline.steps.select import check, select
 
 ROWS = [{"id": 2**70, "name": "a"}, {"id": 2, "name": "b"}]
 PAGING = {"type": "text", "text": "HTTP 200 OK\nlink: <next>"}

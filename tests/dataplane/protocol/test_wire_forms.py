@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dataplane.errors import BackendError, RpcError
+from dataplane.http.asgi import event
 from dataplane.protocol import jsonrpc, revisions
 from dataplane.protocol.envelope import legacy_profile, modern_profile, unwrap
-from dataplane.protocol.events import event
 from dataplane.protocol.mirrors import decode_header, encode_header
 from dataplane.protocol.results import fit, fit_definition, shape_of
 

@@ -1,5 +1,7 @@
 """`select`: keeps the part of a JSON result that a JMESPath expression names."""
 
+import contextlib
+from collections import deque
 from functools import lru_cache
 from typing import Any
 
@@ -9,6 +11,7 @@ from jmespath.exceptions import JMESPathError
 from jmespath.visitor import TreeInterpreter
 
 from dataplane.errors import Refused
+from dataplane.pipeline.invocation import Invocation, Route, Step
 
 MAX_EXPRESSION_CHARACTERS = 1_000
 # An expression can double its data at each step, and it runs on the worker's one thread. The work is
@@ -59,6 +62,17 @@ def _parsed(expression: str) -> Any:
         return jmespath.compile(expression).parsed
     except (JMESPathError, RecursionError) as error:
         raise Refused(f"`select` is not a JMESPath expression, such as items[].name: {error}") from None
+
+
+def choose(route: Route) -> Step | None:
+    return _keep_selected if route.mount else None
+
+
+def _keep_selected(invocation: Invocation) -> None:
+    if invocation.select:
+        invocation.result = invocation.result.replaced(
+            select(bytes(invocation.result.json), invocation.select)
+        )
 
 
 def check(expression: Any) -> None:
@@ -114,20 +128,28 @@ def _starts_at_result(node: Any) -> bool:
 
 def _json_of(result: _Result) -> tuple[Any, list[Any]]:
     """The result's JSON value, and the content that is not a copy of it."""
-    value, others = result.structured_content, []
-    for at, block in enumerate(result.content):
-        if type(block) is dict and type(text := block.get("text")) is str:
-            if value is not msgspec.UNSET and at == 0:
-                continue
-            try:
-                parsed = msgspec.json.decode(text)
-            except (msgspec.DecodeError, RecursionError):
-                others.append(block)
-            else:
-                value = parsed if value is msgspec.UNSET else value
-        else:
+    parsed = list(map(_json_in, result.content))
+    if (value := result.structured_content) is msgspec.UNSET:
+        # Servers give a list as one block for each item.
+        found = [each for each in parsed if each is not msgspec.UNSET]
+        others = [block for block, each in zip(result.content, parsed, strict=True) if each is msgspec.UNSET]
+        return found[0] if len(found) == 1 else found or msgspec.UNSET, others
+    inner = value["result"] if type(value) is dict and value.keys() == {"result"} else value
+    items, others = deque(inner if type(inner) is list else ()), []
+    for block, each in zip(result.content, parsed, strict=True):
+        readings = (each, block["text"]) if type(block) is dict and "text" in block else ()
+        if items and items[0] in readings:
+            items.popleft()
+        elif value not in readings and inner not in readings:
             others.append(block)
     return value, others
+
+
+def _json_in(block: Any) -> Any:
+    if type(block) is dict and type(text := block.get("text")) is str:
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):
+            return msgspec.json.decode(text)
+    return msgspec.UNSET
 
 
 def _note(text: str) -> dict[str, str]:

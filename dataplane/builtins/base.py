@@ -1,0 +1,123 @@
+"""What all built-in tools have in common: their arguments are a struct, from which their schema comes."""
+
+import abc
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Generic, TypeVar
+
+import msgspec
+
+from dataplane.calls.record import Outcome
+from dataplane.errors import Refused
+from dataplane.pipeline.invocation import Backend, Invocation
+from dataplane.pipeline.runner import Pipeline
+from dataplane.protocol.jsonrpc import encode
+from dataplane.protocol.results import Result
+from dataplane.routing.user_catalogs import find_tool
+from dataplane.routing.view import View
+from toolway.catalog import Tool
+from toolway.cluster.retrieval import RetrievalClient
+from toolway.v1.status_pb2 import Member
+
+
+@dataclass(frozen=True, slots=True)
+class Services:
+    """The parts of the worker that built-in tools may use."""
+
+    pipeline: Pipeline
+    retrieval: RetrievalClient
+    worker: Member
+
+
+class Arguments(msgspec.Struct, forbid_unknown_fields=True):
+    pass
+
+
+A = TypeVar("A", bound=Arguments)
+
+
+class Builtin(Backend, abc.ABC, Generic[A]):
+    name: ClassVar[str]
+    description: ClassVar[str]
+    read_only: ClassVar[bool] = False
+    # The struct `A`.
+    arguments: ClassVar[type[Any]]
+
+    def __init__(self, services: Services) -> None:
+        self.services = services
+
+    @abc.abstractmethod
+    async def run(self, invocation: Invocation, asked: A) -> Result: ...
+
+    def is_offered(self, view: View) -> bool:
+        """Whether the caller can call it at this endpoint, listed or not."""
+        return view.mount is None
+
+    def is_listed(self, view: View) -> bool:
+        return view.searches()
+
+    @classmethod
+    def describe(cls, tools: Sequence[Tool]) -> str:
+        """The description for a caller who may use these tools."""
+        return cls.description
+
+    @cached_property
+    def tool(self) -> Tool:
+        """How the pipeline and the limits know it. It belongs to no backend."""
+        return Tool(backend="", name=self.name, source=self.name, listed=self.name, definition=b"{}")
+
+    @classmethod
+    def definition(cls, tools: Sequence[Tool]) -> bytes:
+        hints = {"annotations": {"readOnlyHint": True}} if cls.read_only else {}
+        schema = _schema_of(cls.arguments)
+        return encode({"name": cls.name, "description": cls.describe(tools), "inputSchema": schema} | hints)
+
+    async def call(self, invocation: Invocation) -> None:
+        try:
+            # Models write 5.0 or "5" for 5.
+            asked = msgspec.json.decode(invocation.raw or b"{}", type=self.arguments, strict=False)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            fields = ", ".join(self.arguments.__struct_fields__)
+            raise Refused(f"Invalid arguments: {error}. This tool takes {fields}.") from None
+        if self.counted:
+            invocation.record.arguments = invocation.raw
+        invocation.result = await self.run(invocation, asked)
+
+
+class Builtins:
+    def __init__(self, tools: Iterable[Builtin[Any]]) -> None:
+        self._by_name = {tool.name: tool for tool in tools}
+
+    def find(self, view: View, name: str) -> Builtin[Any] | None:
+        tool = self._by_name.get(name)
+        return tool if tool and tool.is_offered(view) else None
+
+    def definitions(self, view: View) -> tuple[bytes, ...]:
+        """The definitions of those that this caller's list shows."""
+        listed = (tool for tool in self._by_name.values() if tool.is_offered(view) and tool.is_listed(view))
+        return view.memo("built-in tools", lambda: tuple(tool.definition(view.tools()) for tool in listed))
+
+
+async def named_tool(invocation: Invocation, name: str) -> Tool:
+    """The tool that an argument of a built-in tool names."""
+    view = invocation.call.view
+    tool = view.tool(name) or await find_tool(view, name)
+    if tool is None:
+        invocation.record.name = name
+        invocation.record.fail(Outcome.UNKNOWN)
+        raise Refused(f"Unknown tool: {name}. Use search_tools to find one.")
+    return tool
+
+
+def _schema_of(arguments: type[Arguments]) -> dict[str, Any]:
+    whole = msgspec.json.schema(arguments)["$defs"][arguments.__name__]
+    properties = {name: _brief(schema) for name, schema in whole["properties"].items()}
+    return {"type": "object", "properties": properties, "required": whole["required"]}
+
+
+def _brief(schema: dict[str, Any]) -> dict[str, Any]:
+    """Does not say that an optional argument may be null: some model APIs refuse it."""
+    options = [option for option in schema.pop("anyOf", ()) if option != {"type": "null"}]
+    schema |= options[0] if len(options) == 1 else {"anyOf": options} if options else {}
+    return {key: value for key, value in schema.items() if key != "default" or value}

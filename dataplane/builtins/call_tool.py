@@ -1,0 +1,70 @@
+"""`call_tool` and `call_read_only_tool`: the route to a tool that is not listed."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Raw
+
+from dataplane.builtins.base import Arguments, Builtin, named_tool
+from dataplane.calls.record import Outcome
+from dataplane.errors import Refused
+from dataplane.pipeline.invocation import Invocation
+from dataplane.pipeline.steps import select
+from dataplane.protocol.results import Result
+from dataplane.routing.view import View
+
+# Some model APIs close an object that does not say that it is open, and the model can then send only {}.
+_OPEN_OBJECT = {"type": "object", "additionalProperties": True}
+
+
+class _Arguments(Arguments):
+    name: str
+    arguments: Annotated[Raw, Meta(description="The tool's arguments", extra_json_schema=_OPEN_OBJECT)] = (
+        msgspec.field(default_factory=Raw)
+    )
+    select: Annotated[str | None, Meta(description="JMESPath that keeps part of a JSON result")] = None
+
+
+class CallTool(Builtin[_Arguments]):
+    """The call of the named tool shares this tool's record, so that the two make one audit line."""
+
+    name = "call_tool"
+    description = "Call a tool that search_tools found."
+    arguments = _Arguments
+    counted = False
+
+    async def run(self, invocation: Invocation, asked: _Arguments) -> Result:
+        tool, record = await named_tool(invocation, asked.name), invocation.record
+        if self.read_only and not tool.trusted_read_only:
+            record.name = tool.listed
+            record.fail(Outcome.DENIED)
+            raise Refused(f"{asked.name} is not marked read-only. Use call_tool.")
+        if asked.select:
+            select.check(asked.select)
+        inner = Invocation(invocation.call, record, tool, _object(asked.arguments), select=asked.select)
+        await self.services.pipeline.run(inner)
+        return inner.result
+
+
+class CallReadOnlyTool(CallTool):
+    name = "call_read_only_tool"
+    description = "As call_tool, for tools marked read-only."
+    read_only = True
+
+    def is_listed(self, view: View) -> bool:
+        return view.searches() and any(tool.trusted_read_only for tool in view.tools())
+
+
+def _object(raw: Raw) -> bytes | None:
+    """Some clients send an open object as a string of JSON."""
+    arguments = bytes(raw)
+    try:
+        if arguments.startswith(b'"'):
+            arguments = bytes(msgspec.json.decode(msgspec.json.decode(arguments).strip() or "{}", type=Raw))
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        arguments = b"?"
+    if arguments in (b"", b"null"):
+        return None
+    if not arguments.startswith(b"{"):
+        raise Refused('"arguments" must be an object.')
+    return arguments

@@ -1,0 +1,58 @@
+"""A call as one backend sees it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from dataplane.backends.mount import Mount
+from dataplane.backends.transport.concurrency import ConcurrencyLimit
+from dataplane.calls.call import Call
+from dataplane.calls.record import Record
+from dataplane.protocol.exchange import ClientProfile, Params
+from toolway.identity import Caller
+
+_NO_HEADERS: Mapping[str, str] = {}
+
+
+class CallExchange(msgspec.Struct, eq=False):
+    """The `Exchange` between a call and one of the backends that it reaches."""
+
+    call: Call
+    mount: Mount
+    caller: Caller
+    client: ClientProfile
+    log_level: str | None
+    wants_progress: bool
+    headers: Mapping[str, str]
+    # The backend's concurrency limit, while the exchange holds a slot of it.
+    slot: ConcurrencyLimit | None = None
+
+    async def notify(self, method: str, params: Params) -> None:
+        await self.call.notify(method, params)
+
+    async def ask(self, method: str, params: Params) -> Any:
+        """A person can take minutes, so other calls may use the slot in the meantime."""
+        call, slot, self.slot = self.call, self.slot, None
+        if slot is None:
+            return await call.asker.ask(call, method, params)
+        with slot.lent():
+            try:
+                return await call.asker.ask(call, method, params)
+            finally:
+                self.slot = slot if call.task else None
+
+    def give_way(self) -> None:
+        if self.call.channel is None:
+            self.call.stop()
+
+
+def exchange_with(mount: Mount, call: Call, record: Record) -> CallExchange:
+    """The backend gets trace context and the caller's headers that its config names, and no others."""
+    headers = record.trace.to_backend(record.span_name(), mount.name) if record.trace else _NO_HEADERS
+    for name, key in mount.upstream.forwarded_headers:
+        if (value := call.request.headers.get(key)) is not None:
+            headers = {**headers, name: value.decode("latin-1")}
+    channel = call.channel
+    log_level, token = (channel.log_level, channel.progress_token) if channel else (None, None)
+    return CallExchange(call, mount, call.view.caller, call.client, log_level, token is not None, headers)

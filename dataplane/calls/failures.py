@@ -1,0 +1,38 @@
+"""Turns whatever a call raised into its outcome, and into the words that its caller gets."""
+
+import logging
+
+from dataplane import errors
+from dataplane.calls.record import Outcome, Record
+from dataplane.errors import BackendError, Overloaded, Refused, RpcError
+
+log = logging.getLogger(__name__)
+
+RETRY_AFTER_KEY = "dev.toolway/retryAfterSeconds"
+
+
+def explain_failure(record: Record, failure: Exception) -> RpcError:
+    """Record the failure, and give it as an error that holds nothing which the caller may not know."""
+    match failure:
+        case RpcError():
+            record.fail(Outcome.ERROR)
+            return failure
+        case Refused():
+            record.fail(Outcome.INVALID)
+            return RpcError(errors.INVALID_PARAMS, str(failure))
+        case RecursionError():
+            record.fail(Outcome.INVALID)
+            return RpcError(errors.INVALID_PARAMS, "The JSON is nested too deeply")
+        case Overloaded(retry_after=seconds):
+            record.fail(Outcome.LIMITED)
+            message = f"{str(failure).rstrip('.')}. Nothing ran; retry in {round(seconds, 2):g} s."
+            return RpcError(errors.OVERLOADED, message, {RETRY_AFTER_KEY: seconds})
+        case BackendError():
+            log.info("%s failed: %s", record.name or record.method, failure)
+            record.fail(Outcome.FAILED)
+            ran = "may have run" if failure.sent else "did not run"
+            return RpcError(errors.BACKEND_FAILED, f"{str(failure).rstrip('.')}. The call {ran}.")
+        case _:
+            log.error("%s failed", record.method, exc_info=failure)
+            record.fail(Outcome.FAILED)
+            return RpcError(errors.INTERNAL_ERROR, "The gateway failed; its log says why")

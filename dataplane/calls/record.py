@@ -1,0 +1,127 @@
+"""What the audit log, the metrics and the traces say of a call."""
+
+import enum
+from time import perf_counter
+from typing import Any
+
+import msgspec
+
+from dataplane.backends.mount import Mount
+from dataplane.calls.tracing import SpanName, Trace
+from dataplane.errors import RpcError
+from dataplane.protocol.jsonrpc import Json
+from dataplane.protocol.methods import RUNS_TOOL
+from toolway.audit import Audit
+from toolway.identity import Caller
+from toolway.policy.patterns import PROMPT, Target
+from toolway.telemetry.metrics import durations
+
+# Callers choose the URIs that they ask for. In a span, a longer one is cut.
+MAX_SPAN_URI_CHARACTERS = 1024
+
+_DURATIONS = durations(
+    "mcp.server.operation.duration",
+    "From a request's arrival to its reply.",
+    "mcp.method.name",
+    "toolway.backend",
+    "toolway.outcome",
+)
+
+
+class Outcome(enum.StrEnum):
+    """How a call ended. Users read the values in audit lines and metrics."""
+
+    OK = "ok"
+    # The backend answered with an error.
+    ERROR = "error"
+    # The arguments were refused.
+    INVALID = "invalid"
+    DENIED = "denied"
+    # The tool, prompt or resource does not exist for this caller.
+    UNKNOWN = "unknown"
+    LIMITED = "limited"
+    # The backend gave no answer, or the gateway itself failed.
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+_OK = Outcome.OK
+
+
+class Record(msgspec.Struct, gc=False):
+    """Each step of a call fills in what it learns."""
+
+    caller: Caller
+    # An admin makes the call, in the caller's name.
+    trial: bool = False
+    # Only a method that the gateway knows, so that callers cannot choose the labels of metrics.
+    method: str = "_OTHER"
+    # What was asked for. A request that names nothing, such as a list, gets no audit line.
+    name: str = ""
+    # The prompt or resource that `name` stands for.
+    target: Target | None = None
+    arguments: Any = None
+    # The policy that decided.
+    policy: str = ""
+    # The backend, once the policy has let the call through to it.
+    mount: Mount | None = None
+    outcome: Outcome = Outcome.OK
+    trace: Trace | None = None
+    started: float = msgspec.field(default_factory=perf_counter)
+
+    def aim_at(self, target: Target) -> None:
+        self.target, self.name = target, f"{target.kind}:{target.backend}__{target.name}"
+
+    def fail(self, outcome: Outcome) -> None:
+        """The first failure counts, since the step that found it knows the cause best."""
+        if self.outcome is _OK:
+            self.outcome = outcome
+
+    def span_name(self) -> SpanName:
+        method, target = self.method, self.target
+        if target and target.kind == PROMPT:
+            name = f"{target.backend}__{target.name}"
+            return SpanName(f"{method} {name}", {"gen_ai.prompt.name": name})
+        if target:
+            return SpanName(method, {"mcp.resource.uri": target.name[:MAX_SPAN_URI_CHARACTERS]})
+        if method in RUNS_TOOL and self.name and self.outcome is not Outcome.UNKNOWN:
+            attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": self.name}
+            return SpanName(f"{method} {self.name}", attributes)
+        return SpanName(method, {})
+
+
+class Recorder:
+    """With `payloads`, audit lines also hold arguments and results."""
+
+    def __init__(self, audit: Audit, *, payloads: bool) -> None:
+        self._audit, self._payloads = audit, payloads
+
+    def write(self, record: Record, reply: Json | RpcError | None) -> None:
+        seconds, mount, outcome = perf_counter() - record.started, record.mount, record.outcome
+        _DURATIONS.record((record.method, mount.name if mount else "", outcome), seconds)
+        if mount:
+            mount.upstream.meter.record(seconds, outcome is not _OK)
+        if record.trace:
+            record.trace.end(record.span_name(), outcome.value, _error_type(outcome, reply), reply)
+        if record.name:
+            arguments = result = None
+            if self._payloads and record.arguments is not None:
+                arguments, result = record.arguments, None if isinstance(reply, RpcError) else reply
+            self._audit.call(
+                record.caller,
+                record.method,
+                record.name,
+                record.policy,
+                outcome,
+                seconds,
+                arguments,
+                result,
+                record.trial,
+            )
+
+
+def _error_type(outcome: Outcome, reply: Json | RpcError | None) -> str:
+    """The `error.type` of OpenTelemetry's conventions for MCP."""
+    if isinstance(reply, RpcError):
+        return str(reply.code)
+    return "" if outcome is _OK else "tool_error" if outcome is Outcome.ERROR else outcome.value

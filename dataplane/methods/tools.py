@@ -1,0 +1,83 @@
+"""`tools/call` and `tools/list`. The list comes from the stored catalog, so no backend can delay it."""
+
+from operator import attrgetter
+
+from dataplane.builtins.base import Builtins
+from dataplane.calls.call import Call
+from dataplane.calls.record import Outcome
+from dataplane.errors import INVALID_PARAMS, RpcError
+from dataplane.pipeline.invocation import Invocation
+from dataplane.pipeline.runner import Pipeline
+from dataplane.protocol.envelope import text_param
+from dataplane.protocol.jsonrpc import encode, read
+from dataplane.protocol.results import Result, Shape, fit_definition
+from dataplane.routing.user_catalogs import find_tool, load_user_catalogs
+from dataplane.routing.view import View
+
+# Several clients read only the first page.
+PAGE_TOOLS = 2000
+# Bound the finished pages that are kept: enough for 20,000 tools. Past either, all are dropped.
+MAX_KEPT_BYTES, MAX_KEPT_PAGES = 32 * 1024 * 1024, 256
+
+
+class Tools:
+    def __init__(self, pipeline: Pipeline, builtins: Builtins) -> None:
+        self._pipeline, self._builtins = pipeline, builtins
+
+    async def call_tool(self, call: Call) -> Result:
+        """A tool that the caller may not see is refused here, before any step, as one that does not exist."""
+        view, record = call.view, call.record
+        name = record.name = text_param(call.params, "name")
+        tool, built_in = view.tool(name), None
+        if tool is None:
+            built_in = self._builtins.find(view, name)
+            tool = built_in.tool if built_in else await find_tool(view, name)
+        if tool is None:
+            record.fail(Outcome.UNKNOWN)
+            raise RpcError(INVALID_PARAMS, f"Unknown tool: {name}")
+        invocation = Invocation(call, record, tool, call.params.get("arguments"), direct=True)
+        await self._pipeline.run(invocation, built_in)
+        return invocation.result
+
+    async def list_tools(self, call: Call) -> Result:
+        view, revision = call.view, call.client.revision
+        await load_user_catalogs(view)
+        cursor = read(call.params.get("cursor"), str | None, "cursor")
+        pages, key = view.config.pages, (view.key(), cursor, revision)
+        page = pages.get(key)
+        if page is None:
+            page = self._page(view, cursor, revision)
+            if len(pages) >= MAX_KEPT_PAGES or len(page) + sum(map(len, pages.values())) > MAX_KEPT_BYTES:
+                pages.clear()
+            pages[key] = page
+        # The page's shape is known, which spares it a scan.
+        return Result(page, Shape())
+
+    def _page(self, view: View, cursor: str | None, revision: str) -> bytes:
+        tools = view.listed()
+        start = 0
+        if cursor is not None:
+            # A cursor names the tool to go on from, so it holds on every worker and across changes elsewhere.
+            places = view.memo("places", lambda: {tool.listed: at for at, tool in enumerate(tools)})
+            if (start := places.get(cursor, -1)) < 0:
+                raise RpcError(INVALID_PARAMS, "The cursor is not valid, or the list has changed: list again")
+        parts = [] if start else [*self._builtins.definitions(view)]
+        end = start + PAGE_TOOLS - len(parts)
+        parts += [fit_definition(tool.named(view.name_of(tool)), revision) for tool in tools[start:end]]
+        more = b',"nextCursor":' + encode(tools[end].listed) if end < len(tools) else b""
+        return b'{"tools":[%b]%b}' % (b",".join(parts), more)
+
+    def fingerprints(self, view: View) -> tuple[int, ...]:
+        """Of the tools, the prompts and the backends with resources, to tell a client what has changed."""
+
+        def work_out() -> tuple[int, ...]:
+            listed, parts = view.listed(), ("name" if view.mount else "listed", "definition")
+            tools = tuple(tuple(map(attrgetter(part), listed)) for part in parts)
+            resources = tuple(mount.name for mount in view.offering("resources"))
+            return (
+                hash((tools, self._builtins.definitions(view))),
+                hash(repr(view.prompts())),
+                hash(resources),
+            )
+
+        return view.memo("fingerprints", work_out)

@@ -1,0 +1,86 @@
+"""The `Backend` of each kind of mounted tool. The built-in tools are in `dataplane/builtins`."""
+
+from functools import partial
+
+from msgspec import Raw
+
+from dataplane.backends.mount import Mount
+from dataplane.calls.exchange import exchange_with
+from dataplane.credentials import Credentials
+from dataplane.pipeline.invocation import Backend, Invocation
+from dataplane.pipeline.isolation import Isolation, release
+from dataplane.pipeline.relay import relay
+from dataplane.protocol.results import Result, text_result
+from dataplane.routing.state import ServingState
+from dataplane.routing.user_catalogs import load_user_catalogs
+from toolway.catalog import Tool
+
+_MIRROR = b"mcp-param-"
+
+
+class Backends:
+    def __init__(self, isolation: Isolation, credentials: Credentials, state: ServingState) -> None:
+        self._isolation, self._credentials, self._state = isolation, credentials, state
+
+    def of(self, mount: Mount, tool: Tool) -> Backend:
+        if tool.connects:
+            return ConnectTool(mount, self._credentials, self._state)
+        return RestTool(mount) if mount.rest else McpTool(mount, self._isolation)
+
+
+class RestTool(Backend):
+    def __init__(self, mount: Mount) -> None:
+        assert mount.rest
+        self._mount, self._rest = mount, mount.rest
+
+    async def call(self, invocation: Invocation) -> None:
+        assert invocation.arguments is not None
+        exchange = exchange_with(self._mount, invocation.call, invocation.record)
+        async with self._mount.upstream.concurrency:
+            invocation.result = Result(await self._rest.call(invocation.tool, invocation.arguments, exchange))
+
+
+class McpTool(Backend):
+    def __init__(self, mount: Mount, isolation: Isolation) -> None:
+        self._mount, self._isolation = mount, isolation
+
+    async def locate(self, invocation: Invocation) -> None:
+        handle = invocation.handle = await self._isolation.handle_for(invocation.call, self._mount.upstream)
+        if not handle.lasting:
+            invocation.cleanups += (partial(release, handle),)
+
+    async def call(self, invocation: Invocation) -> None:
+        assert invocation.handle
+        call, tool, arguments, raw = invocation.call, invocation.tool, invocation.arguments, invocation.raw
+        exchange = exchange_with(self._mount, call, invocation.record)
+        if invocation.direct and call.modern and (headers := self._unknown_mirrors(invocation)):
+            exchange.headers = {**exchange.headers, **headers}
+        params = call.params | {"name": tool.source}
+        params.pop("task", None)
+        params["arguments"] = arguments if arguments is not None else Raw(raw) if raw else {}
+        invocation.result = await relay(exchange, invocation.handle, call.method, params, tool)
+
+    def _unknown_mirrors(self, invocation: Invocation) -> dict[str, str]:
+        """`Mcp-Param-*` headers that the tool's schema does not explain go on to the backend as they are."""
+        found = {}
+        for key, value in invocation.call.request.headers.items():
+            if key.startswith(_MIRROR) and value.isascii():
+                name, known = key.decode("latin-1"), self._mount.prepared(invocation.tool).mirrors
+                if not any(mirror.header.lower() == name for mirror in known):
+                    found[name] = value.decode()
+        return found
+
+
+class ConnectTool(Backend):
+    """`<backend>__connect`, by which a user connects their own account. It never reaches the backend."""
+
+    def __init__(self, mount: Mount, credentials: Credentials, state: ServingState) -> None:
+        self._mount, self._credentials, self._state = mount, credentials, state
+
+    async def call(self, invocation: Invocation) -> None:
+        view = invocation.call.view
+        _, text = await self._credentials.connect(self._mount.config, view.caller, invocation.arguments or {})
+        if self._mount.personal.pop(view.caller.subject, None):
+            await load_user_catalogs(view)
+            self._state.changed.set()
+        invocation.result = Result(text_result(text))

@@ -1,0 +1,18 @@
+"""The steps of a tool call, and their order."""
+
+from dataplane.pipeline.invocation import StepChooser
+from dataplane.pipeline.steps import arguments, limits, policy, select
+
+
+def in_order() -> list[StepChooser]:
+    return [
+        # The arguments become canonical first, so that a policy's condition sees exactly what will be sent.
+        arguments.choose,
+        policy.choose,
+        # The request may move to the worker with its backend session, so nothing is counted before this.
+        lambda route: route.backend.locate,
+        limits.choose,
+        # The backend has a queue and a deadline of its own.
+        lambda route: route.backend.call,
+        select.choose,
+    ]
