@@ -13,19 +13,13 @@ from controlplane.state import blobs, secret_fields
 from controlplane.state.repository import Repository
 from controlplane.state.validation import has_document_url, kind_of
 from controlplane.state.version import MOUNTS, Draft
+from toolway.cluster.backend_fields import KEEP_CATALOG
 from toolway.errors import UserError
 from toolway.v1.admin_pb2 import CatalogChange
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.stored_pb2 import Mount
 
 CHANGES_KEPT = 20
-
-# A change to these leaves the catalog as it is. Any other field is taken to shape it.
-_NOT_SHAPING = (
-    *("etag", "metadata", "files", "openapi_credential", "refresh", "env", "cwd", "discovery_credential"),
-    *("tls", "isolation", "timeout", "max_timeout", "idle_timeout", "max_calls", "max_queue"),
-    *("max_processes", "workers", "changes"),
-)
 
 
 @dataclass
@@ -196,7 +190,7 @@ def _install(draft: Draft, mount: Mount, built: Built, inputs: str) -> None:
 def _settings(backend: Backend) -> tuple[bytes, str]:
     """What the compiler is told of a backend, and a hash that changes whenever its output might."""
     shaping = secret_fields.blanked(backend)
-    for name in _NOT_SHAPING:
+    for name in KEEP_CATALOG:
         shaping.ClearField(name)  # type: ignore[arg-type]
     settings = shaping.SerializeToString(deterministic=True)
     return settings, blobs.digest_of(_release().encode() + settings)

@@ -4,14 +4,11 @@ from controlplane.openapi.operations import Operation
 from controlplane.openapi.source.document import Document, mapping, sequence, text
 from toolway.catalog.plan import KeyPlace
 from toolway.errors import UserError, nearest
+from toolway.net.headers import CONNECTION_HEADERS, CREDENTIAL_HEADERS
 from toolway.v1.backend_pb2 import Backend
 
-# OpenAPI ignores parameters for the first three. The rest belong to the connection.
-_RESERVED_HEADERS = (
-    *("accept", "content-type", "authorization"),
-    *("accept-encoding", "connection", "content-length", "expect", "host", "proxy-authorization"),
-    *("te", "transfer-encoding", "upgrade"),
-)
+# OpenAPI ignores parameters for `accept` and `content-type`, and the gateway says which encodings it reads.
+_RESERVED_HEADERS = CONNECTION_HEADERS | CREDENTIAL_HEADERS | {"accept", "accept-encoding", "content-type"}
 
 
 class Security:

@@ -10,9 +10,11 @@ from google.protobuf.message import Message
 
 from controlplane.state.secret_fields import children, secrets_in
 from toolway import policy
+from toolway.cluster.backend_fields import APPLIES_TO
 from toolway.documents import check_size
 from toolway.errors import UserError, nearest
 from toolway.net.addresses import HTTP_TOKEN
+from toolway.net.headers import CONNECTION_HEADERS, CREDENTIAL_HEADERS, MCP_HEADERS
 from toolway.oauth.http import is_secure
 from toolway.oauth.per_user import PER_USER_KINDS
 from toolway.v1 import common_pb2
@@ -30,22 +32,8 @@ MIN_REFRESH_SECONDS = 1
 
 _AUTHORITY = re.compile(r"([\w.-]+|\[[\w:.%]+\])(:\d*)?")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
-# The gateway writes these itself, and another value would break the exchange.
-_OWN_HEADERS = frozenset(
-    "connection content-length keep-alive te trailer transfer-encoding upgrade last-event-id "  # noqa: SIM905
-    "mcp-session-id mcp-protocol-version mcp-method mcp-name".split()
-)
-_NEVER_FORWARDED = _OWN_HEADERS | {"authorization", "proxy-authorization", "host", "content-type"}
-# The fields that mean something for only some kinds of backend.
-_KINDS_OF = {
-    **dict.fromkeys(("files", "openapi_credential", "server_variables", "output_schemas"), ("openapi",)),
-    **dict.fromkeys(("env", "cwd", "max_processes"), ("command",)),
-    **dict.fromkeys(("urls", "credential", "headers", "forward_headers", "tls"), ("openapi", "mcp")),
-    **dict.fromkeys(("transport", "discovery_credential"), ("mcp",)),
-    **dict.fromkeys(("api_keys", "overlays"), ("openapi",)),
-    "assert_identity": ("openapi", "mcp"),
-    "revision": ("mcp", "command"),
-}
+_OWN_HEADERS = CONNECTION_HEADERS | MCP_HEADERS
+_NEVER_FORWARDED = _OWN_HEADERS | CREDENTIAL_HEADERS | {"content-type"}
 _KIND_WORDS = {"openapi": "`openapi`", "mcp": "only `urls`", "command": "`command`"}
 
 
@@ -111,7 +99,7 @@ def _check_backend(backend: Backend) -> None:
         raise UserError("give `openapi` or `command`, not both.")
     kind = kind_of(backend)
     for field, _ in backend.ListFields():
-        if kind not in _KINDS_OF.get(field.name, (kind,)):
+        if kind not in APPLIES_TO.get(field.name, (kind,)):
             raise UserError(f"{field.name}: this does not apply to a backend with {_KIND_WORDS[kind]}.")
     for index, url in enumerate(backend.urls):
         _check_url(f"urls[{index}]", url)
@@ -176,9 +164,9 @@ def _check_headers(backend: Backend) -> None:
     for name, secret in backend.api_keys.items():
         _check_header_value(f"api_keys.{name}", secret.value)
     for name in backend.forward_headers:
-        _check_header_name("forward_headers", name)
         if name.lower() in _NEVER_FORWARDED:
             raise UserError(f"forward_headers: a caller's {name} never goes to a backend.")
+        _check_header_name("forward_headers", name)
 
 
 def _check_header_name(path: str, name: str) -> None:

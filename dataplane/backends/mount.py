@@ -21,15 +21,13 @@ from toolway.arguments import Arguments
 from toolway.caching import remember
 from toolway.catalog import Catalog, Tool
 from toolway.catalog.mirrors import mirrors_in
+from toolway.cluster.backend_fields import KEEP_CONNECTIONS
 from toolway.identity import Caller
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.status_pb2 import BackendReport
 
 # Callers choose their capabilities, and each set needs a handshake of its own with a legacy backend.
 MAX_POOLED_HANDLES = 256
-# These fields shape the catalog alone, so a change to them leaves connections and sessions as they are.
-_CATALOG_FIELDS = {"etag", "metadata", "description", "refresh", "include", "exclude", "tools"}
-_CATALOG_FIELDS |= {"trust_hints", "changes", "workers"}
 
 
 class Upstream:
@@ -117,7 +115,7 @@ class Upstream:
 
 
 def _connection_fields(config: Backend) -> list[object]:
-    return [(field.name, value) for field, value in config.ListFields() if field.name not in _CATALOG_FIELDS]
+    return [(field.name, value) for field, value in config.ListFields() if field.name not in KEEP_CONNECTIONS]
 
 
 class Prepared:

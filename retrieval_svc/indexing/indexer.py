@@ -18,6 +18,7 @@ from retrieval_svc.index.outages import LEXICAL, MODEL
 from retrieval_svc.index.term_cache import AnalysisFile
 from retrieval_svc.indexing.builder import Index
 from retrieval_svc.search import Knowledge, about_backends
+from toolway.backoff import Backoff
 from toolway.cluster.snapshot import Snapshot
 from toolway.options import RetrievalOptions
 from toolway.v1.status_pb2 import IndexReport
@@ -79,7 +80,8 @@ class Indexer:
         self._reported = ""
         self._derived = threading.Condition()
         self._download = (0, 0)
-        self._model_pause, self._model_due, self._audit_due = RETRY_SECONDS, 0.0, 0.0
+        self._model_backoff = Backoff(first=2 * RETRY_SECONDS, last=MAX_MODEL_RETRY_SECONDS)
+        self._model_due, self._audit_due = 0.0, 0.0
         self._on_change: Callable[[], object] = lambda: None
         self._stopping = threading.Event()
         self._words = _Chore(self._index_words, self._stopping)
@@ -203,8 +205,7 @@ class Indexer:
             self.index.use(embeddings, self._dense_engine(f"{store} {model.identity}", embeddings.width))
             self.index.faults.mend(MODEL)
         self._download = (0, 0)
-        self._model_pause = min(2 * self._model_pause, MAX_MODEL_RETRY_SECONDS)
-        self._model_due = time.monotonic() + self._model_pause
+        self._model_due = time.monotonic() + self._model_backoff.next_pause()
         self._on_change()
 
     def _downloaded(self, done: int, size: int) -> None:

@@ -12,6 +12,7 @@ import anyio
 import anyio.abc
 import grpc
 
+from toolway.backoff import Backoff
 from toolway.catalog import Listing, encode_listing
 from toolway.cluster.snapshot import Snapshot
 from toolway.cluster.snapshot_builder import SnapshotBuilder
@@ -112,13 +113,15 @@ class Subscriber:
     async def run(self) -> None:
         """Follow the config until cancelled. Raises UserError only if the token is refused from the start."""
         channels = self._channels
-        pause, lost, warned = RETRY_SECONDS[0], anyio.current_time(), False
+        backoff = Backoff(first=RETRY_SECONDS[0], last=RETRY_SECONDS[1], factor=1.3)
+        lost, warned = anyio.current_time(), False
         try:
             while True:
                 address = self._options.control[self._current]
                 code, reason = await self._follow()
                 if self.connected:
-                    pause, lost, warned = RETRY_SECONDS[0], anyio.current_time(), False
+                    backoff.reset()
+                    lost, warned = anyio.current_time(), False
                 self.connected = False
                 if code in _REFUSED and not self._served:
                     raise UserError(
@@ -130,8 +133,7 @@ class Subscriber:
                 self._current = (self._current + 1) % len(channels)
                 self._ended.set()
                 self._ended = asyncio.Event()
-                await anyio.sleep(pause * random.uniform(0.5, 1))
-                pause = min(pause * 1.3, RETRY_SECONDS[1])
+                await anyio.sleep(backoff.next_pause())
         finally:
             with anyio.CancelScope(shield=True):
                 for channel in channels:

@@ -92,7 +92,16 @@ Global___Metadata: _TypeAlias = Metadata  # noqa: Y015
 
 CHOICES_FIELD_NUMBER: _builtins.int
 OUTPUT_ONLY_FIELD_NUMBER: _builtins.int
+APPLIES_TO_FIELD_NUMBER: _builtins.int
+KEEPS_CATALOG_FIELD_NUMBER: _builtins.int
+KEEPS_CONNECTIONS_FIELD_NUMBER: _builtins.int
 choices: _extension_dict._ExtensionFieldDescriptor[_descriptor_pb2.FieldOptions, _containers.RepeatedScalarFieldContainer[_builtins.str]]
 """The values that a string field accepts. An empty field means the first."""
 output_only: _extension_dict._ExtensionFieldDescriptor[_descriptor_pb2.FieldOptions, _builtins.bool]
 """Set by the control plane. Ignored in requests, and not a key of the config file."""
+applies_to: _extension_dict._ExtensionFieldDescriptor[_descriptor_pb2.FieldOptions, _containers.RepeatedScalarFieldContainer[_builtins.str]]
+"""The kinds of backend that may set a field of `Backend`: `openapi`, `mcp` or `command`. None means all."""
+keeps_catalog: _extension_dict._ExtensionFieldDescriptor[_descriptor_pb2.FieldOptions, _builtins.bool]
+"""A change to this field of `Backend` leaves its catalog as it is. Otherwise the catalog is built again."""
+keeps_connections: _extension_dict._ExtensionFieldDescriptor[_descriptor_pb2.FieldOptions, _builtins.bool]
+"""A change to this field of `Backend` leaves its connections, sessions and child processes as they are."""

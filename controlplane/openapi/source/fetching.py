@@ -1,7 +1,6 @@
 """Downloads a document, and the files of its origin that its `$ref`s name."""
 
 import asyncio
-import base64
 import ssl
 import zlib
 from functools import cache
@@ -15,6 +14,7 @@ from toolway.documents import MAX_DOCUMENT_BYTES, check_size
 from toolway.documents.references import named_files
 from toolway.errors import UserError
 from toolway.net.addresses import Resolver, addresses_of, is_link_local, origin_of, resolve
+from toolway.net.headers import basic_authorization
 from toolway.oauth.client import AuthorizationServer, Declined
 from toolway.oauth.http import Unreachable
 from toolway.v1.backend_pb2 import Backend
@@ -71,7 +71,7 @@ async def _headers(credential: Credential) -> dict[str, str]:
             return {"Authorization": f"Bearer {credential.bearer.value}"}
         case "basic":
             pair = f"{credential.basic.username}:{credential.basic.password.value}"
-            return {"Authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"}
+            return {"Authorization": basic_authorization(pair)}
         case "header":
             return {credential.header.name: credential.header.value.value}
         case "client_credentials":
