@@ -156,7 +156,7 @@ class Gateway:
     def _forget_user(self, backend: str, subject: str) -> None:
         """A user's credential for a backend has changed, so what was opened under the old one ends."""
         if self.state.config and (mount := self.state.config.mounts.get(backend)):
-            mount.personal.pop(subject, None)
+            mount.user_catalogs.pop(subject, None)
         for session in self.table.sessions_of(subject):
             if handle := session.handles.pop(backend, None):
                 spawn(handle.end())

@@ -43,6 +43,8 @@ class Reloader:
         for name, mount in old.mounts.items() if old else ():
             if name not in new.mounts or new.mounts[name].upstream is not mount.upstream:
                 spawn(self._retire(mount.upstream, replaced=name in new.mounts))
+            elif new.mounts[name] is not mount:
+                mount.upstream.set_limits(new.mounts[name].config)
         self._state.changed.set()
 
     def _connect(self, backend: Backend, urls: list[str]) -> Upstream:

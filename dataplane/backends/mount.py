@@ -49,7 +49,7 @@ class Upstream:
         # It opens nothing until it is used, which for a REST backend is never.
         self.mcp = McpServer(config, self.outbound, on_stale)
         self.concurrency = ConcurrencyLimit(config, clock)
-        self.meter = CallStats(clock)
+        self.stats = CallStats(clock)
         self._config, self.urls = config, urls
         self._handles: set[SessionHandle] = set()
         self._pooled: dict[tuple[str, bytes], SessionHandle] = {}
@@ -96,7 +96,7 @@ class Upstream:
         )
         if report.last_error:
             report.error_time.FromSeconds(int(self.replicas.error_time))
-        report.MergeFrom(self.meter.report())
+        report.MergeFrom(self.stats.report())
         return report
 
     def retire(self) -> None:
@@ -148,7 +148,7 @@ class Mount:
         self.rest = RestBackend(config, upstream.outbound) if config.openapi and catalog else None
         self._prepared: dict[str, Prepared] = {}
         # By subject, where the backend shows each user a catalog of their own.
-        self.personal: dict[str, UserCatalog] = {}
+        self.user_catalogs: dict[str, UserCatalog] = {}
 
     @functools.cached_property
     def tools(self) -> dict[str, Tool]:

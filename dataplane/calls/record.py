@@ -100,7 +100,7 @@ class Recorder:
         seconds, mount, outcome = perf_counter() - record.started, record.mount, record.outcome
         _DURATIONS.record((record.method, mount.name if mount else "", outcome), seconds)
         if mount:
-            mount.upstream.meter.record(seconds, outcome is not _OK)
+            mount.upstream.stats.record(seconds, outcome is not _OK)
         if record.trace:
             record.trace.end(record.span_name(), outcome.value, _error_type(outcome, reply), reply)
         if record.name:

@@ -54,8 +54,7 @@ class Credentials:
     ) -> None:
         # Told the backend and subject when a user's credential is revoked, or replaced by another account's.
         self.on_disconnect: Callable[[str, str], None] = lambda backend, subject: None
-        scheme = "https" if options.listen_tls.cert else "http"
-        self._base_url = base_url(options.public_url or f"{scheme}://{options.listen}")
+        self._base_url = base_url(options.base_url)
         self._clock = clock
         self._snapshot = Snapshot()
         self._grants = Grants(control, lambda backend, subject: self.on_disconnect(backend, subject))

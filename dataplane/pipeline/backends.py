@@ -80,7 +80,7 @@ class ConnectTool(Backend):
     async def call(self, invocation: Invocation) -> None:
         view = invocation.call.view
         _, text = await self._credentials.connect(self._mount.config, view.caller, invocation.arguments or {})
-        if self._mount.personal.pop(view.caller.subject, None):
+        if self._mount.user_catalogs.pop(view.caller.subject, None):
             await load_user_catalogs(view)
             self._state.changed.set()
         invocation.result = Result(text_result(text))

@@ -2,10 +2,9 @@
 
 A legacy backend asks through `Exchange.ask`. A modern one ends its request with `input_required`:
 a modern client gets that as it is, with the state sealed, while for anyone else the gateway
-asks the questions itself and repeats the request with the answers.
+asks the questions itself and repeats the request with the answers. Those rounds share one deadline.
 """
 
-import asyncio
 from typing import Any
 
 from msgspec import Raw
@@ -41,26 +40,30 @@ async def forward(isolation: Isolation, call: Call, mount: Mount, params: Params
 async def relay(
     exchange: CallExchange, handle: SessionHandle, method: str, params: Params, tool: Tool | None = None
 ) -> Result:
-    call, mount, replica = exchange.call, exchange.mount, None
+    call, mount, replica, deadline = exchange.call, exchange.mount, None, None
     try:
         if "requestState" in params:
             params, replica = _resumed(call.state or RequestState(), params)
         for number in range(MAX_ROUNDS):
             async with mount.upstream.concurrency:
                 exchange.slot = mount.upstream.concurrency
-                reply = await handle.session.request(method, params, exchange, tool=tool, replica=replica)
+                reply = await handle.session.request(
+                    method, params, exchange, tool=tool, replica=replica, deadline=deadline
+                )
             exchange.slot = None
             shape = shape_of(reply.result)
             if shape.result_type != "input_required":
                 return Result(reply.result, shape, call.view.renamer(mount))
             asked = read(reply.result, InputRequired, "input_required from the backend")
-            replica = reply.replica
+            replica, deadline = reply.replica, reply.deadline
             # Only the process that made a state can read it, and a passing handle's child ends with the call.
             if call.modern and handle.lasting and not call.was_parked:
                 return Result(_with_sealed_state(call, reply.result, asked, replica), shape)
-            if not asked.input_requests:
-                await asyncio.sleep(RETRY_SECONDS * number)
-            params = _retry(params, await _answers(exchange, asked.input_requests or {}), asked.request_state)
+            with deadline, deadline.paused():
+                if not asked.input_requests:
+                    await mount.upstream.outbound.clock.sleep(RETRY_SECONDS * number)
+                answers = await _answers(exchange, asked.input_requests or {})
+            params = _retry(params, answers, asked.request_state)
         raise BackendError(f"The backend still asked for input after {MAX_ROUNDS} rounds", sent=True)
     except RpcError as error:
         if error.code == URL_ELICITATION_REQUIRED and call.modern:

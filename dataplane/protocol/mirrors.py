@@ -2,8 +2,6 @@
 
 import base64
 
-from dataplane.protocol.methods import NAMED_BY as NAMED_BY
-
 _PREFIX, _SUFFIX = "=?base64?", "?="
 
 

@@ -43,6 +43,13 @@ def fit_question(method: str, params: Params, client: ClientProfile) -> Params:
     return params
 
 
+def answer_for_nobody(method: str) -> Any:
+    """The reply to a question that comes outside any call, where no client can be asked."""
+    if method == ROOTS:
+        return {"roots": []}
+    raise RpcError(METHOD_NOT_FOUND, "The client can be asked only during a call")
+
+
 def input_required(questions: dict[str, tuple[str, Params]], state: str) -> bytes:
     requests = {key: {"method": method, "params": params} for key, (method, params) in questions.items()}
     return encode({"resultType": "input_required", "inputRequests": requests, "requestState": state})

@@ -32,8 +32,8 @@ async def load_user_catalogs(view: View) -> None:
     for mount in view.config.per_user:
         if subject == "anonymous" or view.mount not in (None, mount) or not view.rights.reaches(mount.name):
             continue
-        own = mount.personal.get(subject) or remember(
-            mount.personal, subject, UserCatalog(Catalog(), 0), MAX_USERS
+        own = mount.user_catalogs.get(subject) or remember(
+            mount.user_catalogs, subject, UserCatalog(Catalog(), 0), MAX_USERS
         )
         if own.expires < time.monotonic() and own.loading is None:
             own.loading = spawn(_load(mount, view.caller, own))
@@ -55,8 +55,8 @@ async def _load(mount: Mount, caller: Caller, old: UserCatalog) -> None:
         catalog = catalog_of(mount.config, listing)
         catalog.tools = [tool for tool in catalog.tools if tool.name not in mount.tools]
         assign_names(catalog.tools, {tool.listed: tool.source for tool in mount.tools.values()})
-        if mount.personal.get(caller.subject) is old:
-            mount.personal[caller.subject] = UserCatalog(catalog, time.monotonic() + FRESH_SECONDS)
+        if mount.user_catalogs.get(caller.subject) is old:
+            mount.user_catalogs[caller.subject] = UserCatalog(catalog, time.monotonic() + FRESH_SECONDS)
     except BACKEND_FAULTS as fault:
         log.debug("%s lists nothing to %s: %s", mount.name, caller.subject, fault)
     finally:

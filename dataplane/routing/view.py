@@ -57,7 +57,7 @@ class View:
     def personal(self) -> tuple[UserCatalog, ...]:
         """The caller's own catalogs, as far as they are loaded."""
         mounts = [mount for mount in self.config.per_user if self.mount in (None, mount)]
-        return tuple(own for mount in mounts if (own := mount.personal.get(self.caller.subject)))
+        return tuple(own for mount in mounts if (own := mount.user_catalogs.get(self.caller.subject)))
 
     def personal_tools(self) -> list[Tool]:
         tools = (tool for own in self.personal() for tool in own.catalog.tools)
@@ -116,7 +116,7 @@ class View:
         return None
 
     def _prompts_of(self, mount: Mount) -> list[dict[str, Any]]:
-        own = mount.personal.get(self.caller.subject)
+        own = mount.user_catalogs.get(self.caller.subject)
         catalog = own.catalog if own else mount.catalog
         return catalog.prompts if catalog else []
 

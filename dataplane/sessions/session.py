@@ -7,13 +7,14 @@ from typing import Any, Protocol
 
 import msgspec
 
-from dataplane.backends.mcp.handle import SessionHandle, answer_for_nobody
+from dataplane.backends.mcp.handle import SessionHandle
 from dataplane.backends.mount import Upstream
 from dataplane.background import spawn
 from dataplane.http.asgi import Outlet
 from dataplane.protocol.exchange import Binding, ClientProfile, Params
 from dataplane.protocol.jsonrpc import RequestId
 from dataplane.protocol.notifications import LOG, is_loud_enough
+from dataplane.protocol.questions import answer_for_nobody
 from dataplane.protocol.revisions import is_modern
 from dataplane.routing.view import View
 from dataplane.sessions.feed import Feed, Stream

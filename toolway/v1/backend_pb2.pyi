@@ -292,7 +292,7 @@ class Backend(_message.Message):
 
     @_builtins.property
     def max_timeout(self) -> _duration_pb2.Duration:
-        """How long a call may take, whatever its progress."""
+        """How long a call may take in all, whatever its progress and however often it is retried."""
 
     @_builtins.property
     def idle_timeout(self) -> _duration_pb2.Duration:

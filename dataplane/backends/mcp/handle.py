@@ -3,12 +3,12 @@
 import contextlib
 from typing import Any, Protocol
 
-from dataplane.backends.mcp.connections.pending import answer_for_nobody as answer_for_nobody
 from dataplane.backends.mcp.server import McpServer
 from dataplane.errors import BACKEND_FAULTS
 from dataplane.protocol.exchange import Binding, ClientProfile, Params
 from dataplane.protocol.jsonrpc import read
 from dataplane.protocol.notifications import RESOURCE_UPDATED, RESOURCES_CHANGED
+from dataplane.protocol.questions import answer_for_nobody
 from toolway.identity import Caller
 
 

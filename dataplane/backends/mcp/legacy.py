@@ -12,11 +12,12 @@ import msgspec
 
 from dataplane.backends.mcp.connections.base import Connection
 from dataplane.backends.mcp.connections.negotiation import takes_questions
-from dataplane.backends.mcp.connections.pending import ASKING, OwnExchange
+from dataplane.backends.mcp.connections.pending import OwnExchange
 from dataplane.backends.outbound import OutboundClient
 from dataplane.backends.transport.deadline import Deadline
 from dataplane.errors import Overloaded, RpcError
 from dataplane.protocol.exchange import ClientProfile, Exchange, Params
+from dataplane.protocol.methods import ASKING
 from dataplane.protocol.revisions import LOG_LEVELS, is_modern
 
 # The longest that a call waits behind one whose question is still unanswered.

@@ -14,7 +14,8 @@ from dataplane.backends.transport.deadline import Deadline
 from dataplane.errors import HEADER_MISMATCH, RpcError
 from dataplane.protocol.exchange import Exchange, Params
 from dataplane.protocol.jsonrpc import read
-from dataplane.protocol.mirrors import NAMED_BY, encode_header
+from dataplane.protocol.methods import NAMED_BY, RUNS_TOOL
+from dataplane.protocol.mirrors import encode_header
 from toolway.catalog import Tool
 from toolway.catalog.mirrors import Mirror, mirrors_in, mirrors_of
 from toolway.cooperative import paced
@@ -54,7 +55,7 @@ class Mirroring:
                 method, params, exchange, deadline, self.headers(method, params, tool)
             )
         except RpcError as error:
-            if error.code != HEADER_MISMATCH or method != "tools/call":
+            if error.code != HEADER_MISMATCH or method not in RUNS_TOOL:
                 raise
         # The tool's schema is not the one that the gateway holds, and the call did not run.
         own = OwnExchange(exchange.caller, exchange.client)
@@ -71,7 +72,7 @@ class Mirroring:
         if not isinstance(name, str):
             name = read(name, str, "name")
         headers = {"Mcp-Name": encode_header(name)}
-        mirrors = self._listed.get(name) if method == "tools/call" else None
+        mirrors = self._listed.get(name) if method in RUNS_TOOL else None
         if mirrors is None and tool and b"x-mcp-header" in tool.definition:
             mirrors = _mirrors_in(tool.definition)
         if mirrors:

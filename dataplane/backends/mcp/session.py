@@ -19,7 +19,6 @@ import msgspec
 from dataplane.backends.clock import Timer
 from dataplane.backends.mcp.connections.base import Connection, best_effort
 from dataplane.backends.mcp.connections.negotiation import takes_questions
-from dataplane.backends.mcp.connections.pending import answer_for_nobody
 from dataplane.backends.mcp.group import SessionGroup
 from dataplane.backends.mcp.legacy import LegacyCalls
 from dataplane.backends.mcp.states import (
@@ -45,7 +44,9 @@ from dataplane.background import spawn
 from dataplane.errors import BackendError
 from dataplane.protocol import jsonrpc
 from dataplane.protocol.exchange import Binding, ClientProfile, Exchange, Listener, Params
+from dataplane.protocol.methods import RUNS_TOOL, SAFE
 from dataplane.protocol.notifications import LOG, PROMPTS_CHANGED, TOOLS_CHANGED
+from dataplane.protocol.questions import answer_for_nobody
 from toolway.backoff import Backoff
 from toolway.catalog import Tool
 from toolway.identity import Caller
@@ -58,19 +59,6 @@ _EXPIRED = {
     "level": "warning",
     "data": "The backend's session was ended while idle, so this call starts a new one",
 }
-# These change nothing at the backend, so they may be sent twice.
-_SAFE = frozenset(
-    {
-        "tools/list",
-        "prompts/list",
-        "resources/list",
-        "resources/templates/list",
-        "completion/complete",
-        "ping",
-    }
-)
-
-
 # Stands for the replica of a backend that is a child process.
 _CHILD = Replica("")
 
@@ -172,7 +160,7 @@ class BackendSession:
     ) -> Awaitable[Reply]:
         """A later round of a call names the `replica` and `deadline` of the round before."""
         self.caller = exchange.caller
-        safe = method in _SAFE or (tool is not None and tool.trusted_read_only)
+        safe = method in SAFE or (tool is not None and tool.trusted_read_only)
         send = functools.partial(self._send, method, params, exchange, tool)
         return self.run(send, safe=safe, replica=replica, deadline=deadline)
 
@@ -204,7 +192,7 @@ class BackendSession:
         connection: Connection,
         deadline: Deadline,
     ) -> Reply:
-        runs_tool, had_state = method == "tools/call", self._state is HOLDING
+        runs_tool, had_state = method in RUNS_TOOL, self._state is HOLDING
         if runs_tool and not had_state and (self._state is not EMPTY or not connection.movable):
             await self._before_first_tool(connection, exchange)
         try:
@@ -316,7 +304,7 @@ class BackendSession:
         if connection is self._home:
             self._on(ENDED)
             # A tool call that is cut off tells its caller by itself.
-            if any(call.method == "tools/call" and call.reply for call in connection.calls.values()):
+            if any(call.method in RUNS_TOOL and call.reply for call in connection.calls.values()):
                 self._on(TOLD)
             self._crashes.fail()
             self._leave_home()

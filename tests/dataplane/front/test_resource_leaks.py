@@ -15,7 +15,7 @@ from tests.support.wire import MODERN, Wire
 
 KEY = "k" * 40
 CHILD = """
-import json, sys
+import json, os, sys
 def say(**message):
     print(json.dumps({"jsonrpc": "2.0"} | message), flush=True)
 for message in map(json.loads, sys.stdin):
@@ -24,10 +24,13 @@ for message in map(json.loads, sys.stdin):
         offers = {"tools": {}, "resources": {}}
         result = {"protocolVersion": "2025-11-25", "capabilities": offers, "serverInfo": {"name": "child"}}
     elif method == "tools/list":
-        result = {"tools": [{"name": name, "inputSchema": {"type": "object"}} for name in ("ask", "greet")]}
+        names = ("ask", "greet", "pid")
+        result = {"tools": [{"name": name, "inputSchema": {"type": "object"}} for name in names]}
     elif method == "tools/call" and message["params"]["name"] == "ask":
         say(id=f"q{message['id']}", method="sampling/createMessage", params={"messages": [], "maxTokens": 1})
         continue
+    elif method == "tools/call" and message["params"]["name"] == "pid":
+        result = {"content": [{"type": "text", "text": str(os.getpid())}]}
     elif method == "tools/call":
         result = {"content": [{"type": "text", "text": "hello"}]}
     if method and "id" in message:
@@ -75,15 +78,24 @@ def test_a_question_that_a_modern_client_ignores_blocks_none_of_its_later_calls(
 def test_no_state_is_reported_lost_where_no_tool_has_run(site):
     client = site.client(path="/mcp/child")
     client.request("resources/list")
-    site.change(max_queue=11)
+    site.change(isolation="caller")
     assert client.text("greet") == "hello"
+
+
+def test_a_change_of_limits_takes_hold_and_ends_no_child(site):
+    site.change()
+    client = site.client()
+    pid = client.text("child__pid")
+    site.change(timeout="4s", max_timeout="99s", idle_timeout="99s", max_calls=7, max_queue=7)
+    assert "within 4 s (timeout)" in client.call("old__hang")["content"][0]["text"]
+    assert client.text("child__pid") == pid
 
 
 def test_deleting_a_session_ends_it_at_the_backend_after_a_change_of_config(site):
     client = site.client()
     client.call("old__count")
     session = latest_call_session(site)
-    site.change(max_queue=12)
+    site.change(revision="2025-11-25")
     client.http("DELETE").close()
     wait_until(lambda: session not in site.old.sessions, "the end of the backend's session", 20)
 
@@ -101,7 +113,7 @@ def test_a_session_in_use_does_not_idle_out_under_a_config_that_was_replaced(sit
             witness = site.client()
             witness.call("old__echo")
             idle = latest_call_session(site)
-            change = pool.submit(site.change, idle_timeout="12s", max_queue=13)
+            change = pool.submit(site.change, idle_timeout="12s", isolation="caller")
             wait_until(lambda: client.call("old__echo") and witness.call("old__echo") and change.done())
             change.result()
             wait_until(lambda: client.call("old__echo") and idle not in site.old.sessions)

@@ -12,29 +12,20 @@ from msgspec import UNSET
 
 from dataplane.backends.transport.deadline import Deadline
 from dataplane.background import spawn
-from dataplane.errors import METHOD_NOT_FOUND, RpcError
 from dataplane.protocol.exchange import ClientProfile, Exchange, Params
 from dataplane.protocol.jsonrpc import Message, read
-from dataplane.protocol.notifications import ACKNOWLEDGED, CANCELLED, LOG, PROGRESS
-from dataplane.protocol.questions import ROOTS
-from dataplane.protocol.revisions import LOG_LEVELS, SUBSCRIPTION_KEY
+from dataplane.protocol.methods import ASKING
+from dataplane.protocol.notifications import ACKNOWLEDGED, CANCELLED, LOG, PROGRESS, is_loud_enough
+from dataplane.protocol.questions import answer_for_nobody
+from dataplane.protocol.revisions import SUBSCRIPTION_KEY
 from toolway.identity import Caller
 
-# The requests during which a server may ask its caller something.
-ASKING = frozenset({"tools/call", "prompts/get", "resources/read"})
 # What a slow client may fall behind on a channel that other calls share. Past it the oldest progress
 # and log messages are dropped, so the channel never waits.
 MAX_BACKLOG = 1024
 
 # Another worker may take a session over while requests of this one are still running in it.
 _ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count(1))
-
-
-def answer_for_nobody(method: str) -> Any:
-    """The reply to a question that comes outside any call, where no client can be asked."""
-    if method == ROOTS:
-        return {"roots": []}
-    raise RpcError(METHOD_NOT_FOUND, "The client can be asked only during a call")
 
 
 class OwnExchange:
@@ -125,7 +116,7 @@ def sort(
         call = carrier or (next(iter(calls.values())) if len(calls) == 1 else None)
         if call is None or call.method not in ASKING:
             return Kind.NOTICE, None, params
-        wanted = _is_wanted(read(params.get("level"), Any), call.exchange.log_level)
+        wanted = is_loud_enough(params, call.exchange.log_level)
         return (Kind.NOTICE if wanted else Kind.NOTHING), call, params
     meta = read(params.pop("_meta", None), dict[str, Any] | None) or {}
     subscription = read(meta.pop(SUBSCRIPTION_KEY, None), str | int | None)
@@ -141,9 +132,3 @@ def likely_cause(calls: Mapping[Any, PendingRequest]) -> PendingRequest | None:
     if len({call.exchange.caller.subject for call in asking}) != 1:
         return None
     return asking[-1]
-
-
-def _is_wanted(level: Any, lowest: str | None) -> bool:
-    if lowest not in LOG_LEVELS or level not in LOG_LEVELS:
-        return True
-    return LOG_LEVELS.index(level) >= LOG_LEVELS.index(lowest)

@@ -5,10 +5,11 @@ import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from dataplane.backends.mcp.connections.pending import ASKING, PendingRequest, likely_cause
+from dataplane.backends.mcp.connections.pending import PendingRequest, likely_cause
 from dataplane.background import spawn
 from dataplane.errors import HEADER_MISMATCH, INTERNAL_ERROR, METHOD_NOT_FOUND, UNSUPPORTED_VERSION, RpcError
 from dataplane.protocol.exchange import Params
+from dataplane.protocol.methods import ASKING
 from dataplane.protocol.revisions import is_modern
 
 
