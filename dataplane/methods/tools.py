@@ -10,6 +10,7 @@ from dataplane.pipeline.invocation import Invocation
 from dataplane.pipeline.runner import Pipeline
 from dataplane.protocol.envelope import text_param
 from dataplane.protocol.jsonrpc import encode, read
+from dataplane.protocol.notes import with_notes
 from dataplane.protocol.results import Result, Shape, fit_definition
 from dataplane.routing.user_catalogs import find_tool, load_user_catalogs
 from dataplane.routing.view import View
@@ -37,7 +38,8 @@ class Tools:
             raise RpcError(INVALID_PARAMS, f"Unknown tool: {name}")
         invocation = Invocation(call, record, tool, call.params.get("arguments"), direct=True)
         await self._pipeline.run(invocation, built_in)
-        return invocation.result
+        result = invocation.result
+        return with_notes(result, tool.definition) if result.notes else result
 
     async def list_tools(self, call: Call) -> Result:
         view, revision = call.view, call.client.revision

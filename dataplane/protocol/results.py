@@ -57,9 +57,14 @@ class Result(msgspec.Struct, frozen=True, gc=False):
     shape: Shape | None = None
     # Maps the resource URIs of the result's backend to the ones that the client knows.
     rename: Rename | None = None
+    # What the gateway has to tell the model beside the result. `notes.with_notes` writes them in, at the end.
+    notes: tuple[str, ...] = ()
 
     def replaced(self, json: Json) -> "Result":
-        return Result(json, None, self.rename)
+        return Result(json, None, self.rename, self.notes)
+
+    def noted(self, note: str) -> "Result":
+        return Result(self.json, self.shape, self.rename, (*self.notes, note))
 
 
 EMPTY = Result(b"{}", Shape())

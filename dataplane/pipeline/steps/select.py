@@ -3,6 +3,7 @@
 import contextlib
 from collections import deque
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import jmespath
@@ -12,11 +13,14 @@ from jmespath.visitor import TreeInterpreter
 
 from dataplane.errors import Refused
 from dataplane.pipeline.invocation import Invocation, Route, Step
+from dataplane.protocol.results import Result
 
 MAX_EXPRESSION_CHARACTERS = 1_000
 # An expression can double its data at each step, and it runs on the worker's one thread. The work is
 # counted in values visited or produced: this much, and this much more for each byte of the result.
 BASE_WORK, WORK_PER_BYTE = 100_000, 2
+# These keep the note on a miss short.
+MAX_NAMED_MISSES, MAX_NAMED_KEYS = 3, 40
 
 _encode = msgspec.json.Encoder().encode
 
@@ -36,6 +40,22 @@ class _Metered(TreeInterpreter):
     def __init__(self, work: int) -> None:
         super().__init__()
         self._left = work
+        self._found: set[str] = set()
+        # For each name, the first value in which it was looked up in vain.
+        self._missed: dict[str, Any] = {}
+
+    def misses(self) -> list[tuple[str, Any]]:
+        """The names that were looked up and never found."""
+        return [(name, place) for name, place in self._missed.items() if name not in self._found]
+
+    def visit_field(self, node: Any, value: Any) -> Any:
+        name = node["value"]
+        if type(value) is dict and name in value:
+            self._found.add(name)
+            return value[name]
+        if value is not None:
+            self._missed.setdefault(name, value)
+        return None
 
     def visit(self, node: Any, *args: Any, **kwargs: Any) -> Any:
         value = super().visit(node, *args, **kwargs)
@@ -70,9 +90,7 @@ def choose(route: Route) -> Step | None:
 
 def _keep_selected(invocation: Invocation) -> None:
     if invocation.select:
-        invocation.result = invocation.result.replaced(
-            select(bytes(invocation.result.json), invocation.select)
-        )
+        invocation.result = select(invocation.result, invocation.select)
 
 
 def check(expression: Any) -> None:
@@ -84,38 +102,54 @@ def check(expression: Any) -> None:
     _parsed(expression)
 
 
-def select(result: bytes, expression: str) -> bytes:
+def select(result: Result, expression: str) -> Result:
     """The call has run by now. So an expression that fails gives the whole result, with a note."""
     try:
-        parsed = msgspec.json.decode(result, type=_Result)
+        parsed = msgspec.json.decode(result.json, type=_Result)
     except (msgspec.DecodeError, RecursionError):
         return result
     if parsed.is_error or parsed.result_type != "complete":
         return result
     value, others = _json_of(parsed)
     if value is msgspec.UNSET:
-        return _changed(result, content=[*parsed.content, _note("was not applied: the result is not JSON.")])
-    try:
-        kept = _search(expression, value, BASE_WORK + WORK_PER_BYTE * len(result) // 8)
-    except (_TooMuchWork, RecursionError):
-        return _changed(result, content=[*parsed.content, _note("was not applied: it takes too much work.")])
-    except (JMESPathError, TypeError, ValueError, OverflowError) as error:
-        return _changed(result, content=[*parsed.content, _note(f"was not applied: {str(error)[:200]}")])
-    if kept is None:
-        shape = f"the keys {', '.join(list(value)[:40])}" if type(value) is dict else "no keys"
-        others.append(_note(f"matched nothing. The result has {shape}."))
-    content = [{"type": "text", "text": _encode(kept).decode()}, *others]
-    return _changed(
-        result, content=content, structuredContent=kept if type(kept) is dict else {"result": kept}
-    )
-
-
-def _search(expression: str, value: Any, work: int) -> Any:
-    """A list is wrapped as `result`, and models write both `result[].id` and `[].id`."""
-    interpreter, tree = _Metered(work), _parsed(expression)
+        return result.noted("`select` was not applied: the result is not JSON.")
+    interpreter, tree = _Metered(BASE_WORK + WORK_PER_BYTE * len(result.json) // 8), _parsed(expression)
+    # A list is wrapped as `result`, and models write both `result[].id` and `[].id`.
     if type(value) is dict and value.keys() == {"result"} and not _starts_at_result(tree):
         value = value["result"]
-    return interpreter.visit(tree, value)
+    try:
+        kept = interpreter.visit(tree, value)
+    except (_TooMuchWork, RecursionError):
+        return result.noted("`select` was not applied: it takes too much work.")
+    except (JMESPathError, TypeError, ValueError, OverflowError) as error:
+        return result.noted(f"`select` was not applied: {str(error)[:200]}")
+    selected = {
+        "content": [{"type": "text", "text": _encode(kept).decode()}, *others],
+        "structuredContent": kept if type(kept) is dict else {"result": kept},
+    }
+    result = result.replaced(
+        _encode(msgspec.json.decode(result.json, type=dict[str, msgspec.Raw]) | selected)
+    )
+    note = _what_missed(kept, value, interpreter.misses())
+    return result.noted(note) if note else result
+
+
+def _what_missed(kept: Any, value: Any, misses: list[tuple[str, Any]]) -> str:
+    """JMESPath gives null or an empty list for a wrong name, which a model would take for the answer."""
+    causes = [f"There is no `{name}` in {_outline(place)}." for name, place in misses[:MAX_NAMED_MISSES]]
+    if value and (kept is None or kept == []):
+        return " ".join(["`select` matched nothing.", *(causes or [f"The result is {_outline(value)}."])])
+    return " ".join(["Part of `select` matched nothing.", *causes]) if causes else ""
+
+
+def _outline(value: Any) -> str:
+    if type(value) is dict and value:
+        more = ", …" if len(value) > MAX_NAMED_KEYS else ""
+        return f"an object with the keys {', '.join(key[:64] for key in islice(value, MAX_NAMED_KEYS))}{more}"
+    if type(value) is list and value:
+        first = f", the first of which is {_outline(value[0])}" if type(value[0]) is dict else ""
+        return f"a list of {len(value)} items{first}"
+    return "a string" if type(value) is str else _encode(value).decode()
 
 
 def _starts_at_result(node: Any) -> bool:
@@ -150,11 +184,3 @@ def _json_in(block: Any) -> Any:
         with contextlib.suppress(msgspec.DecodeError, RecursionError):
             return msgspec.json.decode(text)
     return msgspec.UNSET
-
-
-def _note(text: str) -> dict[str, str]:
-    return {"type": "text", "text": f"`select` {text}"}
-
-
-def _changed(result: bytes, **fields: Any) -> bytes:
-    return _encode(msgspec.json.decode(result, type=dict[str, msgspec.Raw]) | fields)

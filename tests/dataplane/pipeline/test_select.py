@@ -4,6 +4,7 @@ import pytest
 
 from dataplane.errors import Refused
 from dataplane.pipeline.steps.select import check, select
+from dataplane.protocol.results import Result
 
 ROWS = [{"id": 2**70, "name": "a"}, {"id": 2, "name": "b"}]
 PAGING = {"type": "text", "text": "HTTP 200 OK\nlink: <next>"}
@@ -13,7 +14,8 @@ def selected(expression, value=ROWS, structured=True, **rest):
     result = {"content": [{"type": "text", "text": json.dumps(value)}, PAGING], "_meta": {"a": 1}} | rest
     if structured:
         result["structuredContent"] = value if isinstance(value, dict) else {"result": value}
-    return json.loads(select(json.dumps(result).encode(), expression))
+    kept = select(Result(json.dumps(result).encode()), expression)
+    return json.loads(kept.json) | ({"notes": " ".join(kept.notes)} if kept.notes else {})
 
 
 @pytest.mark.parametrize(
@@ -27,8 +29,24 @@ def test_select_trims_both_forms_and_keeps_the_rest(expression, structured):
     }
 
 
-def test_an_expression_that_matches_nothing_names_the_keys():
-    assert "the keys rows" in selected("items", {"rows": ROWS})["content"][-1]["text"]
+@pytest.mark.parametrize(
+    ("expression", "value", "told"),
+    [
+        ("items", {"rows": ROWS}, "no `items` in an object with the keys rows"),
+        ("items[].name", ROWS, "no `items` in a list of 2 items, the first of which is an object with"),
+        ("[].title", ROWS, "no `title` in an object with the keys id, name"),
+        ("[].{id: id, title: title}", ROWS, "Part of `select` matched nothing. There is no `title`"),
+        ("[].id", {"rows": ROWS}, "The result is an object with the keys rows"),
+        ("[?name == 'c']", ROWS, "The result is a list of 2 items"),
+    ],
+)
+def test_an_expression_that_matches_nothing_does_not_look_like_an_empty_result(expression, value, told):
+    assert told in selected(expression, value)["notes"]
+
+
+@pytest.mark.parametrize("value", [[], [{"id": 1}, {"other": 2}]])
+def test_an_empty_result_and_an_optional_field_need_no_note(value):
+    assert "notes" not in selected("[].id", value)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +56,7 @@ def test_an_expression_that_matches_nothing_names_the_keys():
 def test_an_expression_that_fails_or_runs_away_loses_nothing(expression):
     result = selected(expression)
     assert result["structuredContent"] == {"result": ROWS}
-    assert "was not applied" in result["content"][-1]["text"]
+    assert "was not applied" in result["notes"]
 
 
 def test_a_large_result_can_be_filtered_and_reshaped():
