@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import dataclasses
 import json
 import time
 from datetime import UTC, datetime
@@ -196,3 +197,44 @@ async def test_removing_an_issuer_ends_its_tokens(authority):
     first, token = trusting(authority), authority.jwt()
     await first.authenticate(token)
     await refusal(Authenticator(snapshot(), GATEWAY, first), token)
+
+
+STAFF = {"name": "staff", "subjects": ["group:staff"], "allow": ["*"]}
+GROUP_RULES = [
+    {"policies": [{"name": "out", "subjects": ["group:outside"], "deny": ["*"]}]},
+    {"policies": [STAFF | {"name": "out", "when": "!('outside' in caller.groups)"}]},
+    {"limits": [{"name": "out", "subjects": ["group:outside"], "rate": "1/second"}]},
+]
+
+
+@pytest.mark.parametrize(
+    ("path", "claims", "is_whole"),
+    [
+        ("groups", {}, True),
+        ("groups", {"groups": "Domain Users", "_claim_names": {"address": "src1"}}, True),
+        ("roles", {"roles": ["ops"], "hasgroups": True}, True),
+        ("realm.roles", {"realm": {}}, True),
+        ("groups", {"_claim_names": {"groups": "src1"}}, False),
+        ("groups", {"hasgroups": True}, False),
+        ("groups", {"groups": {"outside": True}}, False),
+        ("groups", {"groups": ["staff", {"name": "outside"}]}, False),
+        ("groups", {"groups": '["outside"]'}, False),
+        ("realm.roles", {"realm": "roles"}, False),
+        ("realm.roles", {"realm": {"roles": 7}}, False),
+        ("realm.roles", {"_claim_names": {"realm": "src1"}}, False),
+    ],
+)
+async def test_a_token_with_unknown_groups_is_refused_once_a_rule_holds_a_group_back(
+    authority, path, claims, is_whole
+):
+    issuer = {"name": "corp", "url": authority.url, "audiences": ["toolway"], "groups_claim": path}
+    before, token = snapshot(issuers=[issuer], policies=[STAFF]), authority.jwt("ada", **claims)
+    lenient = Authenticator(before)
+    await lenient.authenticate(token)
+    for rule in GROUP_RULES:
+        after = dataclasses.replace(snapshot(**rule), issuers=before.issuers, identities=before.identities)
+        strict = Authenticator(after, None, lenient)
+        if is_whole:
+            await strict.authenticate(token)
+        else:
+            assert "/out depends" in str(await refusal(strict, token))

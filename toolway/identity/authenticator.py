@@ -4,9 +4,11 @@ import asyncio
 import importlib
 import time
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from toolway.caching import remember
+from toolway.cluster.restrictions import resources, restricts_group
 from toolway.cluster.snapshot import Snapshot
 from toolway.identity.caller import ANONYMOUS, Caller, Unauthenticated
 from toolway.identity.keys import caller_of, hash_key, keys_of
@@ -77,6 +79,12 @@ class Authenticator:
         if len(token) > MAX_TOKEN_CHARACTERS:
             raise Unauthenticated(f"The token is longer than {MAX_TOKEN_CHARACTERS} characters.")
         caller = self._by_key(token) or await self._by_jwt(token)
+        if caller.groups_fault and (rule := self._group_rule):
+            raise Unauthenticated(
+                f"The token does not tell its bearer's groups, on which {rule} depends: "
+                f"{caller.groups_fault}. An admin can have the issuer send only the assigned groups, "
+                "or set `groups_claim`."
+            )
         now = self._clock()
         if now >= caller.expires:
             raise Unauthenticated(f"The {'token' if caller.issuer else 'API key'} has expired.")
@@ -85,11 +93,20 @@ class Authenticator:
             caller = earlier
         remember(self._earlier, token, caller, MAX_TOKENS)
         until = min(caller.expires, now + REVERIFY_SECONDS) if caller.issuer else caller.expires
-        remember(self._known, token, (caller, until), MAX_TOKENS)
+        # The next version may take over what is known, and may have a rule on groups.
+        if not caller.groups_fault:
+            remember(self._known, token, (caller, until), MAX_TOKENS)
         return caller
+
+    @cached_property
+    def _group_rule(self) -> str:
+        """A resource that would hold a caller back less if one of their groups were unknown, or nothing."""
+        return next((name for name, rule in resources(self._snapshot) if restricts_group(rule)), "")
 
     def after_expiry(self, caller: Caller) -> Caller | None:
         """Who an expired token's bearer is now. None once their identity or issuer is gone."""
+        if caller.groups_fault and self._group_rule:
+            return None
         if caller.issuer:
             return caller if caller.issuer in self._snapshot.issuers else None
         identity = self._snapshot.identities.get(caller.name)

@@ -27,6 +27,8 @@ class Caller:
     token: str | None = field(default=None, repr=False)
     # Seconds since the epoch.
     expires: float = math.inf
+    # Why `groups` may lack some of the caller's groups. Empty if it is whole.
+    groups_fault: str = ""
 
     @property
     def issuer(self) -> str:

@@ -26,6 +26,25 @@ def _strings(value: Any) -> list[str]:
     return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)]
 
 
+def _groups_fault(claims: Mapping[str, Any], path: str) -> str:
+    """Why the token does not tell all of its bearer's groups. A missing claim alone means no groups."""
+    head, _, rest = path.partition(".")
+    name = path if path in claims else head
+    elsewhere = claims.get("_claim_names")
+    # OpenID Connect's distributed claims, and the marks that Entra ID sets for a user in many groups.
+    is_distributed = isinstance(elsewhere, dict) and (path in elsewhere or head in elsewhere)
+    has_overage = path == "groups" and (claims.get("hasgroups") in (True, "true") or "groups:src1" in claims)
+    if is_distributed or has_overage:
+        return f"its issuer withheld the {path} claim, as Entra ID does for a user in over 200 groups"
+    value = claims.get(name)
+    if name != path and isinstance(value, dict):
+        return _groups_fault(value, rest)
+    is_one = isinstance(value, str) and not value.lstrip().startswith(("[", "{"))
+    is_many = isinstance(value, list) and all(isinstance(group, str) for group in value)
+    is_readable = value is None or (name == path and (is_one or is_many))
+    return "" if is_readable else f"its {name} claim is not a list of names"
+
+
 def _scopes(issuer: Issuer, claims: Mapping[str, Any]) -> tuple[str, ...]:
     waiting = " ".join(_strings(claims.get("scope", claims.get("scp")))).split()
     scopes = set()
@@ -51,4 +70,5 @@ def caller_from(issuer: Issuer, claims: Mapping[str, Any], token: str | None = N
         claims=claims,
         token=token,
         expires=float(claims.get("exp", math.inf)) + CLOCK_SKEW_SECONDS,
+        groups_fault=_groups_fault(claims, issuer.groups_claim or "groups"),
     )

@@ -21,6 +21,8 @@ from toolway.policy.patterns import Target
 # The parser recurses, so a longer or deeper condition is refused before it can exhaust the stack.
 MAX_CHARACTERS = 4096
 MAX_NESTING = 24
+# The fields that a condition reads are kept as a tree, which is also walked by recursion.
+MAX_FIELD_DEPTH = 100
 FIELDS = {
     "caller": ("subject", "name", "issuer", "groups", "scopes", "claims"),
     "tool": ("kind", "backend", "name", "read_only", "destructive", "idempotent"),
@@ -75,7 +77,10 @@ def _reads(source: str) -> dict[str, Reads]:
             depth = SIZE
         elif function and after:
             depth = PRESENCE if function == "has" else SIZE
-        reads[variable] = _merge(reads.get(variable), ["".join(s) for s in re.findall(_STEP, steps)], depth)
+        path = ["".join(step) for step in re.findall(_STEP, steps)]
+        if len(path) > MAX_FIELD_DEPTH:
+            raise ValueError(f"its fields nest deeper than {MAX_FIELD_DEPTH} levels")
+        reads[variable] = _merge(reads.get(variable), path, depth)
     return reads
 
 

@@ -111,3 +111,9 @@ def test_ordinary_conditions_are_accepted_and_hold(source):
     arguments = {"to": ["A@Example.com"], "path": "/a", "n": 2, "at": "2030-01-01T00:00:00Z"}
     assert Condition(source).mistake() == ""
     assert Condition(source).evaluate({"args": arguments, "tool": {"read_only": True}}) is True
+
+
+@pytest.mark.parametrize("step", [".a", "['a']"])
+def test_fields_nested_too_deeply_are_refused_with_the_cause(step):
+    assert "nest deeper than 100 levels" in Condition("args" + step * 800).mistake()
+    assert not Condition("args" + step * 100).mistake()
