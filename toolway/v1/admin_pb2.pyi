@@ -35,6 +35,9 @@ class ApplyRequest(_message.Message):
     VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
     PRUNE_FIELD_NUMBER: _builtins.int
     KEEP_FIELD_NUMBER: _builtins.int
+    TAKE_OVER_FIELD_NUMBER: _builtins.int
+    FOLLOW_FIELD_NUMBER: _builtins.int
+    ONLY_NARROW_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     """Names the file. Only an apply from the same source prunes what this one makes."""
     validate_only: _builtins.bool
@@ -43,6 +46,12 @@ class ApplyRequest(_message.Message):
     """Delete what this source made and no longer holds. With neither this nor `keep`, such an apply fails."""
     keep: _builtins.bool
     """Keep what this source made and no longer holds."""
+    take_over: _builtins.bool
+    """Overwrite resources that another source made. Without it, such an apply fails."""
+    follow: _builtins.bool
+    """`toolway up` follows this source from now on. It inherits the resources of the one that was followed before."""
+    only_narrow: _builtins.bool
+    """The file may have been cut short, so fail if the change could widen anyone's access."""
     @_builtins.property
     def resources(self) -> _resources_pb2.Resources: ...
     def __init__(
@@ -53,10 +62,13 @@ class ApplyRequest(_message.Message):
         validate_only: _builtins.bool = ...,
         prune: _builtins.bool = ...,
         keep: _builtins.bool = ...,
+        take_over: _builtins.bool = ...,
+        follow: _builtins.bool = ...,
+        only_narrow: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep", b"keep", "prune", b"prune", "resources", b"resources", "source", b"source", "validate_only", b"validate_only"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow", b"follow", "keep", b"keep", "only_narrow", b"only_narrow", "prune", b"prune", "resources", b"resources", "source", b"source", "take_over", b"take_over", "validate_only", b"validate_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -648,19 +660,27 @@ class RestoreRequest(_message.Message):
 
     DATA_FIELD_NUMBER: _builtins.int
     REPLACE_FIELD_NUMBER: _builtins.int
+    VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
+    REVIVE_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The next part of the file, cut anywhere."""
     replace: _builtins.bool
     """Set in any message: overwrite a store that already holds resources."""
+    validate_only: _builtins.bool
+    """Set in any message: check the file and report the changes, but store nothing."""
+    revive: _builtins.bool
+    """Set in any message: go ahead although `revived` is not empty. Without it, such a restore fails."""
     def __init__(
         self,
         *,
         data: _builtins.bytes = ...,
         replace: _builtins.bool = ...,
+        validate_only: _builtins.bool = ...,
+        revive: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "replace", b"replace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "replace", b"replace", "revive", b"revive", "validate_only", b"validate_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -672,17 +692,39 @@ class RestoreResponse(_message.Message):
 
     VERSION_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
+    CREATED_FIELD_NUMBER: _builtins.int
+    UPDATED_FIELD_NUMBER: _builtins.int
+    DELETED_FIELD_NUMBER: _builtins.int
+    REVIVED_FIELD_NUMBER: _builtins.int
+    OVERWRITES_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     resources: _builtins.int
+    overwrites: _builtins.bool
+    """The store is not empty, so the restore needs `replace`."""
+    @_builtins.property
+    def created(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.ResourceName]: ...
+    @_builtins.property
+    def updated(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.ResourceName]: ...
+    @_builtins.property
+    def deleted(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.ResourceName]: ...
+    @_builtins.property
+    def revived(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The keys, issuers and users' credentials that this store has revoked and the backup brings back."""
+
     def __init__(
         self,
         *,
         version: _builtins.str = ...,
         resources: _builtins.int = ...,
+        created: _abc.Iterable[_resources_pb2.ResourceName] | None = ...,
+        updated: _abc.Iterable[_resources_pb2.ResourceName] | None = ...,
+        deleted: _abc.Iterable[_resources_pb2.ResourceName] | None = ...,
+        revived: _abc.Iterable[_builtins.str] | None = ...,
+        overwrites: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created", b"created", "deleted", b"deleted", "overwrites", b"overwrites", "resources", b"resources", "revived", b"revived", "updated", b"updated", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -277,8 +277,11 @@ class Membership(_message.Message):
 
     MEMBERS_FIELD_NUMBER: _builtins.int
     CUT_OFF_FIELD_NUMBER: _builtins.int
+    STARTING_FIELD_NUMBER: _builtins.int
     cut_off: _builtins.bool
     """This control plane cannot reach its store, so another may know of newer config."""
+    starting: _builtins.bool
+    """`toolway up` still waits for backends or members, so a worker does not call itself ready yet."""
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Member]: ...
     def __init__(
@@ -286,10 +289,11 @@ class Membership(_message.Message):
         *,
         members: _abc.Iterable[_status_pb2.Member] | None = ...,
         cut_off: _builtins.bool = ...,
+        starting: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut_off", b"cut_off", "members", b"members"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut_off", b"cut_off", "members", b"members", "starting", b"starting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

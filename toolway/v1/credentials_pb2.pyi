@@ -54,6 +54,7 @@ class UserCredential(_message.Message):
     GRANT_FIELD_NUMBER: _builtins.int
     UPDATE_TIME_FIELD_NUMBER: _builtins.int
     ORPHAN_TIME_FIELD_NUMBER: _builtins.int
+    HOLDER_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     grant: _builtins.bytes
     """An encoded `toolway.per_user.Grant`. Only workers get it."""
@@ -63,6 +64,10 @@ class UserCredential(_message.Message):
     """When its backend or subject was found to be gone; 0 while both exist."""
     @_builtins.property
     def name(self) -> Global___UserCredentialName: ...
+    @_builtins.property
+    def holder(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Only in the store: hashes that tell its holder from a later subject of the same name."""
+
     def __init__(
         self,
         *,
@@ -71,10 +76,11 @@ class UserCredential(_message.Message):
         grant: _builtins.bytes = ...,
         update_time: _builtins.int = ...,
         orphan_time: _builtins.int = ...,
+        holder: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant", "name", b"name", "orphan_time", b"orphan_time", "revision", b"revision", "update_time", b"update_time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant", "holder", b"holder", "name", b"name", "orphan_time", b"orphan_time", "revision", b"revision", "update_time", b"update_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

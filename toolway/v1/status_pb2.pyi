@@ -108,6 +108,8 @@ class Status(_message.Message):
     STORE_FIELD_NUMBER: _builtins.int
     CONTROL_PLANES_FIELD_NUMBER: _builtins.int
     DEGRADED_FIELD_NUMBER: _builtins.int
+    STORE_FULL_FIELD_NUMBER: _builtins.int
+    FILE_FAULTS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The store's config version."""
     store: _builtins.str
@@ -115,10 +117,16 @@ class Status(_message.Message):
     control_planes: _builtins.int
     degraded: _builtins.str
     """Why the rest may be out of date: the store or another control plane does not answer."""
+    store_full: _builtins.str
+    """Set while the store is too full to take a write: what an operator must do."""
     @_builtins.property
     def backends(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendStatus]: ...
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemberStatus]: ...
+    @_builtins.property
+    def file_faults(self) -> _containers.RepeatedCompositeFieldContainer[Global___FileFault]:
+        """Under `toolway up`, each way in which the store differs from the config file."""
+
     def __init__(
         self,
         *,
@@ -128,14 +136,38 @@ class Status(_message.Message):
         store: _builtins.str = ...,
         control_planes: _builtins.int = ...,
         degraded: _builtins.str = ...,
+        store_full: _builtins.str = ...,
+        file_faults: _abc.Iterable[Global___FileFault] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "control_planes", b"control_planes", "degraded", b"degraded", "members", b"members", "store", b"store", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "control_planes", b"control_planes", "degraded", b"degraded", "file_faults", b"file_faults", "members", b"members", "store", b"store", "store_full", b"store_full", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Status: _TypeAlias = Status  # noqa: Y015
+
+@_typing.final
+class FileFault(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    ADVICE_FIELD_NUMBER: _builtins.int
+    problem: _builtins.str
+    advice: _builtins.str
+    def __init__(
+        self,
+        *,
+        problem: _builtins.str = ...,
+        advice: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "problem", b"problem"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FileFault: _TypeAlias = FileFault  # noqa: Y015
 
 @_typing.final
 class BackendStatus(_message.Message):
@@ -149,6 +181,7 @@ class BackendStatus(_message.Message):
     REFRESH_TIME_FIELD_NUMBER: _builtins.int
     PENDING_CHANGE_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
+    PAUSED_UNTIL_FIELD_NUMBER: _builtins.int
     ERROR_KIND_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     tools: _builtins.int
@@ -168,6 +201,10 @@ class BackendStatus(_message.Message):
 
     @_builtins.property
     def refresh_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def paused_until(self) -> _timestamp_pb2.Timestamp:
+        """Its definitions change so often that they are not read again before this time."""
+
     def __init__(
         self,
         *,
@@ -179,11 +216,12 @@ class BackendStatus(_message.Message):
         refresh_time: _timestamp_pb2.Timestamp | None = ...,
         pending_change: _builtins.str = ...,
         kind: _builtins.str = ...,
+        paused_until: _timestamp_pb2.Timestamp | None = ...,
         error_kind: Global___ErrorKind.ValueType = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["refresh_time", b"refresh_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["paused_until", b"paused_until", "refresh_time", b"refresh_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "error_kind", b"error_kind", "kind", b"kind", "name", b"name", "pending_change", b"pending_change", "refresh_time", b"refresh_time", "skipped", b"skipped", "tools", b"tools", "tried", b"tried"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "error_kind", b"error_kind", "kind", b"kind", "name", b"name", "paused_until", b"paused_until", "pending_change", b"pending_change", "refresh_time", b"refresh_time", "skipped", b"skipped", "tools", b"tools", "tried", b"tried"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

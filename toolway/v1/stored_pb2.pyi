@@ -36,6 +36,7 @@ class Root(_message.Message):
     KEY_FINGERPRINT_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
     WRITE_IDS_FIELD_NUMBER: _builtins.int
+    FOLLOWED_SOURCE_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     """Field 1 in every format, so that any release can tell a store that is too new for it."""
     store_id: _builtins.str
@@ -46,6 +47,8 @@ class Root(_message.Message):
     """Of the TOOLWAY_SECRET_KEY that seals `keys`."""
     keys: _builtins.bytes
     """A sealed `Keys`."""
+    followed_source: _builtins.str
+    """The source that `toolway up` last followed."""
     @_builtins.property
     def write_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The latest writes, by which a writer whose reply was lost learns that it succeeded."""
@@ -60,10 +63,11 @@ class Root(_message.Message):
         key_fingerprint: _builtins.str = ...,
         keys: _builtins.bytes = ...,
         write_ids: _abc.Iterable[_builtins.int] | None = ...,
+        followed_source: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "key_fingerprint", b"key_fingerprint", "keys", b"keys", "manifest", b"manifest", "number", b"number", "store_id", b"store_id", "write_ids", b"write_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["followed_source", b"followed_source", "format", b"format", "key_fingerprint", b"key_fingerprint", "keys", b"keys", "manifest", b"manifest", "number", b"number", "store_id", b"store_id", "write_ids", b"write_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -114,17 +118,20 @@ class Mount(_message.Message):
     CHANGES_FIELD_NUMBER: _builtins.int
     PENDING_SOURCE_FIELD_NUMBER: _builtins.int
     PENDING_CHANGE_FIELD_NUMBER: _builtins.int
+    FORMER_HINTS_FIELD_NUMBER: _builtins.int
     catalog: _builtins.str
     source: _builtins.str
     """The OpenAPI document with its files, or the MCP server's listing."""
     inputs: _builtins.str
     """A hash of the compiler's version and of the settings that shape the catalog."""
     names: _builtins.str
-    """Every listed name ever given. It outlives the backend."""
+    """The listed names of its tools, and of its latest former tools. It outlives the backend."""
     tools: _builtins.int
     pending_source: _builtins.str
     """A newer source that waits for review, and how it differs."""
     pending_change: _builtins.str
+    former_hints: _builtins.str
+    """The hints that those former tools last had."""
     @_builtins.property
     def skipped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -143,10 +150,11 @@ class Mount(_message.Message):
         changes: _abc.Iterable[_builtins.str] | None = ...,
         pending_source: _builtins.str = ...,
         pending_change: _builtins.str = ...,
+        former_hints: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["catalog", b"catalog", "changes", b"changes", "inputs", b"inputs", "names", b"names", "pending_change", b"pending_change", "pending_source", b"pending_source", "skipped", b"skipped", "source", b"source", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["catalog", b"catalog", "changes", b"changes", "former_hints", b"former_hints", "inputs", b"inputs", "names", b"names", "pending_change", b"pending_change", "pending_source", b"pending_source", "skipped", b"skipped", "source", b"source", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -161,21 +169,27 @@ class RefreshOutcome(_message.Message):
     ETAG_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     TIME_FIELD_NUMBER: _builtins.int
+    PAUSED_UNTIL_FIELD_NUMBER: _builtins.int
     etag: _builtins.str
     """The backend's etag at the time."""
     error: _builtins.str
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def paused_until(self) -> _timestamp_pb2.Timestamp:
+        """Unset unless the backend has used up its budget of writes."""
+
     def __init__(
         self,
         *,
         etag: _builtins.str = ...,
         error: _builtins.str = ...,
         time: _timestamp_pb2.Timestamp | None = ...,
+        paused_until: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["paused_until", b"paused_until", "time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "etag", b"etag", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "etag", b"etag", "paused_until", b"paused_until", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
