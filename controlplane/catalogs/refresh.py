@@ -12,22 +12,27 @@ from controlplane.state import secret_fields
 from controlplane.state.repository import Repository
 from controlplane.store import Unavailable
 from toolway.audit import Audit
+from toolway.cluster.problems import BackendFailure
 from toolway.cluster.subscriber import DISCOVERY_SECONDS
 from toolway.errors import UserError
 from toolway.v1.backend_pb2 import Backend
+from toolway.v1.status_pb2 import ERROR_KIND_DOCUMENT
+from toolway.v1.stored_pb2 import RefreshOutcome
 
 log = logging.getLogger(__name__)
 
 # How long an attempt waits for a worker to take up the backend. Then it gives its turn to another.
 WORKER_SECONDS = 0.5
+# Bounds what one failure adds to the store and to every status.
+MAX_ERROR_CHARACTERS = 2000
 
 
 class Attempts:
     def __init__(self, config: Repository, mounts: Mounts, publisher: Publisher, audit: Audit) -> None:
         self._config, self._mounts, self._publisher, self._audit = config, mounts, publisher, audit
 
-    async def make(self, backend: Backend, witness: MemberStream | None) -> str:
-        """Gives the reason if it fails. Raises Aborted or Unavailable if the backend is not to blame."""
+    async def make(self, backend: Backend, witness: MemberStream | None) -> RefreshOutcome:
+        """Gives the error, if any. Raises Aborted or Unavailable if the backend is not to blame."""
         state = self._config.state
         # While the job waited for its turn, a restore may have brought other keys.
         current = state.backends.get(backend.name)
@@ -39,20 +44,25 @@ class Attempts:
             change = await self._mounts.refresh(backend, source)
         except (Aborted, Unavailable):
             raise
-        except UserError as error:
-            return secret_fields.scrub(str(error), plain)
+        except (UserError, BackendFailure) as error:
+            outcome = RefreshOutcome(error=secret_fields.scrub(str(error), plain)[:MAX_ERROR_CHARACTERS])
+            if isinstance(error, BackendFailure):
+                outcome.error_kind = error.kind
+            elif backend.openapi:
+                outcome.error_kind = ERROR_KIND_DOCUMENT
+            return outcome
         except Exception as error:
             log.exception("Refreshing %s failed", backend.name)
-            return f"toolway failed on what the backend sent: {type(error).__name__}"
+            return RefreshOutcome(error=f"toolway failed on what the backend sent: {type(error).__name__}")
         if change:
-            outcome = "pending" if change.pending else "accepted"
+            verdict = "pending" if change.pending else "accepted"
             changed = [f"{entry.kind} {entry.name}" for entry in change.definitions]
             self._audit.admin(
-                "backend", "ChangeDefinitions", f"backends/{backend.name}", outcome, changes=changed
+                "backend", "ChangeDefinitions", f"backends/{backend.name}", verdict, changes=changed
             )
             if change.pending:
                 log.warning("%s changed %d definitions, which wait for review", backend.name, len(changed))
-        return ""
+        return RefreshOutcome()
 
     async def _discover(self, backend: Backend, witness: MemberStream | None) -> bytes:
         def ready() -> list[MemberStream]:
@@ -75,5 +85,5 @@ class Attempts:
         if answer is None:
             raise Aborted("the worker left")
         if answer.error:
-            raise UserError(answer.error)
+            raise BackendFailure(answer.error, answer.error_kind)
         return answer.listing

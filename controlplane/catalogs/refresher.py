@@ -28,7 +28,7 @@ from controlplane.store import Entry, Unavailable, follow
 from toolway.audit import Audit
 from toolway.cluster.subscriber import DISCOVERY_SECONDS
 from toolway.v1.backend_pb2 import Backend
-from toolway.v1.status_pb2 import BackendStatus
+from toolway.v1.status_pb2 import ERROR_KIND_NO_WORKER, BackendStatus
 from toolway.v1.stored_pb2 import RefreshOutcome
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,6 @@ STALE_SECONDS = (0.25, 4)
 RECHECK_SECONDS = 0.5
 # Bounds the documents in memory, and the connections and child processes on workers, at one time.
 MAX_PARALLEL = {"openapi": 8, "mcp": 100, "command": 16}
-MAX_ERROR_CHARACTERS = 2000
 
 
 @dataclass
@@ -126,13 +125,13 @@ class Refresher:
         )
         outcome = self.outcomes.get(backend.name)
         if outcome and outcome.etag == backend.etag:
-            status.error = outcome.error
+            status.error, status.error_kind = outcome.error, outcome.error_kind
             status.refresh_time.CopyFrom(outcome.time)
         elif backend.openapi:
             status.refresh_time.CopyFrom(backend.metadata.update_time)
         status.tried = status.HasField("refresh_time") and not self._is_rechecking(backend, status)
         if not self._planes(backend):
-            status.error = _no_worker(backend)
+            status.error, status.error_kind = _no_worker(backend), ERROR_KIND_NO_WORKER
             status.tried = any(member.role == "worker" for member in self._cluster.members.values())
         return status
 
@@ -207,27 +206,27 @@ class Refresher:
             try:
                 async with self._turns[kind_of(backend)]:
                     witness, job.witness = job.witness, None
-                    error = (await self._attempts.make(backend, witness))[:MAX_ERROR_CHARACTERS]
-                await self._record(backend, error, is_news=was_asked or not job.failures)
+                    outcome = await self._attempts.make(backend, witness)
+                await self._record(backend, outcome, is_news=was_asked or not job.failures)
             except (Aborted, Unavailable):
                 job.asked |= was_asked
                 pause = first
             else:
-                job.failures = job.failures + 1 if error else 0
+                job.failures = job.failures + 1 if outcome.error else 0
                 job.began, job.ended = began, time.monotonic()
                 was_needless = was_asked and self._config.state.mount(backend.name) == before
                 job.calm = min(2 * job.calm, STALE_SECONDS[1]) if was_needless else STALE_SECONDS[0]
-                pause = min(first * 1.5 ** min(job.failures - 1, 20), last) if error else math.inf
+                pause = min(first * 1.5 ** min(job.failures - 1, 20), last) if outcome.error else math.inf
                 pause = job.calm if job.asked else min(pause, _interval(backend) * random.uniform(0.9, 1))
             job.due, job.scope = time.monotonic() + pause, None
             self._wake.set()
             self.changed.fire()
 
-    async def _record(self, backend: Backend, error: str, is_news: bool) -> None:
+    async def _record(self, backend: Backend, outcome: RefreshOutcome, is_news: bool) -> None:
         """A backend that keeps failing in the same way writes nothing more."""
         before = self.outcomes.get(backend.name, RefreshOutcome())
+        outcome.etag, error = backend.etag, outcome.error
         if is_news or (before.etag, before.error) != (backend.etag, error):
-            outcome = RefreshOutcome(etag=backend.etag, error=error)
             outcome.time.FromNanoseconds(time.time_ns())
             await self._config.store.commit({}, {OUTCOMES + backend.name: outcome.SerializeToString()})
             self.outcomes[backend.name] = outcome

@@ -105,12 +105,18 @@ def test_a_backends_escape_sequences_do_not_reach_the_terminal(capsys):
 
 
 def test_status_names_each_problem_with_what_to_do():
-    replicas = {"name": "pets", "replicas": 2, "healthy_replicas": 1, "last_error": "Connection refused"}
+    replicas = {
+        "name": "pets",
+        "replicas": 2,
+        "healthy_replicas": 1,
+        "last_error": "Connection refused",
+        "error_kind": "ERROR_KIND_CONNECT",
+    }
     state = Status(
         backends=[
             {"name": "pets", "pending_change": "7"},
-            {"name": "docs", "error": "It answered 401"},
-            {"name": "files", "kind": "command", "error": "The backend did not answer within 60 s (timeout)"},
+            {"name": "docs", "error": "It answered 401", "error_kind": "ERROR_KIND_CREDENTIAL"},
+            {"name": "files", "kind": "command", "error": "It is silent", "error_kind": "ERROR_KIND_TIMEOUT"},
         ],
         members=[{"member": {"role": "worker"}, "report": {"backends": [replicas]}}],
     )

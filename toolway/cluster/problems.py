@@ -1,35 +1,58 @@
 """What is wrong with a gateway and what to do about it, for `toolway status` and the console."""
 
 import dataclasses
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from toolway.v1.status_pb2 import BackendReport, BackendStatus, ErrorKind, Status
+from toolway.v1.status_pb2 import (
+    ERROR_KIND_AUTHORIZATION_SERVER,
+    ERROR_KIND_CANNOT_START,
+    ERROR_KIND_CONNECT,
+    ERROR_KIND_CREDENTIAL,
+    ERROR_KIND_CUT_OFF,
+    ERROR_KIND_DNS,
+    ERROR_KIND_DOCUMENT,
+    ERROR_KIND_EXITED,
+    ERROR_KIND_FORBIDDEN_ADDRESS,
+    ERROR_KIND_MAX_TIMEOUT,
+    ERROR_KIND_NO_WORKER,
+    ERROR_KIND_PROTOCOL,
+    ERROR_KIND_PROXY,
+    ERROR_KIND_SESSION_GONE,
+    ERROR_KIND_TIMEOUT,
+    ERROR_KIND_TLS,
+    ERROR_KIND_UNAVAILABLE,
+    ERROR_KIND_UNSPECIFIED,
+    BackendReport,
+    BackendStatus,
+    ErrorKind,
+    Status,
+)
 
-# The first pattern that matches a backend's error gives the advice.
-ADVICE = (
-    (
-        r"no worker|allow-commands",
-        "Start a worker that may run it: check --allow-commands and its `workers` labels.",
-    ),
-    (r"\b40[13]\b|unauthori[sz]ed|forbidden", "Check its `credential`, and that the secret has not expired."),
-    (r"certificate|\btls\b|\bssl\b", "For a private authority, set its `tls.ca`."),
-    (
-        r"no such file|cannot (start|run)|not executable",
-        "Install the program on the worker's host, or fix `command`.",
-    ),
-    (
-        r"exited|exit code|ended",
-        "Run its `command` by hand. With --log-level info, the worker logs its output.",
-    ),
-    (r"resolve|\bdns\b|name or service", "Check the host name in its `urls`."),
-    (
-        r"refused|connect|unreachable",
-        "Check that it is running, and that its `urls` can be reached from the workers.",
-    ),
-    (r"time(d)? ?out|silent", "Check its load, or raise its `timeout`."),
-    (r"", "Check the backend's own log."),
+_RUN_BY_HAND = "Run its `command` by hand. With --log-level info, the worker logs its output."
+ADVICE = {
+    ERROR_KIND_UNSPECIFIED: "Check the backend's own log.",
+    ERROR_KIND_NO_WORKER: "Start a worker that may run it: check --allow-commands and its `workers` labels.",
+    ERROR_KIND_DOCUMENT: "Check that its `openapi` is valid, and that the control plane can fetch it.",
+    ERROR_KIND_CREDENTIAL: "Check its `credential`, and that the secret has not expired.",
+    ERROR_KIND_AUTHORIZATION_SERVER: "Check the OAuth client in its `credential`. The worker logs the cause.",
+    ERROR_KIND_DNS: "Check the host name in its `urls`.",
+    ERROR_KIND_CONNECT: "Check that it is running, and that its `urls` can be reached from the workers.",
+    ERROR_KIND_TLS: "Check its `tls` and the scheme of its `urls`. For a private authority, set `tls.ca`.",
+    ERROR_KIND_PROXY: "Check HTTPS_PROXY and NO_PROXY on the workers.",
+    ERROR_KIND_FORBIDDEN_ADDRESS: "Name its real address in `urls`, in place of the document's servers.",
+    ERROR_KIND_CUT_OFF: "Check its log for a crash, and the timeouts of any balancer in front of it.",
+    ERROR_KIND_UNAVAILABLE: "Check that it is running behind its balancer, and is not overloaded.",
+    ERROR_KIND_TIMEOUT: "Check its load, or raise its `timeout`.",
+    ERROR_KIND_MAX_TIMEOUT: "If its calls need that long, raise its `max_timeout`.",
+    ERROR_KIND_PROTOCOL: "Check the scheme and path in its `urls`, and its `transport` and `revision`.",
+    ERROR_KIND_SESSION_GONE: "Check whether it restarts. If a balancer hides replicas, list each in `urls`.",
+    ERROR_KIND_CANNOT_START: "Install the program on the worker's host, or fix `command` or `cwd`.",
+    ERROR_KIND_EXITED: _RUN_BY_HAND,
+}
+# A child process has no address, so these kinds mean something else there.
+COMMAND_ADVICE = ADVICE | dict.fromkeys(
+    (ERROR_KIND_UNSPECIFIED, ERROR_KIND_PROTOCOL, ERROR_KIND_SESSION_GONE), _RUN_BY_HAND
 )
 # A program that never lists its tools is not under load: most often it waits for a download or for input.
 SILENT_COMMAND = (
@@ -54,10 +77,10 @@ class Problem:
     serious: bool = True
 
 
-def _advice(error: str) -> str:
-    """Further lines are the backend's own words."""
-    ours = error.partition("\n")[0]
-    return next(advice for pattern, advice in ADVICE if re.search(pattern, ours, re.IGNORECASE))
+def _advice(backend: BackendStatus, kind: ErrorKind.ValueType) -> str:
+    """A newer worker may report a kind that this release does not know."""
+    advice = COMMAND_ADVICE if backend.kind == "command" else ADVICE
+    return advice.get(kind) or advice[ERROR_KIND_UNSPECIFIED]
 
 
 def reports_by_backend(status: Status) -> defaultdict[str, list[BackendReport]]:
@@ -79,8 +102,8 @@ def _is_news(seen: BackendReport, backend: BackendStatus) -> bool:
 def _backend_problems(backend: BackendStatus, reports: list[BackendReport]) -> Iterator[Problem]:
     about = f"backend {backend.name}"
     if backend.error:
-        is_silent = backend.kind == "command" and "(timeout)" in backend.error
-        advice = SILENT_COMMAND if is_silent else _advice(backend.error)
+        is_silent = backend.kind == "command" and backend.error_kind == ERROR_KIND_TIMEOUT
+        advice = SILENT_COMMAND if is_silent else _advice(backend, backend.error_kind)
         yield Problem(about, backend.error, f"{advice} Then: toolway refresh {backend.name}")
     down = [seen for seen in reports if seen.healthy_replicas < seen.replicas]
     if failing := [seen for seen in down or reports if _is_news(seen, backend)]:
@@ -92,7 +115,7 @@ def _backend_problems(backend: BackendStatus, reports: list[BackendReport]) -> I
         )
         when = f" at {last.error_time.ToJsonString()[:19]}Z" if last.HasField("error_time") else ""
         yield Problem(
-            about, f"{state}{when}: {last.last_error}", _advice(last.last_error), serious=bool(down)
+            about, f"{state}{when}: {last.last_error}", _advice(backend, last.error_kind), serious=bool(down)
         )
     if backend.pending_change:
         advice = f"Read it with `toolway changes {backend.name}`, then: toolway accept {backend.name}"

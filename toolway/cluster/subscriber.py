@@ -14,6 +14,7 @@ import grpc
 
 from toolway.backoff import Backoff
 from toolway.catalog import Listing, encode_listing
+from toolway.cluster.problems import BackendFailure
 from toolway.cluster.snapshot import Snapshot
 from toolway.cluster.snapshot_builder import SnapshotBuilder
 from toolway.cooperative import paced
@@ -25,7 +26,7 @@ from toolway.v1.backend_pb2 import Backend
 from toolway.v1.config_pb2 import Ack, Delta, Discover, Discovered, FromMember, Hello, Membership, ToMember
 from toolway.v1.config_pb2_grpc import ConfigStub
 from toolway.v1.sessions_pb2 import SessionMoved
-from toolway.v1.status_pb2 import Member, Report
+from toolway.v1.status_pb2 import ERROR_KIND_TIMEOUT, Member, Report
 
 log = logging.getLogger(__name__)
 
@@ -260,8 +261,11 @@ class Subscriber:
                 answer.listing = b"".join([part async for part in paced(encode_listing(listing))])
             if limit.cancelled_caught:
                 answer.error = f"it did not list its tools within {DISCOVERY_SECONDS} s"
+                answer.error_kind = ERROR_KIND_TIMEOUT
         except Exception as error:
             answer.error = _reason(error)
+            if isinstance(error, BackendFailure):
+                answer.error_kind = error.kind
         self._outbox.put_nowait(FromMember(discovered=answer))
 
 

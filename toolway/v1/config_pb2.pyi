@@ -328,20 +328,24 @@ class Discovered(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     LISTING_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    ERROR_KIND_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     listing: _builtins.bytes
     """A compressed `toolway.catalog.Listing`."""
     error: _builtins.str
+    error_kind: _status_pb2.ErrorKind.ValueType
+    """What sort of failure `error` is."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         listing: _builtins.bytes = ...,
         error: _builtins.str = ...,
+        error_kind: _status_pb2.ErrorKind.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "listing", b"listing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "error_kind", b"error_kind", "id", b"id", "listing", b"listing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,27 +24,28 @@ _sym_db = _symbol_database.Default()
 
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from toolway.v1 import sessions_pb2 as toolway_dot_v1_dot_sessions__pb2
+from toolway.v1 import status_pb2 as toolway_dot_v1_dot_status__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolway/v1/stored.proto\x12\ntoolway.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19toolway/v1/sessions.proto\"\x9d\x01\n\x04Root\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x10\n\x08store_id\x18\x02 \x01(\t\x12\x0e\n\x06number\x18\x03 \x01(\x04\x12\x10\n\x08manifest\x18\x04 \x01(\t\x12\x17\n\x0fkey_fingerprint\x18\x05 \x01(\t\x12\x0c\n\x04keys\x18\x06 \x01(\x0c\x12\x11\n\twrite_ids\x18\x07 \x03(\x06\x12\x17\n\x0f\x66ollowed_source\x18\x08 \x01(\t\"%\n\x04Keys\x12\x0c\n\x04\x64\x61ta\x18\x01 \x03(\x0c\x12\x0f\n\x07sealing\x18\x02 \x03(\x0c\"\xbe\x01\n\x05Mount\x12\x0f\n\x07\x63\x61talog\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0e\n\x06inputs\x18\x03 \x01(\t\x12\r\n\x05names\x18\x04 \x01(\t\x12\r\n\x05tools\x18\x05 \x01(\r\x12\x0f\n\x07skipped\x18\x06 \x03(\t\x12\x0f\n\x07\x63hanges\x18\x07 \x03(\t\x12\x16\n\x0epending_source\x18\x08 \x01(\t\x12\x16\n\x0epending_change\x18\t \x01(\t\x12\x14\n\x0c\x66ormer_hints\x18\n \x01(\t\"\x89\x01\n\x0eRefreshOutcome\x12\x0c\n\x04\x65tag\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x30\n\x0cpaused_until\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"[\n\rStoredSession\x12)\n\x06record\x18\x01 \x01(\x0b\x32\x19.toolway.v1.SessionRecord\x12\x0f\n\x07touched\x18\x02 \x01(\x01\x12\x0e\n\x06labels\x18\x03 \x01(\t\"P\n\x0fSessionHandover\x12\x14\n\x0c\x66ormer_owner\x18\x01 \x01(\t\x12\'\n\x05moved\x18\x02 \x01(\x0b\x32\x18.toolway.v1.SessionMoved\"B\n\x0e\x43ollectionMark\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x10\n\x08revision\x18\x02 \x01(\x03\x12\x10\n\x08manifest\x18\x03 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolway/v1/stored.proto\x12\ntoolway.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19toolway/v1/sessions.proto\x1a\x17toolway/v1/status.proto\"\x9d\x01\n\x04Root\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x10\n\x08store_id\x18\x02 \x01(\t\x12\x0e\n\x06number\x18\x03 \x01(\x04\x12\x10\n\x08manifest\x18\x04 \x01(\t\x12\x17\n\x0fkey_fingerprint\x18\x05 \x01(\t\x12\x0c\n\x04keys\x18\x06 \x01(\x0c\x12\x11\n\twrite_ids\x18\x07 \x03(\x06\x12\x17\n\x0f\x66ollowed_source\x18\x08 \x01(\t\"%\n\x04Keys\x12\x0c\n\x04\x64\x61ta\x18\x01 \x03(\x0c\x12\x0f\n\x07sealing\x18\x02 \x03(\x0c\"\xbe\x01\n\x05Mount\x12\x0f\n\x07\x63\x61talog\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0e\n\x06inputs\x18\x03 \x01(\t\x12\r\n\x05names\x18\x04 \x01(\t\x12\r\n\x05tools\x18\x05 \x01(\r\x12\x0f\n\x07skipped\x18\x06 \x03(\t\x12\x0f\n\x07\x63hanges\x18\x07 \x03(\t\x12\x16\n\x0epending_source\x18\x08 \x01(\t\x12\x16\n\x0epending_change\x18\t \x01(\t\x12\x14\n\x0c\x66ormer_hints\x18\n \x01(\t\"\xb4\x01\n\x0eRefreshOutcome\x12\x0c\n\x04\x65tag\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x30\n\x0cpaused_until\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\nerror_kind\x18\x07 \x01(\x0e\x32\x15.toolway.v1.ErrorKind\"[\n\rStoredSession\x12)\n\x06record\x18\x01 \x01(\x0b\x32\x19.toolway.v1.SessionRecord\x12\x0f\n\x07touched\x18\x02 \x01(\x01\x12\x0e\n\x06labels\x18\x03 \x01(\t\"P\n\x0fSessionHandover\x12\x14\n\x0c\x66ormer_owner\x18\x01 \x01(\t\x12\'\n\x05moved\x18\x02 \x01(\x0b\x32\x18.toolway.v1.SessionMoved\"B\n\x0e\x43ollectionMark\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x10\n\x08revision\x18\x02 \x01(\x03\x12\x10\n\x08manifest\x18\x03 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'toolway.v1.stored_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ROOT']._serialized_start=100
-  _globals['_ROOT']._serialized_end=257
-  _globals['_KEYS']._serialized_start=259
-  _globals['_KEYS']._serialized_end=296
-  _globals['_MOUNT']._serialized_start=299
-  _globals['_MOUNT']._serialized_end=489
-  _globals['_REFRESHOUTCOME']._serialized_start=492
-  _globals['_REFRESHOUTCOME']._serialized_end=629
-  _globals['_STOREDSESSION']._serialized_start=631
-  _globals['_STOREDSESSION']._serialized_end=722
-  _globals['_SESSIONHANDOVER']._serialized_start=724
-  _globals['_SESSIONHANDOVER']._serialized_end=804
-  _globals['_COLLECTIONMARK']._serialized_start=806
-  _globals['_COLLECTIONMARK']._serialized_end=872
+  _globals['_ROOT']._serialized_start=125
+  _globals['_ROOT']._serialized_end=282
+  _globals['_KEYS']._serialized_start=284
+  _globals['_KEYS']._serialized_end=321
+  _globals['_MOUNT']._serialized_start=324
+  _globals['_MOUNT']._serialized_end=514
+  _globals['_REFRESHOUTCOME']._serialized_start=517
+  _globals['_REFRESHOUTCOME']._serialized_end=697
+  _globals['_STOREDSESSION']._serialized_start=699
+  _globals['_STOREDSESSION']._serialized_end=790
+  _globals['_SESSIONHANDOVER']._serialized_start=792
+  _globals['_SESSIONHANDOVER']._serialized_end=872
+  _globals['_COLLECTIONMARK']._serialized_start=874
+  _globals['_COLLECTIONMARK']._serialized_end=940
 # @@protoc_insertion_point(module_scope)

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from toolway.v1 import sessions_pb2 as _sessions_pb2
+from toolway.v1 import status_pb2 as _status_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -170,9 +171,12 @@ class RefreshOutcome(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     TIME_FIELD_NUMBER: _builtins.int
     PAUSED_UNTIL_FIELD_NUMBER: _builtins.int
+    ERROR_KIND_FIELD_NUMBER: _builtins.int
     etag: _builtins.str
     """The backend's etag at the time."""
     error: _builtins.str
+    error_kind: _status_pb2.ErrorKind.ValueType
+    """What sort of failure `error` is."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -186,10 +190,11 @@ class RefreshOutcome(_message.Message):
         error: _builtins.str = ...,
         time: _timestamp_pb2.Timestamp | None = ...,
         paused_until: _timestamp_pb2.Timestamp | None = ...,
+        error_kind: _status_pb2.ErrorKind.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["paused_until", b"paused_until", "time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "etag", b"etag", "paused_until", b"paused_until", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "error_kind", b"error_kind", "etag", b"etag", "paused_until", b"paused_until", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
