@@ -70,11 +70,13 @@ async def running(
     """A control plane that serves while the block lasts."""
     async with contextlib.AsyncExitStack() as stack:
         # The port comes first, so that a second start fails before it touches anything.
-        server, port = rpc.server(options.listen, options.tls, SERVICES)
+        server, port = rpc.server(
+            options.listen, options.tls, SERVICES, knows=lambda context: authorizer.knows(context)
+        )
         tokens = tokens or _tokens(options)
         vault = Vault(tokens.secret_key)
         audit = stack.enter_context(contextlib.closing(Audit(options.audit_log)))
-        authorizer = Authorizer(tokens, audit)
+        authorizer: Authorizer = Authorizer(tokens, audit)
         store = _store(options)
         stack.push_async_callback(_shielded, store.aclose)
         config = Repository(store, vault)

@@ -56,6 +56,9 @@ class Authorizer:
                 if other != role:
                     raise UserError(f"{VARIABLES[other]} and {VARIABLES[role]} must differ.")
 
+    def knows(self, context: Context) -> bool:
+        return self._roles.get(_hashed(rpc.token_of(context) or "")) in ROLES
+
     def admit(self, context: Context, roles: Collection[str]) -> str:
         """The caller's role, if it is one of `roles`."""
         role = self._roles.get(_hashed(rpc.token_of(context) or ""))

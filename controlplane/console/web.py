@@ -13,10 +13,11 @@ import anyio
 import grpc
 
 from controlplane.console import bridge
+from controlplane.console.connections import Connections
 from toolway.errors import UserError
 from toolway.net.addresses import literal, origin_of
 from toolway.net.asgi_server import EmbeddedServer
-from toolway.net.ports import Address, bind, is_loopback, require_tls
+from toolway.net.ports import STRANGER_SECONDS, Address, bind, is_loopback, require_tls
 from toolway.options import ControlOptions
 
 Event = MutableMapping[str, Any]
@@ -25,6 +26,8 @@ Receive = Callable[[], Awaitable[Event]]
 STATIC = Path(__file__).parent / "static"
 # Twice the largest trial call, for JSON's escapes. Documents to mount go by gRPC.
 MAX_BODY_BYTES = 2 * 1024 * 1024
+# A head is read before its token. This leaves room for a JWT and for the cookies of a proxy.
+MAX_HEAD_BYTES = 64 * 1024
 # Lets a request that is under way send its reply.
 STOP_SECONDS = 1
 
@@ -47,8 +50,10 @@ _HEADERS = [
 
 
 class ConsoleApp:
-    def __init__(self, admin: grpc.GenericRpcHandler, options: ControlOptions) -> None:
-        self._admin, self._has_tls = admin, bool(options.tls.cert)
+    def __init__(
+        self, admin: grpc.GenericRpcHandler, options: ControlOptions, connections: Connections
+    ) -> None:
+        self._admin, self._has_tls, self._connections = admin, bool(options.tls.cert), connections
         try:
             self._public = options.console_url and origin_of(options.console_url)
         except ValueError:
@@ -89,7 +94,12 @@ class ConsoleApp:
             raise bridge.Failed(grpc.StatusCode.NOT_FOUND, "The console is at /, and methods at POST /api/.")
         peer = ":".join(map(str, scope["client"] or ()))
         name, token = path.removeprefix("/api/"), headers.get("authorization", "")
-        return _JSON, await bridge.call(self._admin, name, token, peer, lambda: _body(receive))
+
+        def read_once_admitted() -> Awaitable[bytes]:
+            self._connections.keep(scope["client"])
+            return _body(receive)
+
+        return _JSON, await bridge.call(self._admin, name, token, peer, read_once_admitted)
 
     def _refusal(self, host: str, origin: str | None) -> str:
         """DNS rebinding needs a name that its author controls: never an address, nor a name under TLS."""
@@ -118,13 +128,21 @@ async def _body(receive: Receive) -> bytes:
 
 
 @contextlib.asynccontextmanager
-async def serving(admin: grpc.GenericRpcHandler, options: ControlOptions) -> AsyncIterator[None]:
+async def serving(
+    admin: grpc.GenericRpcHandler, options: ControlOptions, stranger_seconds: float = STRANGER_SECONDS
+) -> AsyncIterator[None]:
     """Serve on `options.console_listen` while the block lasts."""
     address = Address.parse(options.console_listen or "")
     # This port opens the whole admin API, so other machines need the certificate that the gRPC port demands.
     tls = dataclasses.replace(options.tls, ca=None) if is_loopback(address.host) else options.tls
+    connections = Connections(stranger_seconds)
+    app = ConsoleApp(admin, options, connections)
     server = EmbeddedServer(
-        ConsoleApp(admin, options), tls, http="httptools", timeout_graceful_shutdown=STOP_SECONDS
+        app,
+        tls,
+        http=connections.protocol,
+        h11_max_incomplete_event_size=MAX_HEAD_BYTES,
+        timeout_graceful_shutdown=STOP_SECONDS,
     )
     with _bind(address, options) as listener:
         task = asyncio.create_task(server.serve([listener]))

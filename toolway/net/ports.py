@@ -15,6 +15,9 @@ BACKLOG = 4096
 
 _ADDRESS = re.compile(r"(?:(?:\[([\w:.%]+)\]|([\w.-]*)):)?(\d{1,5})", re.ASCII)
 
+# How long a caller without a token may take to open a connection or to send a request.
+STRANGER_SECONDS = 10
+
 
 class Address(NamedTuple):
     host: str

@@ -2,7 +2,7 @@
 
 import os
 import ssl
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,14 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 import grpc
 
 from toolway.errors import UserError
-from toolway.net.ports import Address, bind, is_loopback, require_tls
+from toolway.net.ports import STRANGER_SECONDS, Address, bind, is_loopback, require_tls
 from toolway.options import Tls
 from toolway.secrets.cluster_tokens import values
 
 # An apply carries every local document of a file, and a first delta every catalog.
 MAX_MESSAGE_BYTES = 1024 * 1024 * 1024
+# The largest request that a server reads before it has checked a token.
+MAX_STRANGER_BYTES = 1024 * 1024
 
 Options = Sequence[tuple[str, int | str]]
 
@@ -83,21 +85,32 @@ def secure_channel(address: str, tls: Tls, options: Options = ()) -> grpc.aio.Ch
 
 
 def server(
-    listen: str, tls: Tls, services: Sequence[str] = (), options: Options = ()
+    listen: str,
+    tls: Tls,
+    services: Sequence[str] = (),
+    options: Options = (),
+    knows: Callable[[grpc.aio.ServicerContext[Any, Any]], bool] | None = None,
+    stranger_seconds: float = STRANGER_SECONDS,
 ) -> tuple[grpc.aio.Server, int]:
-    """A bound server that is not started yet, and its port. Health and reflection name `services`."""
-    from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-    from grpc_reflection.v1alpha import reflection
+    """A bound server that is not started yet, and its port. Health and reflection name `services`.
+
+    `knows` tells whether a call has a token. Only a server that has it takes large messages.
+    """
+    from toolway.net.rpc_strangers import Strangers
 
     address = Address.parse(listen)
     require_tls(address, tls, "gRPC")
     if tls.ca and not tls.cert:
         raise UserError(f"To check client certificates, {listen} needs a certificate and key of its own.")
-    made = grpc.aio.server(options=list((_SERVER | dict(options)).items()))
-    checks = health.aio.HealthServicer()
-    checks._server_status.update(dict.fromkeys(services, health_pb2.HealthCheckResponse.SERVING))
-    health_pb2_grpc.add_HealthServicer_to_server(checks, made)
-    reflection.enable_server_reflection((*services, health.SERVICE_NAME, reflection.SERVICE_NAME), made)
+    limits = {
+        "grpc.max_receive_message_length": MAX_MESSAGE_BYTES if knows else MAX_STRANGER_BYTES,
+        "grpc.server_handshake_timeout_ms": int(stranger_seconds * 1000),
+        # A client whose idle connection was closed opens another at its next call.
+        "grpc.max_connection_idle_ms": int(2 * stranger_seconds * 1000),
+    }
+    strangers = Strangers(services, stranger_seconds, knows)
+    made = grpc.aio.server(interceptors=[strangers], options=list((_SERVER | limits | dict(options)).items()))
+    strangers.add_health_and_reflection(made)
     ca, key, cert = _read_pem(tls)
     # gRPC does not say why a bind failed.
     bind(address, "gRPC").close()

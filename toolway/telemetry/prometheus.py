@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from toolway.errors import UserError
-from toolway.net.ports import Address
+from toolway.net.ports import STRANGER_SECONDS, Address
 from toolway.telemetry.metrics import BOUNDS, REGISTRY, Durations
 
 # Marks the address of a child, which only its supervisor reads.
@@ -99,6 +99,8 @@ def serve_children(address: str, children: Mapping[str, str]) -> None:
 def _serve(address: str, registry: CollectorRegistry) -> None:
     host, port = Address.parse(address)
     try:
-        start_http_server(port, host, registry)
+        server, _ = start_http_server(port, host, registry)
+        # Each connection holds a thread, which a silent one must not keep.
+        server.RequestHandlerClass.timeout = STRANGER_SECONDS  # type: ignore[attr-defined]
     except OSError as error:
         raise UserError(f"Cannot serve metrics on {address}: {error.strerror}.") from None
