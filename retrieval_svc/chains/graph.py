@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
-from retrieval_svc.chains.needs import STATED, Need, derive_needs, kind_of
-from retrieval_svc.chains.profile import Profile, read_profiles, same_objects
+from retrieval_svc.chains.arguments import STATED, kind_of
+from retrieval_svc.chains.derivation import Derivation
+from retrieval_svc.chains.needs import Need
+from retrieval_svc.chains.profile import Profile, read_profiles
 from retrieval_svc.chains.suppliers import Supplier
 from toolway.catalog import Tool
 from toolway.v1.knowledge_pb2 import Prerequisite
@@ -46,14 +48,12 @@ class Graph:
     def __init__(
         self, tools: Sequence[Tool], edges: Iterable[Prerequisite] = (), previous: "Graph | None" = None
     ) -> None:
-        """With `previous`, only the tools that changed are read again, and if none did nothing is derived."""
+        """With `previous`, only what depends on the tools that changed is derived again."""
         self.profiles: dict[str, Profile] = read_profiles(tools, previous.profiles if previous else {})
-        self._derived: dict[str, tuple[Need, ...]] = (
-            previous._derived
-            if previous and same_objects(self.profiles, previous.profiles)
-            else derive_needs(list(self.profiles.values()))
+        self._derived: Derivation = Derivation(
+            self.profiles.values(), previous._derived if previous else None
         )
-        self.needs = dict(self._derived)
+        self.needs = {name: needs for own in self._derived.needs.values() for name, needs in own.items()}
         for edge in sorted(edges, key=lambda edge: (edge.remove, edge.name)):
             if edge.tool in self.profiles and edge.requires in self.profiles and edge.tool != edge.requires:
                 self.needs[edge.tool] = self._without(edge) if edge.remove else self._with(edge)

@@ -3,18 +3,21 @@
 A profile depends on nothing but its tool, so it is kept from one version of the catalog to the next.
 """
 
-import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice, takewhile
 from typing import Any
 
 import msgspec
 
+from retrieval_svc.chains.routes import Route
 from retrieval_svc.text import analysis
 from retrieval_svc.text.grammar import (
     ARTICLES,
     CREATING,
+    DELETING,
+    IDS,
+    MAYBE_CREATING,
     PREPOSITIONS,
     READING,
     SEARCHING,
@@ -32,11 +35,13 @@ MAX_REPLY_DEPTH = 3
 MAX_TEXT = 2000
 MAX_SENTENCE = 200
 MAX_NOUN_WORDS = 8
+MAX_CHOICES = 32
 
 # Fields that only hold a page of things, and say nothing of what they are.
 WRAPPERS = frozenset((word,) for word in ("item", "result", "data", "entry", "value"))
 
-_PARAMETER = re.compile(r"\{([^{}/]*)\}")
+_VALUE_FORMATS = ("binary", "byte", "date", "date-time")
+_KIND_WORDS = frozenset(("type", "kind", "resource", "object", "entity", "item"))
 _SEARCH_ARGUMENTS = frozenset(("q", "query", "search", "keyword", "term"))
 
 
@@ -67,12 +72,14 @@ class Profile(msgspec.Struct, frozen=True, gc=False):
     arguments: tuple[Argument, ...]
     # The reply's fields, each as the words of its holder and of its own name: (("role",), ("arn",)).
     returns: tuple[tuple[Words, Words], ...]
+    # For a search, the kinds of thing that an argument such as `type` can ask for.
+    choices: tuple[Words, ...]
     outline: Outline | None
+    route: Route | None
 
-
-def shape_of(path: str) -> str:
-    """A path without the names of its parameters, which differ between the operations on one resource."""
-    return _PARAMETER.sub("{}", path).rstrip("/").removesuffix(".json")
+    @property
+    def makes(self) -> bool:
+        return self.verb in CREATING or (self.verb in MAYBE_CREATING and not self.qualified)
 
 
 def read_profiles(tools: Iterable[Tool], known: Mapping[str, Profile]) -> dict[str, Profile]:
@@ -81,6 +88,13 @@ def read_profiles(tools: Iterable[Tool], known: Mapping[str, Profile]) -> dict[s
         tool.listed: old if (old := known.get(tool.listed)) and old.tool == tool else _read(tool)
         for tool in tools
     }
+
+
+def by_backend(profiles: Iterable[Profile]) -> dict[str, list[Profile]]:
+    backends = defaultdict(list)
+    for profile in profiles:
+        backends[profile.tool.backend].append(profile)
+    return dict(backends)
 
 
 def same_objects(one: Mapping[str, object], other: Mapping[str, object]) -> bool:
@@ -96,12 +110,21 @@ def _read(tool: Tool) -> Profile:
     verb, rest = _verb_and_rest(spelled, description)
     phrase = list(takewhile(lambda word: word not in PREPOSITIONS, rest))[-MAX_NOUN_WORDS:]
     qualified = len(phrase) < len(rest)
-    reads = tool.read_only or verb in READING
+    # "Get or create" may write, and a server that says that a tool writes knows best.
+    hints = definition.get("annotations")
+    writes = isinstance(hints, dict) and hints.get("readOnlyHint") is False
+    reads = tool.read_only or (verb in READING and not writes and "create" not in spelled)
     returns = set(_returns(definition.get("outputSchema")))
-    if outline:
-        reads = outline.method.upper() in ("GET", "HEAD") or verb in SEARCHING
-        verb, phrase = _rest_verb_and_noun(outline, verb, phrase)
-        qualified = False
+    route = Route.of(outline.method, outline.path[:MAX_TEXT]) if outline else None
+    if outline and route:
+        if route.method == "POST" and verb not in VERBS and words_of(description[:40])[:1] == ("create",):
+            verb = "create"
+        verb, phrase = route.verb_and_noun(verb, phrase)
+        phrase, qualified = phrase[-MAX_NOUN_WORDS:], False
+        # Some APIs search by POST, and some change things by GET.
+        reads = (
+            verb not in DELETING if tool.read_only or route.method == "GET" else verb in SEARCHING | {"list"}
+        )
         for field in outline.fields[:MAX_FIELDS]:
             *holders, leaf = field.split(".")
             returns.add((words_of(holders[-1]) if holders else (), words_of(leaf)))
@@ -125,7 +148,9 @@ def _read(tool: Tool) -> Profile:
         _is_paged(definition.get("outputSchema")),
         arguments,
         tuple(sorted(returns)),
+        tuple(_choices(definition.get("inputSchema"))) if searches else (),
         outline,
+        route,
     )
 
 
@@ -140,29 +165,6 @@ def _verb_and_rest(words: list[str], description: str) -> tuple[str, list[str]]:
     if rest[:2] == ["list", "of"] or rest[:2] in (["or", "update"], ["or", "replace"]):
         rest = rest[2:]
     return words[at], rest
-
-
-def _rest_verb_and_noun(outline: Outline, verb: str, phrase: list[str]) -> tuple[str, list[str]]:
-    """The method and path know better than an operation's name, which is often made from them."""
-    segments = [segment for segment in outline.path.split("/") if segment]
-    fixed = [analysis.words(segment.partition(".")[0]) for segment in segments if "{" not in segment]
-    if (
-        not fixed
-        or not fixed[-1]
-        or any("." in segment for segment in segments[-1:] if verb in VERBS - {"post"})
-    ):
-        return verb, phrase
-    last = fixed[-1]
-    if len(last) == 1 and last[0] in VERBS and len(fixed) > 1:
-        return last[0], fixed[-2][-MAX_NOUN_WORDS:]
-    if "{" in segments[-1]:
-        return ("update" if verb == "post" else verb), [*map(singular, last[-MAX_NOUN_WORDS:])]
-    if last[0] in VERBS and len(last) > 1 and singular(last[-1]) == last[-1]:
-        return verb, phrase
-    if outline.method.upper() == "POST" and verb not in READING:
-        collection = singular(last[-1]) != last[-1] and last[0] not in ("add", "remove", "set")
-        verb = "create" if collection or verb in CREATING or (verb, *last) == ("add", *phrase) else "update"
-    return verb, last[-MAX_NOUN_WORDS:]
 
 
 def _text(value: object) -> str:
@@ -205,6 +207,8 @@ def _may_refer(field: dict[str, Any]) -> bool:
     for form in _forms(field):
         if "enum" in form and form["enum"] != [""]:
             return False
+        if form.get("format") in _VALUE_FORMATS or "contentEncoding" in form or "contentMediaType" in form:
+            return False
         kind = form.get("type")
         kinds = kind if isinstance(kind, list) else (kind,)
         scalar = scalar or "string" in kinds or "integer" in kinds
@@ -227,10 +231,25 @@ def _arguments(schema: Any) -> Iterator[Argument]:
             if _may_refer(field):
                 description = _text(field.get("description"))
                 summary = "".join(analysis.sentences(description[:MAX_SENTENCE])[:1])
-                if words := words_of(name):
+                words, holder_words = words_of(name), words_of(prefix.rstrip(".").rpartition(".")[2])
+                if len(words) == 1 and words[0] in IDS and holder_words not in WRAPPERS | {("body",)}:
+                    # "owner.id" says what "owner_id" does.
+                    words = holder_words + words
+                if words:
                     yield Argument(path, words[-MAX_NOUN_WORDS:], required, summary, description)
-            elif (required or path in ("body", "body.data")) and depth < MAX_ARGUMENT_DEPTH:
+            elif depth < MAX_ARGUMENT_DEPTH and (
+                required or path == "body" or (prefix == "body." and words_of(name) in WRAPPERS)
+            ):
                 pending.append((field, f"{path}.", depth + 1))
+
+
+def _choices(schema: Any) -> Iterator[Words]:
+    for name, field, _ in islice(_fields(schema, schema), MAX_FIELDS):
+        for form in _forms(field) if _KIND_WORDS.issuperset(words_of(name)) else ():
+            if isinstance(values := form.get("enum"), list):
+                yield from (
+                    words_of(one[:MAX_SENTENCE]) for one in values[:MAX_CHOICES] if isinstance(one, str)
+                )
 
 
 def _returns(schema: Any) -> Iterator[tuple[Words, Words]]:

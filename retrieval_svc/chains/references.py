@@ -34,30 +34,29 @@ _MUST_GIVE = re.compile(r"[Yy]ou must (?:specify|provide|supply|pass) (?:an?|the
 
 
 def _mentions(
-    text: str, profile: Profile, tools: Mapping[tuple[str, str], Profile]
+    text: str, profile: Profile, tools: Mapping[str, Profile]
 ) -> Iterator[tuple[Profile, str, str, str]]:
     """Each other tool of the backend that a text names, its sentence, and the text on either side."""
-    backend = profile.tool.backend
-    if not any((backend, quoted or plain) in tools for quoted, plain in _TOOL_NAME.findall(text)):
+    if not any((quoted or plain) in tools for quoted, plain in _TOOL_NAME.findall(text)):
         return
     for sentence in sentences(text):
         for match in _TOOL_NAME.finditer(sentence):
-            other = tools.get((backend, match[1] or match[2]))
+            other = tools.get(match[1] or match[2])
             if other and other is not profile:
                 before = sentence[: match.start()][-MAX_QUOTE:]
-                yield other, _quote(sentence, match[0], backend, tools), before, sentence[match.end() :]
+                yield other, _quote(sentence, match[0], tools), before, sentence[match.end() :]
 
 
-def _quote(sentence: str, kept: str, backend: str, tools: Mapping[tuple[str, str], Profile]) -> str:
+def _quote(sentence: str, kept: str, tools: Mapping[str, Profile]) -> str:
     """Without the names of further tools, which may be hidden from whoever reads it."""
     return _TOOL_NAME.sub(
-        lambda one: "…" if one[0] != kept and (backend, one[1] or one[2]) in tools else one[0],
+        lambda one: "…" if one[0] != kept and (one[1] or one[2]) in tools else one[0],
         sentence[: 2 * MAX_QUOTE],
     )[:MAX_QUOTE]
 
 
 def sources_of(
-    profile: Profile, argument: Argument, tools: Mapping[tuple[str, str], Profile]
+    profile: Profile, argument: Argument, tools: Mapping[str, Profile]
 ) -> Iterator[tuple[Profile, str]]:
     """The tools that an argument's description gives as the source of its value."""
     for other, sentence, before, after in _mentions(argument.description, profile, tools):
@@ -65,7 +64,7 @@ def sources_of(
             yield other, sentence
 
 
-def called_first(profile: Profile, tools: Mapping[tuple[str, str], Profile]) -> Iterator[tuple[Profile, str]]:
+def called_first(profile: Profile, tools: Mapping[str, Profile]) -> Iterator[tuple[Profile, str]]:
     """The tools that a tool's description says to call before it."""
     if not any(word in profile.description.lower() for word in ("first", "before", "after")):
         return

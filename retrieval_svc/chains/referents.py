@@ -1,20 +1,27 @@
-"""Which noun an argument refers to, going by its name, its description and its tool's name."""
+"""Which noun an argument refers to, going by its name, its description and its tool's name.
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+`Referents.of` splits the argument into clues and turns away one that holds a new value. It then tries the
+functions in RULES, surest first, until one gives a noun. Each rule states its own conditions, so one can
+be added, moved or deleted alone. `python -m benchmarks.chains rules` shows what each one earns.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from itertools import dropwhile, takewhile
+from typing import NamedTuple
 
-from retrieval_svc.chains.profile import Argument, Profile
-from retrieval_svc.chains.suppliers import MAX_SUPPLIERS, NAMED, Noun, Suppliers
-from retrieval_svc.text import analysis
+from retrieval_svc.chains.neighbours import Question
+from retrieval_svc.chains.offers import NAMED
+from retrieval_svc.chains.profile import WRAPPERS, Argument, Profile
+from retrieval_svc.chains.routes import PARAMETER
+from retrieval_svc.chains.suppliers import Noun, Suppliers
 from retrieval_svc.text.grammar import (
     ARTICLES,
     CREATING,
+    DELETING,
     FILLERS,
     IDS,
-    MAYBE_CREATING,
     NAMES,
+    PLAIN_VALUES,
     WEAK_KEYS,
     Words,
     ends_with,
@@ -22,185 +29,213 @@ from retrieval_svc.text.grammar import (
     words_of,
 )
 
-# A capital in mid-sentence tells the product "Logs" from the word "logs".
-_PROPER_NAME = re.compile(r"(?<=[a-z,] )[A-Z][A-Za-z0-9]+")
 MAX_PHRASE_WORDS = 6
 
 
+class Clues(NamedTuple):
+    profile: Profile
+    argument: Argument
+    # The argument's name without its key: "source volume" in "SourceVolumeId".
+    base: Words
+    # The word for "id" in its name or else in its description, if there is one.
+    key: str
+    # The words of its description's first sentence.
+    summary: Words
+    # The phrases that the description puts beside a key.
+    described: list[Words]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether neither the name nor the description speaks of an id."""
+        return self.base == self.argument.words and not self.described
+
+
 class Referents:
-    def __init__(self, profiles: Sequence[Profile], suppliers: Suppliers) -> None:
-        self._suppliers = suppliers
-        self._backends = {"".join(analysis.words(one.tool.backend)): one.tool.backend for one in profiles}
-        # The backends that each one's descriptions speak of. Only they can supply its arguments.
-        self._speaks_of: dict[str, set[str]] = defaultdict(set)
-        # How many arguments take each noun: where several backends create it, the busiest owns it.
-        self._uses: Counter[tuple[str, Words]] = Counter()
-        for profile in profiles:
-            backend = profile.tool.backend
-            said = " ".join([profile.description, *(one.summary for one in profile.arguments)])
-            names = {name.lower() for name in _PROPER_NAME.findall(said)}
-            self._speaks_of[backend].update(self._backends[name] for name in names if name in self._backends)
-            self._uses.update((backend, one.words[:-1]) for one in profile.arguments if one.required)
-        self._foreign: dict[tuple[str, Words, str], Noun | None] = {}
+    def __init__(self, own: Suppliers, elsewhere: Callable[[Question], Noun | None]) -> None:
+        self.own, self.elsewhere = own, elsewhere
 
     def of(self, profile: Profile, argument: Argument) -> tuple[Noun, str] | None:
         """The noun, and the reason to think so."""
-        backend = profile.tool.backend
-        keys = self._suppliers.keys[backend]
-        if argument.words[-1] in WEAK_KEYS and (noun := self._beside(profile, argument)):
-            return noun, _says("its name" if argument.words[1:] else "its description", noun.words)
-        base, key = _base_and_key(argument.words, keys)
-        whole = self._suppliers.noun(backend, argument.words)
-        own = whole and _makes(profile) and ends_with(profile.noun, whole.words)
-        if whole and whole.created and key and base:
-            return None if own else (whole, _says("its name", whole.words))
-        if not key and not argument.required and not self._suppliers.noun(backend, base[-1:]):
+        base, key = _base_and_key(argument.words, self.own.keys)
+        if not key and not argument.required and not self.own.noun(base[-1:]):
+            return None
+        if _holds_new_value(profile, argument, base, key):
             return None
         summary = words_of(argument.summary)
-        described = _described(summary, keys)
-        if (
-            _makes(profile)
-            and (key in NAMES or profile.verb in CREATING)
-            and _is_own(profile.noun, base, key)
-        ):
-            return None if base or not argument.required else self._other_than_own(profile, described)
-        if not key and not described and (backend, base) not in self._suppliers.bare:
-            # A plain "stage" is a reference, but the "policy" of "put bucket policy" is its content.
-            listed = whole and whole.suppliers[0].score >= NAMED and summary[1 : 1 + len(base)] == base
-            plain = whole and (whole.created or listed) and not ends_with(profile.noun, base)
-            return (whole, _says("its name", base)) if whole and plain else None
-        if not key:
-            key = next((word for word in summary[:MAX_PHRASE_WORDS] if word in keys - NAMES), "")
-        said = (*argument.words, *summary)
-        for words, source in self._readings(profile, argument, base, key, described):
-            noun = self._named_elsewhere(backend, words, said) or self._suppliers.noun(backend, words)
-            named = source == "its name" and (words == base or (noun and len(words) > 1))
-            if named and not (noun and noun.created):
-                noun = self._longer(profile, words, key) or noun
-            if noun:
-                return noun, _says(source, words)
-        for words in suffixes(base) if key else ():
-            noun = self._elsewhere(backend, words, key)
-            # Every API has its "key name", and an "agent alias id" is not that of any alias.
-            vague = len(words) == 1 and (key in NAMES or (key in IDS and words != base))
-            if noun and (not vague or backend.startswith(noun.backend)):
-                return noun, _says("its name", words)
-        for words in suffixes(described[0]) if key and described and argument.required else ():
-            if not ends_with(words, base) and (noun := self._elsewhere(backend, words, key)):
-                return noun, _says("its description", words)
+        key = key or next((one for one in summary[:MAX_PHRASE_WORDS] if one in self.own.keys - NAMES), "")
+        clues = Clues(profile, argument, base, key, summary, _described(summary, self.own.keys))
+        for rule, source in RULES:
+            if noun := rule(self, clues):
+                return noun, f'{source} says "{" ".join(noun.words)}"'
         return None
 
-    def _beside(self, profile: Profile, argument: Argument) -> Noun | None:
-        """The noun of an "issue_number", or of a "key" that is described as "the object key"."""
-        backend, summary = profile.tool.backend, words_of(argument.summary)
-        if not argument.required or "." in argument.path or self._suppliers.noun(backend, argument.words):
-            return None
-        words = argument.words[:-1]
-        if not words and argument.words[0] in summary:
-            words = summary[: summary.index(argument.words[0])][-1:]
-        noun = self._suppliers.noun(backend, words)
-        return None if _makes(profile) and ends_with(profile.noun, words) else noun
+    def first(self, phrases: Iterable[Words]) -> Noun | None:
+        return next(filter(None, map(self.own.noun, phrases)), None)
 
-    def _other_than_own(self, profile: Profile, described: list[Words]) -> tuple[Noun, str] | None:
-        """A creating tool's "name" is the new thing's, unless its description names something else."""
-        if described and set(profile.noun).isdisjoint(described[0]):
-            for words in suffixes(described[0]):
-                noun = self._suppliers.noun(profile.tool.backend, words)
-                if noun and noun.created and not "".join(profile.noun).endswith("".join(words)):
-                    return noun, _says("its description", words)
+
+def _holds_new_value(profile: Profile, argument: Argument, base: Words, key: str) -> bool:
+    """Whether the argument names or fills what the tool writes, rather than something that must exist."""
+    if argument.words[-1] in PLAIN_VALUES:
+        return True
+    noun, route = profile.noun, profile.route
+    if route and route.place_of(argument.path) is None:
+        if key in NAMES and not profile.reads and profile.verb not in DELETING:
+            # A REST write says by an id which thing it means, so a name beside that is a new one.
+            return True
+        if key and base and PARAMETER in route.shape:
+            # POST /teams/{team}/users with a "user_id" adds a user that exists.
+            return False
+    if not profile.makes or (key not in NAMES and profile.verb not in CREATING):
+        return False
+    return not base or "".join(base) == "".join(noun) or (key in NAMES and ends_with(noun, base))
+
+
+def by_weak_key(known: Referents, clues: Clues) -> Noun | None:
+    """Reads "issue_number", and a "key" that is described as "the object key"."""
+    argument, (*words, last) = clues.argument, clues.argument.words
+    if (
+        last not in WEAK_KEYS
+        or not argument.required
+        or "." in argument.path
+        or known.own.noun(argument.words)
+    ):
         return None
+    if not words and last in clues.summary:
+        words = [*clues.summary[: clues.summary.index(last)][-1:]]
+    is_new = clues.profile.makes and ends_with(clues.profile.noun, tuple(words))
+    return None if is_new else known.own.noun(tuple(words))
 
-    def _readings(
-        self, profile: Profile, argument: Argument, base: Words, key: str, described: list[Words]
-    ) -> Iterator[tuple[Words, str]]:
-        """Phrases that may be the noun, the most specific first."""
-        backend = profile.tool.backend
-        if base:
-            plain = self._suppliers.noun(backend, base)
-            # "GroupName" is a placement group in DeletePlacementGroup, or where its description says so.
-            for phrase, source in (
-                *((one, "its description") for one in described),
-                (profile.noun, "the tool"),
-            ):
-                for words in _parts(phrase):
-                    if len(words) > len(base) and ends_with(words, base):
-                        noun = self._suppliers.noun(backend, words)
-                        if noun and noun.created and (key in noun.keys or not (plain and plain.created)):
-                            yield words, source
-            yield from ((words, "its name") for words in suffixes(base))
-            if not argument.required or not key or (key in NAMES and base[0] not in profile.noun):
-                return
-        yield from ((words, "its description") for phrase in described for words in suffixes(phrase))
-        if not base and "." not in argument.path:
-            if key in IDS:
-                # The id of "get album tracks" is the album's.
-                owners = (profile.noun[:end] for end in range(len(profile.noun) - 1, 0, -1))
-                whole = () if profile.many and profile.reads and profile.noun[1:] else (profile.noun,)
-                for words in (*whole, *owners, *_parts(profile.noun)):
-                    yield words, "the tool"
-            elif argument.required:
-                yield from ((words, "the tool") for words in suffixes(profile.noun))
 
-    def _longer(self, profile: Profile, base: Words, key: str) -> Noun | None:
-        """A created noun that `base` is short for, or else another backend's."""
-        backend = profile.tool.backend
-        kinds = list(self._suppliers.returning(backend, (*base, key)))
-        if self._suppliers.noun(backend, base):
-            # A gateway's route table returns the gateway's id, and is still no kind of gateway.
-            kinds = [noun for noun in kinds if ends_with(noun.words, base)]
-        heads = [
-            noun
-            for noun in self._suppliers.created_with_head(backend, base[-1])
-            if set(base) < set(noun.words) and not (_makes(profile) and noun.words == profile.noun)
-        ]
-        if len(base) > 1 or (len(heads) == 1 and key in IDS):
-            kinds += heads
-
-        def fit(noun: Noun) -> tuple[int, int, int]:
-            extra = tuple(word for word in noun.words if word not in base)
-            return len(set(extra).intersection(profile.words)), -len(extra), self._uses[backend, extra]
-
-        if kinds:
-            return max(kinds, key=fit)
-        return self._elsewhere(backend, base, key) if key and len(base) > 1 else None
-
-    def _named_elsewhere(self, backend: str, words: Words, said: Words) -> Noun | None:
-        """The noun in a backend whose name comes right before it, as in "the IAM role"."""
-        for at in range(1, len(said)):
-            if said[at : at + len(words)] == words:
-                for start in (at - 1, max(at - 2, 0)):
-                    joined = "".join(said[start:at])
-                    other = self._backends.get(joined) or self._backends.get(joined + "s")
-                    if other and other != backend:
-                        noun = self._suppliers.noun(other, words)
-                        if noun and noun.created:
-                            return noun
+def by_plain_noun(known: Referents, clues: Clues) -> Noun | None:
+    """A plain "stage" is a reference, but the "policy" of "put bucket policy" is its content."""
+    base, noun = clues.base, known.own.noun(clues.base)
+    if not clues.is_plain or not noun:
         return None
-
-    def _elsewhere(self, backend: str, words: Words, key: str) -> Noun | None:
-        """Two unrelated APIs both have users, so a backend must show that it belongs with the other.
-
-        It speaks of the other by name, or both use a key of their own making for a noun of several words.
-        """
-        if (backend, words, key) not in self._foreign:
-            shared_key = key not in IDS | NAMES and len(words) > 1
-            related = [
-                noun
-                for noun in self._suppliers.created_anywhere(words)[: MAX_SUPPLIERS * 4]
-                if noun.backend != backend
-                and (
-                    noun.backend in self._speaks_of[backend]
-                    or (shared_key and key in self._suppliers.keys[noun.backend])
-                )
-            ]
-            self._foreign[backend, words, key] = max(
-                related, key=lambda noun: self._uses[noun.backend, words], default=None
-            )
-        return self._foreign[backend, words, key]
+    if base in known.own.bare:
+        return noun
+    listed = noun.suppliers[0].score >= NAMED and base in (
+        clues.summary[at : at + len(base)] for at in (0, 1)
+    )
+    is_content = ends_with(clues.profile.noun, base) and not clues.profile.reads
+    return noun if (noun.created or listed) and not is_content else None
 
 
-def _says(source: str, words: Words) -> str:
-    return f'{source} says "{" ".join(words)}"'
+def by_backend_in_text(known: Referents, clues: Clues) -> Noun | None:
+    """Reads "the Billing account", where another backend is called billing."""
+    if clues.is_plain:
+        return None
+    said = (*clues.argument.words, *clues.summary)
+    described = (words for phrase in clues.described if clues.argument.required for words in suffixes(phrase))
+    for words in (*suffixes(clues.base), *described):
+        for at in (at for at in range(1, len(said)) if said[at : at + len(words)] == words):
+            for prefix in (said[at - 1], "".join(said[max(at - 2, 0) : at])):
+                if noun := known.elsewhere(Question(words, prefix=prefix)):
+                    return noun
+        if known.own.noun(words):
+            break
+    return None
+
+
+def by_fuller_phrase(known: Referents, clues: Clues) -> Noun | None:
+    """Reads "GroupName" as a placement group where its description or its tool's name says so."""
+    phrases = (*clues.described, clues.profile.noun)
+    base, short = clues.base, known.own.noun(clues.base)
+    for words in (words for phrase in phrases if base and not clues.is_plain for words in _parts(phrase)):
+        noun = known.own.noun(words) if len(words) > len(base) and ends_with(words, base) else None
+        if noun and noun.created and (clues.key in noun.keys or not (short and short.created)):
+            return noun
+    return None
+
+
+def by_name(known: Referents, clues: Clues) -> Noun | None:
+    """Reads "SourceVolumeId" as a source volume or else a volume, or as what either is short for."""
+    for words in () if clues.is_plain else suffixes(clues.base):
+        # A "menu item" is not whatever some tool calls an item.
+        noun = known.own.noun(words) if words == clues.base or words not in WRAPPERS else None
+        if not (noun and noun.created) and (words == clues.base or (noun and len(words) > 1)):
+            noun = _longer(known, clues, words) or noun
+        if noun:
+            return noun
+    return None
+
+
+def _longer(known: Referents, clues: Clues, base: Words) -> Noun | None:
+    """A created noun that `base` is short for, or else another backend's."""
+    own, profile, key = known.own, clues.profile, clues.key
+    kinds = list(own.returning((*base, key)))
+    if own.noun(base):
+        # A gateway's route table returns the gateway's id, and is still no kind of gateway.
+        kinds = [noun for noun in kinds if ends_with(noun.words, base)]
+    heads = [
+        noun
+        for noun in own.created_with_head(base[-1])
+        if set(base) < set(noun.words) and not (profile.makes and noun.words == profile.noun)
+    ]
+    if len(base) > 1 or (len(heads) == 1 and key in IDS):
+        kinds += heads
+
+    def fit(noun: Noun) -> tuple[int, int, int]:
+        extra = tuple(word for word in noun.words if word not in base)
+        return len(set(extra).intersection(profile.words)), -len(extra), own.uses[extra]
+
+    if kinds:
+        return max(kinds, key=fit)
+    return known.elsewhere(Question(base, key)) if key and len(base) > 1 else None
+
+
+def by_description(known: Referents, clues: Clues) -> Noun | None:
+    """Reads a "target" that is described as "the ID of the volume"."""
+    names_other = clues.key in NAMES and clues.base and clues.base[0] not in clues.profile.noun
+    if clues.base and (not clues.argument.required or not clues.key or names_other):
+        return None
+    return known.first(
+        words for phrase in clues.described for words in suffixes(phrase) if words not in WRAPPERS
+    )
+
+
+def by_tool_name(known: Referents, clues: Clues) -> Noun | None:
+    """Reads a bare "id" as the tool's own noun. The id of "get album tracks" is the album's."""
+    profile, noun = clues.profile, clues.profile.noun
+    if clues.base or "." in clues.argument.path.removeprefix("body."):
+        return None
+    if clues.key not in IDS:
+        return known.first(suffixes(noun)) if clues.argument.required else None
+    owners = (noun[:end] for end in range(len(noun) - 1, 0, -1))
+    whole = () if profile.many and profile.reads and noun[1:] else (noun,)
+    return known.first((*whole, *owners, *_parts(noun)))
+
+
+def by_name_elsewhere(known: Referents, clues: Clues) -> Noun | None:
+    """Reads "RoleArn" as the role of a related backend."""
+    for words in suffixes(clues.base) if clues.key else ():
+        noun = known.elsewhere(Question(words, clues.key))
+        # Every API has its "key name", and an "agent alias id" is not that of any alias.
+        vague = len(words) == 1 and (clues.key in NAMES or (clues.key in IDS and words != clues.base))
+        if noun and (not vague or known.own.backend.startswith(noun.backend)):
+            return noun
+    return None
+
+
+def by_description_elsewhere(known: Referents, clues: Clues) -> Noun | None:
+    """Reads "the ARN of the function" as the function of a related backend."""
+    if not (clues.key and clues.described and clues.argument.required):
+        return None
+    phrases = (words for words in suffixes(clues.described[0]) if not ends_with(words, clues.base))
+    return next(filter(None, (known.elsewhere(Question(words, clues.key)) for words in phrases)), None)
+
+
+# Each rule, with what `explain` calls the place that it reads.
+RULES: list[tuple[Callable[[Referents, Clues], Noun | None], str]] = [
+    (by_weak_key, "the argument"),
+    (by_plain_noun, "its name"),
+    (by_fuller_phrase, "the tool"),
+    (by_backend_in_text, "the argument"),
+    (by_name, "its name"),
+    (by_description, "its description"),
+    (by_tool_name, "the tool"),
+    (by_name_elsewhere, "its name"),
+    (by_description_elsewhere, "its description"),
+]
 
 
 def _parts(phrase: Words) -> Iterator[Words]:
@@ -214,15 +249,6 @@ def _base_and_key(words: Words, keys: frozenset[str]) -> tuple[Words, str]:
     if len(words) == 1 and words[0].endswith("name"):
         return (words[0].removesuffix("name"),), "name"
     return words, ""
-
-
-def _makes(profile: Profile) -> bool:
-    return profile.verb in CREATING or (profile.verb in MAYBE_CREATING and not profile.qualified)
-
-
-def _is_own(noun: Words, base: Words, key: str) -> bool:
-    """Whether a creating tool's argument names the new thing, rather than one that must exist."""
-    return not base or "".join(base) == "".join(noun) or (key in NAMES and ends_with(noun, base))
 
 
 def _described(summary: Words, keys: frozenset[str]) -> list[Words]:

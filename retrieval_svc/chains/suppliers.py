@@ -1,26 +1,15 @@
-"""Which tools create each of the catalog's nouns, and which look an existing one up."""
+"""The nouns of one backend, with the tools that create each and those that look an existing one up."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Literal, NamedTuple
 
 import msgspec
 
-from retrieval_svc.chains.profile import WRAPPERS, Profile, shape_of
-from retrieval_svc.text.grammar import (
-    CHANGING,
-    CREATING,
-    DELETING,
-    FILLERS,
-    IDS,
-    MAYBE_CREATING,
-    NAMES,
-    VERBS,
-    Words,
-    ends_with,
-    suffixes,
-    words_of,
-)
+from retrieval_svc.chains.offers import NAMED, RETURNED, creations, look_ups
+from retrieval_svc.chains.profile import Profile, by_backend
+from retrieval_svc.text.grammar import CREATING, DELETING, FILLERS, IDS, NAMES, VERBS, Words, words_of
 
 Kind = Literal["creates", "finds", "precedes"]
 
@@ -30,12 +19,6 @@ MAX_SUPPLIERS = 24
 MIN_NOUNS_PER_KEY = 2
 # Or by "<word>" alone, if this many different arguments end in it.
 MIN_NAMES_PER_KEY = 8
-# From this score on, a supplier's name itself says that it makes or finds the noun.
-NAMED = 0.7
-# Up to this score, all that speaks for a creator is an id in its reply.
-RETURNED = 0.5
-# The score of a tool that returns the noun as a part of something else.
-INCIDENTAL = 0.4
 
 
 class Supplier(msgspec.Struct, frozen=True, gc=False):
@@ -59,84 +42,90 @@ class Noun(msgspec.Struct, eq=False):
     created: bool = False
 
 
-def _deleted_by(profiles: Sequence[Profile]) -> Iterator[tuple[Profile, Words]]:
-    for profile in profiles:
-        if profile.verb in DELETING and profile.noun:
-            yield from (
-                (profile, one.words) for one in profile.arguments if one.required and "." not in one.path
-            )
+class KeySigns(NamedTuple):
+    """What one backend shows of its words for "id". What it takes to delete a thing is what identifies it."""
+
+    # For each word, the nouns that are deleted by it.
+    deleted: Mapping[str, set[Words]]
+    # The words that a creating tool also returns.
+    certain: set[str]
+    # The last words of all arguments.
+    endings: set[str]
+
+    @classmethod
+    def of(cls, profiles: Sequence[Profile]) -> "KeySigns":
+        makers = (one for one in profiles if one.verb in CREATING)
+        made = {leaf for one in makers for _, leaf in one.returns if leaf[:-1] == one.noun}
+        endings = Counter(words[-1] for words in {a.words for one in profiles for a in one.arguments})
+        signs = cls({}, set(), set(endings))
+        deleted: dict[str, set[Words]] = defaultdict(set)
+        for profile in profiles:
+            last = words_of("".join(profile.route.segments[-1:])) if profile.route else ()
+            for words in _deleted_by(profile):
+                # As in DELETE /calls/{sid}, where other operations take a "call_sid".
+                alone = words == last == words[-1:] and endings[words[0]] >= MIN_NAMES_PER_KEY
+                if alone or words[:-1] == profile.noun:
+                    deleted[words[-1]].add(profile.noun)
+                    signs.certain.update(words[-1:] if words in made else ())
+        return signs._replace(deleted=deleted)
+
+
+def keys_from(signs: Mapping[str, KeySigns]) -> dict[str, frozenset[str]]:
+    """Each backend's words for "id". One vendor's backends share theirs, so all are counted together."""
+    nouns: dict[str, set[Words]] = defaultdict(set)
+    for key, deleted in chain.from_iterable(one.deleted.items() for one in signs.values()):
+        nouns[key] |= deleted
+    least = max(MIN_NOUNS_PER_KEY, max(map(len, nouns.values()), default=0) / 50)
+    common = {key for key, deleted in nouns.items() if len(deleted) >= least}
+    return {backend: IDS | NAMES | one.certain | (common & one.endings) for backend, one in signs.items()}
 
 
 def learn_keys(profiles: Sequence[Profile]) -> dict[str, frozenset[str]]:
-    """Each backend's words for "id". What a tool needs in order to delete a thing is what identifies it."""
-    made = {
-        leaf for one in profiles if one.verb in CREATING for _, leaf in one.returns if leaf[:-1] == one.noun
-    }
-    nouns: dict[str, set[Words]] = defaultdict(set)
-    keys: dict[str, set[str]] = {profile.tool.backend: set() for profile in profiles}
-    names = {
-        (one.tool.backend, argument.words) for one in profiles if one.outline for argument in one.arguments
-    }
-    endings = Counter((backend, words[-1:]) for backend, words in names)
-    for profile, words in _deleted_by(profiles):
-        # As in DELETE /calls/{sid}, where other operations take a "call_sid".
-        last = profile.outline and words_of(profile.outline.path.removesuffix(".json").rpartition("/")[2])
-        if words[:-1] == profile.noun or (
-            words == last and endings[profile.tool.backend, words] >= MIN_NAMES_PER_KEY
-        ):
-            nouns[words[-1]].add(profile.noun)
-            if words in made:
-                keys[profile.tool.backend].add(words[-1])
-    least = max(MIN_NOUNS_PER_KEY, max(map(len, nouns.values()), default=0) / 50)
-    common = {key for key, keyed in nouns.items() if len(keyed) >= least}
-    for profile in profiles:
-        keys[profile.tool.backend].update(common.intersection(one.words[-1] for one in profile.arguments))
-    return {backend: IDS | NAMES | own for backend, own in keys.items()}
+    return keys_from({backend: KeySigns.of(own) for backend, own in by_backend(profiles).items()})
+
+
+def _deleted_by(profile: Profile) -> list[Words]:
+    if profile.verb not in DELETING or not profile.noun:
+        return []
+    return [one.words for one in profile.arguments if one.required and "." not in one.path]
 
 
 class Suppliers:
-    def __init__(self, profiles: Sequence[Profile]) -> None:
-        # Last words that turn a noun into a reference, by backend.
-        self.keys = learn_keys(profiles)
+    def __init__(self, backend: str, profiles: Sequence[Profile], keys: frozenset[str]) -> None:
+        self.backend, self.profiles = backend, {one.tool.listed: one for one in profiles}
+        # Last words that turn a noun into a reference.
+        self.keys = keys
         # Arguments such as "Bucket", which refer to a thing without any key.
-        self.bare: set[tuple[str, Words]] = {
-            (profile.tool.backend, profile.noun)
-            for profile, words in _deleted_by(profiles)
-            if words == profile.noun
-        }
+        self.bare = {one.noun for one in profiles if one.noun in _deleted_by(one)}
+        # How many tools cannot do without each noun.
+        self.uses = Counter(a.words[:-1] for one in profiles for a in one.arguments if a.required)
         # Keyed without spaces, because one catalog spells both "WorkGroup" and "workgroup".
-        self._nouns: dict[tuple[str, str], Noun] = {}
-        self._by_head: dict[tuple[str, str], list[Noun]] = defaultdict(list)
-        self._by_field: dict[tuple[str, Words], list[Noun]] = defaultdict(list)
-        self._created: dict[str, list[Noun]] = defaultdict(list)
-        self._routes: dict[tuple[str, str, str], Profile] = {}
-        # A part of a reply, such as an "owner", is a noun only if some tool is about it.
-        subjects = {(one.tool.backend, words) for one in profiles for words in (one.noun, one.noun[:1])}
+        self.nouns: dict[str, Noun] = {}
+        self._by_head: dict[str, list[Noun]] = defaultdict(list)
+        self._by_field: dict[Words, list[Noun]] = defaultdict(list)
+        self._routes = {(one.route.method, one.route.shape): one for one in profiles if one.route}
+        subjects = {words for one in profiles for words in (one.noun, one.noun[:1])}
         for profile in profiles:
-            backend = profile.tool.backend
-            if profile.outline:
-                self._routes[backend, profile.outline.method.upper(), shape_of(profile.outline.path)] = (
-                    profile
-                )
-            offers = self._finds(profile) if profile.reads else self._creates(profile)
-            kind: Kind = "finds" if profile.reads else "creates"
-            for words, score, evidence in offers:
-                if score == INCIDENTAL and kind == "finds" and (backend, words) not in subjects:
-                    continue
-                cues = frozenset(profile.words).difference(words, VERBS, FILLERS)
-                supplier = Supplier(profile.tool.listed, kind, score - 0.01 * len(cues), evidence, cues)
-                key = backend, "".join(words)
-                if key not in self._nouns:
-                    self._nouns[key] = Noun(backend, words, [], set())
-                self._nouns[key].suppliers.append(supplier)
-                if kind == "creates" and score >= NAMED:
-                    self._note_creator(self._nouns[key], profile)
-        for (backend, joined), noun in self._nouns.items():
+            self._add_offers(profile, subjects)
+        for noun in self.nouns.values():
             noun.suppliers = _best_of_each_kind(noun.suppliers)
-            if noun.created:
-                self._created[joined].append(noun)
-                if len(peers := self._by_head[backend, noun.words[-1]]) < MAX_SUPPLIERS:
-                    peers.append(noun)
+            if noun.created and len(peers := self._by_head[noun.words[-1]]) < MAX_SUPPLIERS:
+                peers.append(noun)
+
+    def _add_offers(self, profile: Profile, subjects: set[Words]) -> None:
+        kind: Kind = "finds" if profile.reads else "creates"
+        offers = look_ups if profile.reads else creations
+        # A deprecated tool is advised only where no other will do.
+        handicap = 0.2 * profile.description.lower().startswith("deprecated")
+        for words, score, evidence, tentative in offers(profile, self.keys):
+            if tentative and words not in subjects:
+                continue
+            noun = self.nouns.setdefault("".join(words), Noun(self.backend, words, [], set()))
+            cues = frozenset(profile.words).difference(words, VERBS, FILLERS)
+            ranked = score - 0.01 * len(cues) - handicap
+            noun.suppliers.append(Supplier(profile.tool.listed, kind, ranked, evidence, cues))
+            if kind == "creates" and score >= NAMED:
+                self._note_creator(noun, profile)
 
     def _note_creator(self, noun: Noun, profile: Profile) -> None:
         noun.created = True
@@ -144,90 +133,22 @@ class Suppliers:
         noun.keys.update(words[-1] for words in (*returned, *(one.words for one in profile.arguments)))
         for leaf in returned:
             if len(leaf) > 1 and set(leaf[:-1]) < set(noun.words):
-                peers = self._by_field[noun.backend, leaf]
+                peers = self._by_field[leaf]
                 if noun not in peers and len(peers) < MAX_SUPPLIERS:
                     peers.append(noun)
 
-    def returning(self, backend: str, field: Words) -> Sequence[Noun]:
+    def noun(self, words: Words) -> Noun | None:
+        return self.nouns.get("".join(words))
+
+    def returning(self, field: Words) -> Sequence[Noun]:
         """The nouns that a field such as "ClientId" is short for, as in "user pool client"."""
-        return self._by_field.get((backend, field), ())
+        return self._by_field.get(field, ())
 
-    def noun(self, backend: str, words: Words) -> Noun | None:
-        return self._nouns.get((backend, "".join(words)))
+    def created_with_head(self, head: str) -> Sequence[Noun]:
+        return self._by_head.get(head, ())
 
-    def created_with_head(self, backend: str, head: str) -> Sequence[Noun]:
-        return self._by_head.get((backend, head), ())
-
-    def created_anywhere(self, words: Words) -> Sequence[Noun]:
-        return self._created.get("".join(words), ())
-
-    def route(self, backend: str, method: str, path: str) -> Profile | None:
-        return self._routes.get((backend, method, shape_of(path)))
-
-    def _creates(self, profile: Profile) -> Iterator[tuple[Words, float, str]]:
-        noun, verb = profile.noun, profile.verb
-        keys = self.keys[profile.tool.backend]
-        taken = {one.words[:-1] for one in profile.arguments if one.words[-1] in keys}
-        asks_for_id = any(
-            one.required and one.words[-1] in keys - NAMES and ends_with(noun, one.words[:-1] or noun)
-            for one in profile.arguments
-        )
-        returned = {
-            leaf[:-1] or holder
-            for holder, leaf in profile.returns
-            if leaf and leaf[-1] in keys - NAMES and (leaf[:-1] or holder)
-        }
-        outline = profile.outline
-        says = f"{outline.method.upper()} {outline.path}" if outline else f'its verb is "{verb}"'
-        if noun and verb in CREATING:
-            yield noun, 0.9 if profile.qualified else 1.0, says
-        elif noun and verb in MAYBE_CREATING and not profile.qualified and not asks_for_id:
-            if noun in returned or any(ends_with(noun, one) for one in returned):
-                yield noun, 0.85, f"{says} and it returns the new id"
-            elif verb != "post" or not outline:
-                yield noun, 0.75 if verb in ("put", "register", "add") else 0.6, says
-        if verb in DELETING or outline:
-            return
-        for holder, leaf in profile.returns:
-            other = leaf[:-1]
-            # An id that a tool gives back without having been told it is one that it has just made.
-            if other in returned and leaf[-1] in keys and other not in taken and other != noun:
-                own = not holder or ends_with(noun, holder) or ends_with(holder, other)
-                doing = (verb,) if verb in CHANGING else profile.words
-                if own and (verb not in VERBS or other[-1][:5] in (word[:5] for word in doing)):
-                    yield other, RETURNED, f'it returns "{" ".join(leaf)}" without taking one'
-                elif own and verb in CREATING | MAYBE_CREATING and len(returned) <= 2:
-                    yield other, 0.4, f'it returns "{" ".join(leaf)}" without taking one'
-
-    def _finds(self, profile: Profile) -> Iterator[tuple[Words, float, str]]:
-        noun = tuple(word for word in profile.noun if word not in VERBS) or profile.noun
-        keys = self.keys[profile.tool.backend]
-        how, base = ("searches for", 1.0) if profile.searches else ("lists", 0.85)
-        offered = set()
-        holders = {holder for holder, leaf in profile.returns if len(leaf) == 1 and leaf[0] in keys}
-        paged = profile.paged or (profile.outline is not None and not holders.isdisjoint(WRAPPERS))
-        if noun and profile.many:
-            for at, words in enumerate(suffixes(noun)):
-                offered.add(words)
-                if not at or words in holders or paged:
-                    yield words, base - 0.25 * bool(at), f"it {how} them"
-        if not profile.outline and (paged or () in holders):
-            # "movie popular" and "current user profile" do not end in their noun.
-            joined = profile.words[profile.words.index("and") + 1 :] if "and" in profile.words else ()
-            for word in joined if profile.many and not profile.searches else profile.words:
-                if (word,) not in offered and word not in VERBS and word not in FILLERS:
-                    offered.add((word,))
-                    yield (word,), 0.55 if paged else 0.5, f'its name says "{word}" and it returns ids'
-        listed = {leaf for holder, leaf in profile.returns if not holder} if profile.searches else set()
-        for holder in sorted(holders | listed):
-            for words in (holder, holder[-1:]):
-                if words and words not in offered and words not in WRAPPERS:
-                    offered.add(words)
-                    yield (
-                        words,
-                        0.9 if profile.searches else INCIDENTAL,
-                        f'it returns "{" ".join(holder)}"',
-                    )
+    def route(self, method: str, shape: tuple[str, ...]) -> Profile | None:
+        return self._routes.get((method, shape))
 
 
 def _best_of_each_kind(suppliers: list[Supplier]) -> list[Supplier]:

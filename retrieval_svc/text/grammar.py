@@ -29,7 +29,7 @@ MAYBE_CREATING = _set(
     "add allocate define generate import insert issue launch make open post provision publish put register"
     " request run start submit upload"
 )
-SEARCHING = _set("search find lookup query")
+SEARCHING = _set("search find lookup query typeahead autocomplete")
 READING = SEARCHING | _set("get list describe fetch read retrieve show view head")
 # People and summaries say these for a read. In a tool's name, they do not promise that it finds anything.
 LOOKING = _set("check display download inspect return see")
@@ -53,6 +53,10 @@ IDS = _set("id identifier uuid guid uid uri")
 NAMES = _set("name slug")
 # These refer to a thing only beside its noun: "issue_number" does, and "the number of issues" does not.
 WEAK_KEYS = _set("number key")
+# An argument that ends in one of these holds a value, even where some tool lists things of that name.
+PLAIN_VALUES = _set("body content description email text title value")
+# A tool with one of these in its name is about the caller's own thing.
+ONES_OWN = _set("me my myself self current authenticated")
 
 
 @lru_cache(CACHED_WORDS)

@@ -1,0 +1,138 @@
+"""What each argument of one backend's tools refers to, by its path, its name or what a document states."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from retrieval_svc.chains import references
+from retrieval_svc.chains.neighbours import Directory, Neighbours
+from retrieval_svc.chains.profile import Argument, Profile
+from retrieval_svc.chains.referents import Referents
+from retrieval_svc.chains.routes import PARAMETER, Route
+from retrieval_svc.chains.suppliers import Kind, Noun, Supplier, Suppliers
+from retrieval_svc.text.grammar import CHANGING, CREATING, DELETING, IDS, ends_with, words_of
+
+# What a document or a description states outranks anything that is inferred from names.
+STATED = 2.0
+NESTED = 1.5
+LINK = "an OpenAPI link"
+# Where the operations on a collection lie: its method, and what follows the collection's own path.
+COLLECTION_ROUTES = (
+    ("POST", ()),
+    ("POST", ("create",)),
+    ("GET", ()),
+    ("GET", ("list",)),
+    ("GET", ("search",)),
+    ("POST", ("search",)),
+)
+
+
+class Reference(NamedTuple):
+    argument: Argument
+    noun: Noun | None
+    # Why the argument refers to the noun.
+    evidence: str
+    # The suppliers that a link, a description or the path gives for it.
+    stated: list[Supplier]
+    # A tool that lists the noun and still is no use, because it lists those that were added already.
+    useless: str = ""
+
+
+def kind_of(profile: Profile) -> Kind:
+    return "finds" if profile.reads else "precedes" if profile.verb in CHANGING else "creates"
+
+
+class Arguments:
+    def __init__(self, own: Suppliers, directory: Directory) -> None:
+        self.own, profiles = own, own.profiles.values()
+        self.neighbours = Neighbours(own.backend, profiles)
+        # It is not kept, because it would keep this version of every other backend in memory.
+        referents = Referents(own, partial(self.neighbours.ask, directory))
+        self._named = {name: one for one in profiles for name in (one.tool.source, one.tool.name)}
+        self._links: dict[tuple[str, str], list[Supplier]] = defaultdict(list)
+        for profile in profiles:
+            self._read_links(profile)
+        self.references = {name: list(self._references(one, referents)) for name, one in own.profiles.items()}
+        # The nouns that each tool cannot be called without.
+        self.takes = {
+            name: {one.noun for one in found if one.noun and one.argument.required}
+            for name, found in self.references.items()
+        }
+        # The backends whose nouns any argument refers to.
+        self.draws_on = {one.noun.backend for found in self.references.values() for one in found if one.noun}
+
+    def called_first(self, profile: Profile) -> Iterator[Supplier]:
+        """The tools that are said to come before this one, whatever its arguments."""
+        yield from self._links.get((profile.tool.listed, ""), ())
+        for other, sentence in references.called_first(profile, self._named):
+            yield _quoted(other, sentence, demanded=True)
+
+    def _read_links(self, profile: Profile) -> None:
+        for link in profile.outline.links if profile.outline else ():
+            if target := self._named.get(link.target):
+                supplier = Supplier(profile.tool.listed, kind_of(profile), STATED, LINK)
+                for argument in link.arguments or [""]:
+                    self._links[target.tool.listed, argument].append(supplier)
+
+    def _references(self, profile: Profile, referents: Referents) -> Iterator[Reference]:
+        for argument in profile.arguments:
+            noun, evidence = referents.of(profile, argument) or (None, "")
+            found = Reference(argument, noun, evidence, [])
+            found = self._in_path(profile, found) or found
+            for name in dict.fromkeys((argument.path, argument.path.removeprefix("body."))):
+                found.stated.extend(self._links.get((profile.tool.listed, name), ()))
+            if argument.required or argument.words[-1] in IDS:
+                for other, sentence in references.sources_of(profile, argument, self._named):
+                    # "Returned by CreateOrder" does not ask for a new order, if the tool is about orders.
+                    acts_on_it = profile.noun == other.noun and other.verb in CREATING
+                    demanded = not acts_on_it and profile.verb not in DELETING
+                    found.stated.append(_quoted(other, sentence, demanded=demanded))
+            if found.noun or found.stated:
+                yield found
+
+    def _in_path(self, profile: Profile, named: Reference) -> Reference | None:
+        """A path parameter picks one thing from the collection that it is nested in."""
+        argument = named.argument
+        route, name = profile.route, profile.tool.aliases.get(argument.path, argument.path)
+        at = route.place_of(name.removesuffix("_path")) if route else None
+        if not route or not at:
+            return None
+        collection = route.shape[:at]
+        if PARAMETER in (collection[-1], *route.shape[at + 1 : at + 2]):
+            # In /repos/{owner}/{repo}, only a parameter's own name tells which one is the repo.
+            if argument.words[:-1] and named.noun:
+                return named
+            noun = self.own.noun(argument.words)
+            if noun or collection[-1] == PARAMETER or argument.words[-1] not in self.own.keys:
+                return Reference(argument, noun, f'its name says "{" ".join(argument.words)}"', [])
+        if at == len(route.shape) - 1 and self._adds_to_collection(profile, route):
+            members = self.own.route("GET", collection)
+            return named._replace(useless=members.tool.listed if members else "")
+        stated = list(self._on_collection(collection))
+        words = words_of(collection[-1])
+        noun, is_listed = self.own.noun(words), any(one.kind == "finds" for one in stated)
+        # In /stages/{channel_id} the name knows best, but not in /billing_sessions/{session}.
+        if named.noun and not (noun and is_listed) and not ends_with(words, named.noun.words):
+            return named._replace(stated=stated)
+        return Reference(argument, noun, f"its path is nested in /{'/'.join(route.segments[:at])}", stated)
+
+    def _adds_to_collection(self, profile: Profile, route: Route) -> bool:
+        """PUT /teams/{team}/members/{user} takes its user from somewhere else."""
+        collection = route.shape[:-1]
+        edits = profile.verb in CHANGING or (
+            profile.verb == "put" and any(one.path.startswith("body.") for one in profile.arguments)
+        )
+        nested = PARAMETER in collection
+        return route.method == "PUT" and nested and not edits and not self.own.route("POST", collection)
+
+    def _on_collection(self, collection: tuple[str, ...]) -> Iterator[Supplier]:
+        for method, rest in COLLECTION_ROUTES:
+            other = self.own.route(method, (*collection, *rest))
+            if other and other.outline and (other.reads or CHANGING.isdisjoint(other.words)):
+                kind: Kind = "finds" if other.reads else "creates"
+                yield Supplier(other.tool.listed, kind, NESTED, f"{method} {other.outline.path}")
+
+
+def _quoted(profile: Profile, sentence: str, *, demanded: bool) -> Supplier:
+    return Supplier(profile.tool.listed, kind_of(profile), STATED, f'"{sentence}"', demanded=demanded)
