@@ -78,7 +78,8 @@ class WorkerOptions(MemberOptions):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RetrievalOptions(MemberOptions):
     data_dir: Path
-    milvus: str | None = None
+    milvus: str | None = field(default=None, repr=False)
+    milvus_ca: Path | None = None
     lucene: str | None = None
     # A Hugging Face repository, a folder, the model's name at `embedding_url`, or "none".
     model: str | None = None

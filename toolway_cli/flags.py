@@ -101,6 +101,7 @@ class StoreFlags:
 @dataclass(frozen=True)
 class EngineFlags:
     milvus: Annotated[str | None, flag("Keep vectors in Milvus: a server or a .db file.", "URI")] = None
+    milvus_ca: Annotated[Path | None, pem("The authority that signed Milvus's certificate.")] = None
     lucene: Annotated[str | None, flag("Search words with Lucene, from these jars.", "pyserini|PATH")] = None
     model: Annotated[
         str | None,

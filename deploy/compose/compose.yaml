@@ -61,9 +61,10 @@ services:
       DEPLOY_MODE: STANDALONE
       ETCD_USE_EMBED: "true"
       ETCD_DATA_DIR: /var/lib/milvus/etcd
+      ETCD_CONFIG_PATH: /milvus/configs/embedded-etcd.yaml
       COMMON_STORAGETYPE: local
     security_opt: ["seccomp:unconfined"]
-    volumes: ["milvus:/var/lib/milvus"]
+    volumes: ["milvus:/var/lib/milvus", "./milvus-etcd.yaml:/milvus/configs/embedded-etcd.yaml:ro"]
     networks: [vectors]
     restart: unless-stopped
 

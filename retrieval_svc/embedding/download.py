@@ -13,7 +13,7 @@ from retrieval_svc.embedding.models import (
     TOKENIZER_FILE,
     Model,
     OnnxModel,
-    RemoteModel,
+    is_part_of,
 )
 from toolway.errors import UserError
 
@@ -44,9 +44,19 @@ def open_model(
     check_model(name, url)
     name = name or DEFAULT_MODEL
     if url:
+        from retrieval_svc.embedding.remote import RemoteModel
+
         return RemoteModel(url, name, key)
     folder = Path(name).expanduser()
-    return OnnxModel(folder if folder.is_dir() else _download(name, progress))
+    if folder.is_dir():
+        return OnnxModel(folder)
+    with _hub(name) as hub:
+        tokenizer = _cached(hub, name, TOKENIZER_FILE)
+    # A model that loads from the cache is whole, and the network is not needed.
+    with contextlib.suppress(UserError):
+        if tokenizer:
+            return OnnxModel(tokenizer.parent)
+    return OnnxModel(_download(name, progress))
 
 
 def download_tokenizer(repository: str) -> Path:
@@ -56,10 +66,6 @@ def download_tokenizer(repository: str) -> Path:
 
 def _download(repository: str, progress: Progress | None) -> Path:
     with _hub(repository) as hub:
-        # The weights are fetched last, so with them the folder is whole and the network is not needed.
-        tokenizer = _cached(hub, repository, TOKENIZER_FILE)
-        if tokenizer and any((tokenizer.parent / name).is_file() for name in ONNX_FILES):
-            return tokenizer.parent
         present = hub.list_repo_files(repository)
         weights = next((name for name in ONNX_FILES if name in present), None)
         if not weights or TOKENIZER_FILE not in present:
@@ -67,7 +73,9 @@ def _download(repository: str, progress: Progress | None) -> Path:
         if POOLING_FILE in present:
             _fetch(hub, repository, POOLING_FILE, _unseen)
         tokenizer = _fetch(hub, repository, TOKENIZER_FILE, _unseen)
-        _fetch(hub, repository, weights, progress)
+        # The weights come last, so that no model loads without its pooling file.
+        for name in (name for name in present if is_part_of(weights, name)):
+            _fetch(hub, repository, name, progress)
         return tokenizer.parent
 
 
@@ -77,11 +85,30 @@ def _hub(repository: str) -> Iterator[ModuleType]:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     import huggingface_hub
 
+    huggingface_hub.set_client_factory(_hub_client)
     try:
         yield huggingface_hub
     except Exception as error:  # The hub's client lets through the errors of several libraries.
         reason = (str(error) or type(error).__name__).splitlines()[0]
         raise UserError(f"cannot download {repository}: {reason}") from error
+
+
+def _hub_client() -> Any:
+    """The hub's own client would read the proxy variables by other rules than the rest of toolway."""
+    from huggingface_hub import constants, errors, is_offline_mode
+    from huggingface_hub.utils import httpx
+    from yarl import URL
+
+    from toolway.net.proxies import proxy_for
+
+    def stay_offline(request: object) -> None:
+        if is_offline_mode():
+            raise errors.OfflineModeIsEnabled("HF_HUB_OFFLINE is set")
+
+    proxy = proxy_for(URL(constants.ENDPOINT))
+    transport = httpx.HTTPTransport(proxy=str(proxy) if proxy else None)
+    hooks = {"request": [stay_offline]}
+    return httpx.Client(transport=transport, event_hooks=hooks, follow_redirects=True, timeout=None)
 
 
 def _cached(hub: ModuleType, repository: str, name: str) -> Path | None:

@@ -1,10 +1,9 @@
-"""Embedding models: an ONNX encoder in this process, or an OpenAI-compatible endpoint."""
+"""What search asks of an embedding model, and an ONNX encoder that runs in this process."""
 
 import hashlib
 import json
 import os
 from collections.abc import Sequence
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -18,13 +17,6 @@ Vectors = NDArray[np.float32]
 
 # The encoder's cost is linear in this. What a tool does is said at the start of its description.
 MAX_TOKENS = 64
-# A search waits this long for an embedding endpoint, and then goes on without it.
-QUERY_TIMEOUT_SECONDS = 3
-# Indexing sends whole batches, which a model on a CPU may take this long to embed.
-BATCH_TIMEOUT_SECONDS = 120
-# These keep each text of a query within the 512 tokens, and its words within the batch, that endpoints take.
-MAX_REMOTE_CHARS = 500
-MAX_REMOTE_WORDS = 12
 # In order of preference: 8-bit weights rank as well as the full ones, at a third of the cost.
 ONNX_FILES = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model.onnx", "model.onnx")
 POOLING_FILE = "1_Pooling/config.json"
@@ -62,6 +54,11 @@ def unit(vectors: NDArray[np.generic]) -> Vectors:
     return floats
 
 
+def is_part_of(weights: str, name: str) -> bool:
+    """Whether a file is that ONNX file, or holds its external data, as `model.onnx_data` does."""
+    return name == weights or name.startswith((f"{weights}_data", f"{weights}.data"))
+
+
 class OnnxModel:
     """A sentence encoder in a folder laid out as on Hugging Face."""
 
@@ -92,8 +89,9 @@ class OnnxModel:
         )
         digest = hashlib.sha256(f"{MAX_TOKENS} {bool(self._first_token)}".encode())
         digest.update((folder / TOKENIZER_FILE).read_bytes())
-        with weights.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
+        for part in sorted(path for path in weights.parent.iterdir() if is_part_of(weights.name, path.name)):
+            with part.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
         self.identity = digest.hexdigest()[:16]
 
     def embed(self, texts: Sequence[str]) -> Vectors:
@@ -130,41 +128,3 @@ class OnnxModel:
 
     def knows(self, word: str) -> bool:
         return len(self._tokenizer.encode(word, add_special_tokens=False, padding=None)) == 1
-
-
-class RemoteModel:
-    def __init__(self, url: str, name: str, key: str | None) -> None:
-        import httpx
-
-        self._url = url.rstrip("/").removesuffix("/embeddings") + "/embeddings"
-        self._name = name
-        self._client = httpx.Client(headers={"authorization": f"Bearer {key}"} if key else {})
-        self.identity = hashlib.sha256(f"{self._url} {name}".encode()).hexdigest()[:16]
-
-    def embed(self, texts: Sequence[str]) -> Vectors:
-        return self._request(texts, BATCH_TIMEOUT_SECONDS)
-
-    def read(self, texts: Sequence[str]) -> Meaning:
-        texts = [text[:MAX_REMOTE_CHARS] for text in texts]
-        said = [keywords(text)[:MAX_REMOTE_WORDS] or [text] for text in texts]
-        inputs = list(dict.fromkeys(chain(texts, *said)))
-        vectors = dict(zip(inputs, self._request(inputs, QUERY_TIMEOUT_SECONDS), strict=True))
-        whole, *words = [np.array([vectors[text] for text in group]) for group in (texts, *said)]
-        return Meaning(whole, words)
-
-    def _request(self, texts: Sequence[str], timeout: float) -> Vectors:
-        import httpx
-
-        try:
-            reply = self._client.post(self._url, json={"model": self._name, "input": texts}, timeout=timeout)
-            if not reply.is_success:
-                raise UserError(f"the embedding endpoint answered {reply.status_code}")
-            by_index = {row["index"]: row["embedding"] for row in reply.json()["data"]}
-            return unit(np.array([by_index[index] for index in range(len(texts))], np.float32))
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise UserError(f"the embedding endpoint is unreachable: {error}") from error
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError("the embedding endpoint's reply is not a list of embeddings") from error
-
-    def knows(self, word: str) -> bool:
-        return False

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from importlib.util import find_spec
+from pathlib import Path
 
 from retrieval_svc.engines import DenseEngine, LexicalEngine
 from retrieval_svc.engines.numpy import NumpyEngine
@@ -18,15 +19,16 @@ def lexical_engine(lucene: str | None) -> LexicalEngine:
     return LuceneEngine(lucene)
 
 
-def dense_engines(milvus: str | None) -> Callable[[str, int], DenseEngine]:
+def dense_engines(milvus: str | None, ca: Path | None = None) -> Callable[[str, int], DenseEngine]:
     """Makes an engine for a space of vectors, given a name for the space and their width."""
     if not milvus:
         return lambda space, width: NumpyEngine()
     _require("pymilvus", "milvus")
-    from retrieval_svc.engines.milvus import MilvusEngine, check_uri
+    from retrieval_svc.engines.milvus import MilvusEngine
+    from retrieval_svc.engines.milvus_address import MilvusAddress
 
-    check_uri(milvus)
-    return lambda space, width: MilvusEngine(milvus, space, width)
+    address = MilvusAddress.parse(milvus, ca)
+    return lambda space, width: MilvusEngine(address, space, width)
 
 
 def _require(module: str, extra: str) -> None:

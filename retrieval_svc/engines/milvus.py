@@ -5,12 +5,15 @@ import hashlib
 import json
 import logging
 import os
+import re
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
 from typing import Any
+
+import grpc
 
 from retrieval_svc.embedding.models import Vectors
 from retrieval_svc.engines import Filter
+from retrieval_svc.engines.milvus_address import MilvusAddress
 from toolway.errors import UserError
 
 # A search waits this long, and then goes on without Milvus.
@@ -20,24 +23,20 @@ READ_SECONDS = 10
 WRITE_SECONDS = 30
 # Milvus gives at most 16,384 rows at a time.
 PAGE_ROWS = 16_000
-
-
-def check_uri(uri: str) -> None:
-    if uri.endswith(".db") and "://" not in uri:
-        if not Path(uri).parent.is_dir():
-            raise UserError(f"--milvus {uri}: there is no folder {Path(uri).parent}.")
-    elif not uri.startswith(("http://", "https://")):
-        raise UserError("--milvus takes a URL such as http://localhost:19530, or a path that ends in .db.")
+# The vectors in one write. A server refuses a request over 64 MiB.
+WRITE_BYTES = 16 * 1024 * 1024
+# From this release on, a filter's values can travel beside its text, which spares the server their parsing.
+TEMPLATES_RELEASE = (2, 5)
 
 
 class MilvusEngine:
     """The writing thread connects, at first use and after any failure. Until then a search finds nothing."""
 
-    def __init__(self, uri: str, space: str, width: int) -> None:
-        self._uri, self._width = uri, width
+    def __init__(self, address: MilvusAddress, space: str, width: int) -> None:
+        self._address, self._width = address, width
         self.collection = "toolway_" + hashlib.sha256(space.encode()).hexdigest()[:16]
         self._client: Any = None
-        self._is_lite = False
+        self._is_lite = self._has_templates = False
 
     def ids(self) -> set[int]:
         """Halves a range of ids until it fits one reply. Lite lacks a call that the iterator needs."""
@@ -60,7 +59,9 @@ class MilvusEngine:
         ]
         with self._connected() as client:
             # Not an insert, since another replica may have added the same tool.
-            client.upsert(self.collection, rows, timeout=WRITE_SECONDS)
+            step = WRITE_BYTES // (self._width * vectors.itemsize)
+            for at in range(0, len(rows), step):
+                client.upsert(self.collection, rows[at : at + step], timeout=WRITE_SECONDS)
             # Lite searches rows that are not flushed thirty times slower. A server limits flushes instead.
             if self._is_lite:
                 client.flush(self.collection, timeout=WRITE_SECONDS)
@@ -74,19 +75,28 @@ class MilvusEngine:
         if not client or (within and not within.ids and not within.backends):
             return [[] for _ in vectors]
         if within and self not in within.compiled:
-            parts = {"backend": within.backends, "id": within.ids}
-            tests = [f"{field} in {json.dumps(list(values))}" for field, values in parts.items() if values]
-            within.compiled[self] = " or ".join(tests)
+            within.compiled[self] = self._filter(within)
         with self._failing():
             found = client.search(
                 self.collection,
                 list(vectors),
-                filter=within.compiled[self] if within else "",
                 limit=limit,
                 output_fields=["id"],
                 timeout=SEARCH_SECONDS,
+                **(within.compiled[self] if within else {}),
             )
             return [list(hits.ids) for hits in found]
+
+    def _filter(self, within: Filter) -> dict[str, Any]:
+        """The arguments of a search that keep it within these tools."""
+        parts = {"backend": list(within.backends), "id": list(within.ids)}
+        parts = {field: values for field, values in parts.items() if values}
+        if not self._has_templates:
+            return {"filter": " or ".join(f"{field} in {json.dumps(each)}" for field, each in parts.items())}
+        return {
+            "filter": " or ".join(f"{field} in {{{field}s}}" for field in parts),
+            "filter_params": {f"{field}s": values for field, values in parts.items()},
+        }
 
     def close(self) -> None:
         client, self._client = self._client, None
@@ -106,9 +116,7 @@ class MilvusEngine:
         except Exception as error:
             with contextlib.suppress(Exception):
                 self.close()
-            cause = getattr(error, "message", None) or str(error) or type(error).__name__
-            # The URI may hold a password.
-            raise UserError(f"Milvus: {cause.replace(self._uri, 'its URI').splitlines()[0]}") from error
+            raise UserError(f"Milvus: {_cause(error)}") from error
 
     def _connect(self) -> Any:
         # pymilvus would read a .env file into this process.
@@ -118,7 +126,7 @@ class MilvusEngine:
         # They log each failed request with its stack, and the caller reports it once.
         for library in ("pymilvus", "faiss", "milvus_lite"):
             logging.getLogger(library).setLevel(logging.CRITICAL)
-        client = MilvusClient(self._uri, timeout=SEARCH_SECONDS, dedicated=True)
+        client = MilvusClient(**self._address.arguments(), timeout=SEARCH_SECONDS, dedicated=True)
         try:
             self._prepare(client)
         except Exception:
@@ -129,7 +137,10 @@ class MilvusEngine:
     def _prepare(self, client: Any) -> None:
         from pymilvus import DataType
 
-        self._is_lite = "lite" in client.get_server_version(timeout=READ_SECONDS).lower()
+        version = client.get_server_version(timeout=READ_SECONDS).lower()
+        release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+        self._is_lite = "lite" in version
+        self._has_templates = not self._is_lite and release >= TEMPLATES_RELEASE
         if not client.has_collection(self.collection, timeout=WRITE_SECONDS):
             schema = client.create_schema()
             schema.add_field("id", DataType.INT64, is_primary=True)
@@ -145,3 +156,12 @@ class MilvusEngine:
             # Loading waits for the index. Waiting here takes a call that Lite lacks.
             client.create_index(self.collection, indexes, timeout=WRITE_SECONDS, sync=False)
         client.load_collection(self.collection, timeout=WRITE_SECONDS)
+
+
+def _cause(error: BaseException) -> str:
+    """pymilvus wraps gRPC's errors, whose own text starts with a line that says nothing."""
+    inner: BaseException | None = error
+    while inner and not isinstance(inner, grpc.RpcError):
+        inner = inner.__cause__ or inner.__context__
+    text = inner.details() if inner else getattr(error, "message", None) or str(error)
+    return (text or type(error).__name__).splitlines()[0]

@@ -69,7 +69,7 @@ class Indexer:
         """Raises UserError for a model or engine that can never work."""
         check_model(options.model, options.embedding_url)
         self._options = options
-        self._dense_engine = dense_engines(options.milvus)
+        self._dense_engine = dense_engines(options.milvus, options.milvus_ca)
         self.index = Index(lexical_engine(options.lucene))
         self._analysis = AnalysisFile(options.data_dir / "analysis.cache")
         # The corpus that was last offered to that file.

@@ -79,10 +79,10 @@ def parts_of(sent):
 
 
 @contextlib.contextmanager
-def recorder():
+def recorder(tls=None):
     """`replies` maps a path to (status, headers, body), or to a function of the request that gives that.
 
-    A status of None hangs up. `seen` collects the requests.
+    A status of None hangs up. `seen` collects the requests. `tls` is a server's context.
     """
     state = SimpleNamespace(replies={}, seen=[])
 
@@ -113,7 +113,9 @@ def recorder():
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        state.url = f"http://127.0.0.1:{server.server_port}"
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        state.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield state

@@ -62,7 +62,10 @@ def _tls(ca: str) -> ssl.SSLContext:
     """Runs in a thread: the import and the context each take far longer than a call may be held up."""
     import httpx
 
+    from toolway.net import clients
+
     context = ssl.create_default_context(cadata=ca or None)
+    clients.async_client(context)
     httpx.AsyncHTTPTransport(verify=context)
     return context
 
@@ -83,16 +86,17 @@ class OAuthHttp:
             raise Unreachable("`ca` holds no PEM certificate") from None
         import httpx
 
+        from toolway.net import clients
+
         body = bytearray()
         try:
             async with (
                 asyncio.timeout(TIMEOUT_SECONDS),
-                httpx.AsyncClient(
+                clients.async_client(
                     verify=context,
                     # Read raw and uncompressed, so that the size limit holds.
                     headers={"accept": "application/json", "accept-encoding": "identity"},
                     timeout=None,
-                    trust_env=not is_loopback(url),
                 ) as client,
                 client.stream(method, url, **parts) as reply,
             ):
@@ -101,7 +105,9 @@ class OAuthHttp:
                     if len(body) > MAX_REPLY_BYTES:
                         raise Unreachable(f"the reply of {url} is over {MAX_REPLY_BYTES} bytes")
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
-            detail = error if isinstance(error, httpx.ConnectError) else type(error).__name__
+            detail = (
+                error if isinstance(error, httpx.ConnectError | httpx.ProxyError) else type(error).__name__
+            )
             raise Unreachable(f"{url}: {detail}") from None
         try:
             return reply.status_code, msgspec.json.decode(body, type=dict[str, Any])

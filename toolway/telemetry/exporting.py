@@ -1,8 +1,9 @@
 """Starts whatever exports a service's telemetry. Nothing leaves the process unless it is asked for."""
 
+import logging
 import os
 
-from toolway.errors import UserError
+log = logging.getLogger(__name__)
 
 
 def start_exporting(role: str, metrics_listen: str | None) -> None:
@@ -17,13 +18,15 @@ def start_exporting(role: str, metrics_listen: str | None) -> None:
 
 
 def _is_asked_for(signal: str) -> bool:
-    if os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
+    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return False
-    exporter = os.environ.get(f"OTEL_{signal}_EXPORTER", "").strip().lower()
-    if exporter not in ("", "otlp", "none"):
-        raise UserError(
-            f"OTEL_{signal}_EXPORTER takes otlp or none; not {exporter!r}. "
-            "For Prometheus, use --metrics-listen."
+    variable = f"OTEL_{signal}_EXPORTER"
+    exporters = set(os.environ.get(variable, "").lower().replace(",", " ").split())
+    # A cluster often sets these variables for all its programs, so their value must not stop this one.
+    if others := sorted(exporters - {"otlp", "none"}):
+        advice = " For Prometheus, use --metrics-listen." * ("prometheus" in others)
+        log.warning(
+            "%s: toolway exports only by otlp, and ignores %s.%s", variable, ", ".join(others), advice
         )
     endpoints = "OTEL_EXPORTER_OTLP_ENDPOINT", f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT"
-    return exporter == "otlp" or (not exporter and any(map(os.environ.get, endpoints)))
+    return "otlp" in exporters or (not exporters and any(map(os.environ.get, endpoints)))

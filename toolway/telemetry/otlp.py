@@ -1,6 +1,7 @@
 """Exports traces and metrics through the OpenTelemetry SDK, as the standard `OTEL_*` variables say."""
 
 import importlib
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -13,12 +14,14 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
-from toolway.errors import UserError
 from toolway.telemetry import traces
 from toolway.telemetry.metrics import BOUNDS, REGISTRY, Durations
 from toolway.version import VERSION
 
-_PACKAGES = {"http/protobuf": "http", "grpc": "grpc"}
+log = logging.getLogger(__name__)
+
+_DEFAULT_PROTOCOL = "http/protobuf"
+_PACKAGES = {_DEFAULT_PROTOCOL: "http", "grpc": "grpc"}
 _CUMULATIVE = data.AggregationTemporality.CUMULATIVE
 
 
@@ -50,9 +53,11 @@ class _Own(data.MetricProducer):
 
 def _exporter(signal: str, module: str, name: str) -> Any:
     variables = f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"
-    protocol = next(filter(None, map(os.environ.get, variables)), "http/protobuf")
+    protocol = next(filter(None, map(os.environ.get, variables)), _DEFAULT_PROTOCOL).strip().lower()
     if protocol not in _PACKAGES:
-        raise UserError(f"{variables[1]} takes {' or '.join(_PACKAGES)}; not {protocol!r}.")
+        # A collector takes `http/json`, the third standard value, at the same port and paths.
+        log.warning("%s: toolway cannot send %s, and uses %s.", variables[1], protocol, _DEFAULT_PROTOCOL)
+        protocol = _DEFAULT_PROTOCOL
     return getattr(
         importlib.import_module(f"opentelemetry.exporter.otlp.proto.{_PACKAGES[protocol]}.{module}"), name
     )()

@@ -13,6 +13,7 @@ from typing import Any
 import httpx
 
 from toolway.errors import UserError
+from toolway.net import clients
 from toolway_cli import locate
 from toolway_cli.exits import Exit, Failure
 from toolway_cli.flags import MCP_ADDRESS, CallerFlags
@@ -156,8 +157,7 @@ def session(caller: GatewayAccess) -> Iterator[McpSession]:
     try:
         address = httpx.URL(caller.url)
         trust = address.scheme == "https" and ssl.create_default_context(cafile=caller.ca)
-        is_local = address.host in ("127.0.0.1", "::1", "localhost")
-        with httpx.Client(headers=headers, timeout=TIMEOUT, verify=trust, trust_env=not is_local) as http:
+        with clients.client(trust, headers=headers, timeout=TIMEOUT) as http:
             opened = McpSession(http, caller)
             about = {"name": "toolway", "version": version("toolway")}
             opened.request(

@@ -5,6 +5,7 @@ import time
 import httpx
 
 from toolway.errors import UserError
+from toolway.net import clients
 from toolway_cli.evaluate.flags import ChatFlags
 
 # A local model on a CPU may need minutes for a long prompt.
@@ -20,9 +21,9 @@ class Chat:
         self.model = model
         # How long the last answer took, without the pauses for a busy endpoint.
         self.seconds = 0.0
-        self._url = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        self._url = clients.with_path(url, "/chat/completions")
         headers = {"authorization": f"Bearer {key}"} if key else {}
-        self._client = httpx.Client(headers=headers, timeout=REPLY_SECONDS)
+        self._client = clients.client(headers=headers, timeout=REPLY_SECONDS)
 
     @classmethod
     def of(cls, flags: ChatFlags) -> "Chat | None":

@@ -52,6 +52,10 @@ def flag(value: Any) -> bool:
     return value is True or (type(value) is str and value.lower() in ("true", "yes", "on"))
 
 
+def is_web_page(content: bytes) -> bool:
+    return content[:200].lstrip().lower().startswith((b"<!doctype html", b"<html"))
+
+
 class Document:
     def __init__(self, root: str, files: Mapping[str, bytes], overlays: Sequence[str] = ()) -> None:
         if root not in files:
@@ -63,7 +67,7 @@ class Document:
         self.location, self._files = root, files
         # Messages reach people who may not see a key in the URL's query.
         self.name = root.partition("?")[0]
-        if files[root][:200].lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        if is_web_page(files[root]):
             advice = "Give the document that it shows, such as /openapi.json; `toolway add` looks for that"
             raise UserError(f"{self.name} is a web page, not an OpenAPI document. {advice}")
         self.root = mapping(parse(files[root], self.name, last_key_wins=True))

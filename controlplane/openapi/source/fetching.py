@@ -3,21 +3,23 @@
 import asyncio
 import ssl
 import zlib
-from functools import cache
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 import anyio
 import httpx
 
+from controlplane.openapi.source.document import is_web_page
 from toolway.documents import MAX_DOCUMENT_BYTES, check_size
 from toolway.documents.references import named_files
 from toolway.errors import UserError
+from toolway.net import clients
 from toolway.net.addresses import Resolver, addresses_of, is_link_local, origin_of, resolve
 from toolway.net.headers import basic_authorization
+from toolway.net.tls import backend_context
 from toolway.oauth.client import AuthorizationServer, Declined
 from toolway.oauth.http import Unreachable
-from toolway.v1.backend_pb2 import Backend
+from toolway.v1.backend_pb2 import Backend, BackendTls
 from toolway.v1.credential_pb2 import Credential
 
 # A server that trickles must not hold up an apply for ever.
@@ -36,23 +38,25 @@ async def fetch(backend: Backend, resolver: Resolver = resolve) -> tuple[str, di
     name = _shown(backend.openapi)
     try:
         with anyio.fail_after(FETCH_SECONDS):
-            tls = await anyio.to_thread.run_sync(_tls, backend.tls.ca.value)
+            tls = await anyio.to_thread.run_sync(_tls, backend.tls)
             credential = await _headers(backend.openapi_credential)
-            async with httpx.AsyncClient(verify=tls, timeout=SILENCE_SECONDS) as client:
+            async with clients.async_client(tls, timeout=SILENCE_SECONDS) as client:
                 return await _Download(client, backend.openapi, credential, resolver).run()
     except TimeoutError:
         raise UserError(f"cannot fetch {name}: it takes longer than {FETCH_SECONDS} s") from None
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, ssl.SSLError, zlib.error) as error:
         # What httpx says of a bad header would show the credential.
         reason = "" if isinstance(error, httpx.LocalProtocolError) else str(error)
+        if not reason and isinstance(error, httpx.ReadError):
+            reason = "the server hung up. If it wants a client certificate, check `tls.cert` and `tls.key`"
         raise UserError(f"cannot fetch {name}: {reason or type(error).__name__}") from None
 
 
-@cache
-def _tls(ca: str) -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    if ca:
-        context.load_verify_locations(cadata=ca)
+def _tls(settings: BackendTls) -> ssl.SSLContext:
+    context = backend_context(settings)
+    if settings.ca.value:
+        # An API with a private authority may still keep its document on a public host.
+        context.load_default_certs()
     return context
 
 
@@ -94,6 +98,9 @@ class _Download:
 
     async def run(self) -> tuple[str, dict[str, bytes]]:
         root, content = await self._get(self._url)
+        if root != self._url and is_web_page(content):
+            advice = "If that is a sign-in page, check `openapi_credential`"
+            raise UserError(f"{_shown(self._url)} redirects to the web page {_shown(root)}. {advice}")
         files, asked, origin = {root: content}, {root}, origin_of(root)
         fresh = [root]
         while fresh:

@@ -2,12 +2,10 @@
 
 import asyncio
 import functools
-import ipaddress
 import os
 import re
 import socket
 import ssl
-import tempfile
 
 import aiohttp
 from aiohttp.abc import ResolveResult
@@ -19,7 +17,8 @@ from dataplane.backends.transport.errors import Unreachable
 from dataplane.errors import BackendError
 from toolway.net.addresses import is_link_local
 from toolway.net.headers import basic_authorization
-from toolway.v1.backend_pb2 import Backend, BackendTls
+from toolway.net.tls import backend_context
+from toolway.v1.backend_pb2 import Backend
 from toolway.v1.status_pb2 import (
     ERROR_KIND_CONNECT,
     ERROR_KIND_DNS,
@@ -42,41 +41,6 @@ def basic_auth(url: URL) -> str:
     """The header value for a URL's user and password, or "" if it has none."""
     pair = f"{url.user or ''}:{url.password or ''}"
     return basic_authorization(pair) if pair != ":" else ""
-
-
-def proxy_for(url: URL) -> URL | None:
-    """Reads HTTP_PROXY, HTTPS_PROXY and NO_PROXY as Go does: with CIDR blocks, and never for loopback."""
-    proxy = _variable(f"{url.scheme}_proxy")
-    exempt = ["localhost", "127.0.0.0/8", "::1", *_variable("no_proxy").lower().replace(",", " ").split()]
-    if not proxy or any(_covers(entry, url) for entry in exempt):
-        return None
-    return URL(proxy if "://" in proxy else f"http://{proxy}")
-
-
-def _variable(name: str) -> str:
-    return os.environ.get(name) or os.environ.get(name.upper(), "")
-
-
-def _covers(entry: str, url: URL) -> bool:
-    try:
-        return ipaddress.ip_address(url.raw_host or "") in ipaddress.ip_network(entry, strict=False)
-    except ValueError:
-        names = (f".{url.raw_host}", f".{url.raw_host}:{url.port}")
-        return entry == "*" or any(name.endswith("." + entry.lstrip("*.")) for name in names)
-
-
-def _tls_context(tls: BackendTls) -> ssl.SSLContext | bool:
-    """True stands for aiohttp's shared context, which trusts the system's authorities."""
-    if not (tls.ca.value or tls.cert.value):
-        return True
-    # Bundles carry comments in any script, which OpenSSL takes only from files.
-    context = ssl.create_default_context(cadata=tls.ca.value.encode("ascii", "ignore").decode() or None)
-    if tls.cert.value:
-        with tempfile.NamedTemporaryFile() as pem:
-            pem.write(f"{tls.cert.value}\n{tls.key.value}".encode())
-            pem.flush()
-            context.load_cert_chain(pem.name, password="")
-    return context
 
 
 def _link_local() -> BackendError:
@@ -126,7 +90,8 @@ class Dialer:
         connector = self._connector = aiohttp.TCPConnector(
             limit=0,
             keepalive_timeout=IDLE_SECONDS,
-            ssl=_tls_context(self._tls),
+            # True stands for aiohttp's shared context, which trusts the system's authorities.
+            ssl=backend_context(self._tls) if self._tls.ca.value or self._tls.cert.value else True,
             resolver=_GuardedResolver() if self._guarded else aiohttp.ThreadedResolver(),
         )
         connector._factory = functools.partial(_Handler, loop=asyncio.get_running_loop())  # type: ignore[assignment]

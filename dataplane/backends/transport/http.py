@@ -19,11 +19,12 @@ from aiohttp.connector import Connection
 from aiohttp.http import HttpProcessingError, RawResponseMessage
 from yarl import URL
 
-from dataplane.backends.transport.dialer import IDLE_SECONDS, Dialer, basic_auth, proxy_for
+from dataplane.backends.transport.dialer import IDLE_SECONDS, Dialer, basic_auth
 from dataplane.backends.transport.errors import TooLarge, Unreachable
 from dataplane.errors import BackendError, Refused
 from toolway.net.addresses import HTTP_TOKEN, origin_of
 from toolway.net.headers import CONNECTION_HEADERS, Sign
+from toolway.net.proxies import proxy_for
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.status_pb2 import ERROR_KIND_CUT_OFF, ERROR_KIND_PROTOCOL
 from toolway.version import VERSION

@@ -1,9 +1,11 @@
 import gzip
 import json
+import ssl
 
 import pytest
 
 from controlplane.openapi import compile_document, fetch
+from tests.support.certificates import authority
 from tests.support.openapi import config, document, recorder
 from toolway import documents
 from toolway.errors import UserError
@@ -76,3 +78,23 @@ async def test_a_failed_fetch_names_its_cause_and_no_secret(site, replies, messa
     with pytest.raises(UserError, match=message) as failure:
         await fetch(config(openapi=f"{site.url}/api?key=hush"))
     assert "hush" not in str(failure.value)
+
+
+async def test_the_document_is_fetched_with_the_backends_certificate(tmp_path):
+    tls = authority(tmp_path, "api")
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=tls.ca)
+    context.load_cert_chain(tls.cert, tls.key)
+    context.verify_mode = ssl.CERT_REQUIRED
+    settings = {name: {"value": getattr(tls, name).read_text()} for name in ("ca", "cert", "key")}
+    with recorder(context) as site:
+        site.replies["/api.json"] = page(document({}))
+        root, files = await fetch(config(openapi=f"{site.url}/api.json", tls=settings))
+        assert json.loads(files[root]) == document({})
+        with pytest.raises(UserError, match=r"(?i)certificate"):
+            await fetch(config(openapi=root, tls={"ca": settings["ca"]}))
+
+
+async def test_a_redirect_to_a_sign_in_page_names_the_setting(site):
+    site.replies = {"/api.json": (302, {"Location": "/login"}, b""), "/login": (200, {}, b"<html>")}
+    with pytest.raises(UserError, match=r"/login.*openapi_credential"):
+        await fetch(config(openapi=f"{site.url}/api.json"))

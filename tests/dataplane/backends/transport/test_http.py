@@ -12,12 +12,12 @@ import pytest
 from yarl import URL
 
 from dataplane.backends.transport import http
-from dataplane.backends.transport.dialer import proxy_for
 from dataplane.backends.transport.http import HttpClient
 from dataplane.errors import BackendError, Refused
 from tests.support.gateway import free_port
 from tests.support.needs import program
 from tests.support.servers.raw_http import RawServer, until
+from toolway.net.proxies import proxy_for
 from toolway.v1.backend_pb2 import Backend
 
 pytestmark = pytest.mark.anyio
