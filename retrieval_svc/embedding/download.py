@@ -96,7 +96,7 @@ def _hub(repository: str) -> Iterator[ModuleType]:
 def _hub_client() -> Any:
     """The hub's own client would read the proxy variables by other rules than the rest of toolway."""
     from huggingface_hub import constants, errors, is_offline_mode
-    from huggingface_hub.utils import httpx
+    from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
     from yarl import URL
 
     from toolway.net.proxies import proxy_for

@@ -160,7 +160,7 @@ class MilvusEngine:
 
 def _cause(error: BaseException) -> str:
     """pymilvus wraps gRPC's errors, whose own text starts with a line that says nothing."""
-    inner: BaseException | None = error
+    inner: Any = error
     while inner and not isinstance(inner, grpc.RpcError):
         inner = inner.__cause__ or inner.__context__
     text = inner.details() if inner else getattr(error, "message", None) or str(error)
