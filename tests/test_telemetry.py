@@ -3,6 +3,8 @@
 import json
 import re
 import secrets
+import subprocess
+import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -135,6 +137,7 @@ def test_totals_are_right_across_workers_and_labels_hold_no_callers_text(site):
     counted = [one for one in samples if one.name == CALLS and one.labels["toolway_backend"] == "counted"]
     assert (sum(one.value for one in counted), len({one.labels["process"] for one in counted})) == (60, 2)
     assert "made-up" not in str(samples)
+    assert {"", "-32601", "-32602"} <= {one.labels["error_type"] for one in samples if one.name == CALLS}
 
     def exported():
         histograms = [
@@ -144,6 +147,15 @@ def test_totals_are_right_across_workers_and_labels_hold_no_callers_text(site):
         return sum(point.count for point in points if attributes(point)["toolway.backend"] == "counted")
 
     wait_until(lambda: exported() == 60)
+
+
+def test_standard_values_that_are_meant_for_other_programs_stop_no_service():
+    env = {"OTEL_TRACES_EXPORTER": "console, OTLP", "OTEL_METRICS_EXPORTER": "prometheus"}
+    start = "from toolway.telemetry import exporting, traces; exporting.start_exporting('worker', None)"
+    command = [sys.executable, "-c", f"{start}; assert traces.tracer"]
+    env["OTEL_EXPORTER_OTLP_PROTOCOL"] = "http/json"
+    said = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stderr
+    assert all(word in said for word in ("ignores console", "--metrics-listen", "uses http/protobuf"))
 
 
 def test_the_manual_lists_exactly_the_metrics_that_are_exported(site):

@@ -18,6 +18,8 @@ from toolway.telemetry.metrics import durations
 
 # Callers choose the URIs that they ask for. In a span, a longer one is cut.
 MAX_SPAN_URI_CHARACTERS = 1024
+# The error codes of JSON-RPC and MCP. A backend may make up any other, and labels must stay few.
+_RESERVED_CODES = frozenset((-32700, *range(-32603, -32599), *range(-32099, -31999)))
 
 _DURATIONS = durations(
     "mcp.server.operation.duration",
@@ -25,6 +27,7 @@ _DURATIONS = durations(
     "mcp.method.name",
     "toolway.backend",
     "toolway.outcome",
+    "error.type",
 )
 
 
@@ -98,11 +101,12 @@ class Recorder:
 
     def write(self, record: Record, reply: Json | RpcError | None) -> None:
         seconds, mount, outcome = perf_counter() - record.started, record.mount, record.outcome
-        _DURATIONS.record((record.method, mount.name if mount else "", outcome), seconds)
+        error = "" if outcome is _OK and not isinstance(reply, RpcError) else _error_type(outcome, reply)
+        _DURATIONS.record((record.method, mount.name if mount else "", outcome, error), seconds)
         if mount:
             mount.upstream.stats.record(seconds, outcome is not _OK)
         if record.trace:
-            record.trace.end(record.span_name(), outcome.value, _error_type(outcome, reply), reply)
+            record.trace.end(record.span_name(), outcome.value, error, reply)
         if record.name:
             arguments = result = None
             if self._payloads and record.arguments is not None:
@@ -121,7 +125,7 @@ class Recorder:
 
 
 def _error_type(outcome: Outcome, reply: Json | RpcError | None) -> str:
-    """The `error.type` of OpenTelemetry's conventions for MCP."""
+    """The `error.type` of OpenTelemetry's conventions for MCP, for a call that failed."""
     if isinstance(reply, RpcError):
-        return str(reply.code)
-    return "" if outcome is _OK else "tool_error" if outcome is Outcome.ERROR else outcome.value
+        return str(reply.code) if reply.code in _RESERVED_CODES else "_OTHER"
+    return "tool_error" if outcome is Outcome.ERROR else outcome.value

@@ -23,7 +23,8 @@ class Arguments:
         self._fixed: Json = _decode(tool.fixed) if tool.fixed else {}
         self._hidden_in_body: set[str] = set()
         self._fixed_in_body: Json = {}
-        self._fields: Fields | None = None
+        # Set for a tool whose body is checked.
+        self.fields: Fields | None = None
         self._is_rest = bool(tool.plan)
         self.passes_raw = not (tool.plan or tool.hidden)
         if not tool.plan:
@@ -47,7 +48,7 @@ class Arguments:
             self._schema = schema = {"required": sorted(in_path & self._known)}
         self._definitions: Json = schema.get("$defs", {})
         if body := schema.get("properties", {}).get(BODY):
-            self._fields = Fields(body, self._definitions)
+            self.fields = Fields(body, self._definitions, self._fixed_in_body)
         self._validator = jsonschema_rs.Draft202012Validator(
             schema, validate_formats=False, pattern_options=LINEAR_TIME
         )
@@ -72,12 +73,6 @@ class Arguments:
         elif self._hidden:
             _refuse_hidden(arguments, self._hidden, "")
         return arguments | self._fixed if self._fixed else arguments
-
-    def note(self, arguments: Json) -> str:
-        """What the model should know of canonical arguments that were sent all the same, or ""."""
-        if not self._fields or BODY not in arguments:
-            return ""
-        return self._fields.note(arguments[BODY], self._fixed_in_body)
 
     def _by_own_names(self, given: Json) -> Json:
         arguments = {}

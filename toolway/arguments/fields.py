@@ -42,14 +42,15 @@ def _is_open(part: Json) -> bool:
 
 
 class Fields:
-    def __init__(self, schema: Json, definitions: Json) -> None:
-        self._root, self._definitions = [schema], definitions
+    def __init__(self, schema: Json, definitions: Json, fixed: Collection[str]) -> None:
+        """`fixed` names the fields that the config adds, which the schema does not list."""
+        self._root, self._definitions, self._fixed = [schema], definitions, fixed
         self._shapes: dict[frozenset[int], _Shape] = {}
 
-    def note(self, body: Any, fixed: Collection[str]) -> str:
-        """`fixed` names the fields that the config added, which the schema does not list."""
-        if fixed:
-            body = {name: value for name, value in body.items() if name not in fixed}
+    def note(self, body: Any) -> str:
+        """Empty if the schema knows every field."""
+        if self._fixed and type(body) is dict:
+            body = {name: value for name, value in body.items() if name not in self._fixed}
         found: dict[str, str] = {}
         self._look(body, self._root, BODY, found)
         if not found:

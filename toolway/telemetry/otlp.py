@@ -47,6 +47,9 @@ class _Own(data.MetricProducer):
     def _spread(one: Durations, values: tuple[str, ...], times: tuple[int, int]) -> data.HistogramDataPoint:
         *cells, total = one.series[values]
         counts, labels = list(map(int, cells)), dict(zip(one.labels, values, strict=True))
+        # The conventions give `error.type` only to a failure.
+        if labels.get("error.type") == "":
+            del labels["error.type"]
         unknown: Any = None
         return data.HistogramDataPoint(labels, *times, sum(counts), total, counts, BOUNDS, unknown, unknown)
 

@@ -1,7 +1,7 @@
 """The steps of a tool call, and their order."""
 
 from dataplane.pipeline.invocation import StepChooser
-from dataplane.pipeline.steps import arguments, limits, policy, select
+from dataplane.pipeline.steps import arguments, limits, policy, select, unknown_fields
 
 
 def in_order() -> list[StepChooser]:
@@ -14,5 +14,6 @@ def in_order() -> list[StepChooser]:
         limits.choose,
         # The backend has a queue and a deadline of its own.
         lambda route: route.backend.call,
+        unknown_fields.choose,
         select.choose,
     ]

@@ -184,7 +184,7 @@ def test_of_a_body_with_too_many_fields_the_required_and_plain_ones_are_listed()
     assert "describe_tool" in listed["description"]
     sent = dict.fromkeys(FILTERS, "a")
     assert accepts(compiled, sent)
-    assert Arguments(compiled).note({"body": sent}) == ""
+    assert Arguments(compiled).fields.note(sent) == ""
 
 
 @pytest.mark.parametrize(
@@ -210,10 +210,10 @@ def test_a_body_field_that_the_schema_lacks_is_sent_and_noted():
         email=STRING, tags={"type": "array", "items": record(name=STRING)}, meta={"type": "object"}
     )
     arguments = Arguments(tool(body(schema), tools={"op": {"fixed": {"body.email": "a"}}}))
-    assert arguments.note(arguments.canonical(b'{"body": {"tags": [{"name": "a"}], "meta": {"b": 1}}}')) == ""
+    assert arguments.fields.note({"email": "a", "tags": [{"name": "a"}], "meta": {"b": 1}}) == ""
     given = arguments.canonical(b'{"body": {"tgs": [], "tags": [{"nmae": 1}, {"nmae": 2}]}}')
     assert given["body"]["tgs"] == []
-    assert arguments.note(given).splitlines()[1:] == [
+    assert arguments.fields.note(given["body"]).splitlines()[1:] == [
         "- body.tgs. Did you mean 'tags'?",
         "- body.tags[].nmae. Did you mean 'name'?",
     ]
