@@ -8,11 +8,12 @@ from dataplane.builtins.base import Builtins, Services
 from dataplane.calls.call import Call
 from dataplane.calls.record import Recorder
 from dataplane.credentials import Credentials
+from dataplane.fairness.memory import Memory
 from dataplane.front.app import App
 from dataplane.front.legacy import LegacyMessages
 from dataplane.front.sse import HttpSse
 from dataplane.front.streamable import StreamableHttp
-from dataplane.http.bodies import BodyBudget
+from dataplane.http.bodies import Bodies
 from dataplane.http.disconnects import Disconnects
 from dataplane.methods import lifecycle
 from dataplane.methods.dispatch import Dispatcher, Handler
@@ -62,7 +63,8 @@ class Gateway:
         self.options, base_url, me = options, options.base_url, Peer(member.id, member.address)
         self.state = state = ServingState()
         self.calls: set[Call] = set()
-        self.bodies, disconnects = BodyBudget(), Disconnects()
+        self.memory = Memory()
+        self.bodies, disconnects = Bodies(self.memory), Disconnects()
 
         # The other services.
         self.subscriber = subscriber = Subscriber(member, options, self)
@@ -85,7 +87,7 @@ class Gateway:
         services = Services(pipeline, self._retrieval, member)
         tools = Tools(pipeline, Builtins(built_in(services) for built_in in BUILT_IN_TOOLS))
         self.streams = Streams(state, tools.fingerprints)
-        subscriptions = Subscriptions(isolation, self.streams, self.bodies)
+        subscriptions = Subscriptions(isolation, self.streams)
         handlers = _handlers(tools, Prompts(isolation), Resources(isolation), subscriptions)
         recorder = Recorder(self._audit, payloads=options.audit_payloads)
         dispatcher = Dispatcher(handlers, self.calls, recorder, modern_questions, base_url)

@@ -21,8 +21,18 @@ from msgspec import Raw
 from dataplane.credentials import Credentials, serves
 from dataplane.errors import BACKEND_FAILED, OVERLOADED, Overloaded, RpcError
 from dataplane.front.origins import Origins
-from dataplane.http.asgi import Event, HttpError, Receive, Request, Response, Send, unavailable
-from dataplane.http.bodies import BodyBudget
+from dataplane.http.asgi import (
+    ADMITTED,
+    CLOSE,
+    Event,
+    HttpError,
+    Receive,
+    Request,
+    Response,
+    Send,
+    unavailable,
+)
+from dataplane.http.bodies import Bodies
 from dataplane.http.oauth_resource import OAuthResource
 from dataplane.peers import Elsewhere
 from dataplane.peers.client import PeerLost, Peers
@@ -48,6 +58,8 @@ FIRST_CONFIG_SECONDS = 10
 # A session moves at most once in a request's time, unless several workers fail together.
 MAX_FORWARDS = 6
 
+# The share of memory that requests without a caller count towards.
+_NOBODY = ""
 _TEXT = [(b"content-type", b"text/plain; charset=utf-8")]
 _PREFLIGHT = [
     (b"access-control-allow-methods", b"GET, POST, DELETE"),
@@ -72,7 +84,7 @@ class App:
         options: WorkerOptions,
         state: ServingState,
         transports: Mapping[str, Transport],
-        bodies: BodyBudget,
+        bodies: Bodies,
         streams: Streams,
         peers: Peers,
         credentials: Credentials,
@@ -103,24 +115,34 @@ class App:
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         request = Request(scope["method"], scope["path"], scope["query_string"], dict(scope["headers"]))
-        await self.handle(request, Response(receive, send))
+        await self.handle(request, Response(receive, send), scope["state"][ADMITTED])
 
-    async def handle(self, request: Request, response: Response) -> None:
+    async def handle(
+        self, request: Request, response: Response, admitted: Callable[[str], None] | None = None
+    ) -> None:
+        # Only a caller who is admitted keeps their connection.
+        response.headers = CLOSE
         try:
             route = self._known_route(request.path, request.query)
             if route is None:
                 return await self._other_page(request, response)
-            response.headers = self._origins.check(request.headers)
-            if request.method == "OPTIONS" and response.headers:
+            if cors := self._origins.check(request.headers):
+                response.headers += cors
+            if request.method == "OPTIONS" and cors:
                 wanted = request.headers.get(b"access-control-request-headers", b"")
                 return await response.whole(
                     200, b"", [*_PREFLIGHT, (b"access-control-allow-headers", wanted)]
                 )
             view = await self._view(request, route.endpoint)
-            if request.method == "POST" and not request.forwarded:
+            response.headers, subject = cors, view.caller.subject
+            if admitted:
+                admitted(subject)
+            if request.method == "POST" and request.forwarded:
+                self._bodies.admit(request, subject)
+            elif request.method == "POST":
                 if request.headers.get(b"content-type", b"")[:16].lower() != b"application/json":
                     raise HttpError(415, "The Content-Type must be application/json")
-                await self._bodies.read(request, response.receive, MAX_BODY_BYTES)
+                await self._bodies.read(request, response.receive, MAX_BODY_BYTES, subject)
             elif request.method == "GET":
                 self._streams.check_room()
             while True:
@@ -142,7 +164,7 @@ class App:
         except HttpError as error:
             await self._refuse(response, error)
         finally:
-            self._bodies.release(request)
+            request.release()
 
     def _route(self, path: str, query: bytes) -> _Route | None:
         transport, _, name = path.strip("/").partition("/")
@@ -225,7 +247,7 @@ class App:
             headers = {
                 name.decode("latin-1"): value.decode("latin-1") for name, value in request.headers.items()
             }
-            await self._bodies.read(request, response.receive, MAX_FORM_BYTES)
+            await self._bodies.read(request, response.receive, MAX_FORM_BYTES, _NOBODY)
             page = await self._credentials.route(
                 request.method, path, request.query.decode("latin-1"), headers, request.body
             )

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any, Protocol
 
 from dataplane.errors import INVALID_REQUEST, OVERLOADED, RpcError
+from dataplane.fairness.memory import Hold
 from dataplane.protocol.jsonrpc import RequestId, failure, one_line
 
 Event = MutableMapping[str, Any]
@@ -11,6 +12,9 @@ Receive = Callable[[], Awaitable[Event]]
 Send = Callable[[Event], Awaitable[None]]
 Headers = Iterable[tuple[bytes, bytes]]
 
+# In a scope's `state`: the function that tells the connection which caller it serves.
+ADMITTED = "admitted"
+CLOSE = ((b"connection", b"close"),)
 KEEP_ALIVE = b": keep-alive\n\n"
 _JSON = (b"content-type", b"application/json")
 _STREAM = [
@@ -58,17 +62,22 @@ def unavailable(reason: str) -> HttpError:
 
 
 class Request:
-    __slots__ = ("avoid", "body", "forwarded", "headers", "held", "method", "path", "query")
+    __slots__ = ("avoid", "body", "forwarded", "headers", "hold", "method", "path", "query")
 
     def __init__(self, method: str, path: str, query: bytes, headers: dict[bytes, bytes]) -> None:
         self.method, self.path, self.query, self.headers = method, path, query, headers
         self.body = b""
-        # Its share of the worker's memory budget.
-        self.held = 0
+        # What it takes of its caller's share of memory, with the replies to it.
+        self.hold: Hold | None = None
         # It came from another worker, so it goes no further.
         self.forwarded = False
         # The ids of the workers that could not be reached with it, or would not take it.
         self.avoid: tuple[str, ...] = ()
+
+    def release(self) -> None:
+        if self.hold:
+            self.hold.release()
+            self.hold = None
 
     @property
     def host(self) -> str:

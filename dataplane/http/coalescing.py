@@ -5,17 +5,19 @@ a packet, and wakes the other end.
 """
 
 import asyncio
+from collections.abc import Callable
 
 # Past this, what waits is sent at once, so that the transport's own flow control sees it.
 MAX_BATCH_BYTES = 64 * 1024
 
 
 class CoalescedWrites:
-    """Stands for a transport, as far as uvicorn uses one."""
+    """Stands for a transport, as far as uvicorn uses one. `close` stands in for the transport's own."""
 
-    __slots__ = ("_loop", "_parts", "_size", "_transport")
+    __slots__ = ("_close", "_loop", "_parts", "_size", "_transport")
 
-    def __init__(self, transport: asyncio.WriteTransport) -> None:
+    def __init__(self, transport: asyncio.WriteTransport, close: Callable[[], None] | None = None) -> None:
+        self._close = close or transport.close
         self._transport, self._loop = transport, asyncio.get_running_loop()
         self._parts: list[bytes] = []
         self._size = 0
@@ -38,4 +40,4 @@ class CoalescedWrites:
 
     def close(self) -> None:
         self.flush()
-        self._transport.close()
+        self._close()

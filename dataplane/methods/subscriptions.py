@@ -10,7 +10,6 @@ from dataplane.background import spawn
 from dataplane.calls.call import Call
 from dataplane.errors import INVALID_PARAMS, INVALID_REQUEST, RpcError
 from dataplane.http.asgi import Response
-from dataplane.http.bodies import BodyBudget
 from dataplane.methods.resources import MERGE_SECONDS, admit_resource
 from dataplane.pipeline.isolation import Isolation, own_handle
 from dataplane.protocol.envelope import text_param
@@ -73,8 +72,8 @@ def _subscription(view: View, uri: str) -> tuple[str, str] | None:
 
 
 class Subscriptions:
-    def __init__(self, isolation: Isolation, streams: Streams, bodies: BodyBudget) -> None:
-        self._isolation, self._streams, self._bodies = isolation, streams, bodies
+    def __init__(self, isolation: Isolation, streams: Streams) -> None:
+        self._isolation, self._streams = isolation, streams
 
     async def subscribe(self, call: Call) -> Result:
         mount, uri = admit_resource(call, text_param(call.params, "uri"))
@@ -158,7 +157,7 @@ class Subscriptions:
 
         stream = feed.stream = Stream(response)
         feed.on_look = follow_backends
-        self._bodies.release(call.request)
+        call.request.release()
         try:
             # The acknowledgement comes first on the stream, but is written once the backends are listening.
             feed.send(ACKNOWLEDGED, {"notifications": asked})

@@ -74,7 +74,7 @@ class Peers:
         reusable = False
         try:
             writer.write(frame(_forwarded(request)))
-            part = frames.read_part(await next_frame(reader))
+            part = frames.read_part(await next_frame(reader, hold=request.hold))
             peer.heard = time.monotonic()
             if part.status == DECLINED:
                 return False
@@ -84,7 +84,7 @@ class Peers:
             )
             while part.more:
                 await response.send({"type": "http.response.body", "body": part.body, "more_body": True})
-                part = frames.read_part(await next_frame(reader))
+                part = frames.read_part(await next_frame(reader, hold=request.hold))
             response.done = reusable = True
             await response.send({"type": "http.response.body", "body": part.body})
             return True

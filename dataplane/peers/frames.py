@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from dataplane.fairness.memory import Hold
 from toolway.options import Tls
 
 # What can go wrong with a connection.
@@ -55,10 +56,13 @@ def frame(value: Any) -> bytes:
     return len(data).to_bytes(4) + data
 
 
-async def next_frame(reader: asyncio.StreamReader, limit: int = 2**32) -> bytes:
+async def next_frame(reader: asyncio.StreamReader, limit: int = 2**32, hold: Hold | None = None) -> bytes:
+    """With `hold`, a large frame is read only once its caller has room for it."""
     size = int.from_bytes(await reader.readexactly(4))
     if size > limit:
         raise ConnectionError("the frame is too large")
+    if hold and size > hold.size:
+        await hold.wait_for(size - hold.size)
     return await reader.readexactly(size)
 
 

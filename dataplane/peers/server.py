@@ -11,6 +11,7 @@ from dataplane.http.asgi import Event, Request, Response
 from dataplane.peers import Peer, frames
 from dataplane.peers.client import GREETING_SECONDS
 from dataplane.peers.frames import BROKEN, DECLINED, Find, Part, frame, next_frame
+from toolway.net.ports import BACKLOG
 from toolway.options import Tls
 from toolway.secrets.sealing import BadSeal, KeyRing
 
@@ -49,11 +50,11 @@ class _Turn:
             self._writer.write(
                 frame(Part(head.get("status", 0), head.get("headers", []), event["body"], more))
             )
-            if more:
-                with contextlib.suppress(OSError):
-                    await self._writer.drain()
-            else:
+            if not more:
                 self.over.set()
+            # The request keeps its part of its caller's share until the other worker has taken the response.
+            with contextlib.suppress(OSError):
+                await self._writer.drain()
 
 
 class PeerServer:
@@ -64,7 +65,13 @@ class PeerServer:
 
     async def start(self, listener: socket.socket, tls: Tls) -> None:
         context = frames.tls_context(tls, server=True)
-        self._server = await asyncio.start_server(self._serve, sock=listener, ssl=context, backlog=2048)
+        self._server = await asyncio.start_server(
+            self._serve,
+            sock=listener,
+            backlog=BACKLOG,
+            ssl=context,
+            ssl_handshake_timeout=GREETING_SECONDS if context else None,
+        )
 
     async def close(self) -> None:
         """A request that crosses the closing finds itself declined, and is not lost.

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dataplane.http.bodies import MAX_HELD_BYTES
+from dataplane.fairness.memory import CAPACITY_BYTES
 from tests.support.gateway import OPEN_TO_ALL, Gateway, wait_until
 from tests.support.servers.scripted import TOOLS, Scripted
 from tests.support.wire import MODERN, Wire
@@ -89,7 +89,7 @@ def test_past_its_memory_budget_a_worker_refuses_with_a_retry_time_and_recovers(
     size, client = 30 * 2**20, Wire(site.port, MODERN)
     head = "POST /mcp HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
     head += f"Content-Length: {size}\r\n\r\n"
-    uploads = [socket.create_connection(("127.0.0.1", site.port)) for _ in range(MAX_HELD_BYTES // size)]
+    uploads = [socket.create_connection(("127.0.0.1", site.port)) for _ in range(CAPACITY_BYTES // 2 // size)]
     for upload in uploads:
         upload.sendall(head.encode() + bytes(size - 1))
     refusal = wait_until(lambda: (answer := client.http(body=bytes(size))).status == 503 and answer)
