@@ -86,10 +86,10 @@ class Stand(contextlib.ExitStack):
     def rest(self, name, tools=()):
         return {"name": name, "openapi": self.file(f"{name}.json", document(tools)), "urls": [self.url]}
 
-    def toolway(self, backends, rest=None, flags=(), env=None):
+    def toolway(self, backends, rest=None, flags=(), env=None, kind=Gateway):
         """With authentication, policy, limits, validation, metrics and the audit log on."""
         watched = ["--metrics-listen", f"127.0.0.1:{free_port()}", "--audit-log", "audit.jsonl", *flags]
-        gateway = self.enter_context(Gateway({"backends": backends} | (rest or access()), env, watched))
+        gateway = self.enter_context(kind({"backends": backends} | (rest or access()), env, watched))
         gateway.target = lambda tool="", **more: Target(
             gateway.port, "/mcp", [psutil.Process(gateway.process.child.pid)], tool, **{"token": KEY} | more
         )

@@ -1,0 +1,30 @@
+"""`select` drops a block of content only if the value that it selects from holds the same."""
+
+import json
+
+import pytest
+
+from dataplane.pipeline.steps.select import select
+
+PEOPLE = [{"name": name} for name in ("ann", "bob", "cy")]
+WARNING = "WARNING: only 3 of 900 rows"
+
+
+def selected(expression, texts, structured=None):
+    result = {"content": [{"type": "text", "text": text} for text in texts]}
+    result |= {"structuredContent": structured} if structured else {}
+    return [block["text"] for block in json.loads(select(json.dumps(result).encode(), expression))["content"]]
+
+
+@pytest.mark.parametrize("structured", [None, {"result": PEOPLE}])
+def test_a_list_that_comes_as_one_block_for_each_item_is_a_list(structured):
+    assert selected("[].name", map(json.dumps, PEOPLE), structured) == ['["ann","bob","cy"]']
+
+
+def test_a_list_of_strings_is_not_repeated_beside_the_selection():
+    assert selected("[0]", ["ann", "bob"], {"result": ["ann", "bob"]}) == ['"ann"']
+
+
+@pytest.mark.parametrize("other", [WARNING, '{"more":true}'])
+def test_a_block_that_is_no_copy_stays(other):
+    assert selected("rows[0].name", [other], {"rows": PEOPLE}) == ['"ann"', other]
