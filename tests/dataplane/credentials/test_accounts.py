@@ -22,6 +22,7 @@ from dataplane.credentials import Credentials, NeedsConnection
 from dataplane.credentials.accounts import CLAIM_SECONDS
 from dataplane.errors import BackendError, Refused
 from tests.support.servers.authority import Authority
+from tests.support.servers.raw_http import until
 from tests.support.snapshots import Clock, snapshot
 from toolway.identity import ANONYMOUS, Caller
 from toolway.net import rpc
@@ -257,8 +258,12 @@ async def test_the_claim_of_a_dead_worker_lapses(world):
     held = await grants.get(key)
     held.grant.claimed_until = world.clock.now + CLAIM_SECONDS
     await grants.put(key, held.grant, held.revision)
+    other, reads = world.workers[1]._grants, []
+    read = other.get
+    other.get = lambda key: reads.append(key) or read(key)
     waiting = asyncio.create_task(world.token(ADA, 1))
-    await asyncio.sleep(0.3)
+    # A second read shows that the other worker has seen the claim, and is waiting.
+    await until(lambda: len(reads) > 1)
     assert world.authority.grants("refresh_token") == []
     world.clock.now += CLAIM_SECONDS
     assert (await waiting).startswith("ada")
