@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from toolway.errors import UserError
+from toolway.version import VERSION
 from toolway_cli.client.connect import connect
 from toolway_cli.commands import backup, definitions, keys, manage, mount, serve, use
 from toolway_cli.evaluate import evaluate, rules
@@ -25,9 +26,7 @@ app = typer.Typer(
 
 def _version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"toolway {version('toolway')}")
+        print(f"toolway {VERSION}")
         raise typer.Exit
 
 

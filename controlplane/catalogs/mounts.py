@@ -1,8 +1,6 @@
 """Keeps each backend's catalog in step with its settings and with its document or listing."""
 
 import asyncio
-import functools
-import importlib.metadata
 import time
 from dataclasses import dataclass, field
 
@@ -18,6 +16,7 @@ from toolway.errors import UserError
 from toolway.v1.admin_pb2 import CatalogChange
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.stored_pb2 import Mount
+from toolway.version import VERSION
 
 CHANGES_KEPT = 20
 
@@ -193,9 +192,4 @@ def _settings(backend: Backend) -> tuple[bytes, str]:
     for name in KEEP_CATALOG:
         shaping.ClearField(name)  # type: ignore[arg-type]
     settings = shaping.SerializeToString(deterministic=True)
-    return settings, blobs.digest_of(_release().encode() + settings)
-
-
-@functools.cache
-def _release() -> str:
-    return importlib.metadata.version("toolway")
+    return settings, blobs.digest_of(VERSION.encode() + settings)

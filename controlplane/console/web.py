@@ -15,8 +15,9 @@ import grpc
 from controlplane.console import bridge
 from controlplane.console.connections import Connections
 from toolway.errors import UserError
-from toolway.net.addresses import literal, origin_of
+from toolway.net.addresses import origin_of
 from toolway.net.asgi_server import EmbeddedServer
+from toolway.net.hosts import OwnHosts
 from toolway.net.ports import STRANGER_SECONDS, Address, bind, is_loopback, require_tls
 from toolway.options import ControlOptions
 
@@ -60,8 +61,7 @@ class ConsoleApp:
             raise UserError(
                 f"--console-url takes an http or https URL, not {options.console_url!r}."
             ) from None
-        listen = Address.parse(options.console_listen or "").host.lower()
-        self._names = {"localhost", listen, urlsplit(self._public or "").hostname}
+        self._hosts = OwnHosts(options.console_listen or "", self._public)
         self._files = {
             f"/{path.name}": (_TYPES[path.suffix], path.read_bytes())
             for path in STATIC.iterdir()
@@ -102,11 +102,11 @@ class ConsoleApp:
         return _JSON, await bridge.call(self._admin, name, token, peer, read_once_admitted)
 
     def _refusal(self, host: str, origin: str | None) -> str:
-        """DNS rebinding needs a name that its author controls: never an address, nor a name under TLS."""
+        """Under TLS any host will do, since a page that rebinds a name has no certificate for it."""
         try:
             own = origin_of(f"{'https' if self._has_tls else 'http'}://{host}")
             name = urlsplit(own).hostname or ""
-            if not (self._has_tls or name in self._names or literal(name)):
+            if not (self._has_tls or name in self._hosts):
                 return f"This console does not serve the host {name[:100]!r}. Name it in --console-url."
             if origin is None or origin_of(origin) in (own, self._public):
                 return ""

@@ -1,21 +1,19 @@
 """Keeps web pages from using a gateway that their visitor can reach."""
 
 import functools
-import ipaddress
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from dataplane.http.asgi import HttpError
-from toolway.net.ports import Address, is_loopback
+from toolway.net.hosts import OwnHosts
+from toolway.net.ports import is_loopback
 from toolway.options import WorkerOptions
 
 
 class Origins:
-    """DNS rebinding needs a name that the page's author controls, so an address is always a fine `Host`."""
-
     def __init__(self, options: WorkerOptions) -> None:
         public = urlsplit(options.public_url or "")
-        self._names = {"localhost", public.hostname, Address.parse(options.listen).host.lower()}
+        self._hosts = OwnHosts(options.listen, options.public_url)
         self._own = f"{public.scheme}://{public.netloc}".lower()
         self._others = {origin.rstrip("/").lower() for origin in options.allowed_origins}
         self._check = functools.lru_cache(maxsize=256)(self._cors_headers)
@@ -26,7 +24,7 @@ class Origins:
 
     def _cors_headers(self, host: bytes, origin: bytes | None) -> tuple[tuple[bytes, bytes], ...]:
         name = _hostname(b"//" + host)
-        if not (name in self._names or _is_address(name)):
+        if name not in self._hosts:
             raise HttpError(403, f"This gateway does not serve the host {name!r}. Name it in --public-url.")
         if origin is None:
             return ()
@@ -47,11 +45,3 @@ def _hostname(url: bytes) -> str:
         return urlsplit(url.decode("latin-1")).hostname or ""
     except ValueError:
         return ""
-
-
-def _is_address(name: str) -> bool:
-    try:
-        ipaddress.ip_address(name)
-    except ValueError:
-        return False
-    return True
