@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
+from dataplane.builtins.inventory import Inventory
 from dataplane.calls.record import Outcome
 from dataplane.errors import Refused
 from dataplane.pipeline.invocation import Backend, Invocation
@@ -106,14 +107,16 @@ async def named_tool(invocation: Invocation, name: str) -> Tool:
     if tool is None:
         invocation.record.name = name
         invocation.record.fail(Outcome.UNKNOWN)
-        raise Refused(f"Unknown tool: {name}. Use search_tools to find one.")
+        hint = Inventory.of(view).tool_meant(name) or " Use search_tools to find one."
+        raise Refused(f"Unknown tool: {name}.{hint}")
     return tool
 
 
 def _schema_of(arguments: type[Arguments]) -> dict[str, Any]:
     whole = msgspec.json.schema(arguments)["$defs"][arguments.__name__]
     properties = {name: _brief(schema) for name, schema in whole["properties"].items()}
-    return {"type": "object", "properties": properties, "required": whole["required"]}
+    required = {"required": whole["required"]} if whole["required"] else {}
+    return {"type": "object", "properties": properties} | required
 
 
 def _brief(schema: dict[str, Any]) -> dict[str, Any]:
