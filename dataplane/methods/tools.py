@@ -38,8 +38,7 @@ class Tools:
             raise RpcError(INVALID_PARAMS, f"Unknown tool: {name}")
         invocation = Invocation(call, record, tool, call.params.get("arguments"), direct=True)
         await self._pipeline.run(invocation, built_in)
-        result = invocation.result
-        return with_notes(result, tool.definition) if result.notes else result
+        return with_notes(invocation.result, tool.definition)
 
     async def list_tools(self, call: Call) -> Result:
         view, revision = call.view, call.client.revision

@@ -37,7 +37,7 @@ class RestTool(Backend):
         assert invocation.arguments is not None
         exchange = exchange_with(self._mount, invocation.call, invocation.record)
         async with self._mount.upstream.concurrency:
-            invocation.result = Result(await self._rest.call(invocation.tool, invocation.arguments, exchange))
+            invocation.result = await self._rest.call(invocation.tool, invocation.arguments, exchange)
 
 
 class McpTool(Backend):

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import UNSET, Raw, UnsetType
 
 from dataplane.errors import INVALID_PARAMS, INVALID_REQUEST, PARSE_ERROR, RpcError
+from dataplane.protocol.repair import as_utf8, without_lone_surrogates
 
 RequestId = str | int
 Json = bytes | Raw
@@ -37,10 +38,24 @@ class Message(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(Message | list[Raw]).decode
 
 
-def parse(data: bytes | bytearray | memoryview | Raw) -> Message | list[Raw]:
-    """One message, or the members of a batch. Raises the error that JSON-RPC gives to bad input."""
+def _decoded(data: bytes | bytearray | Raw) -> Message | list[Raw]:
+    message: Message | list[Raw]
     try:
-        message: Message | list[Raw] = _decode(data)
+        message = _decode(data)
+    except msgspec.DecodeError:
+        message = _decode(without_lone_surrogates(bytes(data)))
+    return message
+
+
+def parse(data: bytes | bytearray | Raw) -> Message | list[Raw]:
+    """One message, or the members of a batch. Raises the error that JSON-RPC gives to bad input.
+
+    Text that is not Unicode gets U+FFFD in its place, so that every `Raw` is fit to be sent on.
+    """
+    if not isinstance(data, Raw):
+        data = as_utf8(data)
+    try:
+        message = _decoded(data)
     except msgspec.ValidationError as fault:
         raise RpcError(INVALID_REQUEST, f"Not a JSON-RPC message: {fault}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as fault:

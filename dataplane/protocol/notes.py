@@ -30,6 +30,8 @@ _blocks = msgspec.json.Decoder(list[Raw] | None).decode
 
 def with_notes(result: Result, definition: bytes) -> Result:
     """`definition` is that of the tool which the client called, and whose `outputSchema` it checks."""
+    if not result.notes:
+        return result
     try:
         fields: dict[str, Any] = _members(result.json)
         content = _blocks(fields.get("content", b"null")) or []

@@ -7,13 +7,14 @@ import msgspec
 from dataplane.backends.outbound import Operation, OutboundClient
 from dataplane.backends.rest import downloads
 from dataplane.backends.rest.keys import KeyPlaces
-from dataplane.backends.rest.reply import result_of
+from dataplane.backends.rest.reply import is_feed, result_of
 from dataplane.backends.rest.request import Requests
 from dataplane.backends.transport.deadline import Deadline
-from dataplane.backends.transport.errors import Unauthorized
+from dataplane.backends.transport.errors import Unauthorized, Unreachable
 from dataplane.backends.transport.http import NO_HEADERS, UNAVAILABLE, BackendResponse
 from dataplane.backends.transport.replicas import Replicas
 from dataplane.protocol.exchange import Exchange
+from dataplane.protocol.results import Result
 from toolway.caching import remember
 from toolway.catalog import Tool
 from toolway.catalog.plan import Plan, decode_plan
@@ -22,6 +23,9 @@ from toolway.v1.backend_pb2 import Backend
 
 # Bounds the validators and decoded plans that one backend keeps. One that was dropped is built again.
 MAX_PREPARED_TOOLS = 2048
+# A feed, such as a log that is followed, may never end. A read-only call gives what has arrived after this
+# share of `timeout`, which is before a client with the same timeout gives up, but not before these seconds.
+FEED_SHARE_OF_TIMEOUT, MIN_FEED_SECONDS = 0.75, 10.0
 
 
 class _PreparedPlan:
@@ -39,6 +43,10 @@ class _PreparedPlan:
 
 
 class _RestCall(Operation[BackendResponse]):
+    # The reply of the last attempt, once its head has arrived.
+    response: BackendResponse | None = None
+    why_unfinished = ""
+
     def __init__(
         self, backend: "RestBackend", plan: _PreparedPlan, arguments: dict[str, Any], exchange: Exchange
     ) -> None:
@@ -49,15 +57,28 @@ class _RestCall(Operation[BackendResponse]):
 
     async def attempt(self, url: str, deadline: Deadline) -> BackendResponse:
         backend, plan, url = self._backend, self._plan, url.rstrip("/") + self._target
-        response = await backend.outbound.send(
+        response = self.response = await backend.outbound.send(
             plan.method, url, self._headers, self._body, self._caller, NO_HEADERS, plan.key_places
         )
-        await response.read()
+        deadline.extend()
+        if self.safe and is_feed(response) and not backend.config.HasField("max_timeout"):
+            await self._follow(response, deadline)
+        else:
+            await response.read(deadline.extend)
         if 300 < response.status < 400:
             redact = response.redact
             response = await downloads.follow(response, plan.method, backend.config, backend.resolver)
             response.redact = redact
         return response
+
+    async def _follow(self, feed: BackendResponse, deadline: Deadline) -> None:
+        outbound = self._backend.outbound
+        seconds = max(outbound.timeouts.silence * FEED_SHARE_OF_TIMEOUT, MIN_FEED_SECONDS)
+        try:
+            async with outbound.clock.timeout(seconds):
+                await feed.read(deadline.extend)
+        except TimeoutError:
+            self.why_unfinished = f"The backend had not ended it after {seconds:g} s"
 
     def is_unavailable(self, result: BackendResponse) -> bool:
         return result.status in UNAVAILABLE
@@ -70,14 +91,22 @@ class RestBackend:
         # By the encoded security schemes, of which a document has few combinations.
         self._key_places: dict[bytes, KeyPlaces] = {}
 
-    async def call(self, tool: Tool, arguments: dict[str, Any], exchange: Exchange) -> bytes:
-        """The CallToolResult as JSON. Raises `Refused` before anything is sent, or `BackendError`."""
+    async def call(self, tool: Tool, arguments: dict[str, Any], exchange: Exchange) -> Result:
+        """Raises `Refused` before anything is sent, or `BackendError`."""
         plan = self._plans.get(tool.name) or self._prepare(tool)
-        response = await self.outbound.call(_RestCall(self, plan, arguments, exchange), plan.replicas)
+        call = _RestCall(self, plan, arguments, exchange)
+        try:
+            response = await self.outbound.call(call, plan.replicas)
+        except Unreachable as error:
+            if not (call.response and call.response.body and call.response.status < 300):
+                raise
+            response, call.why_unfinished = call.response, str(error)
         # One user's own credential is that user's trouble, not the backend's.
         if response.status == 401 and not self.outbound.credentials.per_user:
             self.outbound.replicas.note(Unauthorized(401))
-        return result_of(response, plan.method, plan.reply_headers, response.redact, plan.uri)
+        return result_of(
+            response, plan.method, plan.reply_headers, response.redact, plan.uri, call.why_unfinished
+        )
 
     def _prepare(self, tool: Tool) -> _PreparedPlan:
         plan, outbound = decode_plan(tool.plan), self.outbound

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from dataplane.protocol.repair import repaired
 from toolway.catalog.media_types import OCTETS, charset_of, essence, kind_of
 from toolway.catalog.plan import BodyKind
 
@@ -72,7 +73,7 @@ def json_in(text: str, kind: BodyKind) -> bytes:
         lines = data.replace(b"\x1e", b"").splitlines()
         data = b"[%b]" % b",".join(line for line in lines if line.strip())
     if not _is_json(data):
-        return b""
+        return repaired(data) or b""
     return msgspec.json.format(data, indent=-1) if b"\n" in data or b"\r" in data else data
 
 

@@ -9,8 +9,10 @@ from typing import Any
 
 import msgspec
 
+from dataplane.backends.rest import pages
 from dataplane.backends.rest.decoding import Redact, json_in, label_of, text_of
 from dataplane.backends.transport.http import BackendResponse
+from dataplane.protocol.results import Result
 from toolway.catalog.media_types import OCTETS
 
 # An error page must not fill the model's context.
@@ -43,34 +45,64 @@ def _shown(names: tuple[str, ...], documented: tuple[str, ...], method: str) -> 
     )
 
 
-def _notes(headers: Mapping[str, str], names: frozenset[str], redact: Redact) -> str:
+def _header_lines(headers: Mapping[str, str], names: frozenset[str], redact: Redact) -> str:
     lines = (f"\n{name.lower()}: {value}" for name, value in headers.items() if name in names)
     return "".join(redact(line.encode(errors="replace")).decode()[:MAX_HEADER_CHARACTERS] for line in lines)
 
 
+def is_feed(response: BackendResponse) -> bool:
+    """Whether a reply is a series of events or lines, which need never end and is of use in part."""
+    if "content-length" in response.headers:
+        return False
+    label = label_of(response.headers.get("content-type", ""))
+    return label.kind == "lines" or label.media_type in ("text/event-stream", "text/plain")
+
+
 def result_of(
-    response: BackendResponse, method: str, documented: tuple[str, ...], redact: Redact, uri: str
-) -> bytes:
+    response: BackendResponse,
+    method: str,
+    documented: tuple[str, ...],
+    redact: Redact,
+    uri: str,
+    why_unfinished: str = "",
+) -> Result:
     """`uri` names a binary reply. The backend's own URL is not for callers to see."""
     status, headers, body = response.status, response.headers, response.body
     label = label_of(headers.get("content-type", ""))
     media_type = label.media_type
     names = _shown(tuple(headers), documented, method)
-    notes = _notes(headers, names, redact) if names else ""
+    lines = _header_lines(headers, names, redact) if names else ""
+    failed = status >= 300 and status != 304
+    if 300 <= status < 400 and failed:
+        lines += "\nThe gateway did not follow this redirect."
+    if why_unfinished:
+        lines += f"\nThis is only the start of the reply. {why_unfinished}."
+        if is_feed(response):
+            body = body[: body.rfind(b"\n") + 1] or body
+        else:
+            failed = True
     text = text_of(body, label, redact, status >= 400) if body else ""
-    if status >= 300 and status != 304:
-        return _failure(status, notes, text, media_type, len(body))
+    if failed:
+        return Result(_failure(_status_line(status) + lines, text, media_type, len(body), redact))
     if not body:
-        return b'{"content":[%b],"isError":false}' % _text_block(_status_line(status) + notes)
-    after = b"," + _text_block(_status_line(status) + notes) if notes or status != 200 else b""
+        return Result(b'{"content":[%b],"isError":false}' % _text_block(_status_line(status) + lines))
+    notes: tuple[str, ...] = ()
+    after = b""
+    if status == 201 and not lines:
+        # It adds nothing to what the body says, so it need not intrude on the structured content.
+        after = b"," + _text_block(_status_line(status))
+    elif lines or status != 200:
+        notes = (_status_line(status) + lines,)
     if text is None:
-        return b'{"content":[%b%b],"isError":false}' % (_binary_block(redact(body), media_type, uri), after)
-    if value := json_in(text, label.kind):
+        json = b'{"content":[%b%b],"isError":false}' % (_binary_block(redact(body), media_type, uri), after)
+    elif value := json_in(text, label.kind):
         # One pass of the encoder, since each copy of a large reply costs as much as receiving it.
         content = [{"type": "text", "text": text}, *([msgspec.Raw(after[1:])] if after else [])]
         structured = msgspec.Raw(value) if value[0] == 123 else {"result": msgspec.Raw(value)}
-        return _encode({"content": content, "structuredContent": structured, "isError": False})
-    return b'{"content":[%b%b],"isError":false}' % (_text_block(text), after)
+        json = _encode({"content": content, "structuredContent": structured, "isError": False})
+    else:
+        json = b'{"content":[%b%b],"isError":false}' % (_text_block(text), after)
+    return Result(json, notes=notes)
 
 
 def _status_line(status: int) -> str:
@@ -93,12 +125,13 @@ def _binary_block(body: bytes, media_type: str, uri: str) -> bytes:
     return _encode(block)
 
 
-def _failure(status: int, notes: str, text: str | None, media_type: str, size: int) -> bytes:
+def _failure(head: str, text: str | None, media_type: str, size: int, redact: Redact) -> bytes:
+    room = MAX_ERROR_CHARACTERS
     if text is None:
         text = f"({size} bytes of {media_type or 'binary data'})"
-    elif len(text) > MAX_ERROR_CHARACTERS:
-        text = f"{text[:MAX_ERROR_CHARACTERS]}… ({len(text) - MAX_ERROR_CHARACTERS} more characters)"
-    if status < 400:
-        notes += "\nThe gateway did not follow this redirect."
-    message = f"{_status_line(status)}{notes}\n\n{text}".rstrip()
-    return b'{"content":[%b],"isError":true}' % _text_block(message)
+    elif pages.is_page(text, media_type):
+        # A secret that the page had escaped is now plain.
+        text, room = redact(pages.visible_text(text).encode()).decode(), pages.MAX_TEXT_CHARACTERS
+    if len(text) > room:
+        text = f"{text[:room]}… ({len(text) - room} more characters)"
+    return b'{"content":[%b],"isError":true}' % _text_block(f"{head}\n\n{text}".rstrip())

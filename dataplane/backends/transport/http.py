@@ -101,7 +101,8 @@ class BackendResponse:
             self.close()
             raise _broken(error) from None
 
-    async def read(self) -> bytes:
+    async def read(self, on_progress: Callable[[], None] | None = None) -> bytes:
+        """If the reading fails or is cancelled, `body` holds what had arrived."""
         # It grows in place. Joining a list of chunks would hold a large body twice.
         body = io.BytesIO()
         try:
@@ -111,10 +112,13 @@ class BackendResponse:
                     raise TooLarge(MAX_REPLY_BYTES)
                 if self._content.at_eof():
                     break
+                if on_progress:
+                    on_progress()
         except BaseException as error:
             self.close()
             raise _broken(error) if isinstance(error, _BROKEN) else error from None
-        self.body = body.getvalue()
+        finally:
+            self.body = body.getvalue()
         return self.body
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from dataplane.backends.rest import RestBackend
 from dataplane.backends.transport.http import MAX_REPLY_BYTES, HttpClient
 from dataplane.credentials import Authorization
 from dataplane.errors import BackendError
+from dataplane.protocol.notes import NOTES_KEY, with_notes
 from tests.support.backend_side import source_of
 from tests.support.openapi import catalog, config, document, recorder
 from toolway.errors import UserError
@@ -52,8 +53,8 @@ async def call(api, reply, method="get", scheme=None, source=None, resolver=(), 
         result = await rest.call(compiled.tools[0], {}, SimpleNamespace(caller=None, headers={}))
     finally:
         await outbound.close()
-    assert b"\n" not in result
-    return json.loads(result)
+    assert b"\n" not in result.json
+    return json.loads(with_notes(result, b"{}").json)
 
 
 def text_of(result):
@@ -72,7 +73,7 @@ def text_of(result):
         ({"Content-Type": "text/html"}, b'{"a": 1}', {"a": 1}),
         (JSON, b'"ok"', {"result": "ok"}),
         (JSON, '["é"]'.encode("utf-32"), {"result": ["é"]}),
-        (JSON, b'["\\ud83d"]', None),
+        (JSON, b'["\\ud83d"]', {"result": ["\ufffd"]}),
         (JSON, b'["\xe9"]', {"result": ["\ufffd"]}),
         (JSON | {"Content-Encoding": "deflate"}, zlib.compress(b"{}"), {}),
         (JSON | {"Content-Encoding": "br"}, b"\x8b\x00\x80{}\x03", {}),
@@ -82,7 +83,7 @@ def text_of(result):
         ({"Content-Type": "application/json; charset=latin-1"}, b'["\xe9"]', {"result": ["é"]}),
         ({"Content-Type": "application/octet-stream"}, b'{"a": 1}', {"a": 1}),
         ({}, b"[]", {"result": []}),
-        (JSON, b"[NaN]", None),
+        (JSON, b"[NaN]", {"result": [None]}),
         (JSON, b'{"a": 1}, "isError": true', None),
         ({"Content-Type": "text/plain"}, b"12", None),
     ],
@@ -171,6 +172,33 @@ async def test_paging_and_rate_limit_headers_are_shown_and_cookies_are_not(api):
     )
 
 
+@pytest.mark.parametrize(
+    ("status", "headers", "notes"),
+    [
+        (200, {"Link": "<next>"}, ["HTTP 200 OK\nlink: <next>"]),
+        (202, {"Location": "/jobs/7"}, ["HTTP 202 Accepted\nlocation: /jobs/7"]),
+        (202, {}, ["HTTP 202 Accepted"]),
+        (201, {}, None),
+    ],
+)
+async def test_what_an_agent_needs_to_go_on_is_in_the_structured_content_too(api, status, headers, notes):
+    result = await call(api, (status, JSON | headers, b"{}"))
+    assert result["structuredContent"].get(NOTES_KEY) == notes
+
+
+async def test_an_html_error_page_gives_its_title_and_text(api):
+    escaped = SECRET.replace("/", "&#x2F;")
+    page = (
+        f"<!DOCTYPE html><title>KeyError at /x</title><style>{'p{color:red}' * 9_000}</style>"
+        "<script>let a = '<p>'</script><h1>KeyError at /x</h1><p>No <b>key</b>\n &lt;id&gt;</p>"
+        f"<table><tr><th>Token</th><td>{escaped}</td></tr></table>"
+    )
+    result = await call(api, (500, {"Content-Type": "text/html"}, page.encode()), credential=BEARER)
+    assert (
+        text_of(result) == "HTTP 500 Internal Server Error\n\nKeyError at /x\nNo key <id>\nToken [redacted]"
+    )
+
+
 async def test_a_failure_gives_the_status_and_the_start_of_the_body(api):
     result = await call(api, (429, {"Retry-After": "7"}, b"slow down" * 9_000))
     assert result["isError"]
@@ -199,7 +227,7 @@ async def test_a_key_goes_where_the_document_says_and_never_comes_back(api, sche
 
     result = await call(api, echo, scheme=scheme, credential={"api_key": {"value": SECRET}})
     assert (api.seen[0].headers[place] if place else api.seen[0].target) == expected
-    assert json.dumps(result).count("[redacted]") == 3
+    assert json.dumps(result).count("[redacted]") == 4
     assert "s3cret" not in json.dumps(result)
 
 

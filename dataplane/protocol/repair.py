@@ -1,0 +1,54 @@
+"""Repairs JSON that lenient parsers read and a strict one refuses.
+
+JavaScript's `slice` leaves half an emoji, Python's `json` writes `NaN`, and a server that formats its JSON by
+hand leaves a tab or a Windows path unescaped. Each repair keeps the rest of the text, and every digit.
+Apart from the check for UTF-8, only text that has failed to parse comes here.
+"""
+
+import codecs
+import json
+import re
+
+import msgspec
+
+# Stands for an escaped backslash while the other escapes are examined. Valid UTF-8 never has this byte.
+_BACKSLASH = b"\xff"
+_LONE_SURROGATE = re.compile(
+    rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]\w\w\\u[dD])[c-fC-F]\w\w)"
+)
+_NO_ESCAPE = re.compile(rb'\\(?!["/bfnrt]|u[0-9a-fA-F]{4})')
+# Text is checked in pieces that fit the processor's cache, so that a large message is not held twice.
+_PIECE_BYTES = 64 << 10
+
+_lenient = json.JSONDecoder(
+    strict=False, parse_constant=lambda _: None, parse_float=msgspec.Raw, parse_int=msgspec.Raw
+).decode
+
+
+def as_utf8(data: bytes | bytearray) -> bytes | bytearray:
+    """The same bytes if they are UTF-8. Otherwise U+FFFD stands for each byte that is not."""
+    if data.isascii():
+        return data
+    view, at = memoryview(data), 0
+    try:
+        while at < len(data):
+            end = at + _PIECE_BYTES
+            at += codecs.utf_8_decode(view[at:end], "strict", end >= len(data))[1]
+    except UnicodeDecodeError:
+        return data.decode(errors="replace").encode()
+    return data
+
+
+def without_lone_surrogates(text: bytes) -> bytes:
+    """JSON text in UTF-8, with U+FFFD for each half of a surrogate pair that lacks its other half."""
+    return _LONE_SURROGATE.sub(rb"\\ufffd", text.replace(b"\\\\", _BACKSLASH)).replace(_BACKSLASH, b"\\\\")
+
+
+def repaired(text: bytes) -> bytes | None:
+    """Strict JSON for UTF-8 text that is nearly JSON, or None. `NaN` and `Infinity` become null."""
+    text = _NO_ESCAPE.sub(_BACKSLASH, text.removeprefix(codecs.BOM_UTF8).replace(b"\\\\", _BACKSLASH))
+    text = _LONE_SURROGATE.sub(rb"\\ufffd", text).replace(_BACKSLASH, b"\\\\")
+    try:
+        return msgspec.json.encode(_lenient(text.decode()))
+    except (ValueError, RecursionError):
+        return None
