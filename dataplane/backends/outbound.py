@@ -26,7 +26,7 @@ from dataplane.backends.clock import SYSTEM_CLOCK, Clock
 from dataplane.backends.transport.deadline import Deadline, Timeouts
 from dataplane.backends.transport.errors import TimedOut, Unreachable
 from dataplane.backends.transport.http import NO_HEADERS, BackendResponse, HttpClient
-from dataplane.backends.transport.replicas import HEALTHY, Replica, Replicas, ReplicaState
+from dataplane.backends.transport.replicas import HEALTHY, RETRIES_PER_CALL, Replica, Replicas, ReplicaState
 from dataplane.credentials import Authorization, CredentialSource
 from dataplane.errors import BackendError
 from toolway.identity import Caller
@@ -93,7 +93,7 @@ class OutboundClient:
             deadline = Deadline(self.timeouts)
         else:
             deadline.resume()
-        replicas.count_call()
+        replicas.budget += RETRIES_PER_CALL
         failed: tuple[Replica, ...] = ()
         reopened = False
         while True:

@@ -73,6 +73,9 @@ class Reply(msgspec.Struct, gc=False):
 class _SessionOperation(Operation[T]):
     """Some work on a connection of a session, as the outbound client runs it."""
 
+    # The session's home when the present attempt began.
+    _home: Connection | None = None
+
     def __init__(
         self,
         session: "BackendSession",
@@ -81,8 +84,7 @@ class _SessionOperation(Operation[T]):
         replica: str | None,
     ) -> None:
         self._session, self._work, self.safe, self._replica = session, work, safe, replica
-        self.key = None if session._pooled else session._key
-        self._home: Connection | None = None
+        self.key = session._key
 
     def pinned(self) -> Replica | None:
         group = self._session._group
@@ -127,10 +129,11 @@ class BackendSession:
         listener: Listener | None,
         binding: Binding | None = None,
     ) -> None:
-        self._group, self._key, self._listener, self._now = group, key, listener, group.clock.now
+        self._group, self._listener, self._now = group, listener, group.clock.now
         self.caller, self.client, self.is_shared = caller, client, group.is_shared
         # Made for a backend that kept no state, so strangers may be sharing it.
         self._pooled = listener is not None and group.connector.stateful(client) is False and not binding
+        self._key = None if self._pooled else key
         self._state = LOST if binding else EMPTY
         self._home: Connection | None = None
         self._connections: dict[str, Connection] = {}

@@ -91,7 +91,8 @@ class Replicas:
         self._probe, self._clock = probe, clock
         self._probes: dict[Replica, asyncio.Task[None]] = {}
         self._turn = 0
-        self._budget, self._refilled = RETRY_RESERVE, clock.now()
+        # The retries that may still be made. Each call adds RETRIES_PER_CALL.
+        self.budget, self._refilled = RETRY_RESERVE, clock.now()
 
     @property
     def healthy(self) -> int:
@@ -132,17 +133,14 @@ class Replicas:
         if replica.state is not HEALTHY and self._probe and replica not in self._probes:
             self._probes[replica] = asyncio.create_task(self._keep_probing(replica, self._probe))
 
-    def count_call(self) -> None:
-        self._budget += RETRIES_PER_CALL
-
     def may_retry(self) -> bool:
         """Take one retry from the budget, if it has one."""
         now = self._clock.now()
-        self._budget = min(RETRY_RESERVE, self._budget + (now - self._refilled) * RETRIES_PER_SECOND)
+        self.budget = min(RETRY_RESERVE, self.budget + (now - self._refilled) * RETRIES_PER_SECOND)
         self._refilled = now
-        if self._budget < 1:
+        if self.budget < 1:
             return False
-        self._budget -= 1
+        self.budget -= 1
         return True
 
     async def _keep_probing(self, replica: Replica, probe: Callable[[str], Awaitable[bool]]) -> None:
