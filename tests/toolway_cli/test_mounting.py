@@ -119,6 +119,94 @@ def test_importing_keeps_literal_secrets_out_of_the_config_file(capsys):
     assert json.loads(capsys.readouterr().out) == {"added": []}
 
 
+def imported(path, tree):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text(tree if isinstance(tree, str) else json.dumps(tree))
+    return {backend.name: backend for backend in toolway("import", path)}
+
+
+def values(secrets):
+    return {name: secret.value for name, secret in secrets.items()}
+
+
+@pytest.mark.parametrize(
+    ("path", "words", "wanted"),
+    [
+        (".mcp.json", ["Auth:${OWN}", "${PASSED}", "${SET}", "$SET"], ["Auth:${OWN}", "yes", "yes", "$SET"]),
+        (".mcp.json", ["-c", "SET=/a; cd ${SET} ${SET%/*} ${1} ${UNSET}"], None),
+        (".mcp.json", ["SET=${SET}", "${UNSET:-no}"], ["SET=yes", "no"]),
+        (".cursor/mcp.json", ["${env:SET}", "${UNSET}"], ["yes", "${UNSET}"]),
+        ("claude_desktop_config.json", ["${SET}", "${UNSET}"], None),
+        (".gemini/settings.json", ["$SET/${SET}", "$OWN", "$UNSET"], ["yes/yes", "$OWN", "$UNSET"]),
+    ],
+)
+def test_a_commands_placeholders_are_read_as_their_own_client_reads_them(monkeypatch, path, words, wanted):
+    monkeypatch.setenv("SET", "yes")
+    monkeypatch.setenv("PASSED", "yes")
+    server = {"command": "sh", "args": words, "env": {"OWN": "mine", "PASSED": "${PASSED}"}}
+    assert imported(path, {"mcpServers": {"a": server}})["a"].command == ["sh", *(wanted or words)]
+
+
+def test_an_env_file_gives_its_values_exactly():
+    lines = [r'PEM="one\ntwo\n"', "UNSET= # fill me in", "export app.port=80", "PASS='a${b}c'", "HASH=$ABC"]
+    Path(".env").write_text("\r\n".join(lines), "utf-8-sig")
+    found = imported("mcp.json", {"servers": {"a": {"command": "sh", "envFile": "${workspaceFolder}/.env"}}})
+    wanted = {"PEM": "one\ntwo\n", "UNSET": "", "app.port": "80", "PASS": "a${b}c", "HASH": "$ABC"}
+    assert values(found["a"].env) == wanted
+    assert "a${b}c" not in Path("toolway.yaml").read_text()
+
+
+def test_servers_that_a_client_has_turned_off_are_left_out():
+    servers = {"mcpServers": {name: {"command": "sh"} for name in "abc"}}
+    Path(".claude").mkdir()
+    Path(".claude/settings.local.json").write_text('{"disabledMcpjsonServers": ["a", "b"]}')
+    files = {
+        ".mcp.json": servers,
+        ".claude.json": servers | {"projects": {str(Path.cwd()): {"disabledMcpServers": ["a", "b"]}}},
+        "settings.json": servers | {"mcp": {"allowed": ["b", "c"], "excluded": ["b"]}},
+    }
+    for name, tree in files.items():
+        assert [each["name"] for each in ClientFile(Path(name), json.dumps(tree).encode()).backends()] == [
+            "c"
+        ]
+
+
+def test_gemini_clis_variables_filters_and_timeout_are_carried_over(monkeypatch):
+    monkeypatch.setenv("TOKEN", "t")
+    server = {"httpUrl": "https://a.test/mcp", "headers": {"X-Key": "Key $TOKEN"}, "timeout": 1500}
+    found = imported("copy.json", {"mcpServers": {"a": server | {"excludeTools": ["drop"]}}})["a"]
+    assert (values(found.headers), found.exclude.names) == ({"X-Key": "Key t"}, ["drop"])
+    assert found.timeout.ToMilliseconds() == 1500
+
+
+CODEX = """
+model = "any"
+[mcp_servers.local]
+command = "sh"
+args = ["${TOKEN}"]
+env_vars = ["TOKEN", { name = "UNSET" }]
+env = { RAW = "${TOKEN}" }
+enabled_tools = ["read"]
+tool_timeout_sec = 90
+[mcp_servers.hosted]
+url = "https://a.test/mcp"
+bearer_token_env_var = "TOKEN"
+http_headers = { X-Region = "eu" }
+env_http_headers = { X-Key = "TOKEN" }
+[mcp_servers.off]
+command = "sh"
+enabled = false
+"""
+
+
+def test_codexs_file_is_read(monkeypatch):
+    monkeypatch.setenv("TOKEN", "t")
+    local, hosted = imported(".codex/config.toml", CODEX).values()
+    assert (local.command, local.include.names, local.timeout.seconds) == (["sh", "${TOKEN}"], ["read"], 90)
+    assert values(local.env) == {"TOKEN": "t", "UNSET": "", "RAW": "${TOKEN}"}
+    assert (hosted.credential.bearer.value, values(hosted.headers)) == ("t", {"X-Region": "eu", "X-Key": "t"})
+
+
 def test_flags_after_a_program_belong_to_the_program():
     [backend] = toolway("add", "--env", "A=b", sys.executable, "-m", "weather", "--name", "x")
     assert (backend.name, backend.env["A"].value) == ("weather", "b")
@@ -200,6 +288,7 @@ def site(pages):
             )
             self.send_response(status)
             self.send_header("Content-Type", kind)
+            self.send_header("Location", "/login")
             self.end_headers()
             self.wfile.write(body.encode())
 
@@ -222,6 +311,9 @@ def site(pages):
             "openapi",
             "/openapi.json",
         ),
+        ({"/swagger.v1.json": (200, "", DOCUMENT)}, "/api/v1", "openapi", "/swagger.v1.json"),
+        ({"/api/schema/": (200, "", DOCUMENT)}, "", "openapi", "/api/schema/"),
+        ({"/api/schema/": (200, "", DOCUMENT)}, "/api/schema/swagger-ui/", "openapi", "/api/schema/"),
         ({"/events": (200, "text/event-stream", "")}, "/events", "urls", "/events"),
         ({"/rpc": (406, "", '{"jsonrpc": "2.0"}')}, "/rpc", "urls", "/rpc"),
         ({"/mcp": (405, "", "")}, "", "urls", "/mcp"),
@@ -229,22 +321,45 @@ def site(pages):
 )
 def test_a_url_is_told_apart_by_what_it_answers(pages, path, key, found):
     with site(pages) as url:
-        entry = detect([url + path], None, {})
+        entry = detect([url + path], None)
     assert entry.keys() == {"name", key}
     assert entry[key] in (url + found, [url + found])
 
 
-def test_a_document_behind_the_credential_is_fetched_with_it():
-    with site({"/spec": (401, "", ""), ("/spec", "Bearer t"): (200, "", DOCUMENT)}) as url:
-        assert detect([f"{url}/spec"], None, {"Authorization": "Bearer t"})["openapi_credential"]
+@pytest.mark.parametrize(
+    "refusal", [(401, "", ""), (302, "", ""), (404, "", ""), (200, "text/html", "Sign in")]
+)
+@pytest.mark.parametrize(
+    ("flags", "sent"),
+    [
+        (["--bearer-env", "KEY"], "Bearer hunter2"),
+        (["--bearer-env", "KEY", "--kind", "openapi"], "Bearer hunter2"),
+        (["--api-key-env", "KEY"], "Token hunter2"),
+        (["--header", "Authorization: token hunter2"], "token hunter2"),
+    ],
+)
+def test_a_protected_document_is_fetched_with_the_credential(monkeypatch, refusal, flags, sent):
+    monkeypatch.setenv("KEY", "hunter2")
+    pages = {
+        "/spec.yaml": refusal,
+        "/login": (200, "text/html", "<p>"),
+        ("/spec.yaml", sent): (200, "", DOCUMENT),
+    }
+    with site(pages) as url:
+        with pytest.raises(UserError, match="--bearer-env"):
+            toolway("add", f"{url}/spec.yaml")
+        [backend] = toolway("add", f"{url}/spec.yaml", *flags)
+    credential = backend.openapi_credential
+    assert (credential.header.value.value or f"Bearer {credential.bearer.value}") == sent
+    assert "hunter2" not in Path("toolway.yaml").read_text()
 
 
 @pytest.mark.parametrize("typed", ["localhost:8000", "127.0.0.1:8000/openapi.json"])
 def test_a_url_without_its_scheme_is_shown_with_one(typed):
     with pytest.raises(UserError, match=f"as in http://{typed}"):
-        detect([typed], None, {})
+        detect([typed], None)
 
 
 def test_an_ordinary_web_page_is_refused():
     with site({"/": (200, "text/html", "<p>Hello</p>")}) as url, pytest.raises(UserError, match="neither"):
-        detect([url], None, {})
+        detect([url], None)

@@ -72,8 +72,7 @@ def add(
         "--header",
         [each.replace(": ", "=", 1) if "=" not in each.partition(": ")[0] else each for each in header or ()],
     )
-    bearer = {"Authorization": f"Bearer {os.environ[bearer_env].strip()}"} if bearer_env else {}
-    entry = detect.detect(what, kind, bearer)
+    entry = detect.detect(what, kind, detect.keys_of(bearer_env, api_key_env, headers))
     credential = (
         {"bearer": {"env": bearer_env}} if bearer_env else api_key_env and {"api_key": {"env": api_key_env}}
     )
@@ -81,7 +80,6 @@ def add(
         "name": name,
         "urls": server and ([] if "openapi" in entry else entry.get("urls", [])) + list(split(server)),
         "credential": credential,
-        "openapi_credential": entry.get("openapi_credential") and credential,
         "headers": headers,
         "env": {
             key: value if equals else {"env": key}
@@ -103,7 +101,7 @@ def import_(
     as_json: Json = False,
     target: Target,
 ) -> None:
-    """Mount the servers in a Claude, Cursor or VS Code file.
+    """Mount the servers in a Claude, Cursor, VS Code, Codex or Gemini CLI file.
 
     They go into the running gateway or, if none runs, into toolway.yaml.
     """

@@ -188,14 +188,15 @@ class Reader:
         path = self._folder / os.path.expanduser(name)
         self.files.add(path)
         try:
-            text = path.read_text("utf-8-sig").strip()
+            whole = path.read_text("utf-8-sig")
         except OSError as error:
             raise Fault(place, f"cannot read {path}: {error.strerror}.") from None
         except ValueError:
             raise Fault(place, f"{path} is not UTF-8 text.") from None
-        if not text:
+        if not (text := whole.strip()):
             raise Fault(place, f"{path} is empty.")
-        return text
+        # A server may hand a key of several lines to OpenSSH, which refuses one without its last line break.
+        return whole if "\n" in text and place[-2] == "env" else text
 
 
 def _kind(value: Any) -> str:

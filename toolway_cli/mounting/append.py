@@ -61,15 +61,21 @@ def _for_file(backend: dict[str, Any], folder: Path, secrets: dict[Path, str]) -
     for key in ("openapi", "cwd"):
         if key in entry and not documents.is_url(entry[key]) and not os.path.isabs(entry[key]):
             entry[key] = os.path.relpath(entry[key], folder)
-    for key in entry.keys() & {"env", "headers"}:
-        entry[key] = dict(entry[key])
-        for name, value in entry[key].items():
-            if not isinstance(value, str) or not value.strip() or VARIABLE.search(value):
-                continue
-            if SECRET_NAME.search(name) or not SETTING.fullmatch(value):
-                file = DATA_DIR / "secrets" / re.sub(r"[^\w.-]", "_", f"{entry['name']}.{key}.{name}")
-                secrets[folder / file] = value
-                entry[key][name] = {"file": str(file)}
+
+    def moved_out(place: str, name: str, value: Any) -> Any:
+        text = value.get("value", "") if isinstance(value, dict) else "" if VARIABLE.search(value) else value
+        if not text.strip() or (SETTING.fullmatch(text) and not SECRET_NAME.search(name)):
+            return value
+        file = DATA_DIR / "secrets" / re.sub(r"[^\w.-]", "_", f"{entry['name']}.{place}.{name}")
+        secrets[folder / file] = text
+        return {"file": str(file)}
+
+    for place in entry.keys() & {"env", "headers"}:
+        entry[place] = {name: moved_out(place, name, value) for name, value in entry[place].items()}
+    if header := entry.get("openapi_credential", {}).get("header"):
+        entry["openapi_credential"] = {
+            "header": header | {"value": moved_out("headers", header["name"], header["value"])}
+        }
     return entry
 
 

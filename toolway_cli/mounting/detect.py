@@ -7,26 +7,53 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 
 from toolway import documents
 from toolway.documents import references
 from toolway.errors import UserError
+from toolway.net import clients
+from toolway.net.addresses import origin_of
+from toolway_cli import output
+from toolway_cli.config.reader import VARIABLE
 from toolway_cli.exits import Exit, Failure
 from toolway_cli.mounting import names
 
 # Where frameworks publish their documents, below the service's URL.
-DOCUMENT_PATHS = ("openapi.json", "openapi.yaml", "swagger.json", "v3/api-docs", "swagger/v1/swagger.json")
+DOCUMENT_PATHS = (
+    *("openapi.json", "openapi.yaml", "swagger.json", "swagger.yaml", "api/openapi.json", "api/swagger.json"),
+    *("v3/api-docs", "v2/api-docs"),  # Spring
+    "swagger/v1/swagger.json",  # ASP.NET
+    "openapi/v1.json",  # ASP.NET 9
+    "swagger.v1.json",  # Gitea and Forgejo
+    *("api/schema/", "schema/", "openapi"),  # Django REST Framework
+    "api/spec.yaml",  # Jupyter
+    "q/openapi",  # Quarkus
+    "api-json",  # NestJS
+    "swagger/doc.json",  # swag, for Go
+)
+# What people copy from a browser or a manual after the service's own URL.
+BELOW_SERVICE = re.compile(r"/(api|v\d+|schema|docs|redoc|swagger(-ui)?(\.html)?|index\.html)$")
 # What MCP servers answer to a GET that has no session.
 MCP_STATUSES = (400, 401, 405, 406)
 PROBE_SECONDS = 20
+MAX_REDIRECTS = 5
 HOST_AND_PORT = re.compile(r"[\w.-]+:\d+(/.*)?")
 
 Entry = dict[str, Any]
+PROTECTED = "If it needs a credential, give --bearer-env, --api-key-env or --header."
+
+
+class Key(NamedTuple):
+    """One way to present the user's credential when a document is asked for."""
+
+    headers: dict[str, str]
+    # The `openapi_credential` that sends those headers.
+    setting: Entry
 
 
 def is_location(word: str) -> bool:
@@ -35,8 +62,8 @@ def is_location(word: str) -> bool:
     return documents.is_url(word) or is_data or word.lower().endswith((".json", ".yaml", ".yml"))
 
 
-def detect(words: Sequence[str], kind: str | None, headers: Mapping[str, str]) -> Entry:
-    """`headers` hold the credential. An entry whose document needed them has `openapi_credential: True`."""
+def detect(words: Sequence[str], kind: str | None, keys: Sequence[Key] = ()) -> Entry:
+    """An entry whose document needed one of `keys` has it as its `openapi_credential`."""
     first = words[0]
     if kind != "command" and HOST_AND_PORT.fullmatch(first):
         raise UserError(f"A URL starts with http:// or https://, as in http://{first}")
@@ -46,16 +73,47 @@ def detect(words: Sequence[str], kind: str | None, headers: Mapping[str, str]) -
         raise UserError(f"Unexpected {words[1]!r} after {first}. For replicas, give --server.")
     if not documents.is_url(first):
         return _local_document(first)
-    if kind:
-        return {"name": names.of_url(first)} | (
-            {"openapi": first} if kind == "openapi" else {"urls": [first]}
-        )
+    if kind == "mcp":
+        return {"name": names.of_url(first), "urls": [first]}
+    if kind and not keys:
+        return {"name": names.of_url(first), "openapi": first}
     try:
-        with httpx.Client(timeout=PROBE_SECONDS) as http:
-            return _probe(http, first, headers)
+        with clients.client(timeout=PROBE_SECONDS) as http:
+            if not kind:
+                return _probe(http, first, keys)
+            if "openapi" in (found := _look(http, first, keys)[1]):
+                return found | {"name": names.of_url(first)}
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        advice = "To add it unseen, say what it is with --kind mcp or --kind openapi."
-        raise Failure(f"Cannot reach {first}: {error}. {advice}", Exit.UNREACHABLE) from None
+        if not kind:
+            advice = "To add it unseen, say what it is with --kind mcp or --kind openapi."
+            raise Failure(f"Cannot reach {first}: {error}. {advice}", Exit.UNREACHABLE) from None
+    output.note("The document could not be read from here. If it is protected, set `openapi_credential`.")
+    return {"name": names.of_url(first), "openapi": first}
+
+
+def keys_of(bearer_env: str | None, api_key_env: str | None, headers: dict[str, str]) -> list[Key]:
+    """Only the document says where an API key goes, so the usual places are tried."""
+    keys = []
+    if variable := bearer_env or api_key_env:
+        token = os.environ[variable].strip()
+        keys.append(Key({"Authorization": f"Bearer {token}"}, {"bearer": {"env": variable}}))
+    places = list(headers.items())
+    if api_key_env:
+        places += [
+            ("Authorization", f"Token ${{env:{api_key_env}}}"),
+            ("X-API-Key", f"${{env:{api_key_env}}}"),
+        ]
+    for name, value in places:
+        sent = VARIABLE.sub(lambda found: os.environ.get(found[1], found[2] or "").strip(), value)
+        keys.append(Key({name: sent}, {"header": {"name": name, "value": value}}))
+    # httpx would quote a header that it cannot send.
+    return [
+        key
+        for key in keys
+        if all(
+            text.isascii() and text.isprintable() and text == text.strip() for text in key.headers.values()
+        )
+    ]
 
 
 def _command(words: Sequence[str]) -> Entry:
@@ -89,53 +147,82 @@ def _title(data: bytes, name: str) -> str | None:
     return None
 
 
-def _probe(http: httpx.Client, url: str, headers: Mapping[str, str]) -> Entry:
-    status, found = _look(http, url, headers)
+def _probe(http: httpx.Client, url: str, keys: Sequence[Key]) -> Entry:
+    status, found = _look(http, url, keys)
     base = str(httpx.URL(url).copy_with(query=None, fragment=None)).rstrip("/")
     is_mcp = {"name": names.of_url(url), "urls": [url]}
     if found or base.endswith(("/mcp", "/sse")):
         return found or is_mcp
     if base.endswith((".json", ".yaml", ".yml")):
-        raise UserError(f"{url} answered {status}, and not with an OpenAPI document.")
-    for place in dict.fromkeys((base, base.removesuffix("/docs"))):
+        raise UserError(f"{url} answered {status}, and not with an OpenAPI document. {PROTECTED}")
+    for place in _service_urls(base):
         for path in DOCUMENT_PATHS:
-            if "openapi" in (found := _look(http, f"{place}/{path}", headers)[1]):
+            if "openapi" in (found := _look(http, f"{place}/{path}", keys, is_guess=True)[1]):
                 return found
-    below, found = _look(http, f"{base}/mcp", headers)
+    below, found = _look(http, f"{base}/mcp", keys, is_guess=True)
     if found or (below in MCP_STATUSES and below != status):
         return is_mcp | {"urls": [f"{base}/mcp"]}
     if status in MCP_STATUSES:
         return is_mcp
     raise UserError(
         f"{url} answered {status}, with neither an OpenAPI document nor MCP. "
-        "Give the URL of the document or of the MCP endpoint, or say which it is with --kind."
+        "Give the URL of the document or of the MCP endpoint, or say which it is with --kind. " + PROTECTED
     )
 
 
-def _look(http: httpx.Client, url: str, credential: Mapping[str, str]) -> tuple[int, Entry]:
-    """The status of a GET, and an entry if its body settles the matter."""
+def _service_urls(base: str) -> list[str]:
+    urls = [base]
+    while BELOW_SERVICE.search(httpx.URL(urls[-1]).path):
+        urls.append(urls[-1].rpartition("/")[0])
+    return urls
+
+
+def _look(http: httpx.Client, url: str, keys: Sequence[Key], *, is_guess: bool = False) -> tuple[int, Entry]:
+    """The status of a GET, and an entry if its body settles the matter.
+
+    Servers hide a document behind a 401, a redirect to a sign-in page or a 404, so the keys are tried
+    after any answer that settles nothing. A 404 for a guessed path is taken at its word.
+    """
     status, found = _get(http, url, {})
-    if status in (401, 403) and credential:
-        status, found = _get(http, url, credential)
-        if "openapi" in found:
-            found["openapi_credential"] = True
+    for key in keys if not found and not (is_guess and status == 404) else ():
+        answer, found = _get(http, url, key.headers)
+        status = answer if status in (401, 403) else status
+        if found:
+            return status, found | ({"openapi_credential": key.setting} if "openapi" in found else {})
     return status, found
 
 
-def _get(http: httpx.Client, url: str, credential: Mapping[str, str]) -> tuple[int, Entry]:
-    headers = {"Accept": "application/json, application/yaml, text/event-stream, */*", **credential}
-    with http.stream("GET", url, headers=headers, follow_redirects=not credential) as reply:
-        is_mcp = {"name": names.of_url(url), "urls": [url]}
-        if reply.headers.get("Content-Type", "").startswith("text/event-stream"):
-            return reply.status_code, is_mcp
-        body = bytearray()
-        for chunk in reply.iter_bytes():
-            body += chunk
-            documents.check_size(url, len(body))
+def _get(http: httpx.Client, url: str, credential: dict[str, str]) -> tuple[int, Entry]:
+    """The credential goes only to the origin of `url`."""
+    accept = {"Accept": "application/json, application/yaml, text/event-stream, */*"}
+    at, status = url, 0
+    for _ in range(MAX_REDIRECTS + 1):
+        try:
+            headers = accept | (credential if origin_of(at) == origin_of(url) else {})
+            with http.stream("GET", at, headers=headers) as reply:
+                if not reply.next_request:
+                    return reply.status_code, _recognised(url, reply)
+                at, status = str(reply.next_request.url), reply.status_code
+        except (httpx.HTTPError, ValueError) as error:
+            # The first server did answer. It may have named a sign-in page that is out of reach.
+            if status:
+                break
+            raise error if isinstance(error, httpx.HTTPError) else httpx.InvalidURL(str(error)) from None
+    return status, {}
+
+
+def _recognised(url: str, reply: httpx.Response) -> Entry:
+    is_mcp = {"name": names.of_url(url), "urls": [url]}
+    if reply.headers.get("Content-Type", "").startswith("text/event-stream"):
+        return is_mcp
+    body = bytearray()
+    for chunk in reply.iter_bytes():
+        body += chunk
+        documents.check_size(url, len(body))
     try:
         title = _title(bytes(body), url) if reply.is_success else None
     except UserError:
         title = None
     if title is not None:
-        return reply.status_code, {"name": names.telling(title, names.of_url(url)), "openapi": url}
-    return reply.status_code, is_mcp if b'"jsonrpc"' in body[:200] else {}
+        return {"name": names.telling(title, names.of_url(url)), "openapi": url}
+    return is_mcp if b'"jsonrpc"' in body[:200] else {}
