@@ -56,7 +56,7 @@ class Searches:
 
     def full(self, query: str) -> list[str]:
         sees = self.scope.holds
-        ranking = self.ranker.rank(query, LIMIT, self.scope, self.rewriter.expand(query, sees))
+        ranking = self.ranker.rank(query, LIMIT, self.scope, self.rewriter.additions(query, sees))
         return [name for name, _ in complete(self.graph, query, ranking.names, LIMIT, sees, ranking.scores)]
 
 

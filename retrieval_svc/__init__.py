@@ -8,6 +8,7 @@ ranking           scores the candidates
 chains, rewrite   find a tool's prerequisites, and add words to a query
 search            runs those steps in order
 indexing          keeps it all in step with the config
+turns             shares the threads that search among callers
 service, server   the gRPC API
 """
 

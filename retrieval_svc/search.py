@@ -1,18 +1,30 @@
-"""A whole search: rewrite the query, rank the tools, and add their prerequisites."""
+"""A whole search: rewrite each phrase, rank the tools for it, share out the places, and add prerequisites."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import starmap
 
 from retrieval_svc.chains import Graph, complete
+from retrieval_svc.index.personal import PersonalIndex
 from retrieval_svc.index.scope import Scope
-from retrieval_svc.ranking.ranker import Ranker
+from retrieval_svc.ranking.ranker import Ranker, Ranking
 from retrieval_svc.rewrite import Rewriter
 from toolway.cluster.snapshot import Snapshot
-from toolway.v1.retrieval_pb2 import Explanation, Hit, Step
+from toolway.v1.retrieval_pb2 import Explanation, Hit, SearchResponse, Step
 
 # Each of a backend's tools is indexed with this much of what is said of the backend.
 MAX_ABOUT_CHARS = 400
+# The most hits of a search that sets no limit.
+DEFAULT_LIMIT = 15
+# Such a search leaves out a tool whose share is less than this, unless it is among a phrase's first few.
+LEAST_SHARE = 0.004
+LEAST_HITS = 2
+# It adds the prerequisites only of tools that have this share.
+CHAINED_SHARE = 0.05
+# A phrase's runners-up compete with at least this share, divided by the square of their rank. So a phrase
+# whose best is clear keeps some places beside one whose hits are all doubtful.
+RANK_SHARE = 0.1
+# A doubt quotes this much of a phrase.
+QUOTED_CHARS = 60
 
 
 def about_backends(snapshot: Snapshot) -> Mapping[str, str]:
@@ -50,38 +62,115 @@ class Knowledge:
         )
 
 
-def find(
-    ranker: Ranker, knowledge: Knowledge, query: str, limit: int, scope: Scope, explain: bool = False
-) -> list[Hit]:
-    return find_at(ranker, knowledge, query, [limit], scope, explain)[0]
+class Search:
+    """Ranks at once. A response for any limit up to `depth` then costs little."""
 
+    def __init__(
+        self,
+        ranker: Ranker,
+        knowledge: Knowledge,
+        scope: Scope,
+        phrases: Sequence[str],
+        depth: int = DEFAULT_LIMIT,
+        *,
+        explain: bool = False,
+        personal: PersonalIndex | None = None,
+    ) -> None:
+        self._graph, self._scope, self._phrases, self._personal = knowledge.graph, scope, phrases, personal
+        self._rankings = [
+            ranker.rank(
+                text, depth, scope, knowledge.rewriter.additions(text, scope.holds), explain, personal
+            )
+            if text.strip() or len(phrases) == 1
+            else Ranking()
+            for text in phrases
+        ]
+        # For each tool, the ranking in which it has its greatest share, and its place there.
+        self._best_place: dict[str, tuple[Ranking, int]] = {}
+        # For each tool, the chance that some phrase means it.
+        self._worth: dict[str, float] = {}
+        for ranking in self._rankings:
+            for place, (name, share) in enumerate(zip(ranking.names, ranking.scores, strict=True)):
+                if name not in self._best_place or share > self._share(name):
+                    self._best_place[name] = ranking, place
+                least = RANK_SHARE / (place + 1) ** 2 if len(phrases) > 1 else 0
+                self._worth[name] = self._worth.get(name, 0) + max(share, least)
 
-def find_at(
-    ranker: Ranker,
-    knowledge: Knowledge,
-    query: str,
-    limits: Sequence[int],
-    scope: Scope,
-    explain: bool = False,
-) -> list[list[Hit]]:
-    """The result for each limit. Prerequisites share it, so a short one is not the start of a long one."""
-    corpus = ranker.corpus
-    ranking = ranker.rank(query, max(limits), scope, knowledge.rewriter.expand(query, scope.holds), explain)
-    scores = dict(zip(ranking.names, ranking.scores, strict=True))
-    explanations = {
-        name: Explanation(
-            exact_name=why.exact_name, task=why.text, terms=why.terms, features=why.contributions
+    def response(self, limit: int = 0, *, from_scratch: bool = False) -> SearchResponse:
+        """With a `limit` of 0, it leaves out the hits that have next to no chance."""
+        bests = dict.fromkeys(name for ranking in self._rankings for name in ranking.names[:1])
+        ranked = list(bests | dict.fromkeys(sorted(self._worth, key=self._worth.__getitem__, reverse=True)))
+        if not limit:
+            likely = {name for ranking in self._rankings for name in _likely(ranking)}
+            ranked = [name for name in ranked if name in likely]
+        chains = self._completed(ranked, limit or DEFAULT_LIMIT, list(bests), from_scratch)
+        if not limit:
+            chained = (name for name in chains if name in bests or self._share(name) >= CHAINED_SHARE)
+            wanted = {*ranked, *(step.name for name in chained for step in chains[name])}
+            chains = {name: steps for name, steps in chains.items() if name in wanted}
+        return SearchResponse(
+            tools=[self._hit(name, steps) for name, steps in chains.items()], doubt=self._doubt()
         )
-        for name, why in zip(ranking.names, ranking.reasons, strict=False)
-    }
 
-    def hit(name: str, steps: list[Step]) -> Hit:
-        summary, why = corpus.summaries[corpus.row_of[name]], explanations.get(name)
-        return Hit(name=name, score=scores.get(name, 0), description=summary, requires=steps, explanation=why)
+    def _share(self, name: str) -> float:
+        if name not in self._best_place:
+            return 0
+        ranking, place = self._best_place[name]
+        return ranking.scores[place]
 
-    return [
-        list(
-            starmap(hit, complete(knowledge.graph, query, ranking.names, n, scope.holds, ranking.scores[:n]))
+    def _completed(
+        self, ranked: list[str], limit: int, bests: list[str], from_scratch: bool
+    ) -> dict[str, list[Step]]:
+        # A caller can give a personal tool any name, and must not get the chain of a hidden tool by it. So
+        # the graph sees such a name with a space at its end, which no listed name has.
+        own = self._personal.corpus.row_of if self._personal else {}
+        keys = {name: f"{name} " if name in own else name for name in ranked[:limit]}
+        names = {key: name for name, key in keys.items()}
+        chains = complete(
+            self._graph,
+            " ".join(self._phrases),
+            list(names),
+            limit,
+            self._scope.holds,
+            [self._worth[name] for name in keys],
+            from_scratch=from_scratch,
+            keep=[keys[name] for name in bests[:limit]],
         )
-        for n in limits
-    ]
+        return {names.get(key, key): steps for key, steps in chains}
+
+    def _hit(self, name: str, steps: list[Step]) -> Hit:
+        personal = self._personal
+        corpus = personal.corpus if personal and name in personal.corpus.row_of else self._scope.corpus
+        hit = Hit(
+            name=name,
+            score=self._share(name),
+            description=corpus.summaries[corpus.row_of[name]],
+            requires=steps,
+            best_of=[number for number, one in enumerate(self._rankings, 1) if one.names[:1] == [name]],
+        )
+        ranking, place = self._best_place.get(name, (Ranking(), 0))
+        if ranking.reasons:
+            why = ranking.reasons[place]
+            hit.explanation.CopyFrom(
+                Explanation(
+                    exact_name=why.exact_name, task=why.text, terms=why.terms, features=why.contributions
+                )
+            )
+        return hit
+
+    def _doubt(self) -> str:
+        doubted = [text for text, one in zip(self._phrases, self._rankings, strict=True) if one.doubtful]
+        if not doubted:
+            return ""
+        quoted = " or ".join(f'"{" ".join(text[:QUOTED_CHARS].split())}"' for text in doubted)
+        return (
+            f"No tool seems to fit {quoted if len(doubted) < len(self._phrases) else 'this'}. "
+            "Search again in the English words of the service's API reference, without names or values. "
+            "If that finds nothing either, there is probably no tool for it."
+        )
+
+
+def _likely(ranking: Ranking) -> list[str]:
+    """Shares that are all 0 are a plain listing, which is kept whole."""
+    count = sum(share >= LEAST_SHARE or not share for share in ranking.scores)
+    return ranking.names[: max(count, LEAST_HITS)]

@@ -18,8 +18,9 @@ from toolway.telemetry.metrics import reading
 from toolway.v1.retrieval_pb2_grpc import add_RetrievalServicer_to_server
 from toolway.v1.status_pb2 import Member
 
-# A request is a query and a few names. Callers are not trusted, and this is read before their key.
-MAX_REQUEST_BYTES = 1 << 20
+# A request is a query and the caller's personal tools. Callers are not trusted, and this is read before their
+# key.
+MAX_REQUEST_BYTES = 3 << 20
 # A search gives up the interpreter at many of its NumPy calls, and waits this long to get it back from an
 # indexing thread. Python's default of 5 ms would make it take half a second.
 SWITCH_SECONDS = 0.0002

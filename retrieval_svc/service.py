@@ -1,23 +1,26 @@
 """The Retrieval API: who is asking, what they may see, and the cache of their searches."""
 
-import asyncio
 import hmac
 import time
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import grpc
+import msgspec
 
 from retrieval_svc.chains.service import explain_chain
+from retrieval_svc.index.personal import PersonalIndex
 from retrieval_svc.index.scope import Scope
 from retrieval_svc.indexing.indexer import Indexer
 from retrieval_svc.ranking.query import MAX_QUERY_CHARS
 from retrieval_svc.ranking.ranker import Ranker
-from retrieval_svc.search import Knowledge, find
+from retrieval_svc.search import DEFAULT_LIMIT, Knowledge, Search
+from retrieval_svc.text.document import MAX_EMBEDDED_CHARS
+from retrieval_svc.turns import OverShare, Turns
 from toolway.caching import remember
+from toolway.catalog import Tool
 from toolway.cluster.members import is_offered
 from toolway.cluster.snapshot import Snapshot
 from toolway.errors import UserError
@@ -28,21 +31,25 @@ from toolway.policy import Access, caller_named
 from toolway.secrets.cluster_tokens import values
 from toolway.telemetry import metrics, traces
 from toolway.v1.knowledge_pb2 import ExplainRequest, ExplainResponse
-from toolway.v1.retrieval_pb2 import SearchRequest, SearchResponse
+from toolway.v1.retrieval_pb2 import PersonalTool, SearchRequest, SearchResponse
 from toolway.v1.retrieval_pb2_grpc import RetrievalServicer
 from toolway.v1.status_pb2 import Report
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-DEFAULT_LIMIT = 15
+# Each phrase costs a ranking of its own.
+MAX_PHRASES = 8
+# These bound the time to read a caller's own tools, which no index holds.
+MAX_PERSONAL_TOOLS = 1000
+MAX_NAME_CHARS = 256
 # A greater limit gives this many. It bounds the candidates scored, and the size of a reply.
 MAX_LIMIT = 200
 # These bound the memory of the caches: some 30 MB of results, and 9 bytes a tool for each scope.
 MAX_CACHED_HITS = 60_000
 MAX_CACHED_QUERY_CHARS = 4096
 MAX_SCOPES = 256
-# More than a machine has cores, since a search may wait for Milvus or an embedding endpoint.
-SEARCH_THREADS = 16
+# Each list of personal tools takes up to 3 kB a tool.
+MAX_PERSONAL_LISTS = 64
 
 _DURATIONS = metrics.durations("toolway.search.duration", "Of a search.", "toolway.outcome")
 
@@ -55,6 +62,7 @@ class _Version:
     ranker: Ranker
     knowledge: Knowledge
     scopes: dict[Hashable, Scope] = field(default_factory=dict)
+    personal: dict[Hashable, PersonalIndex] = field(default_factory=dict)
     # Least recently used first.
     results: OrderedDict[Hashable, SearchResponse] = field(default_factory=OrderedDict)
     cached_hits: int = 0
@@ -64,6 +72,49 @@ class _Version:
             self.cached_hits += _weight(response)
         while self.cached_hits > MAX_CACHED_HITS:
             self.cached_hits -= _weight(self.results.popitem(last=False)[1])
+
+    def personal_index(self, caller: Caller, tools: Sequence[PersonalTool]) -> PersonalIndex:
+        """Threads that race for one may each build it, which does no harm."""
+        key = (caller.subject, *(tool.SerializeToString() for tool in tools))
+        return self.personal.get(key) or remember(
+            self.personal, key, PersonalIndex(list(map(_tool_of, tools)), {}), MAX_PERSONAL_LISTS
+        )
+
+
+def _tool_of(sent: PersonalTool) -> Tool:
+    name = sent.name.removeprefix(f"{sent.backend}__")
+    definition = {"description": sent.description, "annotations": {"readOnlyHint": sent.read_only}}
+    return Tool(
+        backend=sent.backend,
+        name=name,
+        source=name,
+        listed=sent.name,
+        definition=msgspec.json.encode(definition),
+    )
+
+
+def _personal_tools(request: SearchRequest, scope: Scope) -> list[PersonalTool]:
+    """One for each name, without those that the index has for this caller."""
+    wanted = {
+        tool.name: tool
+        for tool in request.personal_tools
+        if request.backend in ("", tool.backend) and not scope.holds(tool.name)
+    }
+    for tool in wanted.values():
+        tool.description = tool.description[:MAX_EMBEDDED_CHARS]
+    return list(wanted.values())
+
+
+def _fault(phrases: Sequence[str], personal: Sequence[PersonalTool]) -> str:
+    if len(phrases) > MAX_PHRASES:
+        return f"The search has {len(phrases):,} phrases, and the limit is {MAX_PHRASES}."
+    if (size := sum(map(len, phrases))) > MAX_QUERY_CHARS:
+        return f"The query has {size:,} characters, and the limit is {MAX_QUERY_CHARS:,}."
+    if len(personal) > MAX_PERSONAL_TOOLS:
+        return f"The search has {len(personal):,} personal tools, and the limit is {MAX_PERSONAL_TOOLS:,}."
+    if not all(0 < len(text) <= MAX_NAME_CHARS for tool in personal for text in (tool.name, tool.backend)):
+        return f"A personal tool's name and backend must each have 1 to {MAX_NAME_CHARS} characters."
+    return ""
 
 
 def _weight(response: SearchResponse) -> int:
@@ -79,7 +130,7 @@ class RetrievalService(RetrievalServicer):
         self._access = Access(Snapshot())
         self._authenticator = Authenticator(Snapshot(), options.public_url)
         self._version = _Version(self._access, indexer.index.ranker, indexer.knowledge)
-        self._threads = ThreadPoolExecutor(SEARCH_THREADS, "search")
+        self._turns = Turns()
 
     async def apply(self, snapshot: Snapshot) -> None:
         """Rights change here and now. The index follows."""
@@ -105,29 +156,43 @@ class RetrievalService(RetrievalServicer):
 
     async def _search(self, request: SearchRequest, context: Context) -> SearchResponse:
         caller = await self._caller(context, request.as_subject, request.as_groups)
-        query, limit = request.query, min(request.limit or DEFAULT_LIMIT, MAX_LIMIT)
-        if len(query) > MAX_QUERY_CHARS:
-            message = f"The query has {len(query):,} characters, and the limit is {MAX_QUERY_CHARS:,}."
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, message)
+        # A blank phrase keeps its place, since hits name phrases by their number.
+        phrases = (
+            (request.query, *request.queries) if request.query or not request.queries else request.queries
+        )
+        if fault := _fault(phrases, request.personal_tools):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, fault)
         # Read before the version, so that neither claims more than the version holds.
         degraded, indexed = self._indexer.degraded(), self._indexer.indexed
         version = self._current()
         scope_key, scope = self._scope(version, caller, request)
-        key = (scope_key, query, limit, request.explain)
-        if not degraded and (cached := version.results.get(key)):
+        limit, own = min(request.limit, MAX_LIMIT), _personal_tools(request, scope)
+        key = (scope_key, *phrases, limit, request.explain, request.from_scratch)
+        if not degraded and not own and (cached := version.results.get(key)):
             version.results.move_to_end(key)
             return cached
-        hits = await asyncio.get_running_loop().run_in_executor(
-            self._threads, find, version.ranker, version.knowledge, query, limit, scope, request.explain
-        )
+
+        def search() -> SearchResponse:
+            return Search(
+                version.ranker,
+                version.knowledge,
+                scope,
+                phrases,
+                limit or DEFAULT_LIMIT,
+                explain=request.explain,
+                personal=version.personal_index(caller, own) if own else None,
+            ).response(limit, from_scratch=request.from_scratch)
+
+        try:
+            response = await self._turns.run(caller.subject, search)
+        except OverShare:
+            message = "You have too many searches under way. Wait for their replies, and then search again."
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
         snapshot = version.access.snapshot
-        response = SearchResponse(
-            tools=hits,
-            # An engine may have failed during this very search.
-            degraded=self._indexer.degraded() or degraded,
-            version=(snapshot if indexed.tools is snapshot.tools else indexed).version,
-        )
-        if not response.degraded and len(query) <= MAX_CACHED_QUERY_CHARS:
+        # An engine may have failed during this very search.
+        response.degraded = self._indexer.degraded() or degraded
+        response.version = (snapshot if indexed.tools is snapshot.tools else indexed).version
+        if not response.degraded and not own and sum(map(len, phrases)) <= MAX_CACHED_QUERY_CHARS:
             version.keep(key, response)
         return response
 
@@ -141,7 +206,7 @@ class RetrievalService(RetrievalServicer):
         )
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        self._turns.close()
 
     async def _caller(self, context: Context, subject: str, groups: Sequence[str] = ()) -> Caller:
         if not self._access.snapshot.version:

@@ -12,8 +12,9 @@ import sys
 from pathlib import Path
 
 from benchmarks.search.datasets import DataSet, bench_of, load
+from retrieval_svc.search import DEFAULT_LIMIT
 from toolway_cli.evaluate.queries import Labelled
-from toolway_cli.evaluate.recall import USUAL, Estimate
+from toolway_cli.evaluate.recall import Estimate
 from toolway_cli.evaluate.tokens import measure_tokens
 
 # A variant follows the colon.
@@ -42,10 +43,10 @@ def recall(root: Path) -> None:
         folder, _, variant = source.partition(":")
         data = load(root / folder, hashed=variant == "hashed")
         found = bench_of(data.tools).measure(
-            labelled(data, "bare" if variant == "bare" else "query"), [USUAL]
+            labelled(data, "bare" if variant == "bare" else "query"), [DEFAULT_LIMIT]
         )
         cells = [source, f"{len(data.tools):,}", f"{len(data.queries):,}"]
-        cells += [*(found.recall[method][USUAL] for method in METHODS), found.first]
+        cells += [*(found.recall[method][DEFAULT_LIMIT] for method in METHODS), found.first]
         print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
@@ -57,9 +58,9 @@ def size(root: Path) -> None:
     tools = sorted(dice.sample(data.tools, len(data.tools)), key=lambda tool: tool.listed not in needed)
     lines: dict[str, list[Estimate]] = {method: [] for method in METHODS}
     for count in SIZES:
-        found = bench_of(tools[:count]).measure(queries, [USUAL])
+        found = bench_of(tools[:count]).measure(queries, [DEFAULT_LIMIT])
         for method, line in lines.items():
-            line.append(found.recall[method][USUAL])
+            line.append(found.recall[method][DEFAULT_LIMIT])
         print(count, {method: str(line[-1]) for method, line in lines.items()}, flush=True)
     PLOT.write_text(plot(lines))
 
@@ -103,7 +104,7 @@ def tokens(root: Path) -> None:
     data = load(root / "aws-3616")
     tools = {tool.listed: tool for tool in random.Random(0).sample(data.tools, 372)}
     queries = [query for query in labelled(data) if tools.keys() >= set(query.relevant)]
-    replies = bench_of(list(tools.values())).measure(queries, [USUAL]).replies
+    replies = bench_of(list(tools.values())).measure(queries, [DEFAULT_LIMIT]).replies
     median = statistics.median(len(reply.encode()) for reply in replies)
     print(f"{len(queries)} queries, median reply {median:,.0f} bytes")
     for tokenizer in TOKENIZERS:

@@ -16,7 +16,6 @@ from scipy.optimize import minimize
 
 from benchmarks.search.datasets import bench_of, half_of, load
 from retrieval_svc.ranking import scoring
-from retrieval_svc.ranking.features import Match
 from retrieval_svc.ranking.scoring import shares
 
 # What each set counts for, whatever its number of queries. A variant follows the colon.
@@ -60,13 +59,13 @@ def examples_of(root: Path, source: str) -> tuple[dict[str, list[str]], list[Exa
     queries = data.queries[:: -(-len(data.queries) // MAX_QUERIES)]
     for row in queries:
         text = row["bare" if variant == "bare" else "query"]
-        query, meaning = ranker.read(text, bench.knowledge.rewriter.expand(text))
-        assert meaning
-        rows = ranker.candidates(query, meaning, bench.scope, 15)
-        match = Match(ranker.corpus, query, rows)
-        lexical = match.lexical()
-        features = lexical | match.dense(ranker.vectors, meaning)
-        found = np.flatnonzero(np.isin(rows, [ranker.corpus.row_of[name] for name in row["relevant"]]))
+        scored = ranker.score(
+            text, 15, bench.scope, bench.knowledge.rewriter.additions(text), spare_model=False
+        )
+        assert scored
+        features = scored.features
+        lexical = list(features)[: list(features).index("name_cosine")]
+        found = np.flatnonzero([tool.listed in row["relevant"] for tool in scored.tools])
         table = np.stack(list(features.values()), axis=-1, dtype=np.float32)
         weight = SETS[source] / len(queries)
         examples.append(Example(source, half_of(row), weight, table, found, len(set(row["relevant"]))))

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,9 @@ from toolway.errors import UserError
 
 Vectors = NDArray[np.float32]
 
-# The encoder's cost is linear in this. What a tool does is said at the start of its description.
-MAX_TOKENS = 64
+# The encoder's cost is linear in these. What a tool does is said at the start of its description.
+MAX_TOOL_TOKENS = 32
+MAX_QUERY_TOKENS = 64
 # In order of preference: 8-bit weights rank as well as the full ones, at a third of the cost.
 ONNX_FILES = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model.onnx", "model.onnx")
 POOLING_FILE = "1_Pooling/config.json"
@@ -79,7 +80,8 @@ class OnnxModel:
             self._tokenizer = tokenizers.Tokenizer.from_file(folder / TOKENIZER_FILE).compile()
         except Exception as error:  # Neither library has a base class for its errors.
             raise UserError(f"cannot load the model in {folder}: {error}") from error
-        self._truncation = tokenizers.Truncation(MAX_TOKENS)
+        self._tool_cut = tokenizers.Truncation(MAX_TOOL_TOKENS)
+        self._query_cut = tokenizers.Truncation(MAX_QUERY_TOKENS)
         self._keywords: dict[int, bool] = {}
         self._inputs = [entry.name for entry in self._session.get_inputs()]
         self._outputs = [self._session.get_outputs()[0].name]
@@ -87,7 +89,7 @@ class OnnxModel:
         self._first_token = pooling.is_file() and json.loads(pooling.read_bytes()).get(
             "pooling_mode_cls_token"
         )
-        digest = hashlib.sha256(f"{MAX_TOKENS} {bool(self._first_token)}".encode())
+        digest = hashlib.sha256(f"{MAX_TOOL_TOKENS} {bool(self._first_token)}".encode())
         digest.update((folder / TOKENIZER_FILE).read_bytes())
         for part in sorted(path for path in weights.parent.iterdir() if is_part_of(weights.name, path.name)):
             with part.open("rb") as file:
@@ -95,21 +97,21 @@ class OnnxModel:
         self.identity = digest.hexdigest()[:16]
 
     def embed(self, texts: Sequence[str]) -> Vectors:
-        return unit(np.array([self._pool(self._run(text)[1]) for text in texts]))
+        return unit(np.array([self._pool(self._run(text, self._tool_cut)[1]) for text in texts]))
 
     def read(self, texts: Sequence[str]) -> Meaning:
         """The encoder gives a vector for each token anyway, so the words cost nothing."""
-        runs = [self._run(text) for text in texts]
+        runs = [self._run(text, self._query_cut) for text in texts]
         words = [
             states[[at for at, id in enumerate(ids[: len(states)]) if self._is_keyword(id)] or [0]]
             for ids, states in runs
         ]
         return Meaning(unit(np.array([self._pool(states) for _, states in runs])), words)
 
-    def _run(self, text: str) -> tuple[list[int], Vectors]:
+    def _run(self, text: str, cut: Any) -> tuple[list[int], Vectors]:
         # Never batched: a quantized model scales a batch as a whole, so a vector would depend on its
         # neighbours, and results on the order of indexing. On one core a batch is hardly faster.
-        ids = self._tokenizer.encode(text, padding=None, truncation=self._truncation).ids
+        ids = self._tokenizer.encode(text, padding=None, truncation=cut).ids
         row = np.array([ids], np.int64)
         feed = {
             name: row if name == "input_ids" else np.full_like(row, "mask" in name) for name in self._inputs

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from retrieval_svc.index.term_cache import Analysis, Columns
 from retrieval_svc.text.actions import actions_of
-from retrieval_svc.text.analysis import stem, terms, words
-from retrieval_svc.text.document import MAX_NAME_WORDS, Field, content_hash, read
+from retrieval_svc.text.analysis import stem, words
+from retrieval_svc.text.document import MAX_NAME_WORDS, Field, Traits, content_hash, read
 from toolway.catalog import Tool
 
 Rows = NDArray[np.intp]
@@ -72,6 +72,7 @@ class Corpus:
         columns = self._columns = self._gather(known)
         self.sizes, self.entry_terms, self.entry_counts = columns[:3]
         self.field_lengths, self.name_words = columns.field_lengths, columns.name_words
+        self.traits = dict(zip(Traits._fields, columns.traits.T, strict=True))
         self.summaries: list[str] = columns.summaries.tolist()
         self.starts = np.cumsum(self.sizes) - self.sizes
         # The words of names and summaries, towards which typos are corrected.
@@ -84,6 +85,7 @@ class Corpus:
         self._count_terms()
         self._index_names()
         self._count_backends()
+        self._group_by_resource()
 
     def __len__(self) -> int:
         return len(self.tools)
@@ -126,6 +128,7 @@ class Corpus:
             counts.clip(max=255).astype(np.uint8).reshape(-1, len(Field)),
             lengths.astype(np.float32).reshape(-1, len(Field)),
             name_words,
+            np.array([document.traits for document in documents], np.uint8).reshape(-1, len(Traits._fields)),
             np.array([document.summary for document in documents], object),
         )
 
@@ -142,6 +145,12 @@ class Corpus:
         self.frequency: NDArray[np.intp] = np.bincount(self.entry_terms, minlength=len(self.terms))
         self.idf: Floats = np.log1p((len(self) - self.frequency + 0.5) / (self.frequency + 0.5), dtype="f4")
         self.idf[0] = 0
+        counts = self.entry_counts
+        headline = (counts[:, Field.NAME] | counts[:, Field.BACKEND] | counts[:, Field.SUMMARY]) > 0
+        self._in_headline = np.bincount(self.entry_terms[headline], minlength=len(self.terms)) > 0
+        summary = counts[:, Field.SUMMARY] > 0
+        rows = np.repeat(np.arange(len(self), dtype=np.int32), self.sizes)[summary]
+        self.summary_idf = np.bincount(rows, self.idf[self.entry_terms[summary]], len(self)).astype("f4")
         self.mean_lengths = (self.field_lengths.sum(axis=0, dtype="f8") / max(len(self), 1) + 1e-6).astype(
             "f4"
         )
@@ -156,14 +165,13 @@ class Corpus:
 
     def _count_backends(self) -> None:
         self.backends = sorted({tool.backend for tool in self.tools})
-        number = {backend: index for index, backend in enumerate(self.backends)}
+        number = self.backend_numbers = {backend: index for index, backend in enumerate(self.backends)}
         self.backend_of = np.array([number[tool.backend] for tool in self.tools], np.intp)
         self.backend_sizes = np.bincount(self.backend_of, minlength=len(number))
         # "route-53" is asked for as "Route 53" and as "route53".
-        self.backends_spelled: dict[str, list[int]] = {}
-        for index, backend in enumerate(self.backends):
-            self.backends_spelled.setdefault("".join(words(backend)), []).append(index)
-        self.backend_terms = [list(filter(None, map(self.term_id, terms(name)))) for name in self.backends]
+        self.backends_spelled: dict[str, list[str]] = {}
+        for backend in self.backends:
+            self.backends_spelled.setdefault("".join(words(backend)), []).append(backend)
         # For each term, the backends whose tools speak of it, and the share of their tools that do.
         counts = self.entry_counts
         spoken = counts[:, Field.NAME] | counts[:, Field.BACKEND] | counts[:, Field.SUMMARY]
@@ -175,6 +183,28 @@ class Corpus:
         self.topic_starts = np.searchsorted(pairs >> 32, np.arange(len(self.frequency) + 1))
         self.topic_backends = (pairs & 0xFFFFFFFF).astype(np.int32)
         self.topic_shares: Floats = (tools / (self.backend_sizes[self.topic_backends] + 1)).astype("f4")
+
+    def _group_by_resource(self) -> None:
+        """Tools of one backend act on one resource if their names differ in nothing but verbs."""
+        nouns = np.sort(self.word_terms[self.name_words] * (self.word_actions[self.name_words] == 0))
+        nouns[:, 1:] *= nouns[:, 1:] != nouns[:, :-1]
+        nouns.sort()
+        keys = np.column_stack([self.backend_of, nouns])
+        _, self.resource_of, sizes = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
+        self.resource_size = sizes[self.resource_of]
+        _, pair_of, uses = np.unique(
+            self.backend_of[:, None] << 32 | nouns, return_inverse=True, return_counts=True
+        )
+        # How many of its backend's names share a tool's rarest noun. An API's main things have the most.
+        sharing = np.where(
+            nouns > 0, uses[pair_of].reshape(nouns.shape), self.backend_sizes[self.backend_of, None]
+        )
+        self.noun_uses = np.where(nouns.any(axis=1), sharing.min(axis=1), 1)
+        self.noun_count = np.count_nonzero(nouns, axis=1)
+
+    def is_headline(self, term: str) -> bool:
+        """Whether some tool has the term in its name, its backend's name or its summary."""
+        return bool(self._in_headline[self.term_id(term)])
 
     def term_id(self, term: str) -> int:
         """0 for a term that no tool has."""

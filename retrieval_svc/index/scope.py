@@ -11,7 +11,7 @@ from retrieval_svc.index.corpus import Corpus, Rows
 class Scope:
     def __init__(self, corpus: Corpus, names: Iterable[str] | None = None) -> None:
         """`names` are listed names; None means every tool. Those that the corpus lacks are ignored."""
-        self._row_of = corpus.row_of
+        self.corpus = corpus
         self.mask = np.full(len(corpus), names is None)
         self.mask[[row for row in map(corpus.row_of.get, names or ()) if row is not None]] = True
         self.rows: Rows = np.flatnonzero(self.mask)
@@ -25,5 +25,5 @@ class Scope:
             )
 
     def holds(self, name: str) -> bool:
-        row = self._row_of.get(name)
+        row = self.corpus.row_of.get(name)
         return row is not None and bool(self.mask[row])

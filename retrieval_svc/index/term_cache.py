@@ -17,7 +17,14 @@ from numpy.typing import NDArray
 log = logging.getLogger(__name__)
 
 # The modules that decide what a tool's columns hold, and how they are written.
-SOURCES = ("text/analysis.py", "text/document.py", "index/corpus.py", "index/term_cache.py")
+SOURCES = (
+    "text/actions.py",
+    "text/analysis.py",
+    "text/document.py",
+    "text/grammar.py",
+    "index/corpus.py",
+    "index/term_cache.py",
+)
 
 
 class Columns(NamedTuple):
@@ -29,6 +36,8 @@ class Columns(NamedTuple):
     entry_counts: NDArray[np.uint8]
     field_lengths: NDArray[np.float32]
     name_words: NDArray[np.int32]
+    # Tools by the fields of `Traits`.
+    traits: NDArray[np.uint8]
     summaries: NDArray[np.object_]
 
     @classmethod
@@ -41,9 +50,7 @@ class Columns(NamedTuple):
         entries = np.repeat(shifts, sizes)
         entries += np.arange(len(entries))
         terms, counts = self.entry_terms.take(entries), self.entry_counts.take(entries, axis=0)
-        return Columns(
-            sizes, terms, counts, self.field_lengths[rows], self.name_words[rows], self.summaries[rows]
-        )
+        return Columns._make([sizes, terms, counts, *(column[rows] for column in self[3:])])
 
 
 class Analysis(NamedTuple):

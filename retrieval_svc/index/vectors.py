@@ -5,13 +5,16 @@ import threading
 import numpy as np
 from numpy.typing import NDArray
 
-from retrieval_svc.embedding.cache import Embeddings, Packed
+from retrieval_svc.embedding.cache import Embeddings, Packed, pack
 from retrieval_svc.embedding.models import Vectors, unit
 from retrieval_svc.index.corpus import Corpus, Rows
 from retrieval_svc.text.document import texts_to_embed
 
 # Vectors are summed as integers, in units of one part in this many.
 FIXED_POINT = 1 << 16
+# A tool's whole text is its description's vector plus this much of its name's. That ranks as well as
+# embedding the two together, and the model reads the name only once.
+NAME_WEIGHT = 0.6
 
 
 class CorpusVectors:
@@ -27,7 +30,6 @@ class CorpusVectors:
         self.tools: Packed = np.zeros((len(corpus), 2, self.width), np.int8)
         self.scales: Vectors = np.zeros((len(corpus), 2), np.float32)
         self.embedded = np.zeros(len(corpus), bool)
-        self.words: Vectors = np.zeros((len(corpus.word_terms), self.width), np.float32)
         # For each backend, the sum of its tools' whole texts, and nearly their mean.
         self._sums = np.zeros((len(corpus.backends), self.width), np.int64)
         self.centres: Vectors = np.zeros(self._sums.shape, np.float32)
@@ -39,7 +41,6 @@ class CorpusVectors:
                 self.embedded[:kept] = previous.embedded[corpus.kept]
                 self.tools[:kept] = previous.tools[corpus.kept]
                 self.scales[:kept] = previous.scales[corpus.kept]
-                self.words[: len(previous.words)] = previous.words
                 sums = previous._sums.copy()
                 gone = np.setdiff1d(np.flatnonzero(previous.embedded), corpus.kept)
                 np.subtract.at(sums, previous.corpus.backend_of[gone], previous._fixed_point(gone))
@@ -52,13 +53,10 @@ class CorpusVectors:
         if not len(rows):
             return
         corpus = self.corpus
-        words = np.setdiff1d(corpus.name_words[rows], [0])
-        words = words[~self.words[words].any(axis=1)]
         texts = [text for row in rows.tolist() for text in texts_to_embed(corpus.tools[row])]
-        packed = self.embeddings.get(texts + [corpus.words.strings[word] for word in words])
-        tools = packed[: len(texts)].reshape(len(rows), 2, self.width)
+        tools = self.embeddings.get(texts).reshape(len(rows), 2, self.width)
+        tools[:, 1] = pack(NAME_WEIGHT * unit(tools[:, 0]) + unit(tools[:, 1]))
         with self._writing:
-            self.words[words] = unit(packed[len(texts) :])
             self.tools[rows] = tools
             self.scales[rows] = 1 / (np.linalg.norm(tools.astype(np.float32), axis=2) + 1e-12)
             np.add.at(self._sums, corpus.backend_of[rows], self._fixed_point(rows))

@@ -9,7 +9,7 @@ from retrieval_svc.embedding.models import Meaning, unit
 from retrieval_svc.index.corpus import Corpus, Floats, Rows
 from retrieval_svc.index.vectors import CorpusVectors
 from retrieval_svc.ranking.query import Query
-from retrieval_svc.text.actions import READ, UPDATE, actions_of
+from retrieval_svc.text.actions import CREATE, DELETE, READ, UPDATE
 from retrieval_svc.text.document import Field
 
 Features = dict[str, Floats]
@@ -27,10 +27,13 @@ class Match:
         self._corpus, self._query, self._rows = corpus, query, rows
         self._backends = corpus.backend_of[rows]
         # Each of the query's terms has a column. Column 0 stands for all other terms.
-        self._terms = np.array([0, *dict.fromkeys(term for text in query.terms for term in text if term)])
+        place = {term: column for column, term in enumerate(["", *query.idf])}
+        self._terms = np.array([corpus.term_id(term) for term in place])
+        self._idf = np.array([0, *query.idf.values()], np.float32)
         column_of = np.zeros(len(corpus.frequency), np.int16)
         column_of[self._terms] = np.arange(len(self._terms))
-        self._columns = [column_of[text] for text in query.terms]
+        column_of[0] = 0
+        self._columns = [[place[term] for term in text] for text in query.terms]
         self._name_terms = corpus.word_terms[corpus.name_words[rows]]
         self._name_columns = column_of[self._name_terms]
         # Texts by terms: 1 where the text has the term.
@@ -42,11 +45,11 @@ class Match:
         sizes = corpus.sizes[rows]
         ends = np.cumsum(sizes)
         entries = np.repeat(corpus.starts[rows] - ends + sizes, sizes) + np.arange(ends[-1])
-        columns = column_of.take(corpus.entry_terms.take(entries))
-        hits = np.flatnonzero(columns)
+        found = column_of.take(corpus.entry_terms.take(entries))
+        hits = np.flatnonzero(found)
         # Candidates by terms by fields.
         self._counts = np.zeros((len(rows), len(self._terms), len(Field)), np.float32)
-        self._counts[np.searchsorted(ends, hits, "right"), columns[hits]] = corpus.entry_counts[entries[hits]]
+        self._counts[np.searchsorted(ends, hits, "right"), found[hits]] = corpus.entry_counts[entries[hits]]
 
     def terms_in(self, place: int) -> list[str]:
         """The query's terms that one candidate has."""
@@ -56,18 +59,23 @@ class Match:
         corpus, counts = self._corpus, self._counts
         damping = FIELD_WEIGHTS / (1 - B + B * corpus.field_lengths[self._rows] / corpus.mean_lengths)
         frequency = (counts @ damping[:, :, None])[:, :, 0]
-        idf = self._asked * corpus.idf[self._terms]
+        idf = self._asked * self._idf
         bm25 = idf @ (frequency / (K1 + frequency)).T / 10
         # Each term's share of what a text says.
         share = idf / (idf.sum(axis=1, keepdims=True) + 1)
         headline = counts[:, :, Field.NAME] + counts[:, :, Field.SUMMARY]
         return {
             "bm25": bm25,
-            "backend_bm25": self._best_of_backend(bm25),
-            "backend_size": np.broadcast_to(np.log10(corpus.backend_sizes[self._backends]), bm25.shape),
+            "backend_bm25": _best_of(self._backends, bm25),
             "backend_named": self._backend_named(),
             "query_covered": share @ np.maximum(frequency > 0, np.sqrt(self._topics())[self._backends]).T,
             "query_in_arguments": share @ ((counts[:, :, Field.ARGUMENTS] > 0) & (headline == 0)).T,
+            "query_in_headline": share @ (headline > 0).T,
+            "summary_covered": (self._asked * corpus.idf[self._terms])
+            @ (counts[:, :, Field.SUMMARY] > 0).T
+            / (corpus.summary_idf[self._rows] + 2),
+            "resource_bm25": _best_of(corpus.resource_of[self._rows], bm25),
+            **{name: np.broadcast_to(values, bm25.shape) for name, values in self._standing().items()},
             **self._name(),
             **self._action(),
         }
@@ -80,28 +88,37 @@ class Match:
         cosines = (asked @ packed.reshape(-1, vectors.width).T).reshape(len(asked), -1, 2) * scales
         name, text = cosines[:, :, 0], cosines[:, :, 1]
         starts = np.cumsum([0, *map(len, meaning.words[:-1])])
-        used, places = np.unique(self._corpus.name_words[rows], return_inverse=True)
-        name_words = np.maximum.reduceat(asked[texts:] @ vectors.words[used].T, starts)
+        best = np.maximum(name[:texts], text[:texts])
         typical = np.einsum("ij,ij->i", packed[:, 1], vectors.centres[self._backends]) * scales[:, 1]
         return {
             "name_cosine": name[:texts],
             "text_cosine": text[:texts],
-            "best_cosine": np.maximum(name[:texts], text[:texts]),
+            "best_cosine": best,
+            "resource_cosine": _best_of(self._corpus.resource_of[rows], best),
+            "backend_cosine": _best_of(self._backends, best),
+            "centre_cosine": asked[:texts] @ vectors.centres[self._backends].T,
             "word_cosine": np.maximum.reduceat(name[texts:] + text[texts:], starts) / 2,
-            "name_word_cosine": name_words[:, places].max(axis=2),
             "typical": np.broadcast_to(typical, (texts, len(rows))),
         }
 
-    def _best_of_backend(self, table: Floats) -> Floats:
-        best = np.zeros((len(table), len(self._corpus.backends)), np.float32)
-        for text, values in enumerate(table):
-            np.maximum.at(best[text], self._backends, values)
-        return best[:, self._backends]
+    def _standing(self) -> Features:
+        """What does not depend on the query."""
+        corpus, rows = self._corpus, self._rows
+        return {
+            "backend_size": np.log10(corpus.backend_sizes[self._backends]),
+            "resource_size": np.log10(corpus.resource_size[rows]),
+            "noun_uses": np.log10(corpus.noun_uses[rows]),
+            "noun_count": np.log1p(corpus.noun_count[rows]),
+            "required_arguments": np.log1p(corpus.traits["required_arguments"][rows], dtype=np.float32),
+            "deprecated": corpus.traits["deprecated"][rows],
+            "prerelease": corpus.traits["prerelease"][rows],
+        }
 
     def _backend_named(self) -> Floats:
-        named = np.zeros((len(self._asked), len(self._corpus.backends)), np.float32)
+        numbers = self._corpus.backend_numbers
+        named = np.zeros((len(self._asked), len(numbers)), np.float32)
         for text, backends in enumerate(self._query.backends):
-            named[text, backends] = 1
+            named[text, [numbers[backend] for backend in backends if backend in numbers]] = 1
         return named[:, self._backends]
 
     def _topics(self) -> Floats:
@@ -129,13 +146,28 @@ class Match:
         }
 
     def _action(self) -> Features:
-        # "get_issue" and "issues_get" both say it within their first two words.
-        actions = self._corpus.word_actions[self._corpus.name_words[self._rows, :2]]
-        offered = actions[:, 0] | actions[:, 1]
-        wanted = np.array([actions_of(text[0]) if text else 0 for text in self._query.keywords])[:, None]
-        lead = np.array([columns[0] or -1 if len(columns) else -1 for columns in self._columns])[:, None]
+        offered = self._corpus.traits["actions"][self._rows]
+        wanted = np.array(self._query.actions)[:, None]
+        lead = np.array([columns[0] or -1 if columns else -1 for columns in self._columns])[:, None]
+        question = np.array(self._query.questions)[:, None]
+        reads = offered == READ
         return {
-            "same_verb": (self._name_columns[:, 0] == lead).astype(np.float32),
-            "same_action": (offered & wanted > 0).astype(np.float32),
-            "general_update": ((offered & UPDATE > 0) & (wanted & READ == 0)).astype(np.float32),
+            "same_verb": self._name_columns[:, 0] == lead,
+            "lead_in_name": (self._name_columns[None] == lead[:, :, None]).any(axis=2),
+            "same_action": offered & wanted > 0,
+            "question_reads": question & reads,
+            "read_reads": (wanted == READ) & reads,
+            "other_reads": (wanted == 0) & reads,
+            "write_reads": (wanted > READ) & reads,
+            "other_creates": (wanted == 0) & (offered & CREATE > 0),
+            "general_update": (offered & UPDATE > 0) & (wanted & READ == 0),
+            "unasked_delete": (offered == DELETE) & (wanted & DELETE == 0),
         }
+
+
+def _best_of(groups: Rows, table: Floats) -> Floats:
+    """For each candidate, the greatest value among the candidates of its group."""
+    best = np.zeros((len(table), groups.max() + 1), np.float32)
+    for text, values in enumerate(table):
+        np.maximum.at(best[text], groups, values)
+    return best[:, groups]

@@ -1,14 +1,18 @@
-"""Reads a query: corrects its typos, and splits it into the tasks that it holds."""
+"""Reads a query: corrects its typos, splits it into the tasks that it holds, and leaves out its values."""
 
+import math
 import re
 import string
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from retrieval_svc.index.corpus import Corpus
-from retrieval_svc.text.analysis import STOP_WORDS, keywords, sentences, stem
+from retrieval_svc.text.actions import actions_asked, is_question
+from retrieval_svc.text.addition import Addition
+from retrieval_svc.text.analysis import STOP_WORDS, keywords, sentences, stem, terms
+from retrieval_svc.text.values import without_quotations, without_values
 
 T = TypeVar("T")
 
@@ -19,12 +23,13 @@ MAX_TASKS = 8
 # Bounds the tables of tools by terms that one search builds.
 MAX_KEYWORDS = 256
 # A shorter word is one edit away from too many others.
-MIN_TYPO_CHARS = 4
+MIN_TYPO_CHARS = 5
 
 _CONJUNCTION = re.compile(r",? (?:and then|and also|as well as|along with|and|then) |, ")
 _RUN = re.compile("[a-z0-9]+")
-_TITLE_WORD = re.compile(r"\b(?:[A-Z][a-z]+|v\d+)\b")
-_PLAIN_WORD = re.compile(rf"(?<![\w./@-])[A-Za-z][a-z]{{{MIN_TYPO_CHARS - 1},23}}(?![\w/@-]|\.\w)")
+_TITLE_WORD = re.compile(r"\b[A-Z][a-z]+\b")
+# A capital within a sentence starts a name, which is no typo.
+_PLAIN_WORD = re.compile(rf"(?:^[A-Z]|(?<![\w./@#-])[a-z])[a-z]{{{MIN_TYPO_CHARS - 1},23}}(?![\w/@-]|\.\w)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,69 +37,115 @@ class Query:
     """Each list has an entry for the whole query and then, if it holds several, for each task."""
 
     texts: list[str]
-    # Without stop words.
-    keywords: list[list[str]]
-    # The corpus's number for each of those, or 0.
-    terms: list[list[int]]
-    # The corpus's numbers of the backends that it names.
-    backends: list[list[int]]
+    # A term for each word that is no stop word. It is empty if no tool has it.
+    terms: list[list[str]]
+    # The backends that the text names.
+    backends: list[list[str]]
+    # What the text asks to be done, as the bits of `text.actions`.
+    actions: list[int]
+    questions: list[bool]
+    # How rare each of the terms is among the tools.
+    idf: dict[str, float]
 
 
-def parse(text: str, added: str, corpus: Corpus, is_word: Callable[[str], bool]) -> Query:
-    """`added` holds words from rewrite rules, and `is_word` knows words that the catalog may lack."""
-    text = _PLAIN_WORD.sub(lambda match: _corrected(match[0], corpus, is_word), text, MAX_KEYWORDS)
-    tasks = _tasks(text)
-    texts = [*tasks, *filter(None, [added])] if len(tasks) > 1 else [f"{text} {added}".strip()]
-    said = [keywords(text)[: MAX_KEYWORDS // len(texts)] for text in texts]
-    backends = [_backends(text, corpus) for text in texts]
-    terms = [[corpus.term_id(stem(word)) for word in text] for text in said]
-    for own, named in zip(terms, backends, strict=True):
-        own += [term for backend in named for term in corpus.backend_terms[backend] if term not in own]
-    if len(texts) == 1:
-        return Query(texts, said, terms, backends)
-    return Query([text, *texts], _with_whole(said), _with_whole(terms), _with_whole(backends))
+class Task(NamedTuple):
+    written: str
+    # The same without names and values.
+    topic: str
+
+
+class QueryReader:
+    def __init__(self, corpora: Sequence[Corpus], is_word: Callable[[str], bool]) -> None:
+        """The corpora count as one catalog. `is_word` knows words that the catalog may lack."""
+        self._corpora, self._is_word = corpora, is_word
+
+    def tasks(self, text: str) -> list[Task]:
+        """There is always at least one."""
+        text = _PLAIN_WORD.sub(self._corrected, without_quotations(text), MAX_KEYWORDS)
+        tasks: list[Task] = []
+        for sentence in sentences(text):
+            # A clause of one word, as in "start and stop a server", is no task of its own.
+            said = 0
+            for written in _CONJUNCTION.split(sentence):
+                clause = Task(written, without_values(written, self._is_topic))
+                size = len(keywords(clause.topic))
+                if said and min(size, said) < 2:
+                    tasks[-1] = _together([tasks[-1], clause], ", ")
+                    said += size
+                elif size:
+                    tasks.append(clause)
+                    said = size
+        step = -(-len(tasks) // MAX_TASKS) or 1
+        joined = [_together(tasks[at : at + step], " ") for at in range(0, len(tasks), step)]
+        return joined or [Task(text, text)]
+
+    def query(self, tasks: Sequence[Task], additions: Sequence[Addition]) -> Query:
+        """An addition joins the first task that holds its token, or else the last task."""
+        added: list[dict[str, None]] = [{} for _ in tasks]
+        for one in additions:
+            added[next((at for at, task in enumerate(tasks) if one.token in task.written), -1)][one.words] = (
+                None
+            )
+        texts, said, backends = [], [], []
+        for task, more in zip(tasks, added, strict=True):
+            texts.append(" ".join([task.topic, *more]))
+            named = self._backends(" ".join([task.written, *more]))
+            own = terms(task.topic)[: MAX_KEYWORDS // len(tasks)] + terms(" ".join(more))
+            own += [term for backend in named for term in terms(backend) if term not in own]
+            said.append(own)
+            backends.append(named)
+        size = sum(map(len, self._corpora))
+        counts = {term: self._frequency(term) for term in chain.from_iterable(said)}
+        idf = {term: math.log1p((size - n + 0.5) / (n + 0.5)) for term, n in counts.items() if n}
+        said = [[term if term in idf else "" for term in own] for own in said]
+        actions = [actions_asked(task.topic) for task in tasks]
+        questions = [is_question(task.topic) for task in tasks]
+        if len(tasks) == 1:
+            return Query(texts, said, backends, actions, questions, idf)
+        return Query(
+            [" ".join(texts), *texts],
+            _with_whole(said),
+            _with_whole(backends),
+            [actions[0], *actions],
+            [all(questions), *questions],
+            idf,
+        )
+
+    def _frequency(self, term: str) -> int:
+        return sum(int(one.frequency[number]) for one in self._corpora if (number := one.term_id(term)))
+
+    def _is_topic(self, word: str) -> bool:
+        return any(one.is_headline(stem(word)) for one in self._corpora)
+
+    def _backends(self, text: str) -> list[str]:
+        """A name may be written apart or together, and a short one may be the initials of a longer one."""
+        said = _RUN.findall(text.lower())[:MAX_KEYWORDS]
+        initials = [word[0].lower() for word in _TITLE_WORD.findall(text)[:MAX_KEYWORDS]]
+        names = [*said, *_joined(said, 2), *_joined(said, 3), *_joined(initials, 3), *_joined(initials, 4)]
+        spellings = [one.backends_spelled for one in self._corpora]
+        found = {backend for known in spellings for name in known.keys() & names for backend in known[name]}
+        return sorted(found)[:MAX_TASKS]
+
+    def _corrected(self, match: re.Match[str]) -> str:
+        word = match[0].lower()
+        if word in STOP_WORDS or self._frequency(stem(word)) or self._is_word(word):
+            return match[0]
+        edits = _edits(word)
+        near = (edit for one in self._corpora for edit in one.spellings.keys() & edits)
+        options = [(count, edit) for edit in near if (count := self._frequency(stem(edit)))]
+        return max(options, default=(0, match[0]))[1]
+
+
+def _together(tasks: Sequence[Task], separator: str) -> Task:
+    return Task(*map(separator.join, zip(*tasks, strict=True)))
 
 
 def _with_whole(tasks: list[list[T]]) -> list[list[T]]:
     return [list(chain.from_iterable(tasks)), *tasks]
 
 
-def _backends(text: str, corpus: Corpus) -> list[int]:
-    """A name may be written apart or together, and a short one may be the initials of a longer one."""
-    said = _RUN.findall(text.lower())[:MAX_KEYWORDS]
-    initials = [(word if word[-1].isdigit() else word[0]).lower() for word in _TITLE_WORD.findall(text)]
-    names = [*said, *_joined(said, 2), *_joined(said, 3), *_joined(initials, 3), *_joined(initials, 4)]
-    spelled = corpus.backends_spelled
-    return sorted({backend for name in spelled.keys() & names for backend in spelled[name]})[:MAX_TASKS]
-
-
 def _joined(parts: list[str], size: int) -> Iterator[str]:
     return map("".join, zip(*(parts[at:] for at in range(size)), strict=False))
-
-
-def _tasks(text: str) -> list[str]:
-    tasks: list[str] = []
-    for sentence in sentences(text):
-        # A clause of one word, as in "start and stop a server", is no task of its own.
-        said = 0
-        for clause in _CONJUNCTION.split(sentence):
-            size = len(keywords(clause))
-            if said and min(size, said) < 2:
-                tasks[-1] += f", {clause}"
-                said += size
-            elif size:
-                tasks.append(clause)
-                said = size
-    step = -(-len(tasks) // MAX_TASKS) or 1
-    return [" ".join(tasks[at : at + step]) for at in range(0, len(tasks), step)]
-
-
-def _corrected(written: str, corpus: Corpus, is_word: Callable[[str], bool]) -> str:
-    word = written.lower()
-    if corpus.term_id(stem(word)) or word in STOP_WORDS or is_word(word):
-        return written
-    options = [(corpus.term_id(stem(edit)), edit) for edit in corpus.spellings.keys() & _edits(word)]
-    return max(((corpus.frequency[term], edit) for term, edit in options if term), default=(0, written))[1]
 
 
 def _edits(word: str) -> list[str]:

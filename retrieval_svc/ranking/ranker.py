@@ -1,20 +1,25 @@
-"""Ranks tools for a query: the engines propose candidates, and the corpus scores them."""
+"""Ranks tools for a query: the engines propose candidates, and the corpus scores them.
 
-from collections.abc import Iterable
+Candidates are scored in groups, and then share one softmax. A backend whose own rewrite rules match is a
+group, since it gets a query with more words. A caller's personal tools are another.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
 from retrieval_svc.embedding.models import Meaning
-from retrieval_svc.engines import DenseEngine, LexicalEngine
-from retrieval_svc.index.corpus import Corpus, Rows
+from retrieval_svc.engines import DenseEngine, Filter, LexicalEngine
+from retrieval_svc.index.corpus import Corpus, Floats, Rows
 from retrieval_svc.index.outages import DENSE, LEXICAL, MODEL, Outages
+from retrieval_svc.index.personal import PersonalIndex
 from retrieval_svc.index.scope import Scope
 from retrieval_svc.index.vectors import CorpusVectors
-from retrieval_svc.ranking.features import Features, Match
-from retrieval_svc.ranking.query import Query, parse
-from retrieval_svc.ranking.scoring import contributions, shares
+from retrieval_svc.ranking.features import Match
+from retrieval_svc.ranking.query import Query, QueryReader
+from retrieval_svc.ranking.scored import Group, Reasons, Scored
+from retrieval_svc.text.addition import Addition
 
 # How many tools each engine proposes for a query, and for each task within it. Scoring costs in
 # proportion, and recall no longer rises beyond these.
@@ -25,39 +30,24 @@ SMALL_SCOPE = 200
 # Words leave no doubt if one tool has this share of the score, and holds this much of what the query says.
 PLAIN_SHARE = 0.8
 PLAIN_COVER = 0.7
+# The tools of a backend that the query names have at least this share between them.
+NAMED_SHARE = 0.15
+# Nothing fits if no tool's embedding is this close to the query's, and no tool holds this much of its words.
+DOUBT_COSINE = 0.4
+DOUBT_COVER = 0.7
 
 _QUOTES = "\"'`.,:;()?! \t\r\n"
 
 
 @dataclass(frozen=True, slots=True)
-class Reasons:
-    exact_name: bool
-    # The task that the tool fits best, or 0 for the whole query.
-    text: int
-    contributions: dict[str, float]
-    terms: list[str]
-
-
-@dataclass(frozen=True, slots=True)
 class Ranking:
-    """Best first. Scores add up to at most 1, but for an exact name, which adds 1 or 2."""
+    """Best first. Each score is at most 1, but for an exact name, which adds 1 or 2."""
 
     names: list[str] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
     reasons: list[Reasons] = field(default_factory=list)
-
-
-class _Scored(NamedTuple):
-    rows: Rows
-    match: Match
-    features: Features
-    embedded: np.ndarray
-    # Texts by rows.
-    shares: np.ndarray
-
-
-def _depths(query: Query, limit: int) -> list[int]:
-    return [max(QUERY_CANDIDATES, limit)] + [TASK_CANDIDATES] * (len(query.texts) - 1)
+    # No tool seems to fit.
+    doubtful: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -71,69 +61,115 @@ class Ranker:
     dense: DenseEngine | None = None
 
     def rank(
-        self, text: str, limit: int = 15, scope: Scope | None = None, added: str = "", explain: bool = False
+        self,
+        text: str,
+        limit: int = 15,
+        scope: Scope | None = None,
+        additions: Sequence[Addition] = (),
+        explain: bool = False,
+        personal: PersonalIndex | None = None,
     ) -> Ranking:
-        """`added` holds words from rewrite rules."""
         corpus, scope = self.corpus, scope or Scope(self.corpus)
         if not text.strip():
             first = scope.rows[np.argsort(corpus.order[scope.rows])[:limit]]
             return Ranking([corpus.tools[row].listed for row in first], [0.0] * len(first))
-        query, exact = self._parse(text, added), self._named(text, scope, limit)
-        ids = self._by_words(query, scope, limit)
-        scored = self._plain(query, scope, ids, exact)
+        exact = _named(text, scope, limit)
+        scored = self.score(text, limit, scope, additions, personal, also=exact)
         if scored is None:
-            meaning = self._meaning(query)
-            rows = self._rows(ids + self._by_meaning(query, meaning, scope, limit), scope, exact)
-            if not len(rows):
-                return Ranking()
-            scored = self._score(query, meaning, rows)
-        rows, match, features, embedded, by_text = scored
-        scores = by_text.mean(axis=0)
-        if exact:
-            scores[np.searchsorted(corpus.order[rows], corpus.order[list(exact)])] += list(exact.values())
+            return Ranking(doubtful=True)
+        bonuses = {corpus.tools[row].listed: bonus for row, bonus in exact.items()}
+        if personal:
+            own = _named(text, Scope(personal.corpus), limit)
+            bonuses |= {personal.corpus.tools[row].listed: bonus for row, bonus in own.items()}
+        by_text = scored.shares()
+        scores = np.maximum(by_text.mean(axis=0), _of_named_backends(scored, by_text))
+        if bonuses:
+            scores += [bonuses.get(tool.listed, 0) for tool in scored.tools]
         best = np.argsort(-scores, kind="stable")[:limit]
         best = best[scores[best] > 0]
-        reasons = []
-        for place in best.tolist() if explain else ():
-            task = int(by_text[:, place].argmax())
-            names, table = contributions(features, "hybrid" if embedded[place] else "lexical")
-            parts = dict(zip(names, table[:, task, place].tolist(), strict=True))
-            reasons.append(Reasons(rows[place] in exact, task, parts, match.terms_in(place)))
-        return Ranking([corpus.tools[row].listed for row in rows[best]], scores[best].tolist(), reasons)
+        names = [scored.tools[place].listed for place in best.tolist()]
+        reasons = [
+            scored.reasons(place, int(by_text[:, place].argmax()), name in bonuses)
+            for place, name in (zip(best.tolist(), names, strict=True) if explain else ())
+        ]
+        return Ranking(names, scores[best].tolist(), reasons, not bonuses and _is_doubtful(scored))
 
-    def read(self, text: str, added: str = "") -> tuple[Query, Meaning | None]:
-        """The query, and its meaning if the model is there."""
-        query = self._parse(text, added)
-        return query, self._meaning(query)
+    def score(
+        self,
+        text: str,
+        limit: int,
+        scope: Scope,
+        additions: Sequence[Addition] = (),
+        personal: PersonalIndex | None = None,
+        *,
+        also: Iterable[int] = (),
+        spare_model: bool = True,
+    ) -> Scored | None:
+        """The engines' candidates and the rows in `also`, or None if there are none."""
+        queries = self._read(text, additions, personal)
+        query = queries[""]
+        depths = [max(QUERY_CANDIDATES, limit)] + [TASK_CANDIDATES] * (len(query.texts) - 1)
+        # A backend with a query of its own, or one of several that are named, gets candidates of its own.
+        apart = {*queries, *(query.backends[0] if len(set(query.backends[0])) > 1 else ())} - {""}
+        filters = {backend: Filter([backend], []) for backend in apart}
+        ids = self._by_words(query, depths, scope, scope.filter)
+        is_crowded = len(ids) >= QUERY_CANDIDATES
+        for backend, within in filters.items():
+            ids += self._by_words(queries.get(backend, query), [TASK_CANDIDATES], scope, within)
+        if self.vectors and spare_model and is_crowded and len(query.texts) == 1:
+            scored = self._scored(self._rows(ids, scope, also), queries, personal)
+            if scored and _is_plain(scored):
+                return scored
+        meanings = self._meanings(queries, personal)
+        if meanings:
+            ids += self._by_meaning(meanings[""], depths, scope, scope.filter)
+            for backend, within in filters.items():
+                ids += self._by_meaning(meanings.get(backend, meanings[""]), [TASK_CANDIDATES], scope, within)
+        scored = self._scored(self._rows(ids, scope, also), queries, personal)
+        if scored and meanings:
+            meaning_of = {id(queries[backend]): meaning for backend, meaning in meanings.items()}
+            scored.add_meanings([meaning_of[id(group.query)] for group in scored.groups])
+        return scored
 
-    def candidates(self, query: Query, meaning: Meaning | None, scope: Scope, limit: int) -> Rows:
-        ids = self._by_words(query, scope, limit) + self._by_meaning(query, meaning, scope, limit)
-        return self._rows(ids, scope, ())
-
-    def _parse(self, text: str, added: str) -> Query:
+    def _read(
+        self, text: str, additions: Sequence[Addition], personal: PersonalIndex | None
+    ) -> dict[str, Query]:
+        """The query for each backend that has additions of its own, and under "" that for all others."""
         knows = self.vectors.embeddings.model.knows if self.vectors else lambda word: False
-        return parse(text, added, self.corpus, knows)
+        reader = QueryReader([self.corpus, *([personal.corpus] if personal else ())], knows)
+        tasks = reader.tasks(text)
+        return {
+            backend: reader.query(tasks, [one for one in additions if one.backend in ("", backend)])
+            for backend in dict.fromkeys(["", *(one.backend for one in additions)])
+        }
 
-    def _meaning(self, query: Query) -> Meaning | None:
+    def _meanings(self, queries: dict[str, Query], personal: PersonalIndex | None) -> dict[str, Meaning]:
+        """Empty if the model is not there. It also embeds the personal tools whose words fit best."""
         if self.vectors and MODEL not in self.faults:
             with self.faults.guard(MODEL):
-                return self.vectors.embeddings.read(query.texts)
-        return None
+                embeddings = self.vectors.embeddings
+                meanings = {backend: embeddings.read(query.texts) for backend, query in queries.items()}
+                if personal and not (personal.vectors and personal.vectors.embedded.all()):
+                    fits = Match(personal.corpus, queries[""], personal.rows).lexical()["bm25"].max(axis=0)
+                    personal.embed_some(embeddings.model, personal.rows[np.argsort(-fits, kind="stable")])
+                return meanings
+        return {}
 
-    def _by_words(self, query: Query, scope: Scope, limit: int) -> list[int]:
+    def _by_words(self, query: Query, depths: list[int], scope: Scope, within: Filter | None) -> list[int]:
+        """`depths` says how many tools to propose for each of the first texts."""
         ids: list[int] = []
         if len(scope.rows) > SMALL_SCOPE and LEXICAL not in self.faults:
             with self.faults.guard(LEXICAL):
-                for numbers, depth in zip(query.terms, _depths(query, limit), strict=True):
-                    terms = [self.corpus.terms.strings[term] for term in dict.fromkeys(numbers) if term]
-                    ids += self.lexical.search(terms, depth, scope.filter)
+                for terms, depth in zip(query.terms, depths, strict=False):
+                    ids += self.lexical.search(list(filter(None, dict.fromkeys(terms))), depth, within)
         return ids
 
-    def _by_meaning(self, query: Query, meaning: Meaning | None, scope: Scope, limit: int) -> list[int]:
-        if len(scope.rows) > SMALL_SCOPE and self.dense and meaning and DENSE not in self.faults:
+    def _by_meaning(
+        self, meaning: Meaning, depths: list[int], scope: Scope, within: Filter | None
+    ) -> list[int]:
+        if len(scope.rows) > SMALL_SCOPE and self.dense and DENSE not in self.faults:
             with self.faults.guard(DENSE):
-                depths = _depths(query, limit)
-                found = self.dense.search(meaning.texts, depths[0], scope.filter)
+                found = self.dense.search(meaning.texts[: len(depths)], depths[0], within)
                 return [id for hits, depth in zip(found, depths, strict=True) for id in hits[:depth]]
         return []
 
@@ -146,45 +182,56 @@ class Ranker:
             rows = rows[scope.mask[rows]]
         return rows[np.argsort(corpus.order[rows])]
 
-    def _plain(self, query: Query, scope: Scope, ids: list[int], exact: Iterable[int]) -> _Scored | None:
-        """The ranking by words alone, if they leave no doubt. The model is half the cost of a search."""
-        if not self.vectors or len(query.texts) > 1 or len(ids) < QUERY_CANDIDATES:
-            return None
-        rows = self._rows(ids, scope, exact)
-        if not len(rows):
-            return None
-        scored = self._score(query, None, rows)
-        best = scored.shares[0].argmax()
-        covered = scored.features["query_covered"][0, best]
-        return scored if scored.shares[0, best] >= PLAIN_SHARE and covered >= PLAIN_COVER else None
+    def _scored(self, rows: Rows, queries: dict[str, Query], personal: PersonalIndex | None) -> Scored | None:
+        groups = _groups(self.corpus, self.vectors, rows, queries)
+        if personal:
+            groups += _groups(personal.corpus, personal.vectors, personal.rows, queries)
+        return Scored(groups) if groups else None
 
-    def _score(self, query: Query, meaning: Meaning | None, rows: Rows) -> _Scored:
-        match = Match(self.corpus, query, rows)
-        features = match.lexical()
-        embedded = np.zeros(len(rows), bool)
-        if self.vectors and meaning:
-            embedded = self.vectors.embedded[rows]
-            features |= match.dense(self.vectors, meaning)
-        return _Scored(rows, match, features, embedded, self._shares(features, embedded))
 
-    def _named(self, text: str, scope: Scope, limit: int) -> dict[int, int]:
-        """The tools whose name is the query or, if it is a listed name, within it; each with its bonus."""
-        corpus, found = self.corpus, {}
-        for name in dict.fromkeys([text.strip(), *(word for word in text.split() if "__" in word)]):
-            for form in (name.strip(_QUOTES), name):
-                rows = [row for row in corpus.rows_named.get(form.casefold(), ()) if scope.mask[row]]
-                for row in sorted(rows, key=corpus.order.__getitem__)[: QUERY_CANDIDATES + limit]:
-                    found[row] = 2 if form in (corpus.tools[row].listed, corpus.tools[row].name) else 1
-        return found
+def _groups(
+    corpus: Corpus, vectors: CorpusVectors | None, rows: Rows, queries: dict[str, Query]
+) -> list[Group]:
+    groups = []
+    for backend in sorted(queries.keys() & corpus.backend_numbers.keys()):
+        own = corpus.backend_of[rows] == corpus.backend_numbers[backend]
+        groups.append(Group(corpus, vectors, rows[own], queries[backend]))
+        rows = rows[~own]
+    return [group for group in (*groups, Group(corpus, vectors, rows, queries[""])) if len(group.rows)]
 
-    @staticmethod
-    def _shares(features: Features, embedded: np.ndarray) -> np.ndarray:
-        if embedded.all():
-            return shares(contributions(features, "hybrid")[1].sum(axis=0))
-        # A tool without its vectors yet has the share that its words earn it. The others divide the rest.
-        by_text = shares(contributions(features, "lexical")[1].sum(axis=0)) * (features["bm25"] > 0)
-        if embedded.any():
-            left = 1 - by_text[:, ~embedded].sum(axis=1, keepdims=True)
-            sums = contributions(features, "hybrid")[1].sum(axis=0)
-            by_text[:, embedded] = shares(sums[:, embedded]) * left.clip(min=1e-9)
-        return by_text
+
+def _named(text: str, scope: Scope, limit: int) -> dict[int, int]:
+    """The rows whose name is the query or, if it is a listed name, within it; each with its bonus."""
+    corpus, found = scope.corpus, {}
+    for name in dict.fromkeys([text.strip(), *(word for word in text.split() if "__" in word)]):
+        for form in (name.strip(_QUOTES), name):
+            rows = [row for row in corpus.rows_named.get(form.casefold(), ()) if scope.mask[row]]
+            for row in sorted(rows, key=corpus.order.__getitem__)[: QUERY_CANDIDATES + limit]:
+                found[row] = 2 if form in (corpus.tools[row].listed, corpus.tools[row].name) else 1
+    return found
+
+
+def _is_plain(scored: Scored) -> bool:
+    """Whether the words alone leave no doubt. The model is half the cost of a search."""
+    shares = scored.shares()[0]
+    best = shares.argmax()
+    return bool(shares[best] >= PLAIN_SHARE and scored.features["query_covered"][0, best] >= PLAIN_COVER)
+
+
+def _of_named_backends(scored: Scored, by_text: Floats) -> Floats:
+    """The least score of each candidate. It gives each backend that is named some of the first places."""
+    least = np.zeros(len(scored.tools), by_text.dtype)
+    named = scored.groups[-1].query.backends
+    backends = np.array([tool.backend for tool in scored.tools] if named[0] else [], object)
+    for backend in dict.fromkeys(named[0]):
+        own = np.flatnonzero(backends == backend)
+        shares = by_text[[backend in some for some in named]][:, own]
+        least[own] = NAMED_SHARE * (shares / (shares.sum(axis=1, keepdims=True) + 1e-300)).mean(axis=0)
+    return least
+
+
+def _is_doubtful(scored: Scored) -> bool:
+    features = scored.features
+    if "best_cosine" not in features:
+        return False
+    return bool(features["best_cosine"].max() < DOUBT_COSINE)

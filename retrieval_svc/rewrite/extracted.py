@@ -16,6 +16,7 @@ import msgspec
 from retrieval_svc.chains.graph import Sees
 from retrieval_svc.rewrite.lexicon import SAME_VERB, Lexicon, Meanings, Phrase
 from retrieval_svc.rewrite.shortening import Shortenings
+from retrieval_svc.text.addition import Addition
 from retrieval_svc.text.grammar import FILLERS, ID, VERBS, singular, words_of
 
 # These bound the time of one query, and the memory of the short forms that queries have brought.
@@ -40,13 +41,6 @@ _LATIN = "A-Za-z\u00c0-\u024f\u0300-\u036f\u1e00-\u1eff"
 _TOKEN = re.compile(rf"(?<![{_LATIN}0-9_-])[{_LATIN}][{_LATIN}0-9_-]{{0,80}}")
 _CAPITALS = re.compile(r"([A-Z][a-z]?[A-Z0-9][A-Z0-9]{0,7})(?:e?s)?")
 _SEPARATOR = re.compile(r"[-_]")
-
-
-class Addition(msgspec.Struct, frozen=True):
-    # The part of the query, or the pattern, that it is for.
-    token: str
-    words: str
-    origin: str
 
 
 class Candidate(msgspec.Struct, frozen=True):

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from retrieval_svc.chains.graph import Sees, sees_all
 from retrieval_svc.chains.profile import Profile, read_profiles, same_objects
-from retrieval_svc.rewrite.extracted import Addition, Extracted
+from retrieval_svc.rewrite.extracted import Extracted
 from retrieval_svc.rewrite.lexicon import Lexicon, Reading, read_tool
 from retrieval_svc.rewrite.rules import RuleSet
+from retrieval_svc.text.addition import Addition
 from toolway.catalog import Catalog, Tool
 from toolway.v1.knowledge_pb2 import RewriteRule
 

@@ -1,22 +1,55 @@
-"""The four things that APIs do, and the verbs by which they and their users say each."""
+"""The four things that APIs do, and which of them a tool offers or a query asks for."""
 
-from retrieval_svc.text.analysis import stem
+import re
+from collections.abc import Sequence
 
+from retrieval_svc.text import grammar
+from retrieval_svc.text.analysis import keywords, stem
+
+# Each is one bit, since a verb such as "put" may mean several.
 READ, CREATE, UPDATE, DELETE = 1, 2, 4, 8
 
+# A query's verb comes early, though a service's name may stand before it.
+LEADING_WORDS = 3
+
 _VERBS = {
-    READ: "get list describe retrieve fetch read show view display find search query lookup return check see",
-    CREATE: "create add make new put post register generate insert allocate provision",
-    UPDATE: "update modify change edit set put patch configure rename replace alter",
-    DELETE: "delete remove destroy erase drop purge deregister unregister release terminate clear",
+    READ: grammar.READING | grammar.LOOKING,
+    CREATE: grammar.CREATING | grammar.MAYBE_CREATING,
+    UPDATE: grammar.UPDATING | {"put"},
+    DELETE: grammar.DELETING,
 }
-_STEMS = {action: set(map(stem, verbs.split())) for action, verbs in _VERBS.items()}
 _ACTIONS = {
-    verb: sum(action for action, verbs in _STEMS.items() if verb in verbs)
-    for verb in set[str]().union(*_STEMS.values())
+    stem(verb): sum(action for action, verbs in _VERBS.items() if verb in verbs)
+    for verb in frozenset[str]().union(*_VERBS.values())
 }
+# "Can you…" and "How do I…" ask for a deed, and so are not among these.
+_QUESTION = re.compile(
+    r"\W*(?:wh(?:at|ich|o|ose|en|ere|y)|how(?! (?:to|do|can|could|should|would)\b)"
+    r"|is|are|was|were|do|does|did|has|have|any)\b",
+    re.IGNORECASE,
+)
 
 
 def actions_of(word: str) -> int:
-    """One bit for each action that a lower-case word may mean."""
+    """The actions that a lower-case word may mean."""
     return _ACTIONS.get(stem(word), 0)
+
+
+def is_question(text: str) -> bool:
+    return bool(_QUESTION.match(text))
+
+
+def actions_asked(text: str) -> int:
+    """A question asks for a read. Any other text asks for what its first known verb means, or for nothing."""
+    return READ if is_question(text) else _first(keywords(text)[:LEADING_WORDS])
+
+
+def actions_offered(name: Sequence[str], summary: str) -> int:
+    """A summary's first word counts before a name, which may only repeat the HTTP method."""
+    return _first(keywords(summary)[:1]) or _first(name)
+
+
+def _first(words: Sequence[str]) -> int:
+    """A verb that is also a noun, as in "issue_list", gives way to a plain one."""
+    plain = (word for word in words if word not in grammar.MAYBE_CREATING)
+    return next(filter(None, map(actions_of, [*plain, *words])), 0)

@@ -4,10 +4,11 @@ import hashlib
 import re
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from retrieval_svc.text.actions import READ, actions_offered
 from retrieval_svc.text.analysis import STOP_WORDS, keywords, sentences, terms, words
 from toolway.catalog import Tool
 
@@ -24,6 +25,13 @@ MAX_SUMMARY_CHARS = 200
 MAX_NAME_WORDS = 8
 
 _MARKUP = re.compile(r"</?[a-zA-Z][^<>]{0,200}>|https?://\S+")
+# A description that opens so, or says so of the tool itself and not of one of its arguments.
+_DEPRECATED = re.compile(
+    r"^\W*deprecated\b|\(deprecated\)|\b(?:this (?:\w+ ){1,2}|api )(?:is|has been) (?:now )?\W*deprecated\b",
+    re.IGNORECASE,
+)
+_MARKED_DEPRECATED = re.compile(r"^\W*deprecated\W+", re.IGNORECASE)
+_PRERELEASE = re.compile(r"(?:v\d+)?(?:alpha|beta)\d*")
 # All that `_walk` follows. Most arguments have none of it.
 _WALKED = frozenset({"enum", "const", "properties", "$defs", "items", "anyOf", "oneOf", "allOf"})
 
@@ -39,6 +47,16 @@ class Field(IntEnum):
     ARGUMENT_DESCRIPTIONS = 5
 
 
+class Traits(NamedTuple):
+    """What counts for or against a tool, whatever the words of a query. Each fits in a byte."""
+
+    # The bits of `text.actions`.
+    actions: int
+    deprecated: bool
+    prerelease: bool
+    required_arguments: int
+
+
 @dataclass(frozen=True, slots=True)
 class ToolDocument:
     # One list for each `Field`.
@@ -46,6 +64,7 @@ class ToolDocument:
     # The words that say what the tool does, in order: those of its name, if it has any.
     name_words: list[str]
     summary: str
+    traits: Traits
 
 
 def content_hash(tool: Tool, about: str) -> int:
@@ -64,24 +83,39 @@ def read(tool: Tool, about: str) -> ToolDocument:
     _walk(definition.get("inputSchema"), 0, names, notes)
     fields = ([tool.name], [tool.backend], dict.fromkeys([title, first]), [*rest, about], names, notes)
     summary = " ".join(first.split())
+    name = _name(tool, title or first)
     return ToolDocument(
         fields=tuple(terms(" ".join(texts)[: MAX_FIELD_TERMS * 16])[:MAX_FIELD_TERMS] for texts in fields),
-        name_words=[word for word in _name(tool, title or first) if word not in STOP_WORDS][:MAX_NAME_WORDS],
+        name_words=[word for word in name if word not in STOP_WORDS][:MAX_NAME_WORDS],
         summary=summary if len(summary) <= MAX_SUMMARY_CHARS else summary[: MAX_SUMMARY_CHARS - 1] + "…",
+        traits=_traits(definition, name, summary),
+    )
+
+
+def _traits(definition: dict[str, Any], name: list[str], summary: str) -> Traits:
+    hints, schema = definition.get("annotations"), definition.get("inputSchema")
+    reads = isinstance(hints, dict) and hints.get("readOnlyHint") is True
+    required = schema.get("required") if isinstance(schema, dict) else None
+    description = _string(definition, "description")[:MAX_DESCRIPTION_CHARS]
+    return Traits(
+        actions=READ if reads else actions_offered(name, summary),
+        deprecated="deprecated" in name or bool(_DEPRECATED.search(description)),
+        prerelease=any(map(_PRERELEASE.fullmatch, name)),
+        required_arguments=min(len(required), MAX_ARGUMENTS) if isinstance(required, list) else 0,
     )
 
 
 def texts_to_embed(tool: Tool) -> tuple[str, str]:
-    """The tool's name, and its name with its description."""
+    """The tool's name with its backend's, and its description."""
     title, description = _prose(msgspec.json.decode(tool.definition))
     label = " ".join(words(tool.backend) + _name(tool, title or [*sentences(description), ""][0]))
-    return label, f"{label}: {' '.join((description or title).split())}"[:MAX_EMBEDDED_CHARS]
+    return label, " ".join((description or title).split())[:MAX_EMBEDDED_CHARS] or label
 
 
 def _prose(definition: dict[str, Any]) -> tuple[str, str]:
     title = _string(definition, "title") or _string(definition.get("annotations"), "title")
     description = _string(definition, "description")[:MAX_DESCRIPTION_CHARS]
-    return title[:MAX_SUMMARY_CHARS], _MARKUP.sub(" ", description)
+    return title[:MAX_SUMMARY_CHARS], _MARKUP.sub(" ", _MARKED_DEPRECATED.sub("", description))
 
 
 def _name(tool: Tool, summary: str) -> list[str]:

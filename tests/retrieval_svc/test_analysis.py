@@ -91,10 +91,10 @@ def test_a_torn_or_altered_file_is_ignored_and_replaced(path):
     assert path.read_bytes() == whole
 
 
-@pytest.mark.parametrize("module", ["text.py", "document.py", "corpus.py", "analysis.py"])
+@pytest.mark.parametrize("module", ["text/analysis.py", "text/actions.py", "index/corpus.py"])
 def test_a_file_written_by_other_code_is_ignored(path, module, monkeypatch):
-    copy = shutil.copytree(Path(term_cache.__file__).parent, path.parent / "code")
-    monkeypatch.setattr(term_cache, "__file__", str(copy / "analysis.py"))
+    copy = shutil.copytree(Path(term_cache.__file__).parents[1], path.parent / "code")
+    monkeypatch.setattr(term_cache, "__file__", str(copy / "index" / "term_cache.py"))
     assert AnalysisFile(path).load()
     (copy / module).write_text("changed")
     assert AnalysisFile(path).load() is None

@@ -249,7 +249,7 @@ async def test_embeds_only_what_is_new_also_after_a_restart(tmp_path, endpoint):
     for tools, embedded in (
         (TOOLS, None),
         (TOOLS, []),
-        ([*TOOLS, tool("mail__send", "Posts.")], ["mail send", "mail send: Posts."]),
+        ([*TOOLS, tool("mail__send", "Posts.")], ["mail send", "Posts."]),
     ):
         endpoint.texts.clear()
         async with running(tmp_path, endpoint) as service:
@@ -293,7 +293,7 @@ def test_offline_a_cached_model_loads_and_another_names_the_cause(monkeypatch):
     identity = real_model().identity
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert open_model().identity == identity
-    with pytest.raises(UserError, match=r"cannot download nobody/nothing: .*offline"):
+    with pytest.raises(UserError, match=r"cannot download nobody/nothing: .*OFFLINE"):
         open_model("nobody/nothing")
 
 

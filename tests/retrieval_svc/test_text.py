@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from retrieval_svc.index.corpus import Corpus
-from retrieval_svc.ranking.query import MAX_KEYWORDS, MAX_TASKS, parse
+from retrieval_svc.ranking.query import MAX_KEYWORDS, MAX_TASKS, QueryReader
+from retrieval_svc.text.addition import Addition
 from retrieval_svc.text.analysis import NORMALIZED_CHARS, sentences, terms, words
 from retrieval_svc.text.document import MAX_EMBEDDED_CHARS, Field, read, texts_to_embed
 from tests.support import snapshots
@@ -24,8 +25,9 @@ JSON = st.recursive(
 )
 
 
-def parsed(text, added=""):
-    return parse(text, added, CORPUS, lambda word: word == "paying")
+def parsed(text, *additions):
+    reader = QueryReader([CORPUS], lambda word: word == "paying")
+    return reader.query(reader.tasks(text), additions)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +72,8 @@ def test_every_term_is_one_word_to_an_engine(text):
 def test_reads_a_definition_of_any_shape(definition):
     odd = snapshots.tool("odd__do_it", definition=json.dumps(definition).encode())
     assert read(odd, "").fields[Field.BACKEND] == ["odd"]
-    assert all(text.startswith("odd do it") for text in texts_to_embed(odd))
+    name, description = texts_to_embed(odd)
+    assert name == "odd do it" and description
 
 
 def test_a_name_that_says_nothing_is_replaced_by_the_summary():
@@ -82,8 +85,8 @@ def test_corrects_one_slip(typo):
     assert parsed(f"delete an {typo}").texts == ["delete an invoice"]
 
 
-@pytest.mark.parametrize("text", ["refund", "paying", "see invocie.pdf", "bob@invocie", "/tmp/invocie"])
-def test_leaves_real_words_paths_and_addresses_alone(text):
+@pytest.mark.parametrize("text", ["refund", "paying", "ask Invocie", "bob@invocie", "/tmp/invocie"])
+def test_leaves_real_words_names_paths_and_addresses_alone(text):
     assert parsed(text).texts == [text]
 
 
@@ -105,14 +108,14 @@ def test_splits_a_query_into_its_tasks():
     ],
 )
 def test_knows_a_backend_however_its_name_is_spelled(text, backend):
-    assert [CORPUS.backends[number] for number in parsed(text).backends[0]] == [backend]
+    assert parsed(text).backends[0] == [backend]
 
 
 def test_a_long_query_is_bounded_and_keeps_its_last_task():
-    query = parsed("Send an email. " * 100 + "Book a mechanic.", "added")
-    assert len(query.texts) <= MAX_TASKS + 2
-    assert len(query.keywords[0]) <= MAX_KEYWORDS
-    assert query.keywords[0][-2:] == ["mechanic", "added"]
+    query = parsed("Send an email. " * 100 + "Book a mechanic.", Addition("mechanic", "repair"))
+    assert len(query.texts) <= MAX_TASKS + 1
+    assert len(query.terms[0]) <= MAX_KEYWORDS
+    assert query.terms[0][-2:] == terms("mechanic repair")
 
 
 @pytest.mark.parametrize("read", [words, terms])

@@ -112,7 +112,7 @@ def test_workers_fail_over_between_retrieval_services():
         for _ in range(6):
             assert search(cluster.url, "storm warnings")["tools"][0]["name"] == "shop__list_alerts"
         second.kill()
-        assert "unreachable" in search(cluster.url, "storm warnings")["degraded"]
+        assert "only names" in search(cluster.url, "storm warnings")["degraded"]
 
 
 @pytest.mark.parametrize(

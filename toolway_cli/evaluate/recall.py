@@ -11,14 +11,12 @@ from retrieval_svc.index.outages import MODEL
 from retrieval_svc.index.scope import Scope
 from retrieval_svc.ranking.query import MAX_KEYWORDS
 from retrieval_svc.ranking.ranker import Ranker
-from retrieval_svc.search import Knowledge, find, find_at
+from retrieval_svc.search import DEFAULT_LIMIT, Knowledge, Search
 from retrieval_svc.text.analysis import terms
 from toolway.errors import UserError
 from toolway_cli.evaluate.queries import Labelled
 
 CUTOFFS = (1, 5, 15, 30, 60)
-# What `search_tools` gives unless it is asked for more.
-USUAL = 15
 # Plain reciprocal rank fusion, with its usual constant, over this many hits of each engine.
 RRF_K = 60
 RRF_DEPTH = 100
@@ -74,8 +72,9 @@ class Bench:
     def __init__(self, ranker: Ranker, knowledge: Knowledge) -> None:
         self.ranker, self.knowledge, self.scope = ranker, knowledge, Scope(ranker.corpus)
 
-    def search(self, query: str, limit: int = USUAL) -> list[str]:
-        return [hit.name for hit in find(self.ranker, self.knowledge, query, limit, self.scope)]
+    def search(self, query: str, limit: int = DEFAULT_LIMIT) -> list[str]:
+        found = Search(self.ranker, self.knowledge, self.scope, [query], limit).response(limit)
+        return [hit.name for hit in found.tools]
 
     def plain(self, query: str) -> dict[str, list[str]]:
         """Each engine's own ranking of the query as written, and their plain fusion."""
@@ -86,7 +85,7 @@ class Bench:
             )
         }
         if ranker.vectors and ranker.dense:
-            asked = ranker.vectors.embeddings.model.embed([query])
+            asked = ranker.vectors.embeddings.read([query]).texts
             rankings["dense"] = ranker.dense.search(asked, RRF_DEPTH, None)[0]
             fused: dict[int, float] = {}
             for ranking in rankings.values():
@@ -110,9 +109,8 @@ class Bench:
         replies: list[str] = []
         for labelled in queries:
             query, relevant = labelled.query, set(labelled.relevant)
-            hits = dict(
-                zip(cutoffs, find_at(self.ranker, self.knowledge, query, cutoffs, self.scope), strict=True)
-            )
+            search = Search(self.ranker, self.knowledge, self.scope, [query], max(cutoffs))
+            hits = {limit: search.response(limit).tools for limit in cutoffs}
             if MODEL in self.ranker.faults:
                 raise UserError(f"Cannot embed a query: {self.ranker.faults[MODEL]}.")
             default = {limit: [hit.name for hit in hits[limit]] for limit in cutoffs}
@@ -123,11 +121,11 @@ class Bench:
                 for limit, names in result.items():
                     share = len(relevant.intersection(names)) / len(relevant)
                     shares.setdefault(method, {}).setdefault(limit, []).append(share)
-            first, longest = next(iter(default[USUAL]), None), default[max(cutoffs)]
+            first, longest = next(iter(default[DEFAULT_LIMIT]), None), default[max(cutoffs)]
             firsts.append(first in relevant)
-            for tool in sorted(relevant.difference(default[USUAL])):
+            for tool in sorted(relevant.difference(default[DEFAULT_LIMIT])):
                 misses.append(Miss(query, tool, longest.index(tool) + 1 if tool in longest else None, first))
-            reply = search_reply(hits[USUAL], self.knowledge.snapshot.tools, "")
+            reply = search_reply(search.response().tools, self.knowledge.snapshot.tools, "")
             replies.append(json.loads(reply)["content"][0]["text"])
             progress(1)
         recall = {m: {limit: Estimate.of(values) for limit, values in by.items()} for m, by in shares.items()}

@@ -2,7 +2,8 @@
 
 from dataclasses import asdict, dataclass
 
-from toolway_cli.evaluate.recall import CUTOFFS, USUAL, Estimate, Miss
+from retrieval_svc.search import DEFAULT_LIMIT
+from toolway_cli.evaluate.recall import CUTOFFS, Estimate, Miss
 from toolway_cli.evaluate.selection import Selection
 from toolway_cli.evaluate.tokens import TokenCounts
 from toolway_cli.output import count, say, say_json, table
@@ -37,7 +38,7 @@ def show(report: Report, misses: int) -> None:
         )
     if report.misses and misses:
         shown = report.misses[:misses]
-        say(f"\nNot among the first {USUAL} ({len(shown):,} of {len(report.misses):,}):\n")
+        say(f"\nNot among the first {DEFAULT_LIMIT} ({len(shown):,} of {len(report.misses):,}):\n")
         cells = [[m.tool, m.rank or f">{max(CUTOFFS)}", m.first_hit or "-", m.query] for m in shown]
         table(["tool", "rank", "first hit", "query"], cells)
 

@@ -11,7 +11,7 @@ from toolway_cli.flags import Json, Target, flag, grouped
 
 if TYPE_CHECKING:
     from retrieval_svc.rewrite import Rewriter
-    from retrieval_svc.rewrite.extracted import Addition
+    from retrieval_svc.text.addition import Addition
 
 app = typer.Typer(help="See and learn the rules that add words to queries.", no_args_is_help=True)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import typer
 
 from retrieval_svc.rewrite.agent import Agent, Case, Outcome
-from retrieval_svc.search import Knowledge
+from retrieval_svc.search import DEFAULT_LIMIT, Knowledge
 from toolway.errors import UserError
 from toolway.v1.admin_pb2 import WriteRewriteRuleRequest
 from toolway.v1.knowledge_pb2 import RewriteRule
@@ -20,8 +20,6 @@ from toolway_cli.evaluate.queries import Labelled
 from toolway_cli.evaluate.recall import Bench
 from toolway_cli.flags import Target
 
-# What `search_tools` returns unless it is told otherwise.
-LIMIT = 15
 EXAMPLES = 3
 
 
@@ -36,7 +34,7 @@ def agent_of(bench: Bench, labelled: Sequence[Labelled], model: Chat) -> Agent:
             knowledge = Knowledge.of(replace(snapshot, rewrite_rules=together), bench.knowledge)
             benches.clear()
             benches[names] = Bench(bench.ranker, knowledge)
-        return benches[names].search(query, LIMIT)
+        return benches[names].search(query)
 
     cases = [Case(one.query, frozenset(one.relevant)) for one in labelled]
     return Agent(bench.knowledge.graph.profiles, cases, search, model.ask, f"learned with {model.model}")
@@ -52,7 +50,7 @@ def show(outcome: Outcome, stored: Iterable[RewriteRule]) -> None:
     for reason, number in Counter(reason for _, reason in outcome.dropped).most_common():
         output.note(f"  {number} dropped: {reason}")
     change = f"{outcome.before:.1%} → {outcome.after:.1%}"
-    output.note(f"Recall@{LIMIT} on the {outcome.held_out:,} held-out queries: {change}")
+    output.note(f"Recall@{DEFAULT_LIMIT} on the {outcome.held_out:,} held-out queries: {change}")
     before = ["rewrite_rules:", *(line for rule in stored for line in _lines(rule))]
     for line in difflib.unified_diff(before, before + _learned(outcome), "stored", "proposed", lineterm=""):
         output.say(line)
