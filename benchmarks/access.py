@@ -26,7 +26,7 @@ from dataplane.routing.rate_limits import Limits
 from tests.access.kit import Admin, Backends, Client
 from tests.support.gateway import Cluster, Gateway
 from tests.support.snapshots import snapshot
-from toolway.audit import Audit
+from toolway.audit import Audit, CallLine
 from toolway.identity import Authenticator
 from toolway.policy import Access
 
@@ -95,7 +95,7 @@ async def steps():
                 caller = await keys.authenticate(token)
                 decision = access.rights(caller).decide(tool, None)
                 limits.admit(caller, tool)
-                audit.call(caller, "tools/call", tool.listed, decision.policy, "ok", 0.001)
+                audit.call(CallLine(caller.subject, "tools/call", tool.listed, decision.policy, "ok", 1.0))
             audit.close()
             times[case].append((time.process_time() - start) / CALLS * 1e6)
             assert decision.allowed

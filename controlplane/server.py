@@ -89,7 +89,7 @@ async def running(
         refresher = Refresher(config, mounts, publisher, cluster, audit)
         sessions = Sessions(store, cluster, publisher)
         admin = AdminService(
-            config, mounts, writer, refresher, Overview(config, publisher, cluster, refresher)
+            config, mounts, writer, refresher, Overview(config, publisher, cluster, refresher, audit)
         )
         _export_readings(config, cluster, refresher)
         trials = Trials(config, cluster)

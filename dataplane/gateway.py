@@ -148,7 +148,12 @@ class Gateway:
     def report(self) -> Report:
         mounts = self.state.config.mounts.values() if self.state.config else ()
         backends = [mount.upstream.report() for mount in mounts]
-        return Report(draining=self.state.draining, sessions=len(self.table.sessions), backends=backends)
+        return Report(
+            draining=self.state.draining,
+            sessions=len(self.table.sessions),
+            backends=backends,
+            audit_fault=self._audit.fault,
+        )
 
     def _shard(self) -> Shard:
         me = self.subscriber.member.id

@@ -10,6 +10,7 @@ from controlplane.cluster.publisher import Publisher
 from controlplane.errors import TimedOut
 from controlplane.state.repository import Repository
 from controlplane.store import Unavailable
+from toolway.audit import Audit
 from toolway.cluster.snapshot import is_behind
 from toolway.errors import UserError
 from toolway.v1.admin_pb2 import WaitForVersionRequest
@@ -27,8 +28,9 @@ _VERSION = re.compile(r".+/[0-9]{1,20}")
 
 class Overview:
     def __init__(
-        self, config: Repository, publisher: Publisher, cluster: Cluster, refresher: Refresher
+        self, config: Repository, publisher: Publisher, cluster: Cluster, refresher: Refresher, audit: Audit
     ) -> None:
+        self._audit = audit
         self._config, self._publisher, self._cluster, self._refresher = config, publisher, cluster, refresher
 
     async def status(self) -> Status:
@@ -49,6 +51,7 @@ class Overview:
             store=self._config.store.kind,
             control_planes=len(self._cluster.others) + 1,
             degraded=degraded,
+            audit_fault=self._audit.fault,
         )
 
     async def wait(self, request: WaitForVersionRequest) -> Status:

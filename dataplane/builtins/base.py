@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Generic, TypeVar
 import msgspec
 
 from dataplane.builtins.inventory import Inventory
-from dataplane.calls.record import Outcome
 from dataplane.errors import Refused
 from dataplane.pipeline.invocation import Backend, Invocation
 from dataplane.pipeline.runner import Pipeline
@@ -106,7 +105,7 @@ async def named_tool(invocation: Invocation, name: str) -> Tool:
     tool = view.tool(name) or await find_tool(view, name)
     if tool is None:
         invocation.record.name = name
-        invocation.record.fail(Outcome.UNKNOWN)
+        invocation.record.not_found(view.hiding_tool(name))
         hint = Inventory.of(view).tool_meant(name) or " Use search_tools to find one."
         raise Refused(f"Unknown tool: {name}.{hint}")
     return tool

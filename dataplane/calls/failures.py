@@ -9,30 +9,33 @@ from dataplane.errors import BackendError, Overloaded, Refused, RpcError
 log = logging.getLogger(__name__)
 
 RETRY_AFTER_KEY = "dev.toolway/retryAfterSeconds"
+_TOO_DEEP = "The JSON is nested too deeply"
+_OWN_FAULT = "The gateway failed; its log says why"
 
 
 def explain_failure(record: Record, failure: Exception) -> RpcError:
     """Record the failure, and give it as an error that holds nothing which the caller may not know."""
     match failure:
         case RpcError():
-            record.fail(Outcome.ERROR)
+            record.fail(Outcome.ERROR, f"JSON-RPC error {failure.code}")
             return failure
         case Refused():
-            record.fail(Outcome.INVALID)
+            # The lines after the first may quote the arguments.
+            record.fail(Outcome.INVALID, str(failure).partition("\n")[0])
             return RpcError(errors.INVALID_PARAMS, str(failure))
         case RecursionError():
-            record.fail(Outcome.INVALID)
-            return RpcError(errors.INVALID_PARAMS, "The JSON is nested too deeply")
+            record.fail(Outcome.INVALID, _TOO_DEEP)
+            return RpcError(errors.INVALID_PARAMS, _TOO_DEEP)
         case Overloaded(retry_after=seconds):
-            record.fail(Outcome.LIMITED)
+            record.fail(Outcome.LIMITED, str(failure))
             message = f"{str(failure).rstrip('.')}. Nothing ran; retry in {round(seconds, 2):g} s."
             return RpcError(errors.OVERLOADED, message, {RETRY_AFTER_KEY: seconds})
         case BackendError():
             log.info("%s failed: %s", record.name or record.method, failure)
-            record.fail(Outcome.FAILED)
+            record.fail(Outcome.FAILED, str(failure))
             ran = "may have run" if failure.sent else "did not run"
             return RpcError(errors.BACKEND_FAILED, f"{str(failure).rstrip('.')}. The call {ran}.")
         case _:
             log.error("%s failed", record.method, exc_info=failure)
-            record.fail(Outcome.FAILED)
-            return RpcError(errors.INTERNAL_ERROR, "The gateway failed; its log says why")
+            record.fail(Outcome.FAILED, _OWN_FAULT)
+            return RpcError(errors.INTERNAL_ERROR, _OWN_FAULT)

@@ -9,10 +9,13 @@ import msgspec
 from dataplane.backends.mount import Mount
 from dataplane.calls.tracing import SpanName, Trace
 from dataplane.errors import RpcError
+from dataplane.http.asgi import Request
+from dataplane.protocol.exchange import ClientProfile
 from dataplane.protocol.jsonrpc import Json
 from dataplane.protocol.methods import RUNS_TOOL
-from toolway.audit import Audit
+from toolway.audit import MAX_DETAIL_CHARACTERS, Audit, CallLine, payload
 from toolway.identity import Caller
+from toolway.policy import Decision
 from toolway.policy.patterns import PROMPT, Target
 from toolway.telemetry.metrics import durations
 
@@ -40,7 +43,7 @@ class Outcome(enum.StrEnum):
     # The arguments were refused.
     INVALID = "invalid"
     DENIED = "denied"
-    # The tool, prompt or resource does not exist for this caller.
+    # The tool, prompt or resource does not exist at this endpoint.
     UNKNOWN = "unknown"
     LIMITED = "limited"
     # The backend gave no answer, or the gateway itself failed.
@@ -69,16 +72,31 @@ class Record(msgspec.Struct, gc=False):
     # The backend, once the policy has let the call through to it.
     mount: Mount | None = None
     outcome: Outcome = Outcome.OK
+    # Why the call failed, in words that quote no argument and no result.
+    reason: str = ""
+    # The HTTP status of a REST backend's reply.
+    status: int = 0
+    request: Request | None = None
+    client: ClientProfile | None = None
+    session: str = ""
     trace: Trace | None = None
     started: float = msgspec.field(default_factory=perf_counter)
 
     def aim_at(self, target: Target) -> None:
         self.target, self.name = target, f"{target.kind}:{target.backend}__{target.name}"
 
-    def fail(self, outcome: Outcome) -> None:
+    def fail(self, outcome: Outcome, reason: str = "") -> None:
         """The first failure counts, since the step that found it knows the cause best."""
         if self.outcome is _OK:
-            self.outcome = outcome
+            self.outcome, self.reason = outcome, reason
+
+    def not_found(self, hiding: Decision | None) -> None:
+        """The caller hears that there is no such thing. The auditor learns which decision is `hiding` it."""
+        if hiding:
+            self.policy = hiding.policy
+            self.fail(Outcome.DENIED, hiding.reason)
+        else:
+            self.fail(Outcome.UNKNOWN)
 
     def span_name(self) -> SpanName:
         method, target = self.method, self.target
@@ -107,21 +125,45 @@ class Recorder:
             mount.upstream.stats.record(seconds, outcome is not _OK)
         if record.trace:
             record.trace.end(record.span_name(), outcome.value, error, reply)
-        if record.name:
-            arguments = result = None
-            if self._payloads and record.arguments is not None:
-                arguments, result = record.arguments, None if isinstance(reply, RpcError) else reply
-            self._audit.call(
-                record.caller,
-                record.method,
-                record.name,
-                record.policy,
-                outcome,
-                seconds,
-                arguments,
-                result,
-                record.trial,
-            )
+        if record.name and self._audit.is_on:
+            self._audit.call(self._line(record, reply, seconds))
+
+    def _line(self, record: Record, reply: Json | RpcError | None, seconds: float) -> CallLine:
+        caller, result = record.caller, None if isinstance(reply, RpcError) else reply
+        line = CallLine(
+            caller.subject,
+            record.method,
+            record.name,
+            record.policy or None,
+            record.outcome,
+            int(seconds * 1e6) / 1e3,
+            trial=record.trial,
+            status=record.status,
+            reason=record.reason[:MAX_DETAIL_CHARACTERS],
+            session=record.session,
+            trace_id=record.trace.id if record.trace else "",
+            result_bytes=len(result) if result else 0,
+        )
+        if caller.claims:
+            line.email = _detail(caller.claims.get("email"))
+        if record.client and record.client.info:
+            line.client = _detail(record.client.info.get("name"))
+        if record.request:
+            add_origin(line, record.request)
+        if self._payloads and record.arguments is not None:
+            line.arguments, line.result = payload(record.arguments), payload(result)
+        return line
+
+
+def add_origin(line: CallLine, request: Request) -> None:
+    """Say where the request came from. `X-Forwarded-For` is kept apart, since a client can write it."""
+    line.address, line.request_bytes = request.address, len(request.body)
+    if proxied := request.headers.get(b"x-forwarded-for"):
+        line.forwarded_for = proxied[-MAX_DETAIL_CHARACTERS:].decode("latin-1")
+
+
+def _detail(value: object) -> str:
+    return value[:MAX_DETAIL_CHARACTERS] if isinstance(value, str) else ""
 
 
 def _error_type(outcome: Outcome, reply: Json | RpcError | None) -> str:

@@ -40,6 +40,11 @@ class Trace:
         self._hops: list[Span | None] = []
         traces.current.set(self._context.get("traceparent", ""))
 
+    @property
+    def id(self) -> str:
+        """Empty if the call is part of no trace."""
+        return self._context.get("traceparent", "--").split("-")[1]
+
     def hop(self, name: str, attributes: dict[str, str]) -> traces.Carrier:
         """The context to send along. The hop's span ends with the call."""
         span, onward = traces.start(name, "CLIENT", self._context, attributes, self._server)

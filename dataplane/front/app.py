@@ -18,6 +18,7 @@ from urllib.parse import parse_qs
 
 from msgspec import Raw
 
+from dataplane.calls.record import Outcome, add_origin
 from dataplane.credentials import Credentials, serves
 from dataplane.errors import BACKEND_FAILED, OVERLOADED, Overloaded, RpcError
 from dataplane.front.origins import Origins
@@ -43,7 +44,7 @@ from dataplane.routing.config import Config
 from dataplane.routing.state import ServingState
 from dataplane.routing.view import Endpoint, View
 from dataplane.sessions.streams import Streams
-from toolway.audit import Audit
+from toolway.audit import Audit, CallLine
 from toolway.cluster.snapshot import is_behind
 from toolway.identity import IssuerUnavailable, Unauthenticated
 from toolway.options import WorkerOptions
@@ -114,7 +115,10 @@ class App:
         self._released = options.ready_file is None
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
-        request = Request(scope["method"], scope["path"], scope["query_string"], dict(scope["headers"]))
+        address = scope["client"][0] if scope["client"] else ""
+        request = Request(
+            scope["method"], scope["path"], scope["query_string"], dict(scope["headers"]), address
+        )
         await self.handle(request, Response(receive, send), scope["state"][ADMITTED])
 
     async def handle(
@@ -206,16 +210,31 @@ class App:
         except Unauthenticated as refusal:
             raise self._challenge(config, request, refusal) from None
         if endpoint.name and not view.exists():
+            if view.mount:
+                reason = "The caller may use nothing of this backend."
+                self._record_refusal(request, view.caller.subject, Outcome.DENIED, 404, reason)
             raise HttpError(404, f"There is no backend or toolset named {endpoint.name[:100]!r}")
         return view
 
     def _challenge(self, config: Config, request: Request, refusal: Unauthenticated) -> HttpError:
         if isinstance(refusal, IssuerUnavailable):
+            self._record_refusal(request, None, "unauthenticated", 503, str(refusal))
             return unavailable(str(refusal).rstrip("."))
-        self._audit.call(None, request.method, request.path, None, "unauthenticated", 0)
+        reason = "No token was sent." if request.token is None else str(refusal)
+        self._record_refusal(request, None, "unauthenticated", 401, reason)
         resource = OAuthResource(config.snapshot, self._options.base_url)
         challenge = resource.challenge(request.path, None if request.token is None else refusal, request.host)
         return HttpError(401, str(refusal), [(b"www-authenticate", challenge.encode())])
+
+    def _record_refusal(
+        self, request: Request, subject: str | None, outcome: str, status: int, reason: str
+    ) -> None:
+        if self._audit.is_on:
+            line = CallLine(
+                subject, request.method, request.path, None, outcome, 0, status=status, reason=reason
+            )
+            add_origin(line, request)
+            self._audit.call(line)
 
     async def _forward(self, elsewhere: Elsewhere, request: Request, response: Response) -> bool:
         """False if the request had no effect there, and its owner must be looked for again."""

@@ -62,10 +62,14 @@ def unavailable(reason: str) -> HttpError:
 
 
 class Request:
-    __slots__ = ("avoid", "body", "forwarded", "headers", "hold", "method", "path", "query")
+    __slots__ = ("address", "avoid", "body", "forwarded", "headers", "hold", "method", "path", "query")
 
-    def __init__(self, method: str, path: str, query: bytes, headers: dict[bytes, bytes]) -> None:
+    def __init__(
+        self, method: str, path: str, query: bytes, headers: dict[bytes, bytes], address: str = ""
+    ) -> None:
         self.method, self.path, self.query, self.headers = method, path, query, headers
+        # The IP address of whoever opened the connection.
+        self.address = address
         self.body = b""
         # What it takes of its caller's share of memory, with the replies to it.
         self.hold: Hold | None = None

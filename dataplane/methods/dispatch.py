@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from http.client import responses
 
 from dataplane.calls.call import Call
 from dataplane.calls.failures import explain_failure
@@ -46,12 +47,13 @@ class Dispatcher:
         reply: Json | RpcError | None = None
         # A request that moves is recorded by the worker that serves it, and a retry by the parked call.
         is_own = True
+        record.request, record.client = call.request, call.client
         if handler:
             record.method = method
         if method not in ENDLESS:
             self._calls.add(call)
         if call.session:
-            call.session.calls[key] = call
+            call.session.calls[key], record.session = call, call.session.id
         try:
             try:
                 if is_traced(call.params, call.request.headers):
@@ -78,6 +80,7 @@ class Dispatcher:
                 raise
             task.uncancel()
             reply = call.stop_error
+            record.reason = reply.message if reply else ""
         finally:
             call.task = None
             self._calls.discard(call)
@@ -117,7 +120,9 @@ def _fitted(call: Call, result: Result) -> Json:
     """The one place where a result is fitted to the client's revision."""
     shape = result.shape or shape_of(result.json)
     if shape.is_error:
-        call.record.fail(Outcome.ERROR)
+        status = call.record.status
+        reason = f"HTTP {status} {responses.get(status, '')}" if status else "The tool reported an error"
+        call.record.fail(Outcome.ERROR, reason.rstrip())
     return fit(result.json, shape, call.method, call.client.revision, result.rename)
 
 

@@ -7,7 +7,6 @@ import msgspec
 
 from dataplane.backends.mount import Mount
 from dataplane.calls.call import Call
-from dataplane.calls.record import Outcome
 from dataplane.errors import INVALID_PARAMS, METHOD_NOT_FOUND, Refused, RpcError
 from dataplane.methods.resources import admit_resource
 from dataplane.pipeline.admission import admit
@@ -82,7 +81,8 @@ async def _find_prompt(call: Call, name: str) -> tuple[Mount, str]:
     await load_user_catalogs(call.view)
     found = call.view.prompt(name)
     if found is None:
-        call.record.fail(Outcome.UNKNOWN)
+        call.record.name = f"prompt:{name}"
+        call.record.not_found(call.view.hiding_prompt(name))
         raise RpcError(INVALID_PARAMS, f"Unknown prompt: {name}")
     return found
 

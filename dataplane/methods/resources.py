@@ -10,7 +10,6 @@ from msgspec import Raw
 from dataplane.backends.mount import Mount
 from dataplane.background import spawn
 from dataplane.calls.call import Call
-from dataplane.calls.record import Outcome
 from dataplane.errors import BACKEND_FAULTS, INVALID_PARAMS, METHOD_NOT_FOUND, RESOURCE_NOT_FOUND, RpcError
 from dataplane.pipeline.admission import admit
 from dataplane.pipeline.isolation import Isolation
@@ -110,7 +109,7 @@ def admit_resource(call: Call, uri: str) -> tuple[Mount, str]:
     found = call.view.resource(uri)
     if found is None:
         call.record.name = uri
-        call.record.fail(Outcome.UNKNOWN)
+        call.record.not_found(call.view.hiding_resource(uri))
         raise _not_found(uri)
     mount, own = found
 

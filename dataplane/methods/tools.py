@@ -4,7 +4,6 @@ from operator import attrgetter
 
 from dataplane.builtins.base import Builtins
 from dataplane.calls.call import Call
-from dataplane.calls.record import Outcome
 from dataplane.errors import INVALID_PARAMS, RpcError
 from dataplane.pipeline.invocation import Invocation
 from dataplane.pipeline.runner import Pipeline
@@ -34,7 +33,7 @@ class Tools:
             built_in = self._builtins.find(view, name)
             tool = built_in.tool if built_in else await find_tool(view, name)
         if tool is None:
-            record.fail(Outcome.UNKNOWN)
+            record.not_found(view.hiding_tool(name))
             raise RpcError(INVALID_PARAMS, f"Unknown tool: {name}")
         invocation = Invocation(call, record, tool, call.params.get("arguments"), direct=True)
         await self._pipeline.run(invocation, built_in)

@@ -51,7 +51,9 @@ class _Pool:
 
 
 def _forwarded(request: Request) -> Forwarded:
-    return Forwarded(request.method, request.path, request.query, request.headers, request.body)
+    return Forwarded(
+        request.method, request.path, request.query, request.headers, request.body, request.address
+    )
 
 
 class Peers:

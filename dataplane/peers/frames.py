@@ -26,6 +26,7 @@ class Forwarded(msgspec.Struct, array_like=True, tag=0, gc=False):
     query: bytes
     headers: dict[bytes, bytes]
     body: bytes
+    address: str = ""
 
 
 class Find(msgspec.Struct, array_like=True, tag=1, gc=False):

@@ -118,7 +118,7 @@ class PeerServer:
             if isinstance(asked, Find):
                 writer.write(frame(Part(200 if asked.session_id in self._table.sessions else 404)))
                 continue
-            request = Request(asked.method, asked.path, asked.query, asked.headers)
+            request = Request(asked.method, asked.path, asked.query, asked.headers, asked.address)
             request.body, request.forwarded = asked.body, True
             turn = self._turns[writer] = _Turn(writer)
             spawn(self._handle(request, Response(turn.receive, turn.send)))

@@ -19,7 +19,7 @@ def admit(call: Call, record: Record, mount: Mount, decision: Decision, again: P
     """Raises `Refused` unless the decision allows. `again` decides if the config changes during the call."""
     record.policy = decision.policy or ""
     if not decision.allowed:
-        record.fail(Outcome.DENIED)
+        record.fail(Outcome.DENIED, decision.reason)
         raise LacksScope(decision) if decision.scopes else Refused(decision.reason)
     record.mount = mount
     call.permits += (again,)

@@ -38,6 +38,7 @@ class RestTool(Backend):
         exchange = exchange_with(self._mount, invocation.call, invocation.record)
         async with self._mount.upstream.concurrency:
             invocation.result = await self._rest.call(invocation.tool, invocation.arguments, exchange)
+        invocation.record.status = invocation.result.status
 
 
 class McpTool(Backend):

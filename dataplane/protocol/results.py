@@ -59,6 +59,8 @@ class Result(msgspec.Struct, frozen=True, gc=False):
     rename: Rename | None = None
     # What the gateway has to tell the model beside the result. `notes.with_notes` writes them in, at the end.
     notes: tuple[str, ...] = ()
+    # The HTTP status, as a REST backend hands the result over. It is for the audit log.
+    status: int = 0
 
     def replaced(self, json: Json) -> "Result":
         return Result(json, None, self.rename, self.notes)

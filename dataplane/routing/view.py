@@ -10,6 +10,8 @@ from dataplane.routing.config import Config
 from toolway.caching import remember
 from toolway.catalog import Tool
 from toolway.identity import Caller
+from toolway.policy import Decision
+from toolway.policy.patterns import PROMPT, RESOURCE, Target
 
 # Common clients take 40 to 128 tools. With more than this, /mcp lists the search tools instead.
 MAX_LISTED_TOOLS = 40
@@ -48,11 +50,35 @@ class View:
         return not name or name in self.config.snapshot.toolsets
 
     def tool(self, name: str) -> Tool | None:
+        tool = self._any_tool(name)
+        return tool if tool and self.rights.sees(tool) and self._holds(tool) else None
+
+    def _any_tool(self, name: str) -> Tool | None:
         tool = self.mount.tools.get(name) if self.mount else self.config.snapshot.tools.get(name)
         if tool is None:
             found = ((own.by_name if self.mount else own.by_listed).get(name) for own in self.personal())
             tool = next(filter(None, found), None)
-        return tool if tool and self.rights.sees(tool) and self._holds(tool) else None
+        return tool
+
+    def hiding_tool(self, name: str) -> Decision | None:
+        """The decision that hides a tool which exists. It is for the audit log, and never for the caller."""
+        tool = self._any_tool(name)
+        return self._hiding(Target.of(tool)) if tool else None
+
+    def hiding_prompt(self, name: str) -> Decision | None:
+        backend, _, own = (self.mount.name, "", name) if self.mount else name.partition("__")
+        mount = self.config.mounts.get(backend)
+        exists = mount and any(own == prompt["name"] for prompt in self._prompts_of(mount))
+        return self._hiding(Target(PROMPT, backend, own)) if exists else None
+
+    def hiding_resource(self, uri: str) -> Decision | None:
+        mounts = [self.mount] if self.mount else self.config.mounts.values()
+        found = self._resource_among([mount for mount in mounts if mount.offers("resources")], uri)
+        return self._hiding(Target(RESOURCE, found[0].name, found[1])) if found else None
+
+    def _hiding(self, target: Target) -> Decision | None:
+        ruling = self.rights.ruling_on(target)
+        return None if ruling.visible else ruling.decision
 
     def personal(self) -> tuple[UserCatalog, ...]:
         """The caller's own catalogs, as far as they are loaded."""
@@ -124,13 +150,14 @@ class View:
         """A resource's backend, and its own URI there. A bare URI is fine while one backend has resources."""
         if len(uri) > MAX_URI_CHARACTERS:
             raise RpcError(INVALID_PARAMS, f"A URI may have {MAX_URI_CHARACTERS} characters at most")
-        mounts = self.offering("resources")
+        found = self._resource_among(self.offering("resources"), uri)
+        return found if found and self.rights.sees_resource(found[0].name, found[1]) else None
+
+    def _resource_among(self, mounts: list[Mount], uri: str) -> tuple[Mount, str] | None:
         backend, joint, own = uri.partition(URI_JOINT)
         named = [mount for mount in mounts if mount.name == backend] if joint and not self.mount else []
         mounts, own = (named, own) if named else (mounts, uri)
-        return (
-            (mounts[0], own) if len(mounts) == 1 and self.rights.sees_resource(mounts[0].name, own) else None
-        )
+        return (mounts[0], own) if len(mounts) == 1 else None
 
     def renamer(self, mount: Mount) -> Rename | None:
         """From the backend's URIs to this endpoint's, where they differ."""

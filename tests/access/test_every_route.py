@@ -177,3 +177,19 @@ def test_a_limit_counts_every_route_and_each_outcome_is_audited(gateway):
         ("identity:cyd", "bank__refund", outcome) for outcome in ("denied", "ok", "ok", "limited")
     ]
     assert "an argument" not in str(lines())
+
+
+def test_the_auditor_learns_what_the_caller_may_not(gateway):
+    hide = {"name": "careful", "subjects": ["identity:cyd"], "deny": ["bank__refund"]}
+    gateway.admin.apply(policies=[EVERYTHING, hide], limits=[])
+    log, client = gateway.folder / "audit.jsonl", Client(gateway.url, KEYS["cyd"])
+    assert "Unknown tool" in str(client.call("bank__refund"))
+    assert "Unknown tool" in str(client.call("call_tool", name="bank__refund"))
+    Client(gateway.url, "a-wrong-key").call("bank__refund")
+    client.call("bank__refnud")
+    wait_until(lambda: "bank__refnud" in log.read_text())
+    *hidden, stranger, typo = map(json.loads, log.read_text().splitlines()[-4:])
+    assert [(line["outcome"], line["policy"]) for line in hidden] == [("denied", "careful")] * 2
+    assert (typo["outcome"], typo["policy"]) == ("unknown", None)
+    assert (stranger["status"], stranger["address"]) == (401, "127.0.0.1")
+    assert stranger["reason"] == "The token is not valid."

@@ -7,11 +7,21 @@ import pytest
 
 from tests.support.gateway import wait_until
 from toolway import audit
-from toolway.audit import Audit
+from toolway.audit import Audit, CallLine, payload
 from toolway.errors import UserError
-from toolway.identity import Caller
 
-ADA = Caller("identity:ada", token="the-key-of-ada")
+
+def called(name, arguments=None, result=None):
+    return CallLine(
+        "identity:ada",
+        "tools/call",
+        name,
+        None,
+        "ok",
+        0,
+        arguments=payload(arguments),
+        result=payload(result),
+    )
 
 
 def lines(path):
@@ -20,8 +30,8 @@ def lines(path):
 
 def test_a_line_says_who_did_what_under_which_rule(tmp_path):
     log = Audit(tmp_path / "audit")
-    log.call(ADA, "tools/call", "pets__list", "support", "ok", 0.0125)
-    log.call(None, "POST", "/mcp", "", "unauthenticated", 0)
+    log.call(CallLine("identity:ada", "tools/call", "pets__list", "support", "ok", 12.5))
+    log.call(CallLine(None, "POST", "/mcp", None, "unauthenticated", 0))
     log.admin("admin#1", "Apply", "toolway.yaml", created=["policies/support"])
     log.close()
     call, refusal, change = lines(tmp_path / "audit")
@@ -42,10 +52,10 @@ def test_a_line_says_who_did_what_under_which_rule(tmp_path):
 
 def test_what_a_caller_sends_cannot_forge_or_break_a_line(tmp_path):
     log = Audit(tmp_path / "audit")
-    log.call(ADA, "tools/call", 'x\n{"event":"admin"}' + "y" * 5000, "", "unknown", 0)
-    log.call(ADA, "tools/call", "a", "", "ok", 0, b'{\r\n"text": "1\\n2"}', b'"' + b"z" * 100_000 + b'"')
-    log.call(ADA, "tools/call", "\ud800", "", "ok", 0, b"{not json", {"text": "\ud800"})
-    log.call(ADA, "tools/call", "last", "", "ok", 0)
+    log.call(called('x\n{"event":"admin"}' + "y" * 5000))
+    log.call(called("a", b'{\r\n"text": "1\\n2"}', b'"' + b"z" * 100_000 + b'"'))
+    log.call(called("\ud800", b"{not json", {"text": "\ud800"}))
+    log.call(called("last"))
     log.close()
     first, second, third, last = lines(tmp_path / "audit")
     assert len(first["name"]) == audit.MAX_NAME_CHARACTERS
@@ -55,10 +65,10 @@ def test_what_a_caller_sends_cannot_forge_or_break_a_line(tmp_path):
 
 def test_a_rotated_file_is_left_for_a_new_one(tmp_path):
     log = Audit(tmp_path / "audit")
-    log.call(ADA, "tools/call", "before", "", "ok", 0)
+    log.call(called("before"))
     wait_until((tmp_path / "audit").read_bytes)
     (tmp_path / "audit").rename(tmp_path / "audit.1")
-    log.call(ADA, "tools/call", "after", "", "ok", 0)
+    log.call(called("after"))
     log.close()
     assert [[line["name"] for line in lines(tmp_path / f)] for f in ("audit.1", "audit")] == [
         ["before"],
@@ -66,13 +76,12 @@ def test_a_rotated_file_is_left_for_a_new_one(tmp_path):
     ]
 
 
-def test_a_stalled_reader_holds_up_no_call_and_every_line_is_accounted_for(tmp_path, monkeypatch):
-    monkeypatch.setattr(audit, "MAX_WAITING_LINES", 2000)
+def test_a_stalled_reader_holds_up_no_call_and_every_line_is_accounted_for(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     reader = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
-    logs = [Audit(tmp_path / "pipe"), Audit(tmp_path / "pipe")]
+    logs = [Audit(tmp_path / "pipe", 200_000), Audit(tmp_path / "pipe", 200_000)]
     for number in range(10_000):
-        logs[number % 2].call(ADA, "tools/call", str(number), "", "ok", 0)
+        logs[number % 2].call(called(str(number)))
     closers = [threading.Thread(target=log.close) for log in logs]
     for closer in closers:
         closer.start()
@@ -86,3 +95,28 @@ def test_a_stalled_reader_holds_up_no_call_and_every_line_is_accounted_for(tmp_p
 def test_a_log_that_cannot_be_opened_stops_the_start(tmp_path):
     with pytest.raises(UserError, match="Cannot open the audit log"):
         Audit(tmp_path / "absent" / "audit")
+
+
+def test_a_payload_keeps_every_digit(tmp_path):
+    log = Audit(tmp_path / "audit")
+    log.call(called("pay", b'{"amount": 19.999999999999999999}'))
+    log.close()
+    assert b"19.999999999999999999" in (tmp_path / "audit").read_bytes()
+
+
+def test_half_a_line_from_an_earlier_run_is_not_glued_to_the_next(tmp_path):
+    (tmp_path / "audit").write_bytes(b'{"event":"call","sub')
+    log = Audit(tmp_path / "audit")
+    log.call(called("next"))
+    log.close()
+    assert json.loads((tmp_path / "audit").read_bytes().splitlines()[1])["name"] == "next"
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_is_a_fault_and_what_it_loses_is_counted(caplog):
+    log = Audit("/dev/full", 100_000)
+    for _ in range(50):
+        log.call(called("large", {"text": "x" * 10_000}))
+    assert "No space left on device; 4" in wait_until(lambda: log.fault)
+    log.close()
+    assert "50 lines of the audit log /dev/full could not be written" in caplog.text

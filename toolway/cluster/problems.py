@@ -30,6 +30,7 @@ from toolway.v1.status_pb2 import (
 )
 
 _RUN_BY_HAND = "Run its `command` by hand. With --log-level info, the worker logs its output."
+_AUDIT_ADVICE = "Free space, or restart what reads it. Lines wait in memory meanwhile, as many as fit."
 ADVICE = {
     ERROR_KIND_UNSPECIFIED: "Check the backend's own log.",
     ERROR_KIND_NO_WORKER: "Start a worker that may run it: check --allow-commands and its `workers` labels.",
@@ -132,6 +133,8 @@ def problems(status: Status) -> Iterator[Problem]:
         yield Problem(
             "store", status.degraded, "Check etcd and the other control planes. Calls go on meanwhile."
         )
+    if status.audit_fault:
+        yield Problem("control plane", status.audit_fault, _AUDIT_ADVICE)
     roles = {member.member.role for member in status.members}
     if "worker" not in roles:
         yield Problem(
@@ -145,6 +148,8 @@ def problems(status: Status) -> Iterator[Problem]:
         if member.rejection:
             advice = "It serves the last good version. Undo that change, or upgrade this member."
             yield Problem(about, f"refused the config: {member.rejection}", advice)
+        if member.report.audit_fault:
+            yield Problem(about, member.report.audit_fault, _AUDIT_ADVICE)
         if member.report.index.degraded:
             advice = "Search works meanwhile. If this lasts, check --model and the engines."
             yield Problem(about, member.report.index.degraded, advice, serious=False)

@@ -110,6 +110,7 @@ class Status(_message.Message):
     DEGRADED_FIELD_NUMBER: _builtins.int
     STORE_FULL_FIELD_NUMBER: _builtins.int
     FILE_FAULTS_FIELD_NUMBER: _builtins.int
+    AUDIT_FAULT_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The store's config version."""
     store: _builtins.str
@@ -119,6 +120,8 @@ class Status(_message.Message):
     """Why the rest may be out of date: the store or another control plane does not answer."""
     store_full: _builtins.str
     """Set while the store is too full to take a write: what an operator must do."""
+    audit_fault: _builtins.str
+    """Why the audit log of the control plane that answers is not being written, if it is not."""
     @_builtins.property
     def backends(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendStatus]: ...
     @_builtins.property
@@ -138,10 +141,11 @@ class Status(_message.Message):
         degraded: _builtins.str = ...,
         store_full: _builtins.str = ...,
         file_faults: _abc.Iterable[Global___FileFault] | None = ...,
+        audit_fault: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "control_planes", b"control_planes", "degraded", b"degraded", "file_faults", b"file_faults", "members", b"members", "store", b"store", "store_full", b"store_full", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audit_fault", b"audit_fault", "backends", b"backends", "control_planes", b"control_planes", "degraded", b"degraded", "file_faults", b"file_faults", "members", b"members", "store", b"store", "store_full", b"store_full", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -341,8 +345,11 @@ class Report(_message.Message):
     SESSIONS_FIELD_NUMBER: _builtins.int
     BACKENDS_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
+    AUDIT_FAULT_FIELD_NUMBER: _builtins.int
     draining: _builtins.bool
     sessions: _builtins.int
+    audit_fault: _builtins.str
+    """Why its audit log is not being written, if it is not."""
     @_builtins.property
     def backends(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendReport]: ...
     @_builtins.property
@@ -354,10 +361,11 @@ class Report(_message.Message):
         sessions: _builtins.int = ...,
         backends: _abc.Iterable[Global___BackendReport] | None = ...,
         index: Global___IndexReport | None = ...,
+        audit_fault: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["index", b"index"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "draining", b"draining", "index", b"index", "sessions", b"sessions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audit_fault", b"audit_fault", "backends", b"backends", "draining", b"draining", "index", b"index", "sessions", b"sessions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -104,9 +104,10 @@ class RestBackend:
         # One user's own credential is that user's trouble, not the backend's.
         if response.status == 401 and not self.outbound.credentials.per_user:
             self.outbound.replicas.note(Unauthorized(401))
-        return result_of(
+        result = result_of(
             response, plan.method, plan.reply_headers, response.redact, plan.uri, call.why_unfinished
         )
+        return msgspec.structs.replace(result, status=response.status)
 
     def _prepare(self, tool: Tool) -> _PreparedPlan:
         plan, outbound = decode_plan(tool.plan), self.outbound

@@ -82,7 +82,7 @@ def test_what_the_caller_may_not_do_does_not_run(cluster):
     before = cluster.server.runs.copy()
     for tool, arguments, caller, outcome, words in (
         ("desk__echo", '{"n": 10}', {}, "denied", "small"),
-        ("desk__echo", "", {"subject": "anonymous"}, "unknown", "Unknown tool"),
+        ("desk__echo", "", {"subject": "anonymous"}, "denied", "Unknown tool"),
         ("desk__echo", "", {"subject": "identity:nobody"}, "refused", "names no identity"),
         ("desk__echo", "", {"subject": "identity:old"}, "refused", "expired"),
         ("desk__echo", "", {"key": "wrong"}, "refused", "not valid"),
