@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dataplane.http.bodies import MAX_HELD_BYTES
+from dataplane.fairness.memory import CAPACITY_BYTES
 from tests.support.gateway import Gateway, wait_until
 from tests.support.servers.scripted import Scripted
 from tests.support.wire import MODERN, Wire
@@ -130,11 +130,11 @@ def test_results_that_nobody_reads_stay_within_the_workers_budget(site):
     head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     before, links = worker.memory_info().rss, []
     try:
-        for _ in range(2 * MAX_HELD_BYTES // size):
+        for _ in range(CAPACITY_BYTES // size):
             links.append(socket.create_connection(("127.0.0.1", site.gateway.port), 60))
             links[-1].sendall(f"POST /mcp HTTP/1.1\r\n{head}\r\n{body}".encode())
             links[-1].recv(1)
-        assert worker.memory_info().rss - before < 1.5 * MAX_HELD_BYTES
+        assert worker.memory_info().rss - before < 1.5 * (CAPACITY_BYTES / 2)
     finally:
         for link in links:
             link.close()
