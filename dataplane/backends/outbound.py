@@ -48,6 +48,8 @@ class Operation(abc.ABC, Generic[T]):
     key: str | None = None
     # False while an attempt is still opening its connection, when the call cannot have run.
     sent = True
+    # Whether the last attempt's result blames the replica, as a 503 does. The last such result is returned.
+    unavailable = False
 
     @abc.abstractmethod
     async def attempt(self, url: str, deadline: Deadline) -> T:
@@ -59,10 +61,6 @@ class Operation(abc.ABC, Generic[T]):
 
     def unpin(self, error: Unreachable) -> None:
         """The pinned replica is gone, and so is the state."""
-
-    def is_unavailable(self, result: T) -> bool:
-        """Whether a result blames the replica, as a 503 does. The last such result is returned."""
-        return False
 
     def can_reopen(self, error: BackendError) -> bool:
         """Whether the call did not run, and a new connection may cure the error."""
@@ -115,7 +113,7 @@ class OutboundClient:
                 else:
                     reopened = True
             else:
-                if not operation.is_unavailable(result):
+                if not operation.unavailable:
                     if replica.failures or replica.state is not HEALTHY:
                         replicas.succeeded(replica)
                     return result

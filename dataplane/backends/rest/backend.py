@@ -69,6 +69,7 @@ class _RestCall(Operation[BackendResponse]):
             redact = response.redact
             response = await downloads.follow(response, plan.method, backend.config, backend.resolver)
             response.redact = redact
+        self.unavailable = response.status in UNAVAILABLE
         return response
 
     async def _follow(self, feed: BackendResponse, deadline: Deadline) -> None:
@@ -79,9 +80,6 @@ class _RestCall(Operation[BackendResponse]):
                 await feed.read(deadline.extend)
         except TimeoutError:
             self.why_unfinished = f"The backend had not ended it after {seconds:g} s"
-
-    def is_unavailable(self, result: BackendResponse) -> bool:
-        return result.status in UNAVAILABLE
 
 
 class RestBackend:

@@ -34,10 +34,9 @@ class Scripted(Operation):
 
     async def attempt(self, url, deadline):
         self.tried.append(url)
-        return await self.work(url)
-
-    def is_unavailable(self, result):
-        return result == 503
+        result = await self.work(url)
+        self.unavailable = result == 503
+        return result
 
 
 def client(**limits):
