@@ -5,7 +5,7 @@ from typing import Any
 from dataplane.builtins.base import Builtin
 from dataplane.builtins.call_tool import CallReadOnlyTool, CallTool
 from dataplane.builtins.describe_tool import DescribeTool
-from dataplane.builtins.search_tools import SearchTools
+from dataplane.builtins.search.tool import SearchTools
 
 # In the order in which they are listed.
 BUILT_IN_TOOLS: list[type[Builtin[Any]]] = [

@@ -1,10 +1,12 @@
 import json
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dataplane.builtins.search_reply import search_reply
+from dataplane.builtins.inventory import Inventory
+from dataplane.builtins.search.reply import entries_of
 from tests.support.snapshots import tool
 from toolway.v1.retrieval_pb2 import Hit, Step
 
@@ -17,13 +19,13 @@ JSON = st.recursive(
 )
 
 
-def reply(*definitions, degraded="", hits=None):
+def reply(*definitions, hits=None):
     tools = {
         f"a__t{n}": tool(f"a__t{n}", definition=json.dumps(one).encode()) for n, one in enumerate(definitions)
     }
-    result = json.loads(search_reply(hits or [Hit(name=name) for name in tools], tools, degraded))
-    assert json.loads(result["content"][0]["text"]) == result["structuredContent"]
-    return result["structuredContent"]
+    shared_by = Inventory(tools.values()).shared_parameters
+    entries = entries_of(hits or [Hit(name=name) for name in tools], tools, shared_by)
+    return {"tools": json.loads(msgspec.json.encode(entries))}
 
 
 def taking(properties, required=(), **more):
@@ -51,10 +53,49 @@ def test_gives_arguments_in_brief(definition, brief):
     assert reply(definition)["tools"][0]["arguments"] == brief
 
 
-def test_the_best_few_have_their_whole_schema():
+def test_the_body_shows_however_many_other_arguments_there_are():
+    many = {f"argument_{n}": TEXT for n in range(100)}
+    data = taking({"title": TEXT}, ["title"])["inputSchema"]
+    body = taking({"data": data})["inputSchema"]
+    for required in ([], list(many)):
+        line = reply(taking(many | {"body": body}, required))["tools"][0]["arguments"]
+        assert "body?: {data?: {title: string}}" in line
+
+
+def test_parameters_that_most_tools_take_come_last():
+    tools = [taking({"alt": TEXT, "pretty": TEXT, f"own_{n}": TEXT}) for n in range(6)]
+    assert reply(*tools)["tools"][0]["arguments"] == "own_0?: string, alt?: string, pretty?: string"
+
+
+@pytest.mark.parametrize(
+    ("written", "shown"),
+    [
+        ("Move a file\nMoves a file to\nthe Trash folder.", "Move a file. Moves a file to the Trash folder."),
+        (
+            "Get a task\n<b>Required scope: </b><code>tasks:read</code>\nReturns it.",
+            "Get a task. Returns it.",
+        ),
+        ("Lists keys. Tokens need the `read:key` scope. Newest first.", "Lists keys. Newest first."),
+        ("Tells who needs a permission.", "Tells who needs a permission."),
+        ("Adds a **new** [user](https://a.example/u_(x)), e.g. `bob`.", "Adds a new user, e.g. bob."),
+        ("## Usage\n- reads\n- writes\n\n```\ncode\n```\n| a | b |", "Usage. reads. writes."),
+        (
+            "Matches *.py or __init__.py in max_page_size * 2",
+            "Matches *.py or __init__.py in max_page_size * 2",
+        ),
+        ("查询订单。返回列表。", "查询订单。 返回列表。"),
+    ],
+)
+def test_a_description_is_plain_sentences(written, shown):
+    assert reply({"description": written})["tools"][0]["description"] == shown
+
+
+def test_whole_schemas_go_to_each_phrases_best_hit_and_to_a_close_runner_up():
     definition = taking({"id": TEXT | {"description": "Which one."}})
-    schemas = [entry.get("inputSchema") for entry in reply(*[definition] * 5)["tools"]]
-    assert schemas == [definition["inputSchema"]] * 3 + [None] * 2
+    kinds = [{"best_of": [1]}, {"score": 0.3}, {"score": 0.01}, {"best_of": [2]}]
+    found = reply(*[definition] * 4, hits=[Hit(name=f"a__t{n}", **kind) for n, kind in enumerate(kinds)])
+    whole = definition["inputSchema"]
+    assert [entry.get("inputSchema") for entry in found["tools"]] == [whole, whole, None, whole]
 
 
 def test_fifteen_huge_tools_make_a_small_reply_that_keeps_required_arguments():
@@ -72,11 +113,6 @@ def test_names_only_tools_that_it_was_given():
     assert [(one["name"], one["requires"]) for one in found["tools"]] == [
         ("a__t0", [{"name": "a__t1", "supplies": "id"}])
     ]
-
-
-def test_says_that_it_is_degraded_only_when_it_is():
-    assert reply() == {"tools": []}
-    assert reply(degraded="why") == {"tools": [], "degraded": "why"}
 
 
 @given(JSON, JSON)

@@ -1,0 +1,8 @@
+"""`search_tools`.
+
+tool        its arguments and description, and the question to the retrieval service
+reply       the hits, and which of them get a whole schema
+signatures  a tool's arguments in one line
+sentences   a tool's description without markup or boilerplate
+overview    a backend's groups of tools
+"""
