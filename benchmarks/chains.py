@@ -2,6 +2,7 @@
 
 python -m benchmarks.chains quality DATA    recall and whole solutions, without and with them
 python -m benchmarks.chains cost DATA       what they add to a search, and the time to build them
+python -m benchmarks.chains rules DATA      what each rule of `Referents` earns
 python -m benchmarks.chains edges FILE...   a fixed sample of the edges of OpenAPI documents, to label
 
 DATA is the folder that holds the labelled data sets.
@@ -21,7 +22,7 @@ import psutil
 
 from benchmarks.search.datasets import DataSet, index_of, load
 from controlplane.openapi import compile_document
-from retrieval_svc.chains import Graph, complete
+from retrieval_svc.chains import Graph, complete, referents
 from retrieval_svc.chains.completion import intent_of
 from retrieval_svc.chains.graph import sees_all
 from retrieval_svc.index.scope import Scope
@@ -46,6 +47,8 @@ SAMPLED_EDGES = 50
 
 class Searches:
     def __init__(self, data: DataSet) -> None:
+        # Labels that name a goal and its edges count the creating calls as its prerequisites.
+        self.from_scratch = "edges" in data.queries[0]
         self.ranker = index_of(data.tools).ranker
         self.scope = Scope(self.ranker.corpus)
         self.graph = Graph(data.tools)
@@ -57,7 +60,10 @@ class Searches:
     def full(self, query: str) -> list[str]:
         sees = self.scope.holds
         ranking = self.ranker.rank(query, LIMIT, self.scope, self.rewriter.additions(query, sees))
-        return [name for name, _ in complete(self.graph, query, ranking.names, LIMIT, sees, ranking.scores)]
+        hits = complete(
+            self.graph, query, ranking.names, LIMIT, sees, ranking.scores, from_scratch=self.from_scratch
+        )
+        return [name for name, _ in hits]
 
 
 def load_set(root: Path, name: str) -> DataSet:
@@ -98,7 +104,7 @@ def by_length(
     proposed, ordered = [], []
     for one, (old, _), (new, _) in zip(data.queries, before, after, strict=True):
         goal = data.listed[one["goal"]]
-        edges = graph.chain(goal, sees_all, intent_of(one["query"]))
+        edges = graph.chain(goal, sees_all, intent_of(one["query"], from_scratch=True))
         order = [*dict.fromkeys(edge.supplier.tool for edge in edges), goal]
         rows[len(one["relevant"])].append((old == 1, new == 1, set(order) >= set(one["relevant"])))
         proposed.append(len(order) - 1)
@@ -111,6 +117,23 @@ def by_length(
             f"  {length} tools: {len(outcomes)} queries, all found {old} → {new}, all in `requires` {stated}"
         )
     print(f"  {fmean(proposed):.2f} prerequisites a goal; {sum(ordered)} of {len(ordered)} pairs in order")
+
+
+def rules(root: Path) -> None:
+    """Leaves out one rule at a time, and gives the share of whole solutions and the needs that change."""
+    every_rule = list(referents.RULES)
+    for name in ("aws-chains", "restbench-spotify", "restbench-tmdb", "livemcpbench"):
+        data = load_set(root, name)
+        searches = Searches(data)
+        usual = searches.graph.needs
+        for rule in (None, *every_rule):
+            referents.RULES[:] = [one for one in every_rule if one is not rule]
+            searches.graph = Graph(data.tools)
+            changed = sum(searches.graph.needs.get(tool) != needs for tool, needs in usual.items())
+            whole = summary(recalls(data, searches.full))[1]
+            without = rule[0].__name__ if rule else "nothing"
+            print(f"{name:<18} without {without:<25} {whole:>6.1%} whole, {changed} tools change", flush=True)
+        referents.RULES[:] = every_rule
 
 
 def seconds(work: Callable[..., object], *arguments: object) -> float:
@@ -143,13 +166,12 @@ def cost(root: Path) -> None:
 def build(tools: list[Tool]) -> None:
     memory, start = psutil.Process().memory_info().rss, time.process_time()
     graph = Graph(tools)
-    rewriter = Rewriter(tools, {}, profiles=graph.profiles)
     first = time.process_time() - start
     memory = psutil.Process().memory_info().rss - memory
-    again = seconds(lambda: Rewriter(tools[1:], {}, (), rewriter, Graph(tools[1:], previous=graph).profiles))
+    again = seconds(lambda: Graph(tools[1:], previous=graph))
     print(
         f"{len(tools):>7,} tools: built in {first:.1f} s of CPU ({first / len(tools) * 1e6:.0f} µs a tool) "
-        f"and {memory / 1e6:.0f} MB; {again:.1f} s after one change",
+        f"and {memory / 1e6:.0f} MB; {again:.2f} s after one change",
         flush=True,
     )
 
@@ -177,13 +199,13 @@ def edges(files: list[Path]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("measure", choices=("quality", "cost", "edges"))
+    parser.add_argument("measure", choices=("quality", "cost", "rules", "edges"))
     parser.add_argument("paths", type=Path, nargs="+")
     options = parser.parse_args()
     if options.measure == "edges":
         edges(options.paths)
     else:
-        (quality if options.measure == "quality" else cost)(options.paths[0])
+        {"quality": quality, "cost": cost, "rules": rules}[options.measure](options.paths[0])
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from retrieval_svc.chains.profile import Argument, Profile
 from retrieval_svc.chains.referents import Referents
 from retrieval_svc.chains.routes import PARAMETER, Route
 from retrieval_svc.chains.suppliers import Kind, Noun, Supplier, Suppliers
-from retrieval_svc.text.grammar import CHANGING, CREATING, DELETING, IDS, ends_with, words_of
+from retrieval_svc.text.grammar import CHANGING, CREATING, IDS, ends_with, words_of
 
 # What a document or a description states outranks anything that is inferred from names.
 STATED = 2.0
@@ -84,10 +84,7 @@ class Arguments:
                 found.stated.extend(self._links.get((profile.tool.listed, name), ()))
             if argument.required or argument.words[-1] in IDS:
                 for other, sentence in references.sources_of(profile, argument, self._named):
-                    # "Returned by CreateOrder" does not ask for a new order, if the tool is about orders.
-                    acts_on_it = profile.noun == other.noun and other.verb in CREATING
-                    demanded = not acts_on_it and profile.verb not in DELETING
-                    found.stated.append(_quoted(other, sentence, demanded=demanded))
+                    found.stated.append(_quoted(other, sentence, demanded=_starts_work(other, profile)))
             if found.noun or found.stated:
                 yield found
 
@@ -113,7 +110,8 @@ class Arguments:
         words = words_of(collection[-1])
         noun, is_listed = self.own.noun(words), any(one.kind == "finds" for one in stated)
         # In /stages/{channel_id} the name knows best, but not in /billing_sessions/{session}.
-        if named.noun and not (noun and is_listed) and not ends_with(words, named.noun.words):
+        repeats_path = named.noun and (ends_with(words, named.noun.words) or argument.words[:-1] == words)
+        if named.noun and not (noun and is_listed) and not repeats_path:
             return named._replace(stated=stated)
         return Reference(argument, noun, f"its path is nested in /{'/'.join(route.segments[:at])}", stated)
 
@@ -132,6 +130,15 @@ class Arguments:
             if other and other.outline and (other.reads or CHANGING.isdisjoint(other.words)):
                 kind: Kind = "finds" if other.reads else "creates"
                 yield Supplier(other.tool.listed, kind, NESTED, f"{method} {other.outline.path}")
+
+
+def _starts_work(source: Profile, profile: Profile) -> bool:
+    """Whether "returned by <source>" means that the source must run first, as a job does before its result.
+
+    More often it only says where the id of an existing thing came from.
+    """
+    changes = source.verb in CREATING | CHANGING or profile.verb in CHANGING
+    return not changes and not (source.makes and source.noun == profile.noun)
 
 
 def _quoted(profile: Profile, sentence: str, *, demanded: bool) -> Supplier:

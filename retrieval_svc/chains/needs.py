@@ -138,6 +138,7 @@ class _ToolNeeds:
             return 0.1 * abs(len(takes) - 1)
         # A list under some other thing holds only a part of the noun. The commoner that thing, the better.
         parents = sum(0.12 + 0.06 / (2 + home.own.uses[one.words]) for one in takes - self._takes)
-        return parents + 0.03 * (
-            len(takes & self._takes) + detours(self._profile.route, other.route, noun.words)
-        )
+        away = detours(self._profile.route, other.route, noun.words)
+        # Beyond its parents, two segments that this tool lacks put the list in another part of the API.
+        foreign = away - len(takes - self._takes) >= 2
+        return parents + 0.03 * (len(takes & self._takes) + away) + 0.3 * foreign

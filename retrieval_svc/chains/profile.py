@@ -131,7 +131,9 @@ def _read(tool: Tool) -> Profile:
     noun = tuple(map(singular, phrase))
     words = tuple(map(singular, spelled))
     searches = reads and (
-        not SEARCHING.isdisjoint(words)
+        verb in SEARCHING
+        # A "query" that is not the verb is a thing, as in "list saved queries".
+        or not (SEARCHING - {"query"}).isdisjoint(words)
         or any(argument.required and argument.path in _SEARCH_ARGUMENTS for argument in arguments)
     )
     many = searches or "list" in (verb, *words[:2]) or (bool(noun) and noun[-1] != phrase[-1])

@@ -75,7 +75,7 @@ class Referents:
 
 def _holds_new_value(profile: Profile, argument: Argument, base: Words, key: str) -> bool:
     """Whether the argument names or fills what the tool writes, rather than something that must exist."""
-    if argument.words[-1] in PLAIN_VALUES:
+    if argument.words[-1] in PLAIN_VALUES and not key:
         return True
     noun, route = profile.noun, profile.route
     if route and route.place_of(argument.path) is None:
@@ -253,7 +253,7 @@ def _base_and_key(words: Words, keys: frozenset[str]) -> tuple[Words, str]:
 
 def _described(summary: Words, keys: frozenset[str]) -> list[Words]:
     """The noun phrases in "the ID of the EBS volume" and in "the track URIs"."""
-    at = next((at for at, word in enumerate(summary) if word in keys), None)
+    at = next((at for at, word in enumerate(summary[: 2 * MAX_PHRASE_WORDS]) if word in keys), None)
     if at is None:
         return []
     after = tuple(dropwhile(lambda word: word in keys or word == "or", summary[at:]))

@@ -54,7 +54,7 @@ NAMES = _set("name slug")
 # These refer to a thing only beside its noun: "issue_number" does, and "the number of issues" does not.
 WEAK_KEYS = _set("number key")
 # An argument that ends in one of these holds a value, even where some tool lists things of that name.
-PLAIN_VALUES = _set("body content description email text title value")
+PLAIN_VALUES = _set("body comment content description email path text title url value version")
 # A tool with one of these in its name is about the caller's own thing.
 ONES_OWN = _set("me my myself self current authenticated")
 

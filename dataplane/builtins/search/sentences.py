@@ -3,8 +3,11 @@
 import html
 import re
 
+# A sentence up to this long can stand in for a summary, since every hit has room for it.
+MODEST_CHARS = 100
+
 # A sentence ends at one of these, but not in "e.g." or "i.e.".
-_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\be\.g\.)(?<!\bi\.e\.)\s+|(?<=。)")
+_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\be\.g\.)(?<!\bi\.e\.)\s+|(?<=[.!?]\")\s+|(?<=。)")
 _CODE_BLOCK = re.compile(r"```.*?(?:```|\Z)", re.DOTALL)
 # A table's row, a rule, a heading's underline, or the mark of a note such as "[!NOTE]".
 _LAYOUT = re.compile(r"^[ \t>]*(?:\|.*|[-=*_]{3,}[ \t]*|\[!\w+\][ \t]*)$", re.MULTILINE)
@@ -19,14 +22,29 @@ _PERMISSIONS = re.compile(
     r"|\b(?:scopes?|permissions?) (?:is|are) (?:required|needed)\b",
     re.IGNORECASE,
 )
+# The link that such a sentence was written for is gone.
+_POINTER = re.compile(r"(?:for more (?:information|details)|learn more|read more)\b", re.IGNORECASE)
+# Four letters of a word are the same in "Delete" and "Deletes".
+_WORD_START = re.compile(r"\b\w{3,4}")
 
 
 def sentences_of(description: str) -> list[str]:
     text = _LINK.sub(r"\1", _LAYOUT.sub("", _CODE_BLOCK.sub("\n\n", description)))
     text = _EMPHASIS.sub(r"\2", html.unescape(_TAG.sub(" ", text))).replace("`", "")
-    found = [one for block in _blocks(text) for one in _SENTENCE_END.split(block) if one]
+    found = [one for block in _blocks(text) for one in _SENTENCE_END.split(block) if one.strip()]
     # The first sentence says what the tool does, even if that is about permissions.
-    return [one for at, one in enumerate(found) if not at or not _PERMISSIONS.search(one)]
+    kept = found[:1] + [one for one in found[1:] if not _PERMISSIONS.search(one) and not _POINTER.match(one)]
+    return kept[1:] if len(kept) > 1 and _repeats(kept[1], kept[0]) else kept
+
+
+def _repeats(sentence: str, summary: str) -> bool:
+    """Whether a sentence of modest length says all that the summary before it does."""
+    starts = _WORD_START.findall(summary.lower())
+    return (
+        len(starts) > 1
+        and len(sentence) < MODEST_CHARS
+        and all(start in sentence.lower() for start in starts)
+    )
 
 
 def _blocks(text: str) -> list[str]:
@@ -46,7 +64,7 @@ def _blocks(text: str) -> list[str]:
         ended = not line or line.startswith("#") or is_label
     if len(blocks) == 1:
         return blocks
-    return [block if block.endswith(tuple(".!?:;,。")) else f"{block}." for block in blocks]
+    return [block if block.endswith(tuple('.!?:;,。"')) else f"{block}." for block in blocks]
 
 
 def opening(sentences: list[str], room: int) -> str:

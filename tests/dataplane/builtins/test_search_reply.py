@@ -70,7 +70,8 @@ def test_parameters_that_most_tools_take_come_last():
 @pytest.mark.parametrize(
     ("written", "shown"),
     [
-        ("Move a file\nMoves a file to\nthe Trash folder.", "Move a file. Moves a file to the Trash folder."),
+        ("Move a file\nMoves a file to\nthe Trash folder.", "Moves a file to the Trash folder."),
+        ('Bin it\nMoves it. For more details, see "[Bins](/bins)." Fast.', "Bin it. Moves it. Fast."),
         (
             "Get a task\n<b>Required scope: </b><code>tasks:read</code>\nReturns it.",
             "Get a task. Returns it.",
