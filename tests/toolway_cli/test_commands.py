@@ -70,7 +70,7 @@ def test_search_and_call_have_the_rights_of_the_caller(gateway):
     assert [tool["name"] for tool in found["tools"]] == ["shop__createOrder"]
     assert "needs a key" in run(gateway, "search order", code=4)
     run(gateway, "call shop__listOrders --as clerk", code=5)
-    assert "Did you mean shop__listOrders?" in run(gateway, "call shop__list_orders --as boss", code=5)
+    assert "Did you mean 'shop__listOrders'?" in run(gateway, "call shop__list_orders --as boss", code=5)
     assert "listOrders" not in run(gateway, "call shop__list_orders --as clerk", code=5)
     assert "no order 9" in run(gateway, "call shop__getOrder orderId=9 --as boss", code=1)
     picked = run(

@@ -139,7 +139,7 @@ def test_reads_queries_as_people_save_them(tmp_path, name, text):
         (b'{"query": "a", "relevant": ["refund"]}\n{"query"', r"q\.jsonl:2: each line"),
         (b'{"query": "a", "relevant": []}', "`relevant` must name"),
         (b'{"question": "a"}', "`query` must hold"),
-        (b'{"query": "a", "relevant": ["billing__refnud"]}', "Did you mean billing__refund"),
+        (b'{"query": "a", "relevant": ["billing__refnud"]}', "Did you mean 'billing__refund'"),
     ],
 )
 def test_names_the_fault_in_a_file_of_queries(tmp_path, text, cause):

@@ -1,6 +1,5 @@
 """Answers for admins: which rule decides a call, and what an apply would change."""
 
-import difflib
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ import msgspec
 from google.protobuf.json_format import MessageToDict
 
 from toolway.cluster.snapshot import Snapshot
-from toolway.errors import Refused, UserError
+from toolway.errors import Refused, UserError, nearest
 from toolway.identity import ANONYMOUS, Caller, Unauthenticated
 from toolway.identity.claims import caller_from
 from toolway.identity.keys import caller_of
@@ -68,8 +67,7 @@ def _target(snapshot: Snapshot, name: str) -> Target:
     same = (tool for tool in snapshot.tools.values() if (tool.backend, tool.name) == (backend, own))
     if tool := snapshot.tools.get(name) or next(same, None):
         return Target.of(tool)
-    near = difflib.get_close_matches(name, snapshot.tools, 1)
-    raise UserError(f"There is no tool {name}." + (f" Did you mean {near[0]}?" if near else ""))
+    raise UserError(f"There is no tool {name}.{nearest(name, snapshot.tools)}")
 
 
 def explain(snapshot: Snapshot, request: ExplainAccessRequest) -> ExplainAccessResponse:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import difflib
 import json
 import ssl
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from typing import Any
 
 import httpx
 
-from toolway.errors import UserError
+from toolway.errors import UserError, nearest
 from toolway.net import clients
 from toolway_cli import locate
 from toolway_cli.exits import Exit, Failure
@@ -86,9 +85,8 @@ class McpSession:
     def nearest(self, name: str) -> str:
         """What follows "Unknown tool": the closest that this caller may use."""
         found = self.call("search_tools", {"query": name.replace("_", " ")}).get("structuredContent", {})
-        if close := difflib.get_close_matches(name, [tool["name"] for tool in found.get("tools", [])], n=1):
-            return f"Did you mean {close[0]}?"
-        return "`toolway search` finds the tools that this caller may use."
+        hint = nearest(name, [tool["name"] for tool in found.get("tools", [])])
+        return hint.strip() or "`toolway search` finds the tools that this caller may use."
 
     def input_schema(self, name: str) -> Any:
         """None for an unknown tool, which the call will report."""

@@ -1,7 +1,6 @@
 """Reads a file of labelled queries."""
 
 import csv
-import difflib
 import io
 import json
 import re
@@ -13,7 +12,7 @@ from typing import Any
 from retrieval_svc.ranking.query import MAX_QUERY_CHARS
 from toolway import documents
 from toolway.catalog import Tool
-from toolway.errors import UserError
+from toolway.errors import UserError, nearest
 
 # Several hundred thousand queries, which would take hours. A larger file is most likely the wrong one.
 MAX_FILE_BYTES = 64 << 20
@@ -58,10 +57,7 @@ def resolve(queries: Sequence[Labelled], tools: Mapping[str, Tool]) -> list[Labe
         if len(matches) > 1:
             raise UserError(f"{place}: {name!r} could be {' or '.join(matches[:3])}.")
         if not matches:
-            near = difflib.get_close_matches(name[:200], [*tools, *others], 1)
-            raise UserError(
-                f"{place}: no tool is named {name!r}." + "".join(f" Did you mean {n}?" for n in near)
-            )
+            raise UserError(f"{place}: no tool is named {name!r}.{nearest(name[:200], [*tools, *others])}")
         return matches[0]
 
     return [

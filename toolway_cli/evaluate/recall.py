@@ -1,12 +1,12 @@
 """Recall of the gateway's search, beside the plain methods that it is built from."""
 
-import json
 import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from dataplane.builtins.search_reply import search_reply
+from dataplane.builtins.inventory import Inventory
+from dataplane.builtins.search.reply import reply_of
 from retrieval_svc.index.outages import MODEL
 from retrieval_svc.index.scope import Scope
 from retrieval_svc.ranking.query import MAX_KEYWORDS
@@ -107,6 +107,8 @@ class Bench:
         firsts: list[float] = []
         misses: list[Miss] = []
         replies: list[str] = []
+        tools = self.knowledge.snapshot.tools
+        inventory = Inventory(tools.values())
         for labelled in queries:
             query, relevant = labelled.query, set(labelled.relevant)
             search = Search(self.ranker, self.knowledge, self.scope, [query], max(cutoffs))
@@ -125,8 +127,7 @@ class Bench:
             firsts.append(first in relevant)
             for tool in sorted(relevant.difference(default[DEFAULT_LIMIT])):
                 misses.append(Miss(query, tool, longest.index(tool) + 1 if tool in longest else None, first))
-            reply = search_reply(search.response().tools, self.knowledge.snapshot.tools, "")
-            replies.append(json.loads(reply)["content"][0]["text"])
+            replies.append(reply_of(search.response(), tools.get, inventory.shared_parameters).decode())
             progress(1)
         recall = {m: {limit: Estimate.of(values) for limit, values in by.items()} for m, by in shares.items()}
         return Found(recall, Estimate.of(firsts), misses, replies)

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
@@ -22,19 +21,20 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z0-9]+")
 _SEGMENT = re.compile(r"(?<=/)(?!v?\d|apis?/)[^/{}.]+")
 
 
-def overview(backend: str, about: str, tools: Sequence[Tool], shared: frozenset[str]) -> dict[str, Any]:
+def overview(backend: str, about: str, tools: Sequence[Tool], shared: frozenset[str]) -> bytes:
     counts = Counter(_groups(tools))
     groups = dict(sorted(counts.most_common(MAX_GROUPS)))
     if rest := len(tools) - sum(groups.values()):
         groups[OTHER] = groups.get(OTHER, 0) + rest
     briefs = [(tool, brief_of(tool.definition, shared)) for tool in tools if len(tools) <= MAX_LISTED_TOOLS]
-    return {
+    reply = {
         "backend": backend,
         "description": opening(sentences_of(about[:READ_CHARS]), LONGER_DESCRIPTION_CHARS),
         "count": len(tools),
         "groups": groups,
         "tools": [Entry(tool.listed, brief.description, brief.arguments) for tool, brief in briefs],
     }
+    return msgspec.json.encode(reply)
 
 
 def _groups(tools: Sequence[Tool]) -> list[str]:

@@ -10,7 +10,7 @@ from msgspec import Raw
 from dataplane.builtins.search.sentences import opening, sentences_of
 from dataplane.builtins.search.signatures import signature
 from toolway.catalog import Tool
-from toolway.v1.retrieval_pb2 import Hit, Step
+from toolway.v1.retrieval_pb2 import Hit, SearchResponse, Step
 
 # The first hit is the one that is called four times in five, so its schema may be this large.
 FIRST_SCHEMA_BYTES = 16 * 1024
@@ -26,6 +26,7 @@ LONGER_DESCRIPTION_CHARS = 320
 READ_CHARS = 2000
 # Bounds the memory of the briefs that are kept.
 CACHED_TOOLS = 8192
+NO_HIT = "No tool matches. Try other words, or give `backend` alone to see what a backend offers."
 
 
 class _Definition(msgspec.Struct, rename="camel"):
@@ -55,13 +56,23 @@ class Entry(msgspec.Struct, omit_defaults=True, rename="camel"):
     input_schema: Raw | None = None
 
 
-def entries_of(
-    hits: Sequence[Hit], tools: Mapping[str, Tool], shared_by: Callable[[str], frozenset[str]]
-) -> list[Entry]:
-    """A hit, step or alternative that is not in `tools` is left out.
+def reply_of(
+    found: SearchResponse, find: Callable[[str], Tool | None], shared_by: Callable[[str], frozenset[str]]
+) -> bytes:
+    """The reply as JSON. A hit, step or alternative that `find` does not give is left out.
 
     `shared_by` gives the parameters that many tools of a backend take.
     """
+    steps = (name for hit in found.tools for step in hit.requires for name in (step.name, step.alternative))
+    tools = {name: tool for name in {*steps, *(hit.name for hit in found.tools)} if (tool := find(name))}
+    entries = _entries(found.tools, tools, shared_by)
+    remarks = {"doubt": found.doubt or ("" if entries else NO_HIT), "degraded": found.degraded}
+    return msgspec.json.encode({key: text for key, text in remarks.items() if text} | {"tools": entries})
+
+
+def _entries(
+    hits: Sequence[Hit], tools: Mapping[str, Tool], shared_by: Callable[[str], frozenset[str]]
+) -> list[Entry]:
     hits = [hit for hit in hits if hit.name in tools]
     briefs = [brief_of(tools[hit.name].definition, shared_by(tools[hit.name].backend)) for hit in hits]
     entries = [

@@ -7,15 +7,14 @@ from bisect import bisect
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate, zip_longest
-from typing import Annotated, Any
+from typing import Annotated
 
-import msgspec
 from msgspec import Meta
 
 from dataplane.builtins.base import Arguments, Builtin
 from dataplane.builtins.inventory import MAX_NAME_CHARS, Inventory
 from dataplane.builtins.search.overview import overview
-from dataplane.builtins.search.reply import brief_of, entries_of
+from dataplane.builtins.search.reply import brief_of, reply_of
 from dataplane.errors import Refused
 from dataplane.pipeline.invocation import Invocation
 from dataplane.protocol.results import Result, json_result
@@ -85,9 +84,9 @@ class SearchTools(Builtin[_Arguments]):
             reply = await asyncio.to_thread(_overview, view, inventory, asked.backend)
         else:
             reply = await self._hits(invocation, asked, inventory)
-        return Result(json_result(msgspec.json.encode(reply)))
+        return Result(json_result(reply))
 
-    async def _hits(self, invocation: Invocation, asked: _Arguments, inventory: Inventory) -> dict[str, Any]:
+    async def _hits(self, invocation: Invocation, asked: _Arguments, inventory: Inventory) -> bytes:
         view, limit = invocation.call.view, min(asked.limit or 0, MAX_LIMIT)
         personal = [tool for tool in view.personal_tools() if asked.backend in (None, "", tool.backend)]
         if len(personal) > MAX_PERSONAL_TOOLS:
@@ -116,14 +115,7 @@ class SearchTools(Builtin[_Arguments]):
             if not found.degraded and is_behind(found.version, view.config.snapshot.version):
                 found.degraded = "The index is behind the latest config."
         # The retrieval service may hold another config, so the worker's own policy has the last word.
-        steps = (
-            name for hit in found.tools for step in hit.requires for name in (step.name, step.alternative)
-        )
-        names = {*steps, *(hit.name for hit in found.tools)}
-        tools = {name: tool for name in names if (tool := view.tool(name))}
-        remarks = {"doubt": found.doubt, "degraded": found.degraded}
-        entries = entries_of(found.tools, tools, inventory.shared_parameters)
-        return {key: text for key, text in remarks.items() if text} | {"tools": entries}
+        return reply_of(found, view.tool, inventory.shared_parameters)
 
     async def _search(self, invocation: Invocation, request: SearchRequest) -> SearchResponse:
         request.worker.labels.update(self.services.worker.labels)
@@ -143,7 +135,7 @@ def _named(sizes: Counter[str]) -> str:
     return (", ".join(sorted(largest[:fitting])) or "none") + more
 
 
-def _overview(view: View, inventory: Inventory, backend: str) -> dict[str, Any]:
+def _overview(view: View, inventory: Inventory, backend: str) -> bytes:
     snapshot = view.config.snapshot
     catalog = snapshot.catalogs.get(backend)
     about = snapshot.backends[backend].description or (catalog and (catalog.description or catalog.title))

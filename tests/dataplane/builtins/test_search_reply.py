@@ -1,14 +1,13 @@
 import json
 
-import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dataplane.builtins.inventory import Inventory
-from dataplane.builtins.search.reply import entries_of
+from dataplane.builtins.search.reply import reply_of
 from tests.support.snapshots import tool
-from toolway.v1.retrieval_pb2 import Hit, Step
+from toolway.v1.retrieval_pb2 import Hit, SearchResponse, Step
 
 TEXT = {"type": "string"}
 KEYS = st.sampled_from(["type", "properties", "required", "enum", "items", "anyOf", "$ref", "$defs", "body"])
@@ -19,13 +18,13 @@ JSON = st.recursive(
 )
 
 
-def reply(*definitions, hits=None):
+def reply(*definitions, hits=None, **remarks):
     tools = {
         f"a__t{n}": tool(f"a__t{n}", definition=json.dumps(one).encode()) for n, one in enumerate(definitions)
     }
     shared_by = Inventory(tools.values()).shared_parameters
-    entries = entries_of(hits or [Hit(name=name) for name in tools], tools, shared_by)
-    return {"tools": json.loads(msgspec.json.encode(entries))}
+    found = SearchResponse(tools=hits or [Hit(name=name) for name in tools], **remarks)
+    return json.loads(reply_of(found, tools.get, shared_by))
 
 
 def taking(properties, required=(), **more):
@@ -114,6 +113,12 @@ def test_names_only_tools_that_it_was_given():
     assert [(one["name"], one["requires"]) for one in found["tools"]] == [
         ("a__t0", [{"name": "a__t1", "supplies": "id"}])
     ]
+
+
+def test_says_that_it_is_degraded_or_in_doubt_only_when_it_is():
+    assert reply({}).keys() == {"tools"}
+    assert reply().keys() == {"tools", "doubt"}
+    assert reply(degraded="why", doubt="what") == {"tools": [], "degraded": "why", "doubt": "what"}
 
 
 @given(JSON, JSON)

@@ -103,7 +103,7 @@ def test_a_backend_alone_gives_an_overview_of_what_the_caller_may_use(client):
 
 def test_an_mcp_servers_tools_are_grouped_by_their_names():
     tools = [tool(f"a__{name}") for name in ("get_issue", "list_issues", "createPage")]
-    assert overview("a", "", tools, frozenset())["groups"] == {"issues": 2, "page": 1}
+    assert json.loads(overview("a", "", tools, frozenset()))["groups"] == {"issues": 2, "page": 1}
 
 
 @pytest.mark.parametrize("name", ["deleteBarn", "farm__deleteBran", "fram__deleteBarn", "farm.delete_barn"])

@@ -81,7 +81,7 @@ def test_without_arguments_explain_gives_the_conditions():
 
 
 def test_explain_refuses_what_it_does_not_know():
-    with pytest.raises(UserError, match="Did you mean bank__wipe"):
+    with pytest.raises(UserError, match="Did you mean 'bank__wipe'"):
         verdicts("bank__wip")
     with pytest.raises(UserError, match="names no identity"):
         verdicts("bank__wipe", subject="dan")
