@@ -69,3 +69,7 @@ conda_packages() {
 
 part deploy conda_packages kubernetes-helm docker-compose prometheus
 part grpcurl conda_packages grpcurl
+
+# Agent frameworks, which differ in what they show the model. LangChain's adapter needs an older MCP SDK.
+part agents python_packages 'pydantic-ai-slim[mcp]==2.85.0' openai-agents==0.30.0
+part langchain python_packages langchain==1.7.1 langchain-mcp-adapters==0.3.2

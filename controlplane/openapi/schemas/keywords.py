@@ -16,17 +16,8 @@ import msgspec
 
 from controlplane.openapi.source.document import Json, flag, sequence
 from toolway.catalog.patterns import for_javascript
+from toolway.catalog.schemas import MAX_PATTERN_CHARACTERS, TYPE_NAMES
 
-# Bounds the time that one pattern takes to compile.
-MAX_PATTERN_CHARACTERS = 2_000
-
-_TYPES = {
-    **{name: name for name in ("string", "integer", "number", "boolean", "array", "object", "null")},
-    **dict.fromkeys(("int", "int32", "int64", "long"), "integer"),
-    **dict.fromkeys(("float", "double", "decimal"), "number"),
-    **dict.fromkeys(("file", "text", "date", "datetime", "date-time", "uuid"), "string"),
-    "bool": "boolean",
-}
 _TYPE_OF = {
     str: "string",
     int: "integer",
@@ -51,7 +42,7 @@ def types_of(parts: Sequence[Json]) -> list[str]:
     for part in parts:
         given = part.get("type")
         names = [given] if type(given) is str else ["null" if n is None else n for n in sequence(given)]
-        own = [_TYPES.get(str(name).lower(), "") for name in names]
+        own = [TYPE_NAMES.get(str(name).lower(), "") for name in names]
         if own and all(own):
             common = own if common is None else [name for name in (*common, *own) if _both(name, common, own)]
     return list(dict.fromkeys(common or ()))
