@@ -68,6 +68,7 @@ class Revocation:
             assert config
             caller = config.authenticator.after_expiry(call.view.caller)
             view = View(config, caller, call.view.endpoint) if caller else None
+        call.renewed_view = view
         return view is not None and all(permit(view.rights).allowed for permit in call.permits)
 
     async def _check_feed(self, feed: Feed) -> bool:

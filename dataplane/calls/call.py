@@ -18,6 +18,7 @@ from dataplane.calls.request_state import RequestState, seal_state
 from dataplane.errors import RpcError
 from dataplane.http.asgi import Outlet, Request
 from dataplane.protocol.exchange import ClientProfile, Params
+from dataplane.protocol.notifications import PROGRESS
 from dataplane.protocol.revisions import MODERN
 from dataplane.routing.view import View
 from dataplane.sessions.session import Session
@@ -35,6 +36,14 @@ class Asker(Protocol):
     """Puts a question to the client of a call, in the way of that client's era."""
 
     async def ask(self, call: "Call", method: str, params: Params) -> Any: ...
+
+
+class ScriptTally(msgspec.Struct):
+    """What the calls of a script have done so far."""
+
+    argument_bytes: int = 0
+    # One of them may have changed something.
+    has_written: bool = False
 
 
 class Call(msgspec.Struct, eq=False):
@@ -59,6 +68,10 @@ class Call(msgspec.Struct, eq=False):
     stop_error: RpcError | None = None
     # None unless the call has been parked.
     backlog: deque[tuple[str, Params]] | None = None
+    # None unless the call runs a script.
+    script: ScriptTally | None = None
+    # The caller's view under the latest config, if that has changed during the call.
+    renewed_view: View | None = None
 
     @property
     def modern(self) -> bool:
@@ -69,14 +82,18 @@ class Call(msgspec.Struct, eq=False):
         return self.channel.outlet if self.channel else None
 
     @property
-    def was_parked(self) -> bool:
-        return self.backlog is not None
+    def may_start_again(self) -> bool:
+        """Whether a question may end the request, so that the client's retry runs it from its start."""
+        return self.modern and self.backlog is None and self.script is None
 
     def seal(self, state: RequestState) -> str:
         """A `requestState` that only a retry of this request can open."""
         return seal_state(self.view, self.method, self.params, state)
 
     async def notify(self, method: str, params: Params) -> None:
+        # Progress must only increase, and each call of a script would count from zero.
+        if self.script and method == PROGRESS:
+            return
         if self.channel:
             await self.channel.notify(method, params)
         elif self.backlog is not None:
@@ -99,7 +116,7 @@ class Call(msgspec.Struct, eq=False):
         if self.channel:
             mount = self.record.mount
             is_slow = mount is not None and mount.config.timeout.seconds > BALANCER_SECONDS
-            self.channel.keep_alive(may_outlast_balancer=is_slow)
+            self.channel.keep_alive(may_outlast_balancer=is_slow or self.script is not None)
 
     def stop(self, error: RpcError | None = None) -> None:
         """Cancel the work, the backend's included. The client gets `error`, or no reply."""

@@ -9,6 +9,8 @@ from dataplane.errors import BackendError, Overloaded, Refused, RpcError
 log = logging.getLogger(__name__)
 
 RETRY_AFTER_KEY = "dev.toolway/retryAfterSeconds"
+# A failure with this key in its `_meta` says that the call waits for a person, and did not run.
+APPROVAL_ID_KEY = "dev.toolway/approvalId"
 _TOO_DEEP = "The JSON is nested too deeply"
 _OWN_FAULT = "The gateway failed; its log says why"
 

@@ -45,6 +45,10 @@ class Trace:
         """Empty if the call is part of no trace."""
         return self._context.get("traceparent", "--").split("-")[1]
 
+    def child(self) -> "Trace":
+        """The trace of a call that this one makes through the gateway itself, as a script does."""
+        return Trace(self._method["mcp.method.name"], self._context, {})
+
     def hop(self, name: str, attributes: dict[str, str]) -> traces.Carrier:
         """The context to send along. The hop's span ends with the call."""
         span, onward = traces.start(name, "CLIENT", self._context, attributes, self._server)

@@ -48,7 +48,8 @@ class HttpSse:
 
     async def _connect(self, view: View, request: Request, response: Response) -> None:
         session, token = self._directory.open(view, ClientProfile(revisions.LEGACY[-1]), connection=True)
-        query = {"session": token} | ({"tools": view.endpoint.mode} if view.endpoint.mode else {})
+        options = {"session": token, "tools": view.endpoint.mode, "results": view.endpoint.results}
+        query = {key: value for key, value in options.items() if value}
         path = urlsplit(self._base_url).path.rstrip("/") + quote(request.path)
         stream = Stream(response)
         stream.push(event(f"{path}?{urlencode(query)}".encode(), b"endpoint"))

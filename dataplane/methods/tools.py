@@ -63,7 +63,8 @@ class Tools:
                 raise RpcError(INVALID_PARAMS, "The cursor is not valid, or the list has changed: list again")
         parts = [] if start else [*self._builtins.definitions(view)]
         end = start + PAGE_TOOLS - len(parts)
-        parts += [fit_definition(tool.named(view.name_of(tool)), revision) for tool in tools[start:end]]
+        held = view.endpoint.results == "held"
+        parts += [fit_definition(tool.named(view.name_of(tool)), revision, held) for tool in tools[start:end]]
         more = b',"nextCursor":' + encode(tools[end].listed) if end < len(tools) else b""
         return b'{"tools":[%b]%b}' % (b",".join(parts), more)
 

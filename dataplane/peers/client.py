@@ -9,7 +9,7 @@ from dataplane.background import spawn
 from dataplane.http.asgi import Request, Response
 from dataplane.http.disconnects import Disconnects
 from dataplane.peers import Peer, frames
-from dataplane.peers.frames import BROKEN, DECLINED, Find, Forwarded, frame, next_frame
+from dataplane.peers.frames import BROKEN, DECLINED, Find, Forwarded, Part, ReadHeld, frame, next_frame
 from dataplane.protocol.methods import ENDLESS
 from toolway.net.ports import Address
 from toolway.options import Tls
@@ -98,27 +98,32 @@ class Peers:
             self._rest(peer, connection, reusable)
 
     async def find(self, session_id: str, workers: Sequence[Peer]) -> Peer | None:
-        statuses = await asyncio.gather(*(self._brief(owner, Find(session_id)) for owner in workers))
-        return next((owner for owner, status in zip(workers, statuses, strict=True) if status == 200), None)
+        parts = await asyncio.gather(
+            *(self.ask(owner, Find(session_id), GREETING_SECONDS) for owner in workers)
+        )
+        return next(
+            (one for one, part in zip(workers, parts, strict=True) if part and part.status == 200), None
+        )
 
     async def tell(self, owner: Peer, request: Request) -> None:
         """Pass on a notification, whatever comes of it."""
-        await self._brief(owner, _forwarded(request))
+        await self.ask(owner, _forwarded(request), GREETING_SECONDS)
 
-    async def _brief(self, owner: Peer, message: Find | Forwarded) -> int:
+    async def ask(self, owner: Peer, message: Find | Forwarded | ReadHeld, seconds: float) -> Part | None:
+        """The answer to a message that has a single one, or None if the worker gives none in time."""
         peer = self._peers.setdefault(owner, _Pool())
         if (connection := await self._connection(owner, peer)) is None:
-            return DECLINED
-        status = DECLINED
+            return None
+        part = Part(DECLINED)
         try:
-            async with asyncio.timeout(GREETING_SECONDS):
+            async with asyncio.timeout(seconds):
                 connection.writer.write(frame(message))
-                status = frames.read_part(await next_frame(connection.reader)).status
+                part = frames.read_part(await next_frame(connection.reader))
         except BROKEN:
             pass
         finally:
-            self._rest(peer, connection, status != DECLINED)
-        return status
+            self._rest(peer, connection, part.status != DECLINED)
+        return None if part.status == DECLINED else part
 
     def cut_streams(self) -> None:
         """End what it relays that would not end by itself. Those clients reconnect."""

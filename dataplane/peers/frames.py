@@ -35,6 +35,18 @@ class Find(msgspec.Struct, array_like=True, tag=1, gc=False):
     session_id: str
 
 
+class ReadHeld(msgspec.Struct, array_like=True, tag=2, gc=False):
+    """A read of a held result: a part of it, the whole of it for a script, or one of its files."""
+
+    id: str
+    select: str | None = None
+    offset: int | None = None
+    whole: bool = False
+    file: int | None = None
+    # The caller's token, by which the worker that holds the result authenticates the read.
+    token: str | None = None
+
+
 class Part(msgspec.Struct, array_like=True, gc=False):
     """Of a response. Only the first has a status and headers."""
 
@@ -47,7 +59,7 @@ class Part(msgspec.Struct, array_like=True, gc=False):
 # As a status: the request had no effect, and must go to another worker.
 DECLINED = 421
 
-read_request = msgspec.msgpack.Decoder(Forwarded | Find).decode
+read_request = msgspec.msgpack.Decoder(Forwarded | Find | ReadHeld).decode
 read_part = msgspec.msgpack.Decoder(Part).decode
 _encode = msgspec.msgpack.Encoder().encode
 

@@ -45,6 +45,8 @@ class Backend(Protocol):
 
     # False for a tool that only passes a call on, so that limits count the call once.
     counted: bool = True
+    # False for a tool that keeps its results small by itself, or only passes a call on.
+    budgeted: bool = True
 
     def locate(self, invocation: Invocation) -> Awaitable[None] | None:
         """Find the state that the call needs. Raises `Elsewhere` if another worker holds it."""

@@ -25,6 +25,17 @@ class Isolation:
             call.session.calls[id(call)] = call
         return call.session
 
+    async def settle(self, call: Call) -> None:
+        """May raise `Elsewhere`. After this no backend that the caller reaches makes the request move."""
+        view = call.view
+
+        def has_sessions() -> bool:
+            mounts = (mount for mount in view.config.mounts.values() if not mount.rest)
+            return any(m.upstream.isolation == "caller" and view.rights.reaches(m.name) for m in mounts)
+
+        if view.memo("has sessions", has_sessions):
+            await self.session_of(call)
+
     async def handle_for(self, call: Call, upstream: Upstream) -> SessionHandle:
         """The handle for one request, which must `release` it afterwards."""
         if call.session and not call.modern and upstream.isolation == "caller":

@@ -57,7 +57,7 @@ async def relay(
             asked = read(reply.result, InputRequired, "input_required from the backend")
             replica, deadline = reply.replica, reply.deadline
             # Only the process that made a state can read it, and a passing handle's child ends with the call.
-            if call.modern and handle.lasting and not call.was_parked:
+            if call.may_start_again and handle.lasting:
                 return Result(_with_sealed_state(call, reply.result, asked, replica), shape)
             with deadline, deadline.paused():
                 if not asked.input_requests:
@@ -66,7 +66,7 @@ async def relay(
             params = _retry(params, answers, asked.request_state)
         raise BackendError(f"The backend still asked for input after {MAX_ROUNDS} rounds", sent=True)
     except RpcError as error:
-        if error.code == URL_ELICITATION_REQUIRED and call.modern:
+        if error.code == URL_ELICITATION_REQUIRED and call.modern and not call.script:
             return Result(_urls_to_visit(call, error))
         raise
 

@@ -178,13 +178,16 @@ def _text(fields: dict[str, Any], key: str) -> str:
     return value if isinstance(value, str) else msgspec.json.decode(value, type=str | None) or ""
 
 
-def fit_definition(definition: bytes, revision: str) -> bytes:
-    """A tool's definition without an `outputSchema` that is no object, which legacy clients refuse."""
-    if revision >= MODERN or b'"outputSchema"' not in definition:
+def fit_definition(definition: bytes, revision: str, held: bool = False) -> bytes:
+    """A tool's definition without an `outputSchema` that is no object, which legacy clients refuse.
+
+    Where its results may be `held` it has none at all, since clients discard a result that breaks it.
+    """
+    if (revision >= MODERN and not held) or b'"outputSchema"' not in definition:
         return definition
     fields = msgspec.json.decode(definition)
     schema = fields.get("outputSchema")
-    if schema is None or (isinstance(schema, dict) and schema.get("type") == "object"):
+    if schema is None or (not held and isinstance(schema, dict) and schema.get("type") == "object"):
         return definition
     del fields["outputSchema"]
     return encode(fields)

@@ -30,6 +30,8 @@ class Endpoint(NamedTuple):
     name: str = ""
     # The value of `?tools=`.
     mode: str = ""
+    # The value of `?results=`.
+    results: str = ""
 
 
 class View:
@@ -113,6 +115,12 @@ class View:
         if self.mount or self.endpoint.mode:
             return self.endpoint.mode == "search" and not self.mount
         return not self.endpoint.name and len(self.tools()) > MAX_LISTED_TOOLS
+
+    def holds_results(self) -> bool:
+        """A result is held only where the caller has `read_result`, which a backend's own tool may hide."""
+        if self.endpoint.results == "whole" or (self.mount and self.tool("read_result")):
+            return False
+        return self.rights.may_use_built_in("read_result")
 
     def listed(self) -> Sequence[Tool]:
         return list(filter(self._holds, self.rights.pinned())) if self.searches() else self.tools()

@@ -14,6 +14,15 @@ MAX_NAME_CHARACTERS = 64
 # Clients put their own prefix before a name, such as `mcp__toolway__`, and the limit above counts that too.
 LISTED_CHARACTERS = 48
 HASH_CHARACTERS = 6
+# The gateway's own tools, which a policy may name.
+BUILT_IN_NAMES = (
+    "search_tools",
+    "describe_tool",
+    "call_tool",
+    "call_read_only_tool",
+    "read_result",
+    "run_code",
+)
 
 _UNFIT = re.compile(r"[^A-Za-z0-9_-]")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")

@@ -22,7 +22,7 @@ def resources(snapshot: Snapshot) -> Iterator[tuple[str, Any]]:
 
 def restricts(resource: Any) -> bool:
     if isinstance(resource, Policy):
-        return bool(resource.deny)
+        return bool(resource.deny or resource.built_ins.deny)
     # A resource with a `role` gives its subjects that role.
     return hasattr(resource, "subjects") and not hasattr(resource, "role")
 

@@ -75,11 +75,12 @@ class _Section:
 
 
 class _View:
-    __slots__ = ("pinned", "pins", "rights", "rules", "sections")
+    __slots__ = ("denied_built_ins", "pinned", "pins", "rights", "rules", "sections")
 
     def __init__(self, rules: tuple[tuple[Rule, str], ...], pins: tuple[str, ...]) -> None:
         # Each rule, with what it reads of the caller before a call.
         self.rules = rules
+        self.denied_built_ins = {name for rule, _ in rules for name in rule.denied_built_ins}
         self.pins = pins
         self.sections: dict[str, _Section] = {}
         self.pinned: Sequence[Tool] | None = None
@@ -99,6 +100,9 @@ class Rights:
 
     def sees(self, tool: Tool) -> bool:
         return self.ruling(tool).visible
+
+    def may_use_built_in(self, name: str) -> bool:
+        return name not in self._view.denied_built_ins
 
     def needs_arguments(self, tool: Tool) -> bool:
         return self.ruling(tool).needs_arguments

@@ -8,6 +8,7 @@ from functools import cache
 
 from google.protobuf.message import Message
 
+from toolway.catalog.names import BUILT_IN_NAMES
 from toolway.cluster.snapshot import Snapshot
 from toolway.errors import UserError
 from toolway.identity.claims import ALGORITHMS
@@ -63,6 +64,9 @@ def _check_scopes(scopes: Iterable[str]) -> None:
 def _check_patterns(patterns: Iterable[str]) -> None:
     for text in patterns:
         _need(
+            text not in BUILT_IN_NAMES, f"{text} is a built-in tool; a policy takes it away with `built_ins`"
+        )
+        _need(
             "*" in text or "__" in text,
             f"the pattern {text!r} can match nothing; names have the form <backend>__<tool>, as in {text}__*",
         )
@@ -104,13 +108,20 @@ def _check_issuer(issuer: Issuer) -> None:
 
 def _check_policy(policy: Policy) -> None:
     _need(policy.subjects, f"a policy needs `subjects`: {_SUBJECT_FORMS}")
-    _need(policy.allow or policy.deny, "a policy needs `allow` or `deny`")
+    _need(policy.allow or policy.deny or policy.built_ins.deny, "a policy needs `allow` or `deny`")
     _need(policy.allow or not policy.scopes, "`scopes` applies to `allow`, and this policy has none")
     _check_subjects(policy.subjects)
     _check_scopes(policy.scopes)
     _check_patterns((*policy.allow, *policy.deny))
     if policy.when and (mistake := Condition(policy.when).mistake()):
         raise UserError(f"`when` does not compile: {mistake}")
+    for name in policy.built_ins.deny:
+        _need(
+            name in BUILT_IN_NAMES, f"{name!r} is not a built-in tool; they are {', '.join(BUILT_IN_NAMES)}"
+        )
+    if policy.built_ins.deny and policy.when:
+        condition = Condition(policy.when)
+        _need(not (condition.on_tool or condition.on_args), "with `built_ins`, `when` may read only `caller`")
 
 
 def _check_limit(limit: Limit) -> None:

@@ -30,6 +30,8 @@ class Rule:
     def __init__(self, policy: Policy) -> None:
         self.policy, self.name, self.scopes = policy, policy.name, tuple(policy.scopes)
         self.allow, self.deny = Patterns(policy.allow), Patterns(policy.deny, loose=True)
+        self.denied_built_ins = frozenset(policy.built_ins.deny)
+        self.denies = bool(policy.deny or self.denied_built_ins)
         self.condition = Condition(policy.when) if policy.when else None
         self.on_args = self.condition is not None and self.condition.on_args
         self.allowed = Decision(True, self.name, f"The policy {self.name} allows it.")
@@ -42,11 +44,12 @@ class Rule:
     @cached_property
     def for_everyone(self) -> "Rule":
         """Its allow alone."""
-        if not self.policy.deny:
+        if not self.denies:
             return self
         policy = Policy()
         policy.CopyFrom(self.policy)
         policy.ClearField("deny")
+        policy.ClearField("built_ins")
         return Rule(policy)
 
     def touches(self, backend: str) -> bool:
@@ -64,7 +67,7 @@ class Rule:
         outcome = self.condition.evaluate({"caller": caller})
         if outcome is True:
             return ""
-        return None if outcome is False or not self.policy.deny else outcome
+        return None if outcome is False or not self.denies else outcome
 
     def outcome_at(self, backend: str, caller: Mapping[str, Any]) -> bool | str | None:
         """Of its condition, for everything of the backend. None if that depends on more."""

@@ -230,6 +230,7 @@ class Policy(_message.Message):
     WHEN_FIELD_NUMBER: _builtins.int
     SCOPES_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    BUILT_INS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     etag: _builtins.str
     when: _builtins.str
@@ -250,6 +251,10 @@ class Policy(_message.Message):
     def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Scopes that a call needs for `allow` to hold. A caller without them sees the tool, and is asked to sign in again."""
 
+    @_builtins.property
+    def built_ins(self) -> Global___BuiltIns:
+        """Takes some of the gateway's own tools from the subjects. By default every caller has them all."""
+
     def __init__(
         self,
         *,
@@ -262,14 +267,39 @@ class Policy(_message.Message):
         when: _builtins.str = ...,
         scopes: _abc.Iterable[_builtins.str] | None = ...,
         message: _builtins.str = ...,
+        built_ins: Global___BuiltIns | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["built_ins", b"built_ins", "metadata", b"metadata"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "deny", b"deny", "etag", b"etag", "message", b"message", "metadata", b"metadata", "name", b"name", "scopes", b"scopes", "subjects", b"subjects", "when", b"when"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "built_ins", b"built_ins", "deny", b"deny", "etag", b"etag", "message", b"message", "metadata", b"metadata", "name", b"name", "scopes", b"scopes", "subjects", b"subjects", "when", b"when"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Policy: _TypeAlias = Policy  # noqa: Y015
+
+@_typing.final
+class BuiltIns(_message.Message):
+    """What a policy says of the gateway's own tools."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DENY_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def deny(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Names such as `run_code`. A caller without `read_result` gets large results whole."""
+
+    def __init__(
+        self,
+        *,
+        deny: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deny", b"deny"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BuiltIns: _TypeAlias = BuiltIns  # noqa: Y015
 
 @_typing.final
 class Toolset(_message.Message):

@@ -1,0 +1,41 @@
+"""The outline of a JSON value: its fields, their types and the lengths of its lists."""
+
+from collections.abc import Mapping
+from itertools import chain, islice
+from typing import Any
+
+from toolway.shapes import ListOf, write_shape
+
+# Bounds the work on a long list. This many of its items are looked at, spread evenly over it.
+MAX_SAMPLES = 200
+# Bounds the work on an object whose keys are data. No outline has room for more.
+MAX_FIELDS = 500
+# The length of a longer string is shown, so that the model can leave that field out.
+LONG_STRING_CHARACTERS = 200
+
+_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+
+
+def outline(value: Any, room: int) -> str:
+    return write_shape([value], _inspect, room)
+
+
+def _inspect(values: list[Any]) -> str | ListOf[list[Any]] | Mapping[str, list[Any]]:
+    """`values` are all those found at one path, such as the `owner` of each item of a list."""
+    if objects := [value for value in values if type(value) is dict]:
+        fields: dict[str, list[Any]] = {}
+        for one in objects:
+            for name, value in islice(one.items(), MAX_FIELDS):
+                fields.setdefault(name, []).append(value)
+        # The fields past the bound are only counted.
+        return fields | {name: [] for name in islice(objects[0], MAX_FIELDS, None) if name not in fields}
+    if lists := [value for value in values if type(value) is list]:
+        lengths = list(map(len, lists))
+        least, most, step = min(lengths), max(lengths), sum(lengths) // MAX_SAMPLES + 1
+        samples = list(chain.from_iterable(one[::step] for one in lists))
+        return ListOf(samples, f"{least}-{most}" if least < most else str(most)) if most else "[]"
+    types = "|".join(
+        sorted({_TYPES[type(value)] for value in values}, key=lambda name: (name == "null", name))
+    )
+    longest = max((len(value) for value in values if type(value) is str), default=0)
+    return f"{types} (up to {longest} characters)" if longest > LONG_STRING_CHARACTERS else types

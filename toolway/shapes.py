@@ -1,0 +1,79 @@
+"""Writes the shape of a JSON value in few tokens, such as `{id: integer, tags: [string], owner: {…}}`.
+
+Objects are spelled out from the top down for as long as there is room, and the rest stay `{…}`.
+An object with the fields of an earlier one is written as `like owner`.
+"""
+
+import re
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import msgspec
+
+# Objects with fewer fields than this may share their names by chance, so each is spelled out.
+MIN_FIELDS_ALIKE = 4
+# Bounds the work on a schema that is a list of itself.
+MAX_NESTED_LISTS = 4
+
+_PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class ListOf(Generic[T]):
+    items: T
+    # Such as `50` or `0-3`. It is empty where the length is not known.
+    length: str = ""
+
+
+# Says what a node is: the name of a type, a list, or an object by its fields.
+Inspect = Callable[[T], str | ListOf[T] | Mapping[str, T]]
+# Text in pieces. An inner list is one object, whose pieces are replaced once it is spelled out.
+_Pieces = list["str | _Pieces"]
+
+
+def write_shape(root: T, inspect: Inspect[T], room: int) -> str:
+    """The shape, in about `room` bytes at most."""
+    waiting: deque[tuple[str, Mapping[str, T], _Pieces]] = deque()
+    spelled: dict[tuple[str, ...], str] = {}
+
+    def briefly(path: str, node: T, lists: int = 0) -> _Pieces:
+        found = inspect(node)
+        if isinstance(found, str):
+            return [found]
+        if isinstance(found, ListOf):
+            inner = briefly(f"{path}[]", found.items, lists + 1) if lists < MAX_NESTED_LISTS else "…"
+            return [f"[{found.length} of " if found.length else "[", inner, "]"]
+        pieces: _Pieces = ["{…}"]
+        waiting.append((path, found, pieces))
+        return pieces
+
+    whole = briefly("", root)
+    while waiting and room > 0:
+        path, fields, pieces = waiting.popleft()
+        names = tuple(fields)
+        if names in spelled:
+            pieces[:] = [f"like {spelled[names] or 'the whole'}"]
+            room -= len(_joined(pieces).encode())
+            continue
+        members: _Pieces = []
+        for count, (name, node) in enumerate(fields.items()):
+            # JMESPath needs the same quotes.
+            key = name if _PLAIN_NAME.fullmatch(name) else msgspec.json.encode(name).decode()
+            member: _Pieces = [", " * bool(count), key, ": ", briefly(f"{path}.{key}".lstrip("."), node)]
+            room -= len(_joined(member).encode())
+            if room < 0:
+                members.append(f"{', ' * bool(count)}+{len(fields) - count} more")
+                break
+            members.append(member)
+        pieces[:] = ["{", members, "}"]
+        if len(names) >= MIN_FIELDS_ALIKE:
+            spelled[names] = path
+    return _joined(whole)
+
+
+def _joined(pieces: _Pieces) -> str:
+    return "".join(piece if isinstance(piece, str) else _joined(piece) for piece in pieces)
