@@ -105,9 +105,9 @@ def recorder(tls=None):
             self.send_header("Content-Length", str(len(content)))
             self.end_headers()
             with contextlib.suppress(OSError):
-                self.wfile.write(content)
+                self.wfile.write(b"" if self.command == "HEAD" else content)
 
-        do_GET = do_POST = do_PUT = do_DELETE = answer
+        do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = answer
 
         def log_message(self, *_):
             pass
