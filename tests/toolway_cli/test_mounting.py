@@ -351,6 +351,7 @@ def test_a_protected_document_is_fetched_with_the_credential(monkeypatch, refusa
         [backend] = toolway("add", f"{url}/spec.yaml", *flags)
     credential = backend.openapi_credential
     assert (credential.header.value.value or f"Bearer {credential.bearer.value}") == sent
+    assert backend.credential == credential or backend.headers
     assert "hunter2" not in Path("toolway.yaml").read_text()
 
 

@@ -76,6 +76,9 @@ def add(
     credential = (
         {"bearer": {"env": bearer_env}} if bearer_env else api_key_env and {"api_key": {"env": api_key_env}}
     )
+    if api_key_env and "header" in entry.get("openapi_credential", {}) and not headers:
+        # The service has shown how it takes the key. Its document would not tell of a prefix such as `Token`.
+        credential = {"header": dict(entry["openapi_credential"]["header"])}
     given = {
         "name": name,
         "urls": server and ([] if "openapi" in entry else entry.get("urls", [])) + list(split(server)),
