@@ -1,13 +1,13 @@
 """The gateway as an OAuth client of one authorization server."""
 
+import asyncio
 import base64
 import contextlib
-import hashlib
+import importlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import quote, urlencode
 
 from toolway.oauth.http import OAuthHttp, Unreachable, is_secure
 from toolway.v1.credential_pb2 import OAuthClient
@@ -21,6 +21,10 @@ _TOKEN = re.compile(r"[!-~]+")
 class Declined(Exception):
     """The server answered with an OAuth error. Only its code is kept, as a description may quote a token."""
 
+    @property
+    def code(self) -> str:
+        return str(self)
+
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
@@ -28,6 +32,10 @@ class Tokens:
     refresh: str = field(repr=False)
     # 0 if the server did not say.
     seconds: float
+    # OpenID Connect's statement of who signed in, not yet verified. Empty if the server gave none.
+    id_token: str = field(default="", repr=False)
+    # The scopes that the server says it granted, separated by spaces.
+    scope: str = ""
 
     @property
     def renew_after(self) -> float:
@@ -73,24 +81,23 @@ class AuthorizationServer:
     async def refresh(self, token: str, client: Client) -> Tokens:
         return await self._token({"grant_type": "refresh_token", "refresh_token": token}, client)
 
-    async def authorization_url(self, client_id: str, redirect: str, state: str, verifier: str) -> str:
-        url = await self._endpoint(self.config.authorization_url, "authorization_endpoint")
-        # OpenID Connect gives a refresh token only after asking for consent.
-        consent = {"prompt": "consent"} if "offline_access" in self.config.scopes else {}
-        query = {**consent, **self._scope, **self._target, **self.config.params} | {
-            "response_type": "code",
-            "client_id": client_id,
-            "redirect_uri": redirect,
-            "state": state,
-            "code_challenge": base64url(hashlib.sha256(verifier.encode()).digest()),
-            "code_challenge_method": "S256",
-        }
-        return f"{url}{'&' if '?' in url else '?'}{urlencode(query)}"
+    async def authorization_url(
+        self, client_id: str, redirect: str, state: str, verifier: str, **extra: str
+    ) -> str:
+        """An empty value in `params` or `extra` leaves that parameter out."""
+        url = await self.endpoint("authorization_endpoint", self.config.authorization_url)
+        query = _present(
+            {**await self._consent(), **self._scope, **self._target, **self.config.params, **extra}
+        )
+        await _import_messages()
+        from toolway.oauth import messages
+
+        return messages.authorization_url(url, client_id, redirect, state, verifier, query)
 
     async def redeem(self, answer: Mapping[str, str], client: Client, redirect: str, verifier: str) -> Tokens:
         """`answer` is the query that the user's browser brought back."""
         if self.config.issuer:
-            promised = (await self._described()).get("authorization_response_iss_parameter_supported")
+            promised = (await self.metadata()).get("authorization_response_iss_parameter_supported")
             if ("iss" in answer or promised) and answer.get("iss") != self.config.issuer:
                 raise Declined("another issuer's name")
         if "code" not in answer:
@@ -108,7 +115,7 @@ class AuthorizationServer:
                 "response_types": ["code"],
                 "token_endpoint_auth_method": "none",
             }
-            url = await self._endpoint("", "registration_endpoint")
+            url = await self.endpoint("registration_endpoint")
             _, reply = await self._http.request("POST", url, json=wanted | self._scope)
             if not isinstance(reply.get("client_id"), str):
                 raise Declined(error_code(reply.get("error")))
@@ -118,30 +125,42 @@ class AuthorizationServer:
     async def revoke(self, token: str, client: Client) -> None:
         """RFC 7009, where the server has it. The gateway forgets the token whether or not this works."""
         with contextlib.suppress(Unreachable):
-            url = await self._endpoint(self.config.revocation_url, "revocation_endpoint")
+            url = await self.endpoint("revocation_endpoint", self.config.revocation_url)
             await self._post(url, {"token": token}, client)
 
-    async def _described(self) -> dict[str, Any]:
+    async def metadata(self) -> dict[str, Any]:
         if self._metadata is None:
             self._metadata = await self._http.metadata(self.config.issuer) if self.config.issuer else {}
         return self._metadata
 
-    async def _endpoint(self, configured: str, name: str) -> str:
-        url = configured or (await self._described()).get(name)
+    async def endpoint(self, name: str, configured: str = "") -> str:
+        url = configured or (await self.metadata()).get(name)
         if not isinstance(url, str) or not is_secure(url):
             raise Unreachable(f"{self.id} has no {name} on HTTPS")
         return url
 
+    async def _consent(self) -> dict[str, str]:
+        """OpenID Connect gives a refresh token only after asking for consent.
+
+        Entra ID, whose metadata names its cloud, gives one anyway. Asked for consent, it stops every user
+        who may not consent for themselves.
+        """
+        if "offline_access" not in self.config.scopes or "cloud_instance_name" in await self.metadata():
+            return {}
+        return {"prompt": "consent"}
+
     async def _post(self, url: str, form: dict[str, str], client: Client) -> tuple[int, dict[str, Any]]:
         client_id, secret = client if client[0] else self._client
-        if secret and self.config.client_auth != "post":
-            auth = quote(client_id, safe=""), quote(secret, safe="")
-            return await self._http.request("POST", url, data=form, auth=auth)
-        form = form | _present({"client_id": client_id, "client_secret": secret})
-        return await self._http.request("POST", url, data=form)
+        method = f"client_secret_{self.config.client_auth or 'basic'}" if secret else "none"
+        await _import_messages()
+        from toolway.oauth import messages
+
+        return await self._http.request(
+            "POST", url, **messages.form_post(url, form, client_id, secret, method)
+        )
 
     async def _token(self, form: dict[str, str], client: Client = ("", "")) -> Tokens:
-        url = await self._endpoint(self.config.token_url, "token_endpoint")
+        url = await self.endpoint("token_endpoint", self.config.token_url)
         status, reply = await self._post(url, self._target | form, client)
         access = reply.get("access_token")
         if status != 200 or not isinstance(access, str) or not _TOKEN.fullmatch(access):
@@ -154,7 +173,15 @@ class AuthorizationServer:
             seconds = max(float(reply.get("expires_in") or 0), 0)
         except (TypeError, ValueError):
             seconds = 0
-        return Tokens(access, str(reply.get("refresh_token") or ""), seconds)
+        refresh, id_token, scope = (
+            str(reply.get(key) or "") for key in ("refresh_token", "id_token", "scope")
+        )
+        return Tokens(access, refresh, seconds, id_token, scope)
+
+
+async def _import_messages() -> None:
+    """The import takes far longer than a call may be held up, so it runs in a thread."""
+    await asyncio.to_thread(importlib.import_module, "toolway.oauth.messages")
 
 
 def _present(fields: dict[str, str]) -> dict[str, str]:
