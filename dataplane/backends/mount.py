@@ -17,17 +17,20 @@ from dataplane.backends.transport.concurrency import ConcurrencyLimit
 from dataplane.background import spawn
 from dataplane.credentials import CredentialSource
 from dataplane.protocol.exchange import Binding, ClientProfile
+from dataplane.protocol.revisions import LATEST_LEGACY
 from toolway.arguments import Arguments
 from toolway.caching import remember
-from toolway.catalog import Catalog, Tool
+from toolway.catalog import Catalog, Listing, Tool
 from toolway.catalog.mirrors import mirrors_in
 from toolway.cluster.backend_fields import KEEP_CONNECTIONS
-from toolway.identity import Caller
+from toolway.identity import ANONYMOUS, Caller
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.status_pb2 import BackendReport
 
 # Callers choose their capabilities, and each set needs a handshake of its own with a legacy backend.
 MAX_POOLED_HANDLES = 256
+# A shared session offers no capability: a question on it could reach the wrong caller.
+_EVERYONE = ClientProfile(LATEST_LEGACY)
 
 
 class Upstream:
@@ -85,6 +88,10 @@ class Upstream:
                 self.name, self.mcp, self._handles, self.name, caller, client
             )
         return handle
+
+    def shared_handle(self, caller: Caller) -> SessionHandle:
+        """The one handle of a backend with `isolation: shared`."""
+        return self.pooled_handle(caller, _EVERYONE)
 
     def report(self) -> BackendReport:
         report = BackendReport(
@@ -154,6 +161,12 @@ class Mount:
     def tools(self) -> dict[str, Tool]:
         """By their own names."""
         return {tool.name: tool for tool in (self.catalog.tools if self.catalog else ())}
+
+    async def discover(self) -> Listing:
+        """A shared child is asked itself, because a second copy may find its files or its port locked."""
+        is_shared_child = self.config.command and self.upstream.isolation == "shared"
+        session = self.upstream.shared_handle(ANONYMOUS).session if is_shared_child else None
+        return await self.upstream.mcp.discover(known=self.catalog, session=session)
 
     def offers(self, capability: str, feature: str = "") -> bool:
         """Whether an MCP backend declared this, such as `resources` and its `subscribe`."""

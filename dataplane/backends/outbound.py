@@ -23,6 +23,7 @@ from collections.abc import Callable, Mapping
 from typing import Generic, Protocol, TypeVar
 
 from dataplane.backends.clock import SYSTEM_CLOCK, Clock
+from dataplane.backends.transport.cookies import CookieJar
 from dataplane.backends.transport.deadline import Deadline, Timeouts
 from dataplane.backends.transport.errors import TimedOut, Unreachable
 from dataplane.backends.transport.http import NO_HEADERS, BackendResponse, HttpClient
@@ -134,6 +135,7 @@ class OutboundClient:
         caller: Caller | None,
         forwarded: Mapping[str, str] = NO_HEADERS,
         placement: Placement | None = None,
+        cookies: CookieJar | None = None,
     ) -> BackendResponse:
         """One HTTP request with the credential for `caller`. The reply's head has arrived.
 
@@ -147,7 +149,11 @@ class OutboundClient:
             else:
                 target, redact = url, authorization.redactor.redact
                 fields = {**forwarded, **authorization.headers, **headers}
+            if cookies and cookies.header:
+                fields = cookies.added_to(fields)
             response = await self._http.stream(method, target, fields, body, authorization.sign)
+            if cookies:
+                cookies.take(response.headers)
             if response.status != 401 or renewed or not self.credentials.rejected(caller, authorization):
                 response.redact = redact
                 return response

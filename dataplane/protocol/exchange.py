@@ -57,6 +57,8 @@ class Binding(msgspec.Struct, frozen=True):
     session_id: str = ""
     # False where the state ends with this worker: stdio and HTTP+SSE.
     movable: bool = True
+    # The `Cookie` header by which a balancer finds the session.
+    cookies: str = ""
 
 
 class Listener(Protocol):

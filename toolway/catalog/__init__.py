@@ -84,6 +84,8 @@ class Listing(msgspec.Struct, kw_only=True, omit_defaults=True):
     prompts: list[Any] = []
     # Each caller has a list of their own, which the worker holds.
     per_user: bool = False
+    # Each part that the server failed to list, with the reason.
+    faults: list[str] = []
 
 
 class Catalog(msgspec.Struct, kw_only=True, omit_defaults=True):

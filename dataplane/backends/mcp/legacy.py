@@ -6,7 +6,6 @@ a question only within the call that caused it, so that client's calls take turn
 """
 
 import asyncio
-import contextlib
 
 import msgspec
 
@@ -15,7 +14,7 @@ from dataplane.backends.mcp.connections.negotiation import takes_questions
 from dataplane.backends.mcp.connections.pending import OwnExchange
 from dataplane.backends.outbound import OutboundClient
 from dataplane.backends.transport.deadline import Deadline
-from dataplane.errors import Overloaded, RpcError
+from dataplane.errors import BackendError, Overloaded, RpcError
 from dataplane.protocol.exchange import ClientProfile, Exchange, Params
 from dataplane.protocol.methods import ASKING
 from dataplane.protocol.revisions import LOG_LEVELS, is_modern
@@ -52,10 +51,14 @@ class LegacyCalls:
             and LOG_LEVELS.index(level) > LOG_LEVELS.index(connection.log_level)
         ):
             return
-        with contextlib.suppress(RpcError):
+        try:
             await connection.request(
                 "logging/setLevel", {"level": level}, OwnExchange(exchange.caller, exchange.client)
             )
+        except (RpcError, BackendError):
+            # The call is worth more than its log messages.
+            if connection.ended.is_set():
+                raise
         connection.log_level = level
 
     async def request(

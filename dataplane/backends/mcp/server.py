@@ -1,6 +1,7 @@
 """An MCP server as a backend, whatever its transport and revision."""
 
 import asyncio
+import functools
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
@@ -12,7 +13,7 @@ from dataplane.backends.mcp.connections.base import Connection
 from dataplane.backends.mcp.connections.negotiation import EVERY_CAPABILITY
 from dataplane.backends.mcp.connections.pending import OwnExchange
 from dataplane.backends.mcp.group import SessionGroup
-from dataplane.backends.mcp.listing import read_list
+from dataplane.backends.mcp.listing import read_listing
 from dataplane.backends.mcp.session import BackendSession, Reply
 from dataplane.backends.outbound import OutboundClient
 from dataplane.backends.transport.deadline import Deadline
@@ -21,7 +22,7 @@ from dataplane.background import spawn
 from dataplane.errors import BackendError, RpcError
 from dataplane.protocol.exchange import Binding, ClientProfile, Listener, Params
 from dataplane.protocol.revisions import LATEST_LEGACY, MODERN, is_modern
-from toolway.catalog import Listing
+from toolway.catalog import Catalog, Listing
 from toolway.identity import Caller
 from toolway.v1.backend_pb2 import Backend
 
@@ -29,6 +30,9 @@ __all__ = ["BackendSession", "McpServer", "Reply"]
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+# The longest that a server's tools are held back by a list of prompts that does not come.
+PROMPTS_SECONDS = 10.0
 
 
 class McpServer:
@@ -80,36 +84,36 @@ class McpServer:
             log.debug("%s could not be probed: %r", self._group.name, error)
         return None
 
-    async def discover(self, caller: Caller | None = None) -> Listing:
-        """What the server offers: to `caller`, or else to the gateway's own credential. Items are `Raw`."""
+    async def discover(
+        self,
+        caller: Caller | None = None,
+        known: Catalog | None = None,
+        session: BackendSession | None = None,
+    ) -> Listing:
+        """What the server offers: to `caller`, or else to the gateway's own credential. Items are `Raw`.
+
+        `known` is what it offered before. Without a `session`, one is opened for the purpose.
+        """
         if self._per_user and caller is None:
             return Listing(per_user=True)
         # Probing a child for the modern era costs a process of its own, and old ones never answer.
         client = ClientProfile(LATEST_LEGACY if self._connector.children else MODERN, EVERY_CAPABILITY)
+        outbound = self._group.outbound
 
         async def read(connection: Connection, deadline: Deadline) -> Listing:
             async def request(method: str, params: Params) -> Raw:
                 deadline.extend()
-                return await connection.request(method, params, OwnExchange(caller, client))
+                return await connection.request(method, params, OwnExchange(caller, connection.owner.client))
 
-            said = connection.greeting
-            listing = Listing(
-                server_info=said.info, instructions=said.instructions, capabilities=said.capabilities
-            )
-            # Some servers have tools without saying so.
-            try:
-                listing.tools = await read_list(request, "tools")
-            except RpcError:
-                if "tools" in said.capabilities:
-                    raise
-            if "prompts" in said.capabilities:
-                listing.prompts = await read_list(request, "prompts")
+            seconds = min(PROMPTS_SECONDS, outbound.timeouts.silence / 2)
+            patience = functools.partial(outbound.clock.timeout, seconds)
+            listing = await read_listing(request, connection.greeting, known, patience)
             if connection.modern and connection.has_headers:
                 await self._group.mirroring.learn(listing.tools)
             return listing
 
         try:
-            return await self._visit(caller, client, read)
+            return await (session.run(read, safe=True) if session else self._visit(caller, client, read))
         except RpcError as error:
             raise BackendError(f"The backend's lists cannot be read: {error}", sent=True) from None
         except BackendError as error:

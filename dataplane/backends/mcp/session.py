@@ -289,6 +289,7 @@ class BackendSession:
                     connection.greeting.revision,
                     connection.session_id,
                     connection.movable,
+                    connection.cookies.header if connection.cookies and connection.movable else "",
                 )
             )
 
@@ -305,13 +306,15 @@ class BackendSession:
 
     def lost(self, connection: Connection) -> None:
         if connection is self._home:
+            # A child that ends whenever it is left alone must not be started again and again to be listed.
+            is_news = self._state is not EMPTY or not self._group.connector.children
             self._on(ENDED)
             # A tool call that is cut off tells its caller by itself.
             if any(call.method in RUNS_TOOL and call.reply for call in connection.calls.values()):
                 self._on(TOLD)
             self._crashes.fail()
             self._leave_home()
-            if self._listener:
+            if self._listener and is_news:
                 self._group.stale()
 
     def _leave_home(self) -> None:

@@ -35,8 +35,9 @@ class Unauthorized(BackendError):
 class TurnedAway(BackendError):
     """The backend did not run the request, and may no longer speak the revision or transport that it did."""
 
-    def __init__(self, status: int, error: RpcError | None = None) -> None:
-        detail = f": {error.message}" if error else ""
+    def __init__(self, status: int, error: RpcError | None = None, reason: str = "") -> None:
+        reason = error.message if error else reason
+        detail = f": {reason}" if reason else ""
         super().__init__(
             f"The backend answered with HTTP status {status}{detail}", sent=False, kind=ERROR_KIND_PROTOCOL
         )

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from msgspec import Raw
 
+from dataplane.backends.mcp.connections import damaged
 from dataplane.backends.mcp.connections.negotiation import (
     Greeting,
     Route,
@@ -22,6 +23,7 @@ from dataplane.backends.mcp.connections.negotiation import (
 )
 from dataplane.backends.mcp.connections.pending import Kind, OwnExchange, PendingRequest, sort
 from dataplane.backends.mcp.connections.question import PendingQuestion
+from dataplane.backends.transport.cookies import CookieJar
 from dataplane.backends.transport.deadline import Deadline
 from dataplane.backends.transport.errors import TurnedAway
 from dataplane.backends.transport.http import NO_HEADERS, BackendResponse
@@ -33,6 +35,7 @@ from dataplane.protocol.jsonrpc import Message, RequestId, read
 from dataplane.protocol.notifications import ACKNOWLEDGED, CANCELLED
 from dataplane.protocol.revisions import MODERN
 from toolway.identity import Caller
+from toolway.v1.status_pb2 import ERROR_KIND_PROTOCOL
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +43,8 @@ log = logging.getLogger(__name__)
 BEST_EFFORT_SECONDS = 10.0
 # Protects memory from a server that asks without waiting for answers. Further questions are dropped.
 MAX_OPEN_QUESTIONS = 256
+# An unreadable reply may be only a child's log of the real one, which gets this long to follow.
+UNREADABLE_GRACE_SECONDS = 0.25
 
 POST_HEADERS = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
 EVENT_STREAM = {"Accept": "text/event-stream"}
@@ -71,6 +76,8 @@ class Connection(abc.ABC):
     # Whether headers can go with a request.
     has_headers = True
     session_id = ""
+    # Only a conversation with a session keeps cookies, since strangers may share any other.
+    cookies: CookieJar | None = None
 
     def __init__(self, owner: ConnectionOwner, route: Route, replica: str) -> None:
         self.owner, self.route, self.replica = owner, route, replica
@@ -102,12 +109,17 @@ class Connection(abc.ABC):
     def cancels_by_message(self) -> bool:
         return True
 
-    async def greet(self, pinned: str) -> None:
+    @property
+    def hears_all(self) -> bool:
+        return True
+
+    async def greet(self, pinned: str, revision: str) -> None:
+        """`revision` is the one that a legacy server is asked for."""
         own = OwnExchange(self.owner.caller, self.owner.client)
         if self.modern:
             self.greeting = greeting_of(self.route, await self._discover(own), pinned)
             return
-        result = await self.request("initialize", initialize_params(self.owner.client, pinned), own)
+        result = await self.request("initialize", initialize_params(self.owner.client, revision), own)
         self.greeting = greeting_of(self.route, result, pinned)
         await self.send(jsonrpc.notification("notifications/initialized"), own.caller)
 
@@ -174,7 +186,13 @@ class Connection(abc.ABC):
 
     def receive(self, data: bytes | Raw, carrier: PendingRequest | None = None) -> Message | None:
         """Act on a message or a batch, and give back the reply to `carrier`. Raises RpcError for junk."""
-        message = jsonrpc.parse(data)
+        try:
+            message = jsonrpc.parse(data)
+        except RpcError:
+            if (repaired := damaged.salvaged(bytes(data))) is None:
+                self._fail_unreadable(bytes(data), carrier)
+                raise
+            message = repaired
         if isinstance(message, list):
             members = [self.receive(member, carrier) for member in message if bytes(member)[:1] == b"{"]
             return next(filter(None, members), None)
@@ -197,11 +215,21 @@ class Connection(abc.ABC):
         elif kind is Kind.CANCEL:
             if question := self._questions.get(read(params.get("requestId"), Any)):
                 question.cancel()
-            elif self.modern and call and call.reply and not call.reply.done():
-                call.reply.set_exception(BackendError("The backend cancelled the request", sent=True))
+            elif self.modern and call:
+                call.fail(BackendError("The backend cancelled the request", sent=True))
         elif kind in (Kind.PING, Kind.QUESTION) and len(self._questions) < MAX_OPEN_QUESTIONS:
             self._take_question(message, params, call, tied=carrier is not None)
         return None
+
+    def _fail_unreadable(self, data: bytes, carrier: PendingRequest | None) -> None:
+        call = damaged.call_answered_by(data, self.calls, carrier)
+        error = BackendError(
+            "The backend's reply to the call is not valid JSON-RPC", sent=True, kind=ERROR_KIND_PROTOCOL
+        )
+        if call and call is carrier:
+            raise error
+        if call:
+            asyncio.get_running_loop().call_later(UNREADABLE_GRACE_SECONDS, call.fail, error)
 
     def _take_question(
         self, message: Message, params: Params, call: PendingRequest | None, tied: bool
@@ -237,8 +265,7 @@ class Connection(abc.ABC):
 
     def fail_calls(self, error: Exception) -> None:
         for call in self.calls.values():
-            if call.reply and not call.reply.done():
-                call.reply.set_exception(error)
+            call.fail(error)
 
     def lose(self, error: BackendError) -> None:
         """The server has ended the conversation."""

@@ -1,14 +1,22 @@
 """Opens connections to a backend: finds the transport and revision of each replica, and remembers them."""
 
+import asyncio
 from typing import NamedTuple, Protocol
 
 from dataplane.backends.mcp.connections.base import Connection, ConnectionOwner
-from dataplane.backends.mcp.connections.negotiation import Greeting, Route, routes
+from dataplane.backends.mcp.connections.negotiation import (
+    Greeting,
+    Route,
+    legacy_revisions,
+    may_take_older,
+    routes,
+)
 from dataplane.backends.mcp.connections.process_pool import ProcessPool, Tenant
 from dataplane.backends.mcp.connections.sse import SseConnection
 from dataplane.backends.mcp.connections.stdio import StdioConnection
 from dataplane.backends.mcp.connections.streamable import StreamableConnection
 from dataplane.backends.outbound import OutboundClient
+from dataplane.backends.transport.cookies import CookieJar
 from dataplane.backends.transport.errors import Unauthorized, Unreachable
 from dataplane.background import spawn
 from dataplane.errors import INVALID_PARAMS, BackendError, RpcError
@@ -37,6 +45,8 @@ class Connector:
         self._last_failure = BackendError("", sent=False)
         # By replica, and by whether the caller is modern.
         self._findings: dict[tuple[str, bool], Finding] = {}
+        # For a replica that refuses newer revisions, the one that it took.
+        self._newest: dict[str, str] = {}
         # Whether serving a caller takes a session, by whether the caller is modern.
         self._stateful: dict[bool, bool] = {}
         if config.command or config.transport == "sse" or config.revision == MODERN:
@@ -46,13 +56,14 @@ class Connector:
         return self._stateful.get(is_modern(client.revision))
 
     def forget(self, replica: str) -> None:
+        self._newest.pop(replica, None)
         for modern in (False, True):
             self._findings.pop((replica, modern), None)
 
     def reattach(self, owner: ConnectionOwner, binding: Binding) -> Connection:
         connection = StreamableConnection(owner, Route.LEGACY, binding.replica, self._outbound)
         connection.greeting = Greeting(binding.revision, {"logging": {}}, {}, "")
-        connection.attach(binding.session_id)
+        connection.attach(binding.session_id, CookieJar(binding.cookies))
         return connection
 
     async def open(self, owner: Opener, replica: str) -> Connection:
@@ -63,22 +74,46 @@ class Connector:
         order = routes(self._config, owner.client, known.route if known else None)
         refusals: dict[Route, BaseException] = {}
         for at, route in enumerate(order):
-            connection = await self._new(owner, route, replica)
             hurried = route is Route.MODERN and route in order[at + 1 :] and not known
             try:
-                async with self._outbound.clock.timeout(SILENT_PROBE_SECONDS if hurried else None):
-                    await connection.greet(self._config.revision)
-            except BaseException as error:
-                spawn(connection.close())
-                # What one caller declared must not change how the others are served.
-                callers_fault = isinstance(error, RpcError) and error.code == INVALID_PARAMS and owner.caller
-                if not _blames_route(error) or (callers_fault and known and route is known.route):
+                connection = await self._greeted(owner, route, replica, hurried)
+            except (BackendError, RpcError, TimeoutError) as error:
+                if isinstance(error, Unreachable | Unauthorized):
+                    # Old servers refuse a probe in every possible way, but these say nothing of the route.
+                    raise
+                if _may_blame_caller(error, owner) and known and route is known.route:
                     raise
                 refusals[route] = error
             else:
                 self._learn(replica, modern, connection)
                 return connection
         raise self._give_up(refusals)
+
+    async def _greeted(self, owner: Opener, route: Route, replica: str, hurried: bool) -> Connection:
+        """A legacy server that refuses the newest revision is asked for each older one in turn."""
+        pinned, newest = self._config.revision, self._newest.get(replica, MODERN)
+        revisions = legacy_revisions(owner.client, pinned)
+        revisions = [each for each in revisions if each <= newest] or revisions
+        refusal: BaseException | None = None
+        for revision in revisions:
+            connection = await self._new(owner, route, replica)
+            try:
+                async with self._outbound.clock.timeout(SILENT_PROBE_SECONDS if hurried else None):
+                    await connection.greet(pinned, revision)
+            except BaseException as error:
+                closing = spawn(connection.close())
+                if route is Route.MODERN or connection.greeting.revision or not may_take_older(error):
+                    raise
+                refusal = refusal or error
+                # The next child may need what this one holds, such as a lock.
+                await asyncio.shield(closing)
+            else:
+                if refusal and not _may_blame_caller(refusal, owner):
+                    self._newest[replica] = revision
+                return connection
+        assert refusal
+        self._newest.pop(replica, None)
+        raise refusal
 
     async def _new(self, owner: Opener, route: Route, replica: str) -> Connection:
         if self.children:
@@ -114,8 +149,6 @@ class Connector:
         return self._last_failure
 
 
-def _blames_route(error: BaseException) -> bool:
-    """Old servers refuse a probe in every possible way. An outage or a bad credential says nothing."""
-    return isinstance(error, BackendError | RpcError | TimeoutError) and not isinstance(
-        error, Unreachable | Unauthorized
-    )
+def _may_blame_caller(error: BaseException, owner: Opener) -> bool:
+    """What one caller declared must not change how the others are served."""
+    return isinstance(error, RpcError) and error.code == INVALID_PARAMS and owner.caller is not None

@@ -86,6 +86,10 @@ class Events:
             self._name, self._data, self._size = b"", [], 0
         return events
 
+    def finish(self) -> list[Event]:
+        """The last event of a stream that ended without its empty line, unless the stream can be resumed."""
+        return [] if self.last_id else self.feed(b"\n\n")
+
     def _take(self, field: bytes, value: bytes) -> None:
         if field == b"data":
             self._data.append(value)

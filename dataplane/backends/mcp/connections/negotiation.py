@@ -5,9 +5,10 @@ from typing import Any
 
 import msgspec
 
-from dataplane.errors import BackendError
+from dataplane.backends.transport.errors import TurnedAway
+from dataplane.errors import HEADER_MISMATCH, METHOD_NOT_FOUND, BackendError, RpcError
 from dataplane.protocol.exchange import ClientProfile, Exchange, Params
-from dataplane.protocol.jsonrpc import read
+from dataplane.protocol.jsonrpc import encode, read
 from dataplane.protocol.profile import GATEWAY_INFO, carried
 from dataplane.protocol.revisions import (
     CAPABILITIES_KEY,
@@ -29,6 +30,8 @@ EVERY_CAPABILITY = {
     "sampling": {"tools": {}},
     "roots": {"listChanged": True},
 }
+# The oldest servers answer with this draft of 2024-11-05, which the TypeScript SDK still accepts.
+_DRAFT_REVISION = "2024-10-07"
 
 
 class Route(enum.Enum):
@@ -72,16 +75,32 @@ def takes_questions(client: ClientProfile) -> bool:
     return not EVERY_CAPABILITY.keys().isdisjoint(client.capabilities)
 
 
-def initialize_params(client: ClientProfile, pinned: str) -> Params:
-    own = client.revision if client.revision in LEGACY else LATEST_LEGACY
+def legacy_revisions(client: ClientProfile, pinned: str) -> list[str]:
+    """The revisions that `initialize` may ask for, newest first."""
+    if pinned in LEGACY:
+        return [pinned]
+    return [revision for revision in LEGACY if revision <= client.revision] or [LATEST_LEGACY]
+
+
+def may_take_older(refusal: BaseException) -> bool:
+    """A server should answer a revision that it does not know with one of its own, but some refuse it."""
+    if isinstance(refusal, TurnedAway):
+        return refusal.status in (400, 422) and (not refusal.error or may_take_older(refusal.error))
+    if not isinstance(refusal, RpcError) or refusal.code in (METHOD_NOT_FOUND, HEADER_MISMATCH):
+        return False
+    # A server of the modern era says that it is one.
+    return MODERN.encode() not in encode([refusal.message, refusal.data]) and "_meta" not in refusal.message
+
+
+def initialize_params(client: ClientProfile, revision: str) -> Params:
     return {
-        "protocolVersion": pinned if pinned in LEGACY else own,
+        "protocolVersion": revision,
         "capabilities": carried(client.capabilities),
         "clientInfo": _info_of(client),
     }
 
 
-def stamped(params: Params, exchange: Exchange, modern: bool, request_id: str) -> Params:
+def stamped(params: Params, exchange: Exchange, modern: bool, request_id: int) -> Params:
     """The params with the `_meta` keys of this hop. The request's id is also its progress token."""
     meta: dict[str, Any] = {}
     if modern:
@@ -120,7 +139,7 @@ def greeting_of(route: Route, result: msgspec.Raw, pinned: str) -> Greeting:
         revision = MODERN if isinstance(offered, list) and MODERN in offered else ""
     else:
         offered = said.get("protocolVersion")
-        revision = offered if offered in LEGACY else ""
+        revision = offered if offered in (*LEGACY, _DRAFT_REVISION) else ""
     if not revision:
         raise BackendError(
             f"It offers no revision that the gateway speaks this way: {offered!s:.99}",

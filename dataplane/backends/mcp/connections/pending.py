@@ -24,8 +24,19 @@ from toolway.identity import Caller
 # and log messages are dropped, so the channel never waits.
 MAX_BACKLOG = 1024
 
-# Another worker may take a session over while requests of this one are still running in it.
-_ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count(1))
+# Request ids are integers, as those of the official clients are, and fit the 32 bits that some servers read.
+# They start at random, because another worker may take a session over while requests of this one still run
+# in it. They start high, so that none is mistaken for an id of the server's own.
+_LOWEST_ID, _ID_LIMIT = 2**20, 2**31
+_ids = itertools.chain(
+    range(_LOWEST_ID + secrets.randbelow(_ID_LIMIT // 2), _ID_LIMIT),
+    itertools.chain.from_iterable(itertools.repeat(range(_LOWEST_ID, _ID_LIMIT))),
+)
+
+
+def own_id(given: Any) -> Any:
+    """Some servers give an id back as a string, which the official clients accept."""
+    return int(given) if type(given) is str and given.isdecimal() and len(given) <= 10 else given
 
 
 class OwnExchange:
@@ -63,6 +74,11 @@ class PendingRequest:
         self.questions: tuple[Callable[[], None], ...] = ()
         self.relay: asyncio.Task[None] | None = None
 
+    def fail(self, error: Exception) -> None:
+        """End the wait for a reply on a channel that other calls share."""
+        if self.reply and not self.reply.done():
+            self.reply.set_exception(error)
+
     def tell(self, method: str, params: Params) -> None:
         """Pass a notification to the caller, in order and without waiting. `relay` ends when all are out."""
         if self.relay is None or self.relay.done():
@@ -96,7 +112,7 @@ def sort(
     """
     method = message.method
     if not method:
-        call = carrier if message.id in (None, UNSET) and message.error else calls.get(message.id)
+        call = carrier if message.id in (None, UNSET) and message.error else calls.get(own_id(message.id))
         return (Kind.REPLY if call else Kind.NOTHING), call, {}
     params: Params = dict(message.params or ())
     if message.id not in (None, UNSET):
@@ -108,7 +124,7 @@ def sort(
             params,
         )
     if method == PROGRESS:
-        call = calls.get(read(params.pop("progressToken", None), str | int | None))
+        call = calls.get(own_id(read(params.pop("progressToken", None), str | int | float | None)))
         return (Kind.PROGRESS if call else Kind.NOTHING), call, params
     if method == CANCELLED:
         return Kind.CANCEL, calls.get(read(params.get("requestId"), str | int | None)), params

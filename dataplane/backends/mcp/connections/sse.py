@@ -11,6 +11,7 @@ from dataplane.backends.mcp.connections.negotiation import Route
 from dataplane.backends.mcp.connections.pending import PendingRequest
 from dataplane.backends.mcp.connections.statuses import is_stream, read_failure
 from dataplane.backends.outbound import OutboundClient
+from dataplane.backends.transport.cookies import CookieJar
 from dataplane.backends.transport.errors import SessionGone
 from dataplane.backends.transport.http import NO_HEADERS, BackendResponse, same_origin
 from dataplane.background import spawn
@@ -28,10 +29,13 @@ class SseConnection(Connection):
         super().__init__(owner, Route.SSE, replica)
         self._outbound = outbound
         self._url = ""
+        self.cookies = CookieJar()
         self._reader: asyncio.Task[None] | None = None
 
-    async def greet(self, pinned: str) -> None:
-        response = await self._outbound.send("GET", self.replica, EVENT_STREAM, None, self.owner.caller)
+    async def greet(self, pinned: str, revision: str) -> None:
+        response = await self._outbound.send(
+            "GET", self.replica, EVENT_STREAM, None, self.owner.caller, cookies=self.cookies
+        )
         if response.status >= 300 or not is_stream(response):
             raise await read_failure(response, in_session=False)
         named = asyncio.Event()
@@ -45,7 +49,7 @@ class SseConnection(Connection):
             raise BackendError(
                 "Its stream names no endpoint on the same origin", sent=False, kind=ERROR_KIND_PROTOCOL
             )
-        await super().greet(pinned)
+        await super().greet(pinned, revision)
 
     async def _read(self, response: BackendResponse, named: asyncio.Event) -> None:
         events = Events()
@@ -78,7 +82,9 @@ class SseConnection(Connection):
     ) -> None:
         if self.ended.is_set():
             raise SessionGone
-        response = await self._outbound.send("POST", self._url, POST_HEADERS, body, caller, forwarded)
+        response = await self._outbound.send(
+            "POST", self._url, POST_HEADERS, body, caller, forwarded, cookies=self.cookies
+        )
         self.redact = response.redact
         if response.status >= 300:
             error = await read_failure(response, in_session=True)

@@ -1,5 +1,6 @@
 """What an MCP server means by its HTTP response: a stream, or a failure and of which sort."""
 
+from dataplane.backends.mcp.connections.pending import own_id
 from dataplane.backends.transport.errors import SessionGone, TurnedAway, Unauthorized, Unreachable
 from dataplane.backends.transport.http import UNAVAILABLE, BackendResponse
 from dataplane.errors import (
@@ -15,6 +16,8 @@ from toolway.v1.status_pb2 import ERROR_KIND_UNAVAILABLE
 
 # These refuse a request for its form or address. Any other, such as a proxy's 408 or 499, can follow a run.
 _BEFORE_ANY_RUN = frozenset({400, 404, 405, 406, 409, 410, 411, 413, 414, 415, 421, 422, 431})
+# A longer body is no mere reason for a refusal, and is not quoted.
+MAX_REASON_BYTES = 300
 
 
 def is_stream(response: BackendResponse) -> bool:
@@ -22,7 +25,7 @@ def is_stream(response: BackendResponse) -> bool:
 
 
 async def read_failure(
-    response: BackendResponse, request_id: str | None = None, *, modern: bool = False, in_session: bool
+    response: BackendResponse, request_id: int | None = None, *, modern: bool = False, in_session: bool
 ) -> Exception:
     try:
         body = b"" if is_stream(response) else response.redact(await response.read())
@@ -36,7 +39,7 @@ async def read_failure(
 
 
 def failure_of(
-    status: int, body: bytes, retry_after: str, *, request_id: str | None, modern: bool, in_session: bool
+    status: int, body: bytes, retry_after: str, *, request_id: int | None, modern: bool, in_session: bool
 ) -> Exception:
     if status in (401, 403, 407):
         # The challenge is never relayed: the caller would sign in at the wrong place.
@@ -59,14 +62,19 @@ def failure_of(
         if status in UNAVAILABLE:
             return Unreachable(message, sent=True, kind=ERROR_KIND_UNAVAILABLE)
         return BackendError(message, sent=True)
-    return TurnedAway(status, error)
+    return TurnedAway(status, error, _plain_reason(body) if status == 400 else "")
 
 
-def _error_in(body: bytes, request_id: str | None) -> tuple[RpcError | None, bool]:
+def _plain_reason(body: bytes) -> str:
+    is_plain = len(body) <= MAX_REASON_BYTES and not body.lstrip().startswith(b"<")
+    return " ".join(body.decode(errors="replace").split()) if is_plain else ""
+
+
+def _error_in(body: bytes, request_id: int | None) -> tuple[RpcError | None, bool]:
     try:
         message = parse(body)
     except RpcError:
         return None, False
     if isinstance(message, Message) and message.error:
-        return message.error.exception(), request_id is not None and message.id == request_id
+        return message.error.exception(), request_id is not None and own_id(message.id) == request_id
     return None, False

@@ -168,9 +168,9 @@ class StdioConnection(Connection):
             if not text[0].isspace():
                 self.start_output.append(text[:START_LINE_CHARACTERS])
 
-    async def greet(self, pinned: str) -> None:
+    async def greet(self, pinned: str, revision: str) -> None:
         await self._started.wait()
-        await super().greet(pinned)
+        await super().greet(pinned, revision)
         self.start_output = deque(maxlen=0)
 
     def _write(self, body: bytes) -> None:

@@ -17,6 +17,7 @@ from dataplane.backends.mcp.connections.negotiation import Route
 from dataplane.backends.mcp.connections.pending import PendingRequest
 from dataplane.backends.mcp.connections.statuses import is_stream, read_failure
 from dataplane.backends.outbound import OutboundClient
+from dataplane.backends.transport.cookies import CookieJar
 from dataplane.backends.transport.errors import SessionGone, TurnedAway, Unreachable
 from dataplane.backends.transport.http import BackendResponse
 from dataplane.background import spawn
@@ -49,8 +50,12 @@ class StreamableConnection(Connection):
     def cancels_by_message(self) -> bool:
         return not self.modern
 
-    def attach(self, session_id: str) -> None:
-        self.session_id, self.stateful = session_id, True
+    @property
+    def hears_all(self) -> bool:
+        return self._stream is not None and not self._stream.done()
+
+    def attach(self, session_id: str, cookies: CookieJar) -> None:
+        self.session_id, self.stateful, self.cookies = session_id, True, cookies
 
     def _headers(self, base: Mapping[str, str]) -> dict[str, str]:
         headers = dict(base)
@@ -66,14 +71,18 @@ class StreamableConnection(Connection):
             sent["Mcp-Method"] = call.method
             sent |= headers
         exchange = call.exchange
-        response = await self._outbound.send("POST", self._url, sent, body, exchange.caller, exchange.headers)
+        response = await self._outbound.send(
+            "POST", self._url, sent, body, exchange.caller, exchange.headers, cookies=self.cookies
+        )
         self.redact = response.redact
         if response.status >= 300:
             raise await self._failure(response, call.id)
         if call.method in ("initialize", "server/discover"):
             self._url = response.url
             if not self.modern and (session_id := response.headers.get("mcp-session-id")):
-                self.attach(session_id)
+                cookies = CookieJar()
+                cookies.take(response.headers)
+                self.attach(session_id, cookies)
         if is_stream(response):
             return await self._read_stream(call, response)
         try:
@@ -86,7 +95,7 @@ class StreamableConnection(Connection):
             )
         return reply
 
-    async def _failure(self, response: BackendResponse, request_id: str | None = None) -> Exception:
+    async def _failure(self, response: BackendResponse, request_id: int | None = None) -> Exception:
         error = await read_failure(response, request_id, modern=self.modern, in_session=bool(self.session_id))
         if isinstance(error, SessionGone):
             self.lose(error)
@@ -109,8 +118,11 @@ class StreamableConnection(Connection):
     ) -> Message | None:
         events.restart()
         try:
-            while chunk := await response.chunk():
-                for event in events.feed(chunk):
+            is_open = True
+            while is_open:
+                chunk = await response.chunk()
+                is_open = bool(chunk)
+                for event in events.feed(chunk) if is_open else events.finish():
                     with contextlib.suppress(RpcError):
                         data = self.redacted(event.data, response)
                         if event.name == b"message" and (reply := self.receive(data, call)):
@@ -144,7 +156,7 @@ class StreamableConnection(Connection):
         headers = self._headers(EVENT_STREAM)
         if events.last_id:
             headers["Last-Event-ID"] = events.last_id
-        response = await self._outbound.send("GET", self._url, headers, None, caller)
+        response = await self._outbound.send("GET", self._url, headers, None, caller, cookies=self.cookies)
         if response.status in (400, 404) and not offered:
             # A web framework with no route for GET says so too, while the session lives.
             response.discard()
@@ -154,7 +166,9 @@ class StreamableConnection(Connection):
         return response
 
     async def send(self, body: bytes, caller: Caller | None) -> None:
-        response = await self._outbound.send("POST", self._url, self._headers(POST_HEADERS), body, caller)
+        response = await self._outbound.send(
+            "POST", self._url, self._headers(POST_HEADERS), body, caller, cookies=self.cookies
+        )
         if response.status >= 300:
             raise await self._failure(response)
         response.discard()
@@ -192,4 +206,7 @@ class StreamableConnection(Connection):
             await best_effort(self._delete())
 
     async def _delete(self) -> None:
-        (await self._outbound.send("DELETE", self._url, self._headers({}), None, self.owner.caller)).discard()
+        headers, caller = self._headers({}), self.owner.caller
+        (
+            await self._outbound.send("DELETE", self._url, headers, None, caller, cookies=self.cookies)
+        ).discard()

@@ -86,25 +86,23 @@ def error(request_id, code, message="no"):
     ("status", "body", "era", "meaning"),
     [
         (404, b"", "session", SessionGone),
-        (400, error("1", -32000, "No valid session ID provided"), "session", SessionGone),
-        (400, error("1", -32602, "The argument session is missing"), "session", RpcError),
-        (404, error("1", -32601), "modern", RpcError),
-        (400, error("1", -32021), "modern", RpcError),
-        (400, error("1", -32022), "modern", TurnedAway),
+        (400, error(1, -32000, "No valid session ID provided"), "session", SessionGone),
+        (400, error(1, -32602, "The argument session is missing"), "session", RpcError),
+        (404, error(1, -32601), "modern", RpcError),
+        (400, error(1, -32021), "modern", RpcError),
+        (400, error(1, -32022), "modern", TurnedAway),
         (400, error("server-error", -32600, "Missing session ID"), "modern", TurnedAway),
-        (400, error("1", -32020), "sessionless", TurnedAway),
+        (400, error(1, -32020), "sessionless", TurnedAway),
         (405, b"<html>", "sessionless", TurnedAway),
-        (401, error("1", -32000), "session", Unauthorized),
+        (401, error(1, -32000), "session", Unauthorized),
         (429, b"", "modern", Overloaded),
-        (500, error("1", -32603), "modern", RpcError),
+        (500, error(1, -32603), "modern", RpcError),
         (500, b"", "modern", BackendError),
         (502, b"", "modern", Unreachable),
     ],
 )
 def test_a_status_is_read_for_what_it_says(status, body, era, meaning):
-    failure = failure_of(
-        status, body, "", request_id="1", modern=era == "modern", in_session=era == "session"
-    )
+    failure = failure_of(status, body, "", request_id=1, modern=era == "modern", in_session=era == "session")
     assert type(failure) is meaning
 
 
