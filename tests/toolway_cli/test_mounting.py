@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.openapi import recorder
 from toolway.errors import UserError
 from toolway_cli.config.file import ConfigFile
 from toolway_cli.main import command
@@ -353,6 +354,14 @@ def test_a_protected_document_is_fetched_with_the_credential(monkeypatch, refusa
     assert (credential.header.value.value or f"Bearer {credential.bearer.value}") == sent
     assert backend.credential == credential or backend.headers
     assert "hunter2" not in Path("toolway.yaml").read_text()
+
+
+def test_looking_for_a_document_takes_the_credential_to_no_other_origin():
+    with recorder() as typed, recorder() as other:
+        typed.replies["/spec.json"] = 302, {"Location": f"{other.url}/login"}, b""
+        with pytest.raises(UserError, match="not with an OpenAPI document"):
+            toolway("add", f"{typed.url}/spec.json", "--header", "X-Key=hunter2")
+    assert [each.headers["X-Key"] for each in (*typed.seen, *other.seen)] == [None, "hunter2", None, None]
 
 
 @pytest.mark.parametrize("typed", ["localhost:8000", "127.0.0.1:8000/openapi.json"])

@@ -4,7 +4,8 @@ Most backends ignore such a field and report success, so a misspelt one changes 
 sent, because documents often lag behind their API, and the result gets a note.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from itertools import islice
 from typing import Any
 
 from toolway.arguments.coercion import parts_of
@@ -15,6 +16,8 @@ from toolway.errors import nearest
 # What one note names. More would crowd the model's context and help no further.
 MAX_NAMED_FIELDS = 8
 MAX_NAME_CHARACTERS = 64
+# The fields and items of one body that are looked at, so that a large body cannot delay other calls.
+MAX_MEMBERS = 2_000
 
 # A schema with none of these says nothing of an object's fields, as when the size budget cut it.
 _TELLING = frozenset(("type", "properties", "required", "enum", "$ref", "allOf", "anyOf", "oneOf"))
@@ -52,27 +55,36 @@ class Fields:
         if self._fixed and type(body) is dict:
             body = {name: value for name, value in body.items() if name not in self._fixed}
         found: dict[str, str] = {}
-        self._look(body, self._root, BODY, found)
+        for path, name, known in self._unknown(body):
+            if f"{path}.{name}" not in found:
+                found[f"{path}.{name}"] = nearest(name, known)
+            if len(found) == MAX_NAMED_FIELDS:
+                break
         if not found:
             return ""
         lines = "".join(f"\n- {path}.{advice}" for path, advice in found.items())
         return f"These fields were sent, but the schema lacks them, so the API may have ignored them:{lines}"
 
-    def _look(self, value: Any, schemas: list[Json], path: str, found: dict[str, str]) -> None:
-        if type(value) is list:
-            if items := self._shape(schemas).items:
-                for item in value:
-                    self._look(item, items, f"{path}[]", found)
-        elif type(value) is dict:
+    def _unknown(self, body: Any) -> Iterator[tuple[str, str, Collection[str]]]:
+        """The place and name of each such field, shallow ones first, with the names known there."""
+        waiting, left = [(body, self._root, BODY)], MAX_MEMBERS
+        for value, schemas, path in waiting:
             shape = self._shape(schemas)
-            for name, member in value.items():
-                inner = shape.properties.get(name)
-                if inner is None and shape.is_complete:
-                    name = name[:MAX_NAME_CHARACTERS]
-                    if len(found) < MAX_NAMED_FIELDS and f"{path}.{name}" not in found:
-                        found[f"{path}.{name}"] = nearest(name, shape.properties)
-                elif type(member) in (dict, list) and (inner := inner or shape.others):
-                    self._look(member, inner, f"{path}.{name[:MAX_NAME_CHARACTERS]}", found)
+            if type(value) is list and shape.items:
+                waiting += [(item, shape.items, f"{path}[]") for item in value[: left // 2]]
+            elif type(value) is dict:
+                for name, member in islice(value.items(), left):
+                    inner = shape.properties.get(name)
+                    if inner is None and shape.is_complete:
+                        yield path, name[:MAX_NAME_CHARACTERS], shape.properties
+                    elif type(member) in (dict, list) and (inner := inner or shape.others):
+                        waiting.append((member, inner, f"{path}.{name[:MAX_NAME_CHARACTERS]}"))
+            else:
+                continue
+            # A long list leaves half of the allowance for the fields of its items.
+            left = max(left - len(value), left // 2 if type(value) is list else 0)
+            if not left:
+                return
 
     def _shape(self, schemas: list[Json]) -> _Shape:
         key = frozenset(map(id, schemas))

@@ -45,6 +45,8 @@ _NEEDS_EXACT = {"not", "if", "then", "else", "unevaluatedProperties", "unevaluat
 _DESCRIBES = {"properties", "items", "anyOf", "oneOf"}
 # How many levels of structure come before a step at the same level.
 _BRIEF_DELAY, _VALUES_DELAY, _WHOLE_DELAY = 1, 1, 5
+# Of hundreds of subtypes, some in full serve a model better than a fragment of each.
+_SUBTYPES_PER_TURN = 8
 
 _encode = msgspec.json.Encoder().encode
 
@@ -193,6 +195,8 @@ class _Rendering:
         for (keyword, key, use), stub in zip(children, stubs, strict=True):
             # An array's items and a schema's alternatives are no deeper, to a reader, than the schema.
             turn = self._turn + (keyword == "properties")
+            if node.has_subtypes and type(key) is int:
+                turn += key // _SUBTYPES_PER_TURN
             inner = self._slot(use.node, slot, stub, turn, is_root=slot.is_root and keyword in _IN_PLACE)
             slot.places.append((keyword, key, self._place(use, key, inner, turn)))
         if node.values and not self._reply:
@@ -290,7 +294,10 @@ class _Rendering:
             if key is None:
                 schema[keyword] = inner
             elif type(key) is int:
-                schema.setdefault("anyOf" if keyword == "oneOf" and not exact else keyword, []).append(inner)
+                listed = schema.setdefault("anyOf" if keyword == "oneOf" and not exact else keyword, [])
+                # Subtypes that were cut all read alike.
+                if not (slot.node.has_subtypes and listed[-1:] == [inner]):
+                    listed.append(inner)
             else:
                 schema.setdefault(keyword, {})[key] = inner
         return schema

@@ -11,7 +11,7 @@ from typing import Any
 
 from controlplane.openapi.schemas import keywords
 from controlplane.openapi.schemas.keywords import NO_VALUE
-from controlplane.openapi.schemas.subtypes import Subtypes
+from controlplane.openapi.schemas.subtypes import MARK, Subtypes
 from controlplane.openapi.source.document import Broken, Document, Json, flag, mapping, sequence, text
 from toolway.catalog.media_types import kind_of
 
@@ -158,6 +158,7 @@ class Node:
             self.types.append("null")
         if nullable and self.values and None not in self.values:
             self.values.append(None)
+        self.has_subtypes = bool(parts) and MARK in parts[-1]
         self.binary = self._take_binary()
         self.is_leaf = not (self._others or self._item_values) and all(map(_NESTING.isdisjoint, parts))
 

@@ -14,10 +14,16 @@ from typing import Any, NamedTuple
 from controlplane.openapi.schemas import keywords
 from controlplane.openapi.source.document import Broken, Document, Json, mapping, sequence, text
 
+# The key by which a schema that this module wrote is known.
+MARK = "x-toolway-subtypes"
+# Some model APIs want a type on each alternative. With more subtypes, the types alone would fill the budget.
+MAX_TYPED = 32
+
 # An alternative holds only what its subtype adds, so it cannot judge which properties are undeclared.
 _NOT_COPIED = {
     "$ref",
     "$dynamicRef",
+    "type",
     "allOf",
     "discriminator",
     "additionalProperties",
@@ -37,10 +43,23 @@ class _Subtype(NamedTuple):
     parts: list[Json]
 
 
+class _Family:
+    """All the subtypes of one parent."""
+
+    def __init__(self, members: dict[int, _Subtype]) -> None:
+        # By the id of their schema.
+        self.members = members
+        # By the id of each schema that they are made of.
+        self.heirs: dict[int, list[_Subtype]] = defaultdict(list)
+        for member in members.values():
+            for part in member.parts:
+                self.heirs[id(part)].append(member)
+
+
 class Subtypes:
     def __init__(self, document: Document, flatten: Flatten) -> None:
         self._document, self._flatten = document, flatten
-        self._families: dict[int, list[_Subtype]] = {}
+        self._families: dict[int, _Family] = {}
         self._unions: dict[tuple[int, ...], Json] = {}
 
     def union(self, parent: Json, parts: list[Json]) -> Json:
@@ -51,12 +70,13 @@ class Subtypes:
         if "oneOf" in parent or "anyOf" in parent or not _property_name(parent):
             return {}
         family, own = self._family(parent), set(map(id, parts))
-        self._document.spend(len(family))
-        present = [each for each in family if id(each.schema) in own]
+        present = [family.members[id(part)] for part in parts if id(part) in family.members]
         key = (id(parent), *(id(each.schema) for each in present))
         if key not in self._unions:
             ancestors = set(key[1:])
-            below = [e for e in family if id(e.schema) not in own and ancestors.issubset(map(id, e.parts))]
+            near = min((family.heirs[each] for each in ancestors), key=len, default=family.members.values())
+            self._document.spend(len(near))
+            below = [e for e in near if id(e.schema) not in own and ancestors.issubset(map(id, e.parts))]
             inherited = [part for each in present for part in each.parts] + self._flatten(parent)
             self._unions[key] = self._write(_property_name(parent), below, inherited) if below else {}
         return self._unions[key]
@@ -64,6 +84,7 @@ class Subtypes:
     def _write(self, name: str, subtypes: list[_Subtype], inherited: list[Json]) -> Json:
         declared, shared = self._property(name, inherited), set(map(id, inherited))
         types, allowed = keywords.types_of(declared), _values(declared)
+        typed = {"type": "object"} if len(subtypes) <= MAX_TYPED else {}
         branches: list[Json] = []
         claimed: list[Any] = []
         for subtype in subtypes:
@@ -71,20 +92,20 @@ class Subtypes:
             spelled = subtype.mapped or _stated_values(subtype.schema) or _values(self._property(name, added))
             values = keywords.common_values([spelled or [_implied_value(subtype.name, allowed)]], types)
             claimed += values
-            tag = {"title": subtype.name, "type": "object", "properties": {name: {"enum": values}}}
+            tag = {"title": subtype.name, "properties": {name: {"enum": values}}}
             if allowed and not any(value in allowed for value in values):
                 # No value that the parent allows would select it, so its fields are offered for any.
                 del tag["properties"]
-            branches.append({"allOf": [tag, *map(_copy, added)]})
-        other = {"title": f"Any other {name}", "properties": {name: {"not": {"enum": claimed}}}}
+            branches.append({"allOf": [tag | typed, *map(_copy, added)]})
+        other = {"title": f"Any other {name}", "properties": {name: {"not": {"enum": claimed}}}} | typed
         listed = {"propertyName": name, "mapping": dict.fromkeys(map(text, allowed or claimed), "")}
-        return {"type": "object", "anyOf": [*branches, other], "discriminator": listed}
+        return {"type": "object", "anyOf": [*branches, other], "discriminator": listed, MARK: True}
 
     def _property(self, name: str, parts: Iterable[Json]) -> list[Json]:
         sources = (mapping(part.get("properties")).get(name) for part in parts)
         return [part for source in sources for part in self._flatten(source)]
 
-    def _family(self, parent: Json) -> list[_Subtype]:
+    def _family(self, parent: Json) -> _Family:
         if id(parent) not in self._families:
             found: dict[int, _Subtype] = {}
             for value, target in mapping(mapping(parent["discriminator"]).get("mapping")).items():
@@ -95,7 +116,9 @@ class Subtypes:
             for each in self._heirs.get(id(parent), ()):
                 found.setdefault(id(each.schema), each)
             ancestors = set(map(id, self._flatten(parent)))
-            self._families[id(parent)] = [each for key, each in found.items() if key not in ancestors]
+            self._families[id(parent)] = _Family(
+                {key: each for key, each in found.items() if key not in ancestors}
+            )
         return self._families[id(parent)]
 
     def _mapped(self, target: str) -> Json:

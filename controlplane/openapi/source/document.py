@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
-from controlplane.openapi.source.overlays import overlaid
 from toolway.documents import check_size, parse
 from toolway.documents.references import file_key, is_reference, mappings
 from toolway.errors import UserError
@@ -74,6 +73,8 @@ class Document:
         # A remark on each action of an overlay that changed nothing.
         self.idle_actions: list[str] = []
         if overlays:
+            from controlplane.openapi.source.overlays import overlaid
+
             self.root, self.idle_actions = overlaid(self.root, overlays, self._grow)
         self.version = text(self.root.get("openapi") or self.root.get("swagger"))
         if not self.version:

@@ -72,6 +72,19 @@ def test_each_subtype_of_a_discriminator_has_its_own_fields(discriminator, kind,
         canonical(compiled, {"body": {"kind": van, "size": "S"}})
 
 
+def test_of_a_thousand_subtypes_some_are_listed_in_full_and_all_are_accepted():
+    schemas = {f"T{n}": {"allOf": [ref("Base"), record(**{f"size{n}": INTEGER})]} for n in range(1000)}
+    schemas["Base"] = record(kind=STRING, name=STRING | {"description": "Its name."}) | {
+        "discriminator": "kind"
+    }
+    paths = {f"/{name}": {"put": body(ref(name))} for name in schemas}
+    compiled = catalog(document(paths, components={"schemas": schemas})).tools[-1]
+    listed = input_schema(compiled)["properties"]["body"]
+    assert listed["properties"]["name"]["description"] == "Its name."
+    assert listed["anyOf"][20]["properties"] == {"kind": {"enum": ["T20"]}, "size20": INTEGER}
+    assert accepts(compiled, {"kind": "T999", "size999": 1})
+
+
 def test_a_subtype_offers_only_the_types_below_it():
     listed = input_schema(tool(body(record(bike=ref("Tandem"))), schemas=vehicles("kind")))
     assert "anyOf" not in listed["properties"]["body"]["properties"]["bike"]
