@@ -12,9 +12,10 @@ from retrieval_svc.text import analysis
 from retrieval_svc.text.grammar import ID, singular
 from toolway.v1.retrieval_pb2 import Step
 
-# What a step earns of its goal's share. A thing that could be created has often been created already,
-# while one that can only be looked up has to be. The other way to take a step earns least.
+# What a step earns of its goal's share. A thing that can only be looked up has to be. One that the caller
+# could have made is more often known already, and a new one is needed least.
 STEP_SHARE = {"creates": 0.04, "precedes": 0.3, "finds": 1.0}
+OWN_THING_SHARE = 0.3
 ALTERNATIVE_SHARE = 0.01
 # A task may span backends, so each one's best hit is harder to displace than its share suggests.
 BACKEND_LEAD = 3
@@ -62,9 +63,7 @@ def complete(
         () if ID.search(query, 0, MAX_QUERY_CHARS) else zip(shares, chains.values(), strict=False)
     ):
         for edge in chain:
-            worth[edge.supplier.tool] = (
-                worth.get(edge.supplier.tool, 0) + STEP_SHARE[edge.supplier.kind] * share
-            )
+            worth[edge.supplier.tool] = worth.get(edge.supplier.tool, 0) + _share_of(edge) * share
             if other := edge.alternative:
                 worth[other.tool] = worth.get(other.tool, 0) + ALTERNATIVE_SHARE * share
     for name in {name.partition("__")[0]: name for name in reversed(ranked)}.values():
@@ -73,6 +72,11 @@ def complete(
     kept = {ranked[0], *others}
     names = [name for name in ranked if name in kept] + [name for name in others if name not in chains]
     return [(name, _steps(chains[name] if name in chains else chain_of(name))) for name in names]
+
+
+def _share_of(edge: Edge) -> float:
+    kind = edge.supplier.kind
+    return OWN_THING_SHARE if kind == "finds" and edge.alternative else STEP_SHARE[kind]
 
 
 def _steps(chain: Sequence[Edge]) -> list[Step]:

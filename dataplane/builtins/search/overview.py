@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from dataplane.builtins.search.reply import LONGER_DESCRIPTION_CHARS, READ_CHARS, Entry, brief_of
+from dataplane.builtins.search.briefs import LONGER_DESCRIPTION_CHARS, READ_CHARS, brief_of
+from dataplane.builtins.search.reply import Entry
 from dataplane.builtins.search.sentences import opening, sentences_of
 from toolway.catalog import Outline, Tool
 
@@ -32,7 +33,7 @@ def overview(backend: str, about: str, tools: Sequence[Tool], shared: frozenset[
         "description": opening(sentences_of(about[:READ_CHARS]), LONGER_DESCRIPTION_CHARS),
         "count": len(tools),
         "groups": groups,
-        "tools": [Entry(tool.listed, brief.description, brief.arguments) for tool, brief in briefs],
+        "tools": [Entry(tool.listed, brief.description, brief.longer_arguments) for tool, brief in briefs],
     }
     return msgspec.json.encode(reply)
 

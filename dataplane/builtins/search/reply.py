@@ -1,45 +1,23 @@
 """The result of `search_tools`: enough to make the call, in few tokens."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
 
-from dataplane.builtins.search.sentences import opening, sentences_of
-from dataplane.builtins.search.signatures import signature
+from dataplane.builtins.search.briefs import brief_of
 from toolway.catalog import Tool
 from toolway.v1.retrieval_pb2 import Hit, SearchResponse, Step
 
 # The first hit is the one that is called four times in five, so its schema may be this large.
 FIRST_SCHEMA_BYTES = 16 * 1024
 # The best hits of the other phrases will be called too. Their schemas share this much room.
-PHRASE_SCHEMAS_BYTES = 8 * 1024
-# A runner-up gets its schema if it has this score, and only while the whole reply stays this short.
+PHRASE_SCHEMAS_BYTES = 4 * 1024
+# A hit with this score is a runner-up.
 RUNNER_UP_SCORE = 0.1
-SHORT_REPLY_BYTES = 4000
-# A hit that is likely to be called gets the longer description.
-DESCRIPTION_CHARS = 120
-LONGER_DESCRIPTION_CHARS = 320
-# Only this much of a description is cleaned, which bounds the work on a huge one.
-READ_CHARS = 2000
-# Bounds the memory of the briefs that are kept.
-CACHED_TOOLS = 8192
+# A reply grows to this size, but not past it, for a runner-up's schema or for the whole of a schema's prose.
+SHORT_REPLY_BYTES = 4200
 NO_HIT = "No tool matches. Try other words, or give `backend` alone to see what a backend offers."
-
-
-class _Definition(msgspec.Struct, rename="camel"):
-    title: Any = ""
-    description: Any = ""
-    input_schema: Raw = Raw(b"{}")
-
-
-class Brief(NamedTuple):
-    description: str
-    longer_description: str
-    arguments: str
-    schema: Raw
 
 
 class _Step(msgspec.Struct, omit_defaults=True):
@@ -80,18 +58,26 @@ def _entries(
         for hit, brief in zip(hits, briefs, strict=True)
     ]
 
-    def spell_out(places: list[int], room: int) -> None:
+    def give_schemas(places: list[int], room: int) -> None:
         for at in places:
-            entries[at].description = briefs[at].longer_description
-            if len(briefs[at].schema) <= room:
-                entries[at].input_schema = briefs[at].schema
-                room -= len(briefs[at].schema)
+            entry, brief = entries[at], briefs[at]
+            entry.description = brief.longer_description
+            if len(brief.short_schema) <= room:
+                entry.input_schema = brief.short_schema
+                room -= len(brief.short_schema)
+            else:
+                entry.arguments = brief.longer_arguments
+
+    def spare_room() -> int:
+        return SHORT_REPLY_BYTES - len(msgspec.json.encode(entries))
 
     others = list(enumerate(hits))[1:]
-    spell_out([0] if hits else [], FIRST_SCHEMA_BYTES)
-    spell_out([at for at, hit in others if hit.best_of], PHRASE_SCHEMAS_BYTES)
-    runners_up = [at for at, hit in others if not hit.best_of and hit.score >= RUNNER_UP_SCORE]
-    spell_out(runners_up, SHORT_REPLY_BYTES - len(msgspec.json.encode(entries)))
+    give_schemas([0] if hits else [], FIRST_SCHEMA_BYTES)
+    give_schemas([at for at, hit in others if hit.best_of], PHRASE_SCHEMAS_BYTES)
+    for entry, brief in zip(entries, briefs, strict=True):
+        if entry.input_schema and len(brief.schema) - len(brief.short_schema) <= max(spare_room(), 0):
+            entry.input_schema = brief.schema
+    give_schemas([at for at, hit in others if not hit.best_of and hit.score >= RUNNER_UP_SCORE], spare_room())
     return entries
 
 
@@ -101,16 +87,3 @@ def _steps(steps: Sequence[Step], tools: Mapping[str, Tool]) -> list[_Step]:
         for step in steps
         if step.name in tools
     ]
-
-
-@lru_cache(CACHED_TOOLS)
-def brief_of(encoded: bytes, shared: frozenset[str]) -> Brief:
-    definition = msgspec.json.decode(encoded, type=_Definition)
-    text = definition.description or definition.title
-    sentences = sentences_of(text[:READ_CHARS]) if isinstance(text, str) else []
-    return Brief(
-        opening(sentences, DESCRIPTION_CHARS),
-        opening(sentences, LONGER_DESCRIPTION_CHARS),
-        signature(msgspec.json.decode(definition.input_schema), shared),
-        definition.input_schema,
-    )

@@ -13,8 +13,9 @@ from msgspec import Meta
 
 from dataplane.builtins.base import Arguments, Builtin
 from dataplane.builtins.inventory import MAX_NAME_CHARS, Inventory
+from dataplane.builtins.search.briefs import brief_of
 from dataplane.builtins.search.overview import overview
-from dataplane.builtins.search.reply import brief_of, reply_of
+from dataplane.builtins.search.reply import reply_of
 from dataplane.errors import Refused
 from dataplane.pipeline.invocation import Invocation
 from dataplane.protocol.results import Result, json_result

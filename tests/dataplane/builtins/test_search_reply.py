@@ -63,7 +63,7 @@ def test_the_body_shows_however_many_other_arguments_there_are():
 
 def test_parameters_that_most_tools_take_come_last():
     tools = [taking({"alt": TEXT, "pretty": TEXT, f"own_{n}": TEXT}) for n in range(6)]
-    assert reply(*tools)["tools"][0]["arguments"] == "own_0?: string, alt?: string, pretty?: string"
+    assert reply(*tools)["tools"][0]["arguments"] == "own_0?: string, alt?: string, +1 more"
 
 
 @pytest.mark.parametrize(
@@ -96,6 +96,17 @@ def test_whole_schemas_go_to_each_phrases_best_hit_and_to_a_close_runner_up():
     found = reply(*[definition] * 4, hits=[Hit(name=f"a__t{n}", **kind) for n, kind in enumerate(kinds)])
     whole = definition["inputSchema"]
     assert [entry.get("inputSchema") for entry in found["tools"]] == [whole, whole, None, whole]
+
+
+def test_a_wordy_schema_keeps_every_field_and_only_the_start_of_its_prose():
+    prose = "Which one. " + "It is explained at great length " * 20
+    field = {"type": "object", "description": prose, "default": {"description": prose}}
+    few, many = (taking({f"field_{n}": field for n in range(count)}) for count in (1, 8))
+    assert reply(few)["tools"][0]["inputSchema"] == few["inputSchema"]
+    shortened = taking(
+        dict.fromkeys(many["inputSchema"]["properties"], field | {"description": "Which one. …"})
+    )
+    assert reply(many)["tools"][0]["inputSchema"] == shortened["inputSchema"]
 
 
 def test_fifteen_huge_tools_make_a_small_reply_that_keeps_required_arguments():
