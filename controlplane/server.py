@@ -1,12 +1,16 @@
 """Puts the control plane together and runs it."""
 
 import contextlib
+import hashlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import anyio
 
+from controlplane.admin import soundness
+from controlplane.admin.followed_file import FollowedFile
 from controlplane.admin.queries import ConsoleMethods
 from controlplane.admin.service import AdminService
 from controlplane.admin.status import Overview
@@ -32,8 +36,9 @@ from toolway.net import rpc
 from toolway.net.ports import Address
 from toolway.options import ControlOptions
 from toolway.secrets.cluster_tokens import REQUIRED, VARIABLES, ClusterTokens, load_tokens, values
+from toolway.secrets.secret_files import secret_file
 from toolway.telemetry import metrics
-from toolway.v1 import admin_pb2, config_pb2, credentials_pb2, sessions_pb2, trial_pb2
+from toolway.v1 import admin_pb2, config_pb2, credentials_pb2, follow_pb2, sessions_pb2, trial_pb2
 
 log = logging.getLogger(__name__)
 
@@ -82,15 +87,15 @@ async def running(
         config = Repository(store, vault)
         mounts = Mounts(config)
         writer = Writer(config, mounts)
-        await _open(config, writer, audit)
+        await _open(config, writer, audit, _mark(options))
 
-        publisher = Publisher(config)
-        cluster = Cluster(store, publisher)
+        publisher = Publisher(config, held=options.under_up)
+        cluster = Cluster(store, publisher, starting=options.under_up)
+        file = FollowedFile(config, publisher, cluster)
         refresher = Refresher(config, mounts, publisher, cluster, audit)
         sessions = Sessions(store, cluster, publisher)
-        admin = AdminService(
-            config, mounts, writer, refresher, Overview(config, publisher, cluster, refresher, audit)
-        )
+        overview = Overview(config, publisher, cluster, refresher, audit, file)
+        admin = AdminService(config, mounts, writer, refresher, overview, file)
         _export_readings(config, cluster, refresher)
         trials = Trials(config, cluster)
         retrieval = RetrievalClient(lambda: cluster.members.values(), options.tls)
@@ -114,6 +119,7 @@ async def running(
         server.add_generic_rpc_handlers(
             [
                 admin_handler,
+                authorizer.handler(follow_pb2.DESCRIPTOR.services_by_name["Follow"], file.methods()),
                 authorizer.handler(trial_pb2.DESCRIPTOR.services_by_name["Trials"], trials.methods()),
                 authorizer.handler(
                     config_pb2.DESCRIPTOR.services_by_name["Config"], {"Subscribe": subscribe}
@@ -146,7 +152,7 @@ def _export_readings(config: Repository, cluster: Cluster, refresher: Refresher)
         outcomes = ((name, refresher.outcomes.get(name)) for name in config.state.backends)
         return {name: bool(outcome and outcome.error) for name, outcome in outcomes}
 
-    metrics.config_version(lambda: config.state.version)
+    metrics.config_version(lambda: config.state.version.number)
     metrics.reading("toolway.store.reachable", "1 while the store answers.", lambda: not cluster.cut_off)
     metrics.reading("toolway.catalog.failing", "1 if the last refresh failed.", failing, "toolway.backend")
 
@@ -155,7 +161,8 @@ def _tokens(options: ControlOptions) -> ClusterTokens:
     tokens = load_tokens(None if options.etcd else options.data_dir, generate=False)
     if not (options.etcd or tokens.secret_key) and (options.data_dir / DATABASE).exists():
         raise UserError(
-            f"The store in {options.data_dir} has no secret-key file beside it. Set TOOLWAY_SECRET_KEY."
+            f"The store in {options.data_dir} has lost its secret key, which was in "
+            f"{secret_file(options.data_dir, 'secret-key')}. Put that file back, or set TOOLWAY_SECRET_KEY."
         )
     if not options.etcd:
         tokens = load_tokens(options.data_dir, generate=True)
@@ -175,16 +182,25 @@ def _store(options: ControlOptions) -> Store:
     )
 
 
-async def _open(config: Repository, writer: Writer, audit: Audit) -> None:
+def _mark(options: ControlOptions) -> Path | None:
+    """The file that says that the store has held a config. A cluster's control plane keeps no files."""
+    if not options.etcd:
+        return options.data_dir / "store-in-use"
+    place = hashlib.sha256(f"{sorted(options.etcd)} {options.etcd_prefix}".encode()).hexdigest()[:8]
+    return options.data_dir / f"store-in-use-{place}" if options.under_up else None
+
+
+async def _open(config: Repository, writer: Writer, audit: Audit, mark: Path | None) -> None:
     deadline = anyio.current_time() + STORE_WAIT_SECONDS
     while True:
         try:
+            await soundness.check(config.store, mark)
             if (await config.latest()).root.key_fingerprint != config.vault.fingerprint:
                 audit.admin(
-                    "control plane", "RotateKeys", "keys", version=(await writer.rotate_keys()).version
+                    "control plane", "RotateKeys", "keys", version=str((await writer.rotate_keys()).version)
                 )
                 log.warning("The store is now encrypted under the first key of TOOLWAY_SECRET_KEY")
-            return
+            return soundness.remember(mark)
         except Unavailable as error:
             if isinstance(error, Refused) or not config.store.shared or anyio.current_time() > deadline:
                 raise UserError(f"Cannot use the store: {error}") from None

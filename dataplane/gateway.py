@@ -102,7 +102,15 @@ class Gateway:
             "sse": HttpSse(legacy, directory, subscriptions, base_url).serve,
         }
         self.app = App(
-            options, state, transports, self.bodies, self.streams, self.peers, credentials, self._audit
+            options,
+            state,
+            transports,
+            self.bodies,
+            self.streams,
+            self.peers,
+            credentials,
+            self._audit,
+            lambda: subscriber.started,
         )
         self._trials = Trials(subscriber, state, directory, dispatcher, legacy_questions)
         export_readings(state, table, self.calls, self.streams)

@@ -20,6 +20,7 @@ from tests.support.openapi import recorder
 from tests.support.servers.scripted import Scripted
 from toolway import documents
 from toolway.errors import UserError
+from toolway.secrets.secret_files import secret_file
 from toolway_cli.config.file import ConfigFile
 from toolway_cli.demo import HERE, shop
 from toolway_cli.main import command
@@ -238,7 +239,7 @@ class Reader:
     def run(self, *words, code=0):
         self.serve()
         folder = self.gateway.folder
-        key = self.gateway.key if (self.gateway.data / "default.key").exists() else None
+        key = self.gateway.key if secret_file(self.gateway.data, "default.key").exists() else None
         env = environment(folder, self.gateway.env | {"KEY": key or "", "NO_PROXY": "127.0.0.1"})
         done = subprocess.run(
             words, cwd=folder, env=env, input="", capture_output=True, text=True, timeout=PATIENCE

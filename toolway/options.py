@@ -31,6 +31,8 @@ class ControlOptions(ServiceOptions):
     etcd_tls: Tls = Tls()
     etcd_user: str | None = None
     etcd_password: str | None = field(default=None, repr=False)
+    # `toolway up` runs it, and reports when the config file is applied. Members get no config before that.
+    under_up: bool = False
     console_listen: str | None = None
     # Where browsers reach the console through a proxy: the allowed `Host` and `Origin`.
     console_url: str | None = None
@@ -59,10 +61,6 @@ class WorkerOptions(MemberOptions):
     allowed_origins: tuple[str, ...] = ()
     # A listening socket that the parent shares among its workers, in place of binding `listen`.
     listen_fd: int | None = None
-    # The worker is not ready until this file exists.
-    ready_file: Path | None = None
-    # It takes no request until this file exists, and it serves the config version that the file names.
-    applied_file: Path | None = None
     drain_seconds: float = 30
     audit_log: str | None = None
     audit_payloads: bool = False

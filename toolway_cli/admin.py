@@ -13,6 +13,7 @@ from toolway.secrets.cluster_tokens import load_tokens
 from toolway.v1 import admin_pb2
 from toolway.v1.admin_pb2_grpc import AdminStub
 from toolway.v1.credentials_pb2_grpc import CredentialsStub
+from toolway.v1.follow_pb2_grpc import FollowStub
 from toolway.v1.resources_pb2 import Resources
 from toolway_cli import locate
 from toolway_cli.exits import Exit, Failure
@@ -42,14 +43,14 @@ class AdminClient:
 
     def __init__(self, channel: grpc.aio.Channel, address: str, token: str) -> None:
         self.stub: Any = AdminStub(channel)
-        self._credentials = CredentialsStub(channel)
+        self._stubs = self.stub, CredentialsStub(channel), FollowStub(channel)
         self.address = address
         self.metadata = rpc.bearer(token)
 
     async def call(self, method: str, request: Any) -> Any:
-        seconds = READ_SECONDS if method.startswith(("Get", "List", "Explain")) else WRITE_SECONDS
+        seconds = READ_SECONDS if method.startswith(("Get", "List", "Explain", "Report")) else WRITE_SECONDS
         with self.failures():
-            stub = self.stub if hasattr(self.stub, method) else self._credentials
+            stub = next(stub for stub in self._stubs if hasattr(stub, method))
             return await getattr(stub, method)(request, metadata=self.metadata, timeout=seconds)
 
     async def pages(self, method: str, request: Any, field: str) -> list[Any]:
@@ -86,7 +87,7 @@ class AdminClient:
                     f"No control plane answers at {self.address} ({cause}). "
                     "Start `toolway up`, or give --control."
                 )
-            raise Failure(message, EXITS.get(error.code(), Exit.FAILED)) from None
+            raise Failure(message, EXITS.get(error.code(), Exit.FAILED), error.code().name) from None
 
 
 def type_name(kind: str) -> str:

@@ -17,6 +17,8 @@ class Exit(IntEnum):
 class Failure(UserError):
     """A failure with an exit code of its own."""
 
-    def __init__(self, message: str, code: Exit) -> None:
+    def __init__(self, message: str, code: Exit, status: str = "") -> None:
         super().__init__(message)
         self.code = code
+        # The name of the gRPC status, if the admin API gave one.
+        self.status = status

@@ -12,8 +12,9 @@ import typer
 
 from toolway.errors import UserError
 from toolway.options import Tls
+from toolway.secrets.secret_files import DEFAULT_DATA_DIR
 
-DATA_DIR = Path(".toolway")
+DATA_DIR = DEFAULT_DATA_DIR
 CONFIG_FILES = ("toolway.yaml", "toolway.yml", "toolway.json")
 MCP_ADDRESS = "127.0.0.1:8400"
 CONTROL_ADDRESS = "127.0.0.1:8401"
@@ -30,8 +31,9 @@ def pem(text: str) -> Any:
 
 Json = Annotated[bool, flag("Print JSON, for scripts.", None, "--json")]
 DryRun = Annotated[bool, flag("Check and show the changes, but store nothing.", None, "--dry-run")]
+TakeOver = Annotated[bool, flag("Overwrite resources that belong to another source.", None, "--take-over")]
 Listen = Annotated[str, flag("The address to serve on.", "HOST:PORT")]
-DataDir = Annotated[Path, flag("Holds the embedded store, generated tokens and indexes.", "DIR")]
+DataDir = Annotated[Path, flag("Holds the embedded store and the indexes.", "DIR")]
 LocalDataDir = Annotated[Path | None, flag("The data folder of a local gateway. [default: .toolway]", "DIR")]
 Controls = Annotated[str, flag("The control planes.", "HOST:PORT,...")]
 Advertise = Annotated[str | None, flag("Where other members reach this one.", "HOST[:PORT]")]

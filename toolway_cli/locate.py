@@ -6,10 +6,11 @@ import fcntl
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from toolway.errors import UserError
+from toolway.secrets import secret_files
 from toolway_cli.flags import DATA_DIR
 
 RECORD = "up.json"
@@ -26,7 +27,7 @@ class Running:
 
 
 def demo_dir() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "toolway", "demo")
+    return secret_files.state_home() / "demo"
 
 
 def find_data_dir(given: Path | None) -> Path:
@@ -53,36 +54,52 @@ def make_data_dir(data_dir: Path) -> None:
 
 
 @contextlib.contextmanager
-def claim(data_dir: Path, gateway: Running) -> Iterator[None]:
-    """Record the gateway under a lock, which ends with this process however it dies."""
-    try:
-        make_data_dir(data_dir)
-        record = (data_dir / RECORD).open("a")
-    except OSError as error:
-        raise UserError(f"Cannot use {data_dir} as the data folder: {error.strerror}.") from None
-    with record:
+def claim(data_dir: Path, gateway: Running, has_started: Callable[[], bool]) -> Iterator[None]:
+    """Record the gateway under a lock, which ends with this process however it dies.
+
+    A folder that was made for it is removed again if the block fails before the gateway has started.
+    """
+    is_new = not data_dir.exists()
+    with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(record, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(
-                f"Another gateway is running on {data_dir}. Stop it, or choose another --data-dir."
-            ) from None
-        record.truncate(0)
-        json.dump(dataclasses.asdict(gateway), record)
-        record.flush()
-        yield
+            try:
+                make_data_dir(data_dir)
+                record = stack.enter_context((data_dir / RECORD).open("ab", buffering=0))
+                fcntl.flock(record, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                record.truncate(0)
+                record.write(json.dumps(dataclasses.asdict(gateway)).encode())
+            except BlockingIOError:
+                is_new = False
+                raise UserError(
+                    f"Another gateway is running on {data_dir}. Stop it, or choose another --data-dir."
+                ) from None
+            except OSError as error:
+                raise UserError(f"Cannot use {data_dir} as the data folder: {error.strerror}.") from None
+            yield
+        except Exception:
+            if is_new and not has_started():
+                secret_files.discard(data_dir)
+            raise
 
 
 def write_private(path: Path, data: bytes) -> None:
-    """Replace the file in one step, readable by its owner alone."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.", delete=False) as draft:
-        draft.write(data)
-    os.replace(draft.name, path)
+    """Replace the file in one step, readable by its owner alone. A failure changes nothing."""
+    try:
+        with contextlib.ExitStack() as stack:
+            handle, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+            stack.callback(Path(draft).unlink, missing_ok=True)
+            with open(handle, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(handle)
+            os.replace(draft, path)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def default_key(data_dir: Path) -> str | None:
     """The key of the identity `default`, while there is one."""
     try:
-        return (data_dir / DEFAULT_KEY).read_text().strip() or None
+        return secret_files.secret_file(data_dir, DEFAULT_KEY).read_text().strip() or None
     except FileNotFoundError:
         return None

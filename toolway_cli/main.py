@@ -62,6 +62,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "export": backup.export,
     "restore": backup.restore,
     "keygen": keys.keygen,
+    "admin-token": keys.admin_token,
     "rotate-keys": keys.rotate_keys,
     "schema": manage.schema,
     "control": serve.control,

@@ -2,9 +2,12 @@
 
 import functools
 import hashlib
+import time
+from collections.abc import Iterator
 
 import msgspec
 
+from controlplane.admin.writes import MAX_NAMED
 from controlplane.cluster import credentials, sessions
 from controlplane.errors import FailedPrecondition
 from controlplane.state import blobs
@@ -12,6 +15,8 @@ from controlplane.state.repository import LostConfig, Repository
 from controlplane.state.version import KINDS, State, load_catalogs, load_tables, parse_root
 from controlplane.store import Store, batches
 from toolway.errors import UserError
+from toolway.identity.keys import expiry, keys_of
+from toolway.v1.admin_pb2 import RestoreRequest, RestoreResponse
 
 # A file is this line, the SHA-256 of the rest, and a MessagePack `Backup`.
 MAGIC = b"toolway backup\n"
@@ -39,7 +44,7 @@ async def export(config: Repository) -> bytes:
     return MAGIC + hashlib.sha256(body).digest() + body
 
 
-async def restore(config: Repository, file: bytes, replace: bool) -> State:
+async def restore(config: Repository, file: bytes, flags: RestoreRequest) -> RestoreResponse:
     """The whole file is checked before the store is touched, and the config then changes in one step."""
     backup = _parse(file)
     root = parse_root(backup.root, "backup")
@@ -52,14 +57,27 @@ async def restore(config: Repository, file: bytes, replace: bool) -> State:
         current = await config.latest()
     except LostConfig:
         current = State()
-    if not replace:
-        # Users' credentials outlive a pruned backend, so a store without resources may still hold some.
-        _, grants = await config.store.scan(credentials.PREFIX, keys_only=True)
-        for count, what in ((count_resources(current), "resources"), (len(grants), "users' credentials")):
-            if count:
-                raise FailedPrecondition(
-                    f"The store already holds {count} {what}. To overwrite them, set `replace`."
-                )
+    grants = {entry.key: entry.value for entry in (await config.store.scan(credentials.PREFIX))[1]}
+    response = _differences(current, state)
+    # Only this store's own backup shows what this store has revoked. Its oldest data key is never dropped.
+    if current.keys.data[-1:] == state.keys.data[-1:]:
+        response.revived.extend(_revived_keys(current, state))
+        response.revived.extend(credentials.revived(current, grants, state, backup.entries))
+    # Users' credentials outlive a pruned backend, so a store without resources may still hold some.
+    held = {"resources": count_resources(current), "users' credentials": len(grants)}
+    response.overwrites = any(held.values())
+    if flags.validate_only:
+        return response
+    for what, count in held.items():
+        if count and not flags.replace:
+            raise FailedPrecondition(
+                f"The store already holds {count} {what}. To overwrite them, set `replace`."
+            )
+    if response.revived and not flags.revive:
+        shown = ", ".join(response.revived[:MAX_NAMED])
+        raise FailedPrecondition(
+            f"The backup brings back what this store has revoked: {shown}. To go ahead, set `revive`."
+        )
     await blobs.write(config.store, backup.blobs)
     config.vault.lock(root, keys)
     state = await config.replace(state, current)
@@ -68,7 +86,39 @@ async def restore(config: Repository, file: bytes, replace: bool) -> State:
         await config.store.commit({}, batch)
     for batch in batches((key, b"") for key in stale):
         await config.store.commit({}, {}, batch)
-    return state
+    response.version = state.version
+    return response
+
+
+def _differences(current: State, restored: State) -> RestoreResponse:
+    response = RestoreResponse(resources=count_resources(restored))
+    for kind in KINDS:
+        old, new = current.tables[kind], restored.tables[kind]
+        for name in sorted(old.keys() | new.keys()):
+            if old.get(name) != new.get(name):
+                both = response.updated if name in old else response.created
+                (both if name in new else response.deleted).add(kind=kind, name=name)
+    return response
+
+
+def _revived_keys(current: State, restored: State) -> Iterator[str]:
+    """A key counts as revoked once it is gone or has expired."""
+
+    def working(state: State) -> dict[bytes, str]:
+        return {
+            key: name
+            for name, identity in state.tables["identities"].items()
+            for key, expires in keys_of(identity)
+            if min(expiry(identity.expires), expiry(expires)) > time.time()
+        }
+
+    now = working(current)
+    for name in sorted({name for key, name in working(restored).items() if key not in now}):
+        yield f"a key of identity:{name}"
+    trusted = {issuer.url for issuer in current.tables["issuers"].values()}
+    for name, issuer in sorted(restored.tables["issuers"].items()):
+        if issuer.url not in trusted:
+            yield f"the issuer {name}"
 
 
 def count_resources(state: State) -> int:

@@ -6,22 +6,20 @@ from typing import Any
 
 from google.protobuf.empty_pb2 import Empty
 
+from controlplane.admin.followed_file import FollowedFile
 from controlplane.admin.inspector import Inspector
-from controlplane.admin.writes import Key, Write, Writer
+from controlplane.admin.writes import Key, Write, Writer, named
 from controlplane.api.auth import RpcCall
 from controlplane.api.paging import page
 from controlplane.errors import Aborted, AlreadyExists, FailedPrecondition, NotFound
 from controlplane.state import secret_fields
 from controlplane.state.repository import Repository
+from controlplane.state.slips import MAX_NAMES_COMPARED
 from controlplane.state.version import KINDS, State
 from toolway.errors import UserError, nearest
 from toolway.v1 import admin_pb2
 from toolway.v1.admin_pb2 import ApplyRequest, ApplyResponse, DeleteRequest, GetRequest, ListRequest
 
-# Of the resources that a message or an audit line would name.
-MAX_NAMED = 50
-# Looking for a similar name takes time for each candidate.
-MAX_NAMES_COMPARED = 2000
 MAX_SOURCE_CHARACTERS = 4096
 
 
@@ -37,8 +35,8 @@ def find(state: State, kind: str, name: str, etag: str = "") -> Any:
 
 
 class ResourceMethods:
-    def __init__(self, config: Repository, writer: Writer, inspector: Inspector) -> None:
-        self._config, self._writer, self._inspector = config, writer, inspector
+    def __init__(self, config: Repository, writer: Writer, inspector: Inspector, file: FollowedFile) -> None:
+        self._config, self._writer, self._inspector, self._file = config, writer, inspector, file
 
     def methods(self) -> Iterator[tuple[str, Any]]:
         yield "Apply", self.apply
@@ -61,26 +59,32 @@ class ResourceMethods:
         orphans: list[Key] = []
 
         def plan(state: State) -> list[Key]:
-            others = (
-                (kind, name) for kind in KINDS for name in state.tables[kind] if (kind, name) not in given
-            )
-            orphans[:] = sorted(
-                key for key in others if source and state.tables[key[0]][key[1]].metadata.source == source
-            )
+            orphans[:] = [key for key in state.made_by(write.own_sources(state)) if key not in given]
             if orphans and not (request.prune or request.keep or dry_run):
                 raise FailedPrecondition(
-                    f"{source} no longer holds {', '.join(_named(orphans))}. "
+                    f"{source} no longer holds {', '.join(named(orphans))}. "
                     "Apply with --prune to delete what it lacks, or with --keep to leave that as it is."
                 )
             return list(orphans) if request.prune else []
 
-        outcome, state = await self._writer.write(Write(resources, plan, source, dry_run))
+        write = Write(
+            resources,
+            plan,
+            source,
+            dry_run,
+            take_over=request.take_over,
+            follow=request.follow and bool(source),
+            only_narrow=request.only_narrow,
+        )
+        outcome, state = await self._writer.write(write)
+        if not dry_run:
+            self._file.applied(source, given, state)
         response = ApplyResponse(
             version=(outcome.draft.base if dry_run else state).version, warnings=outcome.warnings
         )
         lists = {field: getattr(outcome, field) for field in ("created", "updated", "deleted")}
-        call.details = {"version": state.version} | {
-            field: _named(keys) for field, keys in lists.items() if keys
+        call.details = {"version": str(state.version)} | {
+            field: named(keys) for field, keys in lists.items() if keys
         }
         for field, keys in (
             lists | {"unchanged": outcome.unchanged, "orphaned": [] if request.prune else orphans}
@@ -135,7 +139,7 @@ class ResourceMethods:
     async def _write(self, kind: str, name: str, write: Write, call: RpcCall) -> Any:
         call.name = None if write.dry_run else f"{kind}/{name}"
         _, state = await self._writer.write(write)
-        call.details["version"] = state.version
+        call.details["version"] = str(state.version)
         return secret_fields.redacted(state.tables[kind][name], state) if write.resources else Empty()
 
 
@@ -148,8 +152,3 @@ def _carried(request: Any) -> Any:
 
 def _plural(kind: str) -> str:
     return kind.title().replace("_", "")
-
-
-def _named(keys: list[Key]) -> list[str]:
-    more = [f"and {len(keys) - MAX_NAMED} more"] if len(keys) > MAX_NAMED else []
-    return [f"{kind}/{name}" for kind, name in keys[:MAX_NAMED]] + more

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from controlplane.admin import backup
+from controlplane.admin.followed_file import FollowedFile
 from controlplane.admin.inspector import Inspector
 from controlplane.admin.resources import ResourceMethods, find
 from controlplane.admin.status import Overview
@@ -29,11 +30,12 @@ class AdminService:
     writer: Writer
     refresher: Refresher
     overview: Overview
+    file: FollowedFile
 
     def methods(self) -> dict[str, Method]:
         inspector = Inspector(self.config)
         runs: dict[str, Any] = {
-            **dict(ResourceMethods(self.config, self.writer, inspector).methods()),
+            **dict(ResourceMethods(self.config, self.writer, inspector, self.file).methods()),
             "GetStatus": lambda request, call: self.overview.status(),
             "WaitForVersion": lambda request, call: self.overview.wait(request),
             "ListTools": lambda request, call: inspector.list_tools(request),
@@ -88,12 +90,14 @@ class AdminService:
 
     async def _restore(self, _: None, call: RpcCall) -> pb.RestoreResponse:
         call.name = "store"
-        file, replace = bytearray(), False
+        file, flags = bytearray(), pb.RestoreRequest()
         while isinstance(request := await call.context.read(), pb.RestoreRequest):
             file += request.data
-            replace |= request.replace
+            request.ClearField("data")
+            flags.MergeFrom(request)
             if len(file) > backup.MAX_BACKUP_BYTES:
                 raise UserError(f"A backup may have at most {backup.MAX_BACKUP_BYTES} bytes.")
-        state = await backup.restore(self.config, bytes(file), replace)
-        call.details["version"] = state.version
-        return pb.RestoreResponse(version=state.version, resources=backup.count_resources(state))
+        call.name = None if flags.validate_only else call.name
+        response = await backup.restore(self.config, bytes(file), flags)
+        call.details = {"version": response.version, "revived": len(response.revived)}
+        return response

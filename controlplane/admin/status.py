@@ -1,17 +1,18 @@
 """The state of the whole cluster, and waiting for it to take up a version."""
 
-import re
+import contextlib
 
 import anyio
 
+from controlplane.admin.followed_file import FollowedFile
 from controlplane.catalogs.refresher import Refresher
 from controlplane.cluster.membership import Cluster
 from controlplane.cluster.publisher import Publisher
 from controlplane.errors import TimedOut
 from controlplane.state.repository import Repository
-from controlplane.store import Unavailable
+from controlplane.store import Full, Unavailable
 from toolway.audit import Audit
-from toolway.cluster.snapshot import is_behind
+from toolway.cluster.config_version import ConfigVersion
 from toolway.errors import UserError
 from toolway.v1.admin_pb2 import WaitForVersionRequest
 from toolway.v1.status_pb2 import MemberStatus, Status
@@ -22,22 +23,31 @@ DEFAULT_WAIT_SECONDS = 30
 # While waiting: the least time between two looks, and the most.
 LOOK_SECONDS = (0.01, 0.1)
 MAX_NAMED = 10
-
-_VERSION = re.compile(r".+/[0-9]{1,20}")
+# Status tries to write this key for as long as the store is known to be full.
+PROBE = "probe"
 
 
 class Overview:
     def __init__(
-        self, config: Repository, publisher: Publisher, cluster: Cluster, refresher: Refresher, audit: Audit
+        self,
+        config: Repository,
+        publisher: Publisher,
+        cluster: Cluster,
+        refresher: Refresher,
+        audit: Audit,
+        file: FollowedFile,
     ) -> None:
-        self._audit = audit
+        self._audit, self._file = audit, file
         self._config, self._publisher, self._cluster, self._refresher = config, publisher, cluster, refresher
 
     async def status(self) -> Status:
-        degraded = ""
+        degraded, store = "", self._config.store
         try:
             with anyio.fail_after(STORE_SECONDS):
                 await self._config.latest()
+                if store.full:
+                    with contextlib.suppress(Full):
+                        await store.commit({}, {PROBE: b""})
         except (Unavailable, TimeoutError) as error:
             degraded = f"the store is unavailable: {str(error) or 'it does not answer'}"
         members, unheard = await self._cluster.statuses()
@@ -48,9 +58,11 @@ class Overview:
             version=state.version,
             backends=[self._refresher.status(state.backends[name]) for name in sorted(state.backends)],
             members=members,
-            store=self._config.store.kind,
+            store=store.kind,
             control_planes=len(self._cluster.others) + 1,
             degraded=degraded,
+            store_full=store.full,
+            file_faults=self._file.faults(),
             audit_fault=self._audit.fault,
         )
 
@@ -59,8 +71,8 @@ class Overview:
         if seconds < 0:
             raise UserError("timeout must not be negative.")
         latest = (await self._config.latest()).version
-        version = request.version or latest
-        if not _VERSION.fullmatch(version) or is_behind(latest, version):
+        version = ConfigVersion(request.version or latest)
+        if latest.is_behind(version):
             raise UserError(f"This store has no version {version[:100]!r}. Its latest is {latest}.")
         deadline = anyio.current_time() + seconds
         untried = request.backends_tried
@@ -92,12 +104,12 @@ class Overview:
 
     @staticmethod
     def _lags(member: MemberStatus, version: str, indexed: bool) -> bool:
-        if member.rejection and not is_behind(member.rejected_version, version):
+        if member.rejection and not ConfigVersion(member.rejected_version).is_behind(version):
             return False
-        is_indexing = (
-            indexed and member.member.role == "retrieval" and is_behind(member.report.index.version, version)
-        )
-        return is_indexing or is_behind(member.version, version)
+        held = [member.version]
+        if indexed and member.member.role == "retrieval":
+            held.append(member.report.index.version)
+        return any(ConfigVersion(each).is_behind(version) for each in held)
 
 
 def _name(status: MemberStatus) -> str:

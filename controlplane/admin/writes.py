@@ -11,11 +11,13 @@ from typing import Any
 import anyio
 
 from controlplane.catalogs.mounts import Memo, Mounts
-from controlplane.state import secret_fields, validation
+from controlplane.errors import FailedPrecondition
+from controlplane.state import secret_fields, slips, validation
 from controlplane.state.repository import INLINE_RECORDS, Repository
 from controlplane.state.vault import rotated
 from controlplane.state.version import MOUNTS, Draft, State
 from toolway import policy
+from toolway.cluster.members import DEFAULT_IDENTITY_SOURCE
 from toolway.errors import UserError
 from toolway.v1.backend_pb2 import Backend
 
@@ -27,6 +29,8 @@ MAX_FAULTS_SHOWN = 15
 MAX_FAULT_CHARACTERS = 450
 # Documents that one write fetches and compiles at a time.
 MAX_PARALLEL_MOUNTS = 8
+# Of the resources that a message or an audit line would name.
+MAX_NAMED = 50
 
 
 @dataclass
@@ -47,6 +51,19 @@ class Write:
     # The file that makes the resources its own. None leaves each with the source that it has.
     source: str | None = None
     dry_run: bool = False
+    # These three are the fields of `ApplyRequest`.
+    take_over: bool = False
+    follow: bool = False
+    only_narrow: bool = False
+
+    def own_sources(self, state: State) -> set[str]:
+        """The file that `up` follows is one file, under whatever path it is given."""
+        return set(filter(None, (self.source, state.root.followed_source if self.follow else "")))
+
+
+def named(keys: list[Key]) -> list[str]:
+    more = [f"and {len(keys) - MAX_NAMED} more"] if len(keys) > MAX_NAMED else []
+    return [f"{kind}/{name}" for kind, name in keys[:MAX_NAMED]] + more
 
 
 class Writer:
@@ -67,8 +84,11 @@ class Writer:
                 if table == MOUNTS:
                     # A first listing that arrives meanwhile was shaped by the settings that this replaces.
                     return ("backends", name) in draft.records and not draft.base.mount(name).source
-                return (table, name) in keys or record.metadata.source == (write.source or None)
+                return (table, name) in keys or record.metadata.source in own
 
+            own = write.own_sources(draft.base)
+            if write.follow and write.source and own != {draft.base.root.followed_source}:
+                draft.followed_source = write.source
             outcome = Outcome(draft, deleted=write.plan(draft.base))
             outcomes[:] = [outcome]
             draft.reads = reads
@@ -81,6 +101,11 @@ class Writer:
                 draft.records[kind, name] = None
                 if kind == "backends":
                     self._mounts.remove(draft, name)
+            if write.only_narrow and (widened := slips.widening(draft)):
+                raise FailedPrecondition(
+                    "The file is only the start of the one that was last applied, so it may have been cut "
+                    f"short, and its change to {', '.join(named(widened))} could widen someone's access."
+                )
             await self._mount(backends, outcome, memo)
 
         _, state = await self._config.change(edit, write.dry_run)
@@ -130,6 +155,7 @@ class Writer:
 def _stage(write: Write, outcome: Outcome) -> list[tuple[Backend, dict[str, bytes]]]:
     """Check and seal each resource, and draft those that differ. Gives the backends, with their files."""
     draft, faults, backends = outcome.draft, [], []
+    own = write.own_sources(draft.base)
     for kind, given in write.resources:
         key = kind, given.name
         stored = draft.base.tables[kind].get(given.name)
@@ -153,9 +179,15 @@ def _stage(write: Write, outcome: Outcome) -> list[tuple[Backend, dict[str, byte
         if stored:
             resource.etag = stored.etag
             resource.metadata.CopyFrom(stored.metadata)
+        if stored and (owner := _other_owner(write, own, resource, stored)):
+            if not write.take_over:
+                faults.append(
+                    (key, f"it belongs to {owner}. Give it another name, or apply with --take-over.")
+                )
+                continue
+            if write.source:
+                outcome.warnings.append(f"{kind}/{given.name}: taken over from {owner}")
         if write.source:
-            if resource.metadata.source not in ("", write.source):
-                outcome.warnings.append(f"{kind}/{given.name}: taken over from {resource.metadata.source}")
             resource.metadata.source = write.source
         if resource == stored:
             outcome.unchanged.append(key)
@@ -166,6 +198,19 @@ def _stage(write: Write, outcome: Outcome) -> list[tuple[Backend, dict[str, byte
             backends.append((resource, files))
     _refuse(faults)
     return backends
+
+
+def _other_owner(write: Write, own: set[str], resource: Any, stored: Any) -> str:
+    """Whose resource an apply would take or overwrite. Empty if it is free to do so."""
+    owner: str = stored.metadata.source
+    if write.source is None or owner in own or owner == DEFAULT_IDENTITY_SOURCE:
+        return ""
+    if not write.source:
+        return "" if resource == stored else owner
+    # A file adopts the backends of `toolway add`, and whatever else it describes just as it is.
+    if not owner and not isinstance(resource, Backend) and resource != stored:
+        return "an admin who made it through the API"
+    return owner
 
 
 def _stamped(resource: Any, stored: Any) -> Any:
@@ -181,6 +226,7 @@ def _check_together(state: State, draft: Draft) -> None:
     # Comparing every API key takes a while, which a revocation should not have to wait for.
     has_new_keys = any(kind == "identities" and record for (kind, _), record in draft.records.items())
     policy.check_config(state.snapshot() if has_new_keys else state.snapshot(identities={}))
+    _refuse(list(slips.unknown_subjects(draft, state)))
 
 
 def _refuse(faults: list[tuple[Key, str]]) -> None:

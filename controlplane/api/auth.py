@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from controlplane.errors import Denied, Refusal, Unauthenticated
-from controlplane.store import Unavailable
+from controlplane.store import Full, Unavailable
 from toolway.audit import Audit
 from toolway.errors import UserError
 from toolway.net import rpc
@@ -87,7 +87,7 @@ class Authorizer:
                 reply = await method.run(request, call)
                 code = grpc.StatusCode.OK
             except Exception as error:
-                code, reason = _status_of(error, descriptor.name)
+                code, reason = _status_of(error, descriptor.name, call.role)
             finally:
                 # A member with a wrong token tries twice a second, and would flood the log.
                 if call.name is not None or (not call.role and ADMIN in method.roles):
@@ -112,7 +112,7 @@ class Authorizer:
         )
 
 
-def _status_of(error: BaseException, method: str) -> tuple[grpc.StatusCode, str]:
+def _status_of(error: BaseException, method: str, role: str) -> tuple[grpc.StatusCode, str]:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     text = str(error).encode(errors="replace").decode() or type(error).__name__
@@ -120,6 +120,9 @@ def _status_of(error: BaseException, method: str) -> tuple[grpc.StatusCode, str]
         return error.code, text
     if isinstance(error, UserError | DecodeError):
         return grpc.StatusCode.INVALID_ARGUMENT, text
+    # A member goes on without the store, whereas an admin has something to do.
+    if isinstance(error, Full) and role == ADMIN:
+        return grpc.StatusCode.RESOURCE_EXHAUSTED, text
     if isinstance(error, Unavailable):
         return grpc.StatusCode.UNAVAILABLE, f"The store is unavailable: {text}"
     if isinstance(error, grpc.aio.BaseError):

@@ -3,11 +3,22 @@
 import difflib
 import json
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
-from toolway.catalog import Catalog, Outline, decode_catalog, decode_listing, encode_catalog, pack, unpack
+from controlplane.catalogs import hints
+from controlplane.catalogs.hints import Hints
+from toolway.catalog import (
+    Catalog,
+    Outline,
+    Tool,
+    decode_catalog,
+    decode_listing,
+    encode_catalog,
+    pack,
+    unpack,
+)
 from toolway.catalog.names import assign_names
 from toolway.catalog.plan import decode_plan
 from toolway.catalog.shaping import catalog_of
@@ -19,6 +30,8 @@ from toolway.v1.backend_pb2 import Backend
 MAX_DIFFED_LINES = 3000
 # Keeps a mount's record, which every status carries, small.
 MAX_SKIPPED = 500
+# So many names stay reserved after a backend has dropped their tools. Every change stores them anew.
+MAX_FORMER_NAMES = 2000
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +45,8 @@ class Job:
     served: bytes = b""
     # The catalog being served, when an admin brings a document or its settings.
     applied_over: bytes = b""
+    # Goes with `served`: the packed hints of former tools, by listed name.
+    former_hints: bytes = b""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +57,9 @@ class Built:
     skipped: list[str]
     # An encoded `CatalogChange`, empty if the definitions are those being served.
     change: bytes
+    former_hints: bytes = b""
+    # The tools whose hints the backend has changed, each with the hints that it had.
+    new_hints: list[tuple[Tool, Hints]] = field(default_factory=list)
 
 
 def pack_document(root: str, files: dict[str, bytes]) -> bytes:
@@ -58,7 +76,7 @@ def build(job: Job) -> Built:
         applied_over = decode_catalog(job.applied_over) if job.applied_over else None
         catalog = compile_document(backend, root, files, served, applied_over=applied_over)
     else:
-        catalog = catalog_of(backend, decode_listing(job.source))
+        catalog = catalog_of(backend, decode_listing(job.source), strict=not served)
     catalog = with_connect_tool(backend, catalog)
     given = unpack(job.names, dict[str, str]) if job.names else {}
     names = assign_names(catalog.tools, given, {override.name for override in backend.tools.values()})
@@ -66,8 +84,22 @@ def build(job: Job) -> Built:
     if len(catalog.skipped) > MAX_SKIPPED:
         skipped.append(f"and {len(catalog.skipped) - MAX_SKIPPED} more")
     change = _compare(served, catalog).SerializeToString() if served else b""
+    listed = {tool.listed for tool in catalog.tools}
+    known = unpack(job.former_hints, dict[str, Hints]) if job.former_hints else {}
+    known |= {tool.listed: Hints.of(tool) for tool in served.tools} if served else {}
+    # Former names come first, in the order in which their tools left.
+    former = [name for name in names if name not in listed]
+    if served:
+        former = former[-max(MAX_FORMER_NAMES, len(served.tools)) :]
+    former_hints = {name: known[name] for name in former if name in known}
     return Built(
-        encode_catalog(catalog), pack(dict(sorted(names.items()))), len(catalog.tools), skipped, change
+        encode_catalog(catalog),
+        pack({name: names[name] for name in (*former, *sorted(listed))}),
+        len(catalog.tools),
+        skipped,
+        change,
+        pack(former_hints) if former_hints else b"",
+        hints.changed(catalog.tools, known),
     )
 
 

@@ -1,11 +1,14 @@
 """Keeps each backend's catalog in step with its settings and with its document or listing."""
 
 import asyncio
+import logging
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from controlplane.catalogs import hints
 from controlplane.catalogs.build import Built, Job, pack_document
 from controlplane.catalogs.compile_pool import CompilePool
+from controlplane.catalogs.write_budget import WriteBudget
 from controlplane.errors import Aborted, FailedPrecondition
 from controlplane.state import blobs, secret_fields
 from controlplane.state.repository import Repository
@@ -17,6 +20,8 @@ from toolway.v1.admin_pb2 import CatalogChange
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.stored_pb2 import Mount
 from toolway.version import VERSION
+
+log = logging.getLogger(__name__)
 
 CHANGES_KEPT = 20
 
@@ -33,6 +38,7 @@ class Mounts:
     def __init__(self, config: Repository) -> None:
         self._config = config
         self._pool = CompilePool()
+        self.budget = WriteBudget()
 
     async def apply(self, draft: Draft, backend: Backend, files: dict[str, bytes], memo: Memo) -> Mount:
         """Mount a backend that an admin wrote. Unless its document is new, it keeps the source that it has.
@@ -56,11 +62,15 @@ class Mounts:
             try:
                 built = await self._build(job, memo)
             except UserError:
-                if source or not has_document_url(backend) or backend.changes == "review":
+                # The new settings may name what only the change under review has, or a newer document.
+                if not source and mount.pending_source:
+                    await self._build(replace(job, source=await self._read(mount.pending_source)), memo)
+                    source = job.source
+                elif source or not has_document_url(backend) or backend.changes == "review":
                     raise
-                # The new settings may name something that only a newer document has.
-                source = await self._document(draft, backend, files, memo)
-                mount.source = draft.add_blob(source)
+                else:
+                    source = await self._document(draft, backend, files, memo)
+                    mount.source = draft.add_blob(source)
                 built = await self._build(Job(settings, source, names, served), memo)
             _install(draft, mount, built, inputs)
         if mount != before or (mount.catalog and not served):
@@ -91,9 +101,11 @@ class Mounts:
             nonlocal change
             if draft.base.backends.get(backend.name, Backend()).etag != backend.etag:
                 raise Aborted("the backend was changed meanwhile")
-            change = await self._take(draft, backend, source, memo, approved=backend.changes != "review")
+            change = await self._take(draft, backend, source, memo, approved=False)
 
-        await self._config.change(edit)
+        draft, _ = await self._config.change(edit)
+        if draft.records:
+            self.budget.spend(backend.name, sum(map(len, draft.new_blobs().values())))
         return change
 
     async def accept(self, name: str, change_id: str) -> None:
@@ -124,27 +136,37 @@ class Mounts:
         self, draft: Draft, backend: Backend, source: bytes, memo: Memo, approved: bool
     ) -> CatalogChange | None:
         before = draft.base.mount(backend.name)
-        draft.reads = lambda table, name, _: (table, name) == ("backends", backend.name)
+        draft.reads = lambda table, name, record: (
+            (table, name) == ("backends", backend.name) or bool(getattr(record, "when", ""))
+        )
         mount, change = secret_fields.copy_of(before), None
         digest = draft.add_blob(source)
         settings, inputs = _settings(backend)
         served = draft.base.catalogs.get(before.catalog, b"")
-        if digest == before.pending_source and not approved:
+        if digest == before.pending_source and backend.changes == "review" and not approved:
             return None
         if served and (digest, inputs) == (before.source, before.inputs):
             mount.pending_source = mount.pending_change = ""
         else:
-            built = await self._build(Job(settings, source, await self._read(before.names), served), memo)
+            names, former_hints = await self._read(before.names), await self._read(before.former_hints)
+            built = await self._build(Job(settings, source, names, served, former_hints=former_hints), memo)
+            lifted = "" if approved else next(hints.lifted(draft.base.snapshot(), built.new_hints), "")
             record = ""
             if built.change:
                 change = CatalogChange.FromString(built.change)
                 record = await self._record(draft, change, before.pending_change)
-            if change and not approved:
-                change.pending = True
+            if change and not approved and (lifted or backend.changes == "review"):
+                if record == before.pending_change:
+                    change = None
+                else:
+                    change.pending = True
+                    if lifted:
+                        log.warning("%s must be reviewed: %s", backend.name, lifted)
                 mount.pending_source, mount.pending_change = digest, record
             elif built.catalog != served or inputs != before.inputs or before.pending_change:
                 mount.source = digest
                 mount.changes[:] = [*filter(None, [record]), *before.changes][:CHANGES_KEPT]
+                mount.former_hints = draft.add_blob(built.former_hints) if built.former_hints else ""
                 _install(draft, mount, built, inputs)
         if mount != before or not served:
             draft.records[MOUNTS, backend.name] = mount

@@ -59,6 +59,8 @@ class _Job:
     ended: float = -math.inf
     # Someone asked this plane, so the job runs here whoever keeps the schedule.
     asked: bool = False
+    # An admin asked, so the job runs although the backend has used up its budget of writes.
+    forced: bool = False
     # The worker that saw the change, whose replica is sure to show it.
     witness: MemberStream | None = None
     # Set while it runs.
@@ -73,6 +75,7 @@ class Refresher:
         self.changed = Signal()
         self._config, self._publisher, self._cluster = config, publisher, cluster
         self._attempts = Attempts(config, mounts, publisher, audit)
+        self._budget = mounts.budget
         self._jobs: dict[str, _Job] = {}
         self._wake = asyncio.Event()
         self._turns = {kind: anyio.Semaphore(count) for kind, count in MAX_PARALLEL.items()}
@@ -127,6 +130,8 @@ class Refresher:
         if outcome and outcome.etag == backend.etag:
             status.error, status.error_kind = outcome.error, outcome.error_kind
             status.refresh_time.CopyFrom(outcome.time)
+            if outcome.paused_until.seconds > time.time():
+                status.paused_until.CopyFrom(outcome.paused_until)
         elif backend.openapi:
             status.refresh_time.CopyFrom(backend.metadata.update_time)
         status.tried = status.HasField("refresh_time") and not self._is_rechecking(backend, status)
@@ -191,8 +196,10 @@ class Refresher:
             job = self._job(backend)
             if job.scope:
                 continue
-            if job.due > now:
-                wait = min(wait, job.due - now)
+            # Settings that an admin has just written are always tried.
+            is_free = job.forced or job.ended == -math.inf
+            if (pause := max(job.due - now, 0 if is_free else self._budget.pause(backend.name))) > 0:
+                wait = min(wait, pause)
             elif self._is_mine(backend) or (job.asked and self._cluster.id in self._planes(backend)):
                 job.scope, job.first_began = anyio.CancelScope(), min(job.first_began, now)
                 tasks.start_soon(self._run_job, backend, job, job.scope)
@@ -201,6 +208,7 @@ class Refresher:
     async def _run_job(self, backend: Backend, job: _Job, scope: anyio.CancelScope) -> None:
         first, last = RETRY_SECONDS[kind_of(backend)]
         began, was_asked, job.asked = time.monotonic(), job.asked, False
+        was_forced, job.forced = job.forced, False
         before = self._config.state.mount(backend.name)
         with scope:
             try:
@@ -210,6 +218,7 @@ class Refresher:
                 await self._record(backend, outcome, is_news=was_asked or not job.failures)
             except (Aborted, Unavailable):
                 job.asked |= was_asked
+                job.forced |= was_forced
                 pause = first
             else:
                 job.failures = job.failures + 1 if outcome.error else 0
@@ -228,6 +237,8 @@ class Refresher:
         outcome.etag, error = backend.etag, outcome.error
         if is_news or (before.etag, before.error) != (backend.etag, error):
             outcome.time.FromNanoseconds(time.time_ns())
+            if pause := self._budget.pause(backend.name):
+                outcome.paused_until.seconds = math.ceil(time.time() + pause)
             await self._config.store.commit({}, {OUTCOMES + backend.name: outcome.SerializeToString()})
             self.outcomes[backend.name] = outcome
             if error:
@@ -237,11 +248,12 @@ class Refresher:
         backend = self._config.state.backends.get(name)
         if backend and not backend.openapi and link.audience.serves(backend):
             self._job(backend).witness = link
-            self._ask(name, self._job(backend).calm)
+            self._ask(name, self._job(backend).calm, forced=False)
 
-    def _ask(self, name: str, pause: float = 0) -> None:
+    def _ask(self, name: str, pause: float = 0, forced: bool = True) -> None:
         if backend := self._config.state.backends.get(name):
             job = self._job(backend)
+            job.forced |= forced
             job.asked, job.due = True, min(job.due, job.ended + pause)
             self._wake.set()
 

@@ -1,10 +1,17 @@
-"""Users' own backend credentials: stored encrypted, outside config versions, and given only to workers."""
+"""Users' own backend credentials: stored encrypted, outside config versions, and given only to workers.
+
+A credential is stored under its subject's name, which may later be given to someone else. So it also records
+its holder: for an identity, when it was created and its keys; for a JWT, its issuer's URL. A subject that
+matches none of these gets no credential. Thus a key can be rotated, and an identity that was pruned by
+mistake finds its credentials again when it returns with the same key.
+"""
 
 import asyncio
 import contextlib
+import hashlib
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from urllib.parse import quote, unquote
 
 import anyio
@@ -19,6 +26,7 @@ from controlplane.state.version import State
 from controlplane.store import MAX_OPERATIONS, Conflict, Entry, Unavailable, follow
 from toolway.catalog import load_catalog
 from toolway.errors import UserError
+from toolway.identity.keys import keys_of
 from toolway.oauth.per_user import CONNECT_SECONDS, STORED_KINDS, Grant, clean_secret, kind_of, origins_of
 from toolway.secrets.sealing import BadSeal
 from toolway.v1 import credentials_pb2 as pb
@@ -27,10 +35,14 @@ PREFIX = "credentials/"
 # How long a credential outlives its backend or subject, so that a mistaken prune costs users nothing.
 KEEP_SECONDS = 30 * 24 * 3600
 SWEEP_SECONDS = 600
+# A change to identities or issuers brings the next sweep forward, but a stream of them leaves this pause.
+SWEEP_PAUSE_SECONDS = 5
 # Far above two JWTs, and far below what the store takes in one write.
 MAX_GRANT_BYTES = 128 * 1024
 # A worker that falls this far behind is told to doubt all that it holds instead.
 MAX_UNSENT_CHANGES = 10_000
+# The holder of a credential whose subject was gone before its holder could be recorded.
+_NOBODY = b"nobody"
 
 
 def _key(name: pb.UserCredentialName) -> str:
@@ -58,12 +70,49 @@ def _exists(state: State, subject: str) -> bool:
     return kind == "identity" and name in state.tables["identities"]
 
 
+def _holder(state: State, subject: str) -> list[bytes]:
+    """What tells the subject from another of the same name. Empty if it does not exist."""
+    if not _exists(state, subject):
+        return []
+    kind, _, name = subject.partition(":")
+    if kind == "jwt":
+        issuer = state.tables["issuers"][name.partition("/")[0]]
+        marks = [f"{issuer.url} {issuer.subject_claim or 'sub'}".encode()]
+    else:
+        identity = state.tables["identities"][name]
+        marks = [b"%d" % identity.metadata.create_time.ToNanoseconds(), *dict(keys_of(identity))]
+    return [hashlib.sha256(mark).digest()[:16] for mark in marks]
+
+
+def _is_anothers(stored: pb.UserCredential, holder: list[bytes]) -> bool:
+    return bool(holder and stored.holder) and set(holder).isdisjoint(stored.holder)
+
+
+def revived(
+    current: State, held: Mapping[str, bytes], restored: State, entries: Mapping[str, bytes]
+) -> Iterator[str]:
+    """Each credential among a backup's `entries` that the store has since deleted or replaced."""
+
+    def grant_id(state: State, key: str, value: bytes) -> str:
+        with contextlib.suppress(BadSeal):
+            grant = state.ring.open(pb.UserCredential.FromString(value).grant, key.encode())
+            return msgspec.msgpack.decode(grant, type=Grant).id
+        return ""
+
+    for key, value in sorted(entries.items()):
+        if not key.startswith(PREFIX) or (name := _name(key)).pending or held.get(key) == value:
+            continue
+        if key not in held or grant_id(current, key, held[key]) != grant_id(restored, key, value):
+            yield f"the credential of {name.subject} at {name.backend}"
+
+
 class CredentialsService:
     """A stored value is a `UserCredential` whose grant is sealed for its own key, so none can be swapped."""
 
     def __init__(self, config: Repository, clock: Callable[[], float] = time.time) -> None:
         self._config, self._store, self._clock = config, config.store, clock
         self._watchers: set[asyncio.Queue[pb.UserCredential]] = set()
+        self._sweep_due = asyncio.Event()
 
     def methods(self) -> dict[str, Method]:
         return {
@@ -78,10 +127,29 @@ class CredentialsService:
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(follow, self._store, PREFIX, self._tell)
+            tasks.start_soon(self._follow_holders)
             while True:
+                self._sweep_due.clear()
                 with contextlib.suppress(Unavailable):
                     await self.sweep()
-                await asyncio.sleep(SWEEP_SECONDS)
+                await asyncio.sleep(SWEEP_PAUSE_SECONDS)
+                with anyio.move_on_after(SWEEP_SECONDS):
+                    await self._sweep_due.wait()
+
+    async def _follow_holders(self) -> None:
+        """Workers keep credentials by name, so they must doubt them once a name may mean someone else."""
+        before = self._config.state
+        while True:
+            await self._config.changed.until(lambda: self._config.state is not before)  # noqa: B023
+            for table, _, old, new in self._config.state.changes_since(before):
+                if table in ("identities", "issuers"):
+                    self._sweep_due.set()
+                    if table == "issuers" or not (
+                        old and new and old.metadata.create_time == new.metadata.create_time
+                    ):
+                        self._tell([], True)
+                        break
+            before = self._config.state
 
     async def get(self, name: pb.UserCredentialName) -> pb.UserCredential:
         entry = await self._store.get(_key(name))
@@ -90,15 +158,14 @@ class CredentialsService:
         stored = pb.UserCredential.FromString(entry.value)
         stored.name.CopyFrom(name)
         stored.revision = entry.revision
-        if self._is_over(stored):
-            stored.grant = b""
-            return stored
         state = self._config.state
-        if not state.ring.is_current(stored.grant):
-            # Another plane may have sealed it under a key that this one has yet to hear of.
+        if not state.ring.is_current(stored.grant) or _is_anothers(stored, _holder(state, name.subject)):
+            # Another plane may have stored it under a config that this one has yet to hear of.
             state = await self._config.latest()
+        is_void = self._is_over(stored) or _is_anothers(stored, _holder(state, name.subject))
+        stored.ClearField("holder")
         try:
-            stored.grant = state.ring.open(stored.grant, entry.key.encode())
+            stored.grant = b"" if is_void else state.ring.open(stored.grant, entry.key.encode())
         except BadSeal:
             stored.grant = b""
         return stored
@@ -110,29 +177,39 @@ class CredentialsService:
             await asyncio.sleep(0)
             stored, name = pb.UserCredential.FromString(entry.value), _name(entry.key)
             backend = state.backends.get(name.backend)
-            wanted = backend is not None and kind_of(backend) in STORED_KINDS and _exists(state, name.subject)
+            holder = _holder(state, name.subject)
+            is_held = bool(holder) and not _is_anothers(stored, holder)
+            wanted = backend is not None and kind_of(backend) in STORED_KINDS and is_held
+            holder = holder if is_held else list(stored.holder) or [_NOBODY]
             stored.name.pending = name.pending
             with contextlib.suppress(Conflict, BadSeal):
                 if self._is_over(stored):
                     await self._store.commit({entry.key: entry.revision}, {}, [entry.key])
-                elif wanted == bool(stored.orphan_time) or not state.ring.is_current(stored.grant):
+                elif (
+                    wanted == bool(stored.orphan_time)
+                    or holder != stored.holder
+                    or not state.ring.is_current(stored.grant)
+                ):
                     stored.grant = state.ring.open(stored.grant, entry.key.encode())
                     # A write now would make the worker that is refreshing it lose the new token.
                     if wanted and msgspec.msgpack.decode(stored.grant, type=Grant).claimed_until:
                         continue
                     stored.orphan_time = 0 if wanted else stored.orphan_time or int(self._clock())
-                    await self._write(entry.key, stored, {entry.key: entry.revision})
+                    await self._write(entry.key, stored, {entry.key: entry.revision}, holder)
 
     def _is_over(self, stored: pb.UserCredential) -> bool:
         if stored.name.pending:
             return self._clock() > stored.update_time + CONNECT_SECONDS
         return 0 < stored.orphan_time < self._clock() - KEEP_SECONDS
 
-    async def _write(self, key: str, credential: pb.UserCredential, expect: dict[str, int]) -> int:
+    async def _write(
+        self, key: str, credential: pb.UserCredential, expect: dict[str, int], holder: list[bytes]
+    ) -> int:
         stored = pb.UserCredential(
             grant=self._config.state.ring.seal(credential.grant, key.encode()),
             update_time=credential.update_time,
             orphan_time=credential.orphan_time,
+            holder=holder,
         )
         return await self._store.commit(expect, {key: stored.SerializeToString()})
 
@@ -144,7 +221,8 @@ class CredentialsService:
         request.update_time, request.orphan_time = int(self._clock()), 0
         try:
             if request.grant:
-                request.revision = await self._write(key, request, expect)
+                holder = _holder(await self._config.latest(), request.name.subject) or [_NOBODY]
+                request.revision = await self._write(key, request, expect, holder)
             else:
                 await self._store.commit(expect, {}, [key])
                 request.revision = 0
@@ -214,7 +292,7 @@ class CredentialsService:
             origins=origins_of(backend, next(load_catalog(blob)) if blob else None),
         )
         credential = pb.UserCredential(grant=msgspec.msgpack.encode(grant), update_time=int(self._clock()))
-        await self._write(_key(name), credential, {})
+        await self._write(_key(name), credential, {}, _holder(state, name.subject))
         return Empty()
 
     async def _revoke(self, name: pb.UserCredentialName, call: RpcCall) -> pb.RevokeUserCredentialsResponse:

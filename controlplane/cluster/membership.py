@@ -18,7 +18,7 @@ import zstandard
 
 from controlplane.cluster.publisher import Publisher
 from controlplane.signals import Signal
-from controlplane.store import MAX_TRANSACTION_BYTES, Entry, SharedStore, Store, Unavailable, follow
+from controlplane.store import MAX_TRANSACTION_BYTES, Entry, Full, SharedStore, Store, Unavailable, follow
 from toolway.v1.config_pb2 import Membership
 from toolway.v1.status_pb2 import Member, MemberStatus, Status
 
@@ -35,7 +35,7 @@ MEMBERS, REPORTS, NOTES, ASK = "live/members/", "live/reports/", "live/notes/", 
 
 
 class Cluster:
-    def __init__(self, store: Store, publisher: Publisher) -> None:
+    def __init__(self, store: Store, publisher: Publisher, starting: bool = False) -> None:
         self.id = secrets.token_hex(6)
         # The members of each other plane.
         self.others: dict[str, list[Member]] = {}
@@ -46,6 +46,7 @@ class Cluster:
         self._store = store
         self._publisher = publisher
         self.cut_off = False
+        self._starting = starting
         self._vanishing: dict[str, asyncio.TimerHandle] = {}
         self._stored_roster: bytes | None = None
         self._beat_due = asyncio.Event()
@@ -71,6 +72,11 @@ class Cluster:
     async def leave(self) -> None:
         with contextlib.suppress(Unavailable), anyio.move_on_after(ANSWER_SECONDS):
             await self._store.commit({}, {}, [MEMBERS + self.id, REPORTS + self.id])
+
+    def set_starting(self, starting: bool) -> None:
+        if starting != self._starting:
+            self._starting = starting
+            self._announce()
 
     def note(self, topic: str, payload: bytes) -> dict[str, bytes]:
         """The write that tells every plane's listener, this one's too. Empty if no other plane can exist."""
@@ -101,7 +107,9 @@ class Cluster:
         members = {member.id: member for members in self.others.values() for member in members}
         members |= {id: link.member for id, link in self._publisher.links.items()}
         self.members = dict(sorted(members.items()))
-        self._publisher.announce(Membership(members=self.members.values(), cut_off=self.cut_off))
+        self._publisher.announce(
+            Membership(members=self.members.values(), cut_off=self.cut_off, starting=self._starting)
+        )
         self.changed.fire()
 
     async def _beat(self, store: SharedStore) -> None:
@@ -115,9 +123,10 @@ class Cluster:
                     self._stored_roster = roster
                     await store.hold(MEMBERS + self.id, roster)
                 self._set_cut_off(False)
-            except Unavailable:
+            except Unavailable as error:
                 self._stored_roster = None
-                self._set_cut_off(True)
+                # A full store is still read, so this plane hears of every change that there is.
+                self._set_cut_off(not isinstance(error, Full))
             finally:
                 overdue.cancel()
             with anyio.move_on_after(BEAT_SECONDS):

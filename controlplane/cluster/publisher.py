@@ -20,6 +20,7 @@ from controlplane.signals import Signal
 from controlplane.state.repository import Repository
 from controlplane.state.secret_fields import copy_of
 from controlplane.state.version import State
+from toolway.cluster.config_version import ConfigVersion
 from toolway.errors import UserError
 from toolway.v1.config_pb2 import Discover, Discovered, FromMember, Hello, Membership, Part, ToMember
 from toolway.v1.status_pb2 import MemberStatus
@@ -59,7 +60,11 @@ class MemberStream:
 
 
 class Publisher:
-    def __init__(self, config: Repository) -> None:
+    def __init__(self, config: Repository, held: bool = False) -> None:
+        # Members get no config until this is set. Under `up`, the store first holds the last run's config.
+        self.released = asyncio.Event()
+        if not held:
+            self.released.set()
         self.links: dict[str, MemberStream] = {}
         # Fire when a member comes or goes, and when it answers or reports.
         self.roster_changed = Signal()
@@ -114,7 +119,11 @@ class Publisher:
             raise UserError("A stream starts with a Hello that names its member.")
         if first.hello.member.role != role:
             raise Denied(f"This token admits only the role {role!r}.")
-        await self._config.outrun(first.hello.version)
+        while not self.released.is_set():
+            await context.write(ToMember())
+            with anyio.move_on_after(BEAT_SECONDS):
+                await self.released.wait()
+        await self._config.outrun(ConfigVersion(first.hello.version))
         link = MemberStream(first.hello)
         if replaced := self.links.get(link.member.id):
             replaced.scope.cancel()

@@ -17,7 +17,7 @@ from controlplane.openapi.security import Security
 from controlplane.openapi.source.document import Broken, Document, TooMuchExpansion, mapping, text
 from toolway.catalog import Catalog, Outline, Tool
 from toolway.catalog.plan import BODY, Plan
-from toolway.catalog.shaping import ToolSettings, unused_overrides
+from toolway.catalog.shaping import ToolSettings, unused_exclusions, unused_overrides
 from toolway.errors import UserError
 from toolway.net.addresses import origin_of
 from toolway.v1.backend_pb2 import Backend
@@ -62,6 +62,14 @@ def _compile(
     unused = unused_overrides(backend, shapes, sources)
     if unused and not previous:
         raise UserError(unused[0])
+    unused += unused_exclusions(
+        backend,
+        strict=not previous,
+        names={name for shape in shapes for name in shape.known_as},
+        tags={tag for operation in found for tag in operation.tags},
+        paths={operation.path for operation in found},
+        methods={operation.method.upper() for operation in found},
+    )
     mounted = [
         (operation, source, shape)
         for operation, source, shape in zip(found, sources, shapes, strict=True)

@@ -17,6 +17,7 @@ from controlplane.state import blobs
 from controlplane.state.vault import Vault, rotated
 from controlplane.state.version import FORMAT, Draft, State, load_catalogs, load_tables, parse_root
 from controlplane.store import REWATCH_SECONDS, Conflict, Entry, Store, Unavailable, follow
+from toolway.cluster.config_version import ConfigVersion
 from toolway.v1.stored_pb2 import Keys, Root
 
 log = logging.getLogger(__name__)
@@ -82,7 +83,7 @@ class Repository:
         for attempt in range(MAX_ATTEMPTS):
             draft = Draft(await self.latest())
             await edit(draft)
-            if not (draft.records or draft.keys):
+            if not (draft.records or draft.keys or draft.followed_source):
                 return draft, draft.base
             if dry_run:
                 return draft, (await _onto(draft, draft.base))[0]
@@ -99,14 +100,13 @@ class Repository:
                 raise Aborted("The config changed meanwhile. Try again.")
             return self.state
 
-    async def outrun(self, version: str) -> None:
+    async def outrun(self, version: ConfigVersion) -> None:
         """Make sure that a member which serves `version` takes the current state as newer, or the same."""
-        store_id, _, number = version.rpartition("/")
 
         def is_ahead(state: State) -> bool:
-            return store_id == state.root.store_id and number.isdecimal() and int(number) > state.root.number
+            return version.store == state.version.store and state.version.is_behind(version)
 
-        if store_id and (store_id != self.state.root.store_id or is_ahead(self.state)):
+        if version.store and self.state.version.is_behind(version):
             await self.latest()
             async with self._lock:
                 while is_ahead(self.state):
@@ -159,7 +159,7 @@ class Repository:
     async def _start_empty(self) -> None:
         if self.state.revision:
             # Serving an empty config would cut off every caller, so wait for an operator instead.
-            raise LostConfig("it has lost its config. Restore a backup, or restart to begin anew")
+            raise LostConfig("it has lost its config. Restore a backup, or restart the control plane")
         empty = State(root=Root(format=FORMAT))
         state, manifest = Draft(empty, keys=rotated(Keys())).onto(empty)
         await blobs.write(self.store, manifest)

@@ -101,6 +101,11 @@ def _check_backend(backend: Backend) -> None:
     for field, _ in backend.ListFields():
         if kind not in APPLIES_TO.get(field.name, (kind,)):
             raise UserError(f"{field.name}: this does not apply to a backend with {_KIND_WORDS[kind]}.")
+    for field, patterns in () if backend.openapi else backend.exclude.ListFields():
+        if field.name != "names":
+            raise UserError(
+                f"exclude.{field.name}: {patterns[0]!r} can match no tool of an MCP server. Use `names`."
+            )
     for index, url in enumerate(backend.urls):
         _check_url(f"urls[{index}]", url)
         if backend.openapi and ("?" in url or "#" in url):

@@ -6,7 +6,7 @@ shards, and a record that it leaves alone is the same object in both states, so 
 
 import dataclasses
 import zlib
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,6 +17,7 @@ from google.protobuf.message_factory import GetMessageClass
 from controlplane.errors import FailedPrecondition
 from controlplane.state.blobs import digest_of
 from toolway.catalog import pack, unpack
+from toolway.cluster.config_version import ConfigVersion
 from toolway.cluster.snapshot import Snapshot
 from toolway.secrets.sealing import KeyRing
 from toolway.v1.backend_pb2 import Backend
@@ -58,8 +59,8 @@ class State:
     catalogs: Mapping[str, bytes] = field(default_factory=dict)
 
     @cached_property
-    def version(self) -> str:
-        return f"{self.root.store_id}/{self.root.number}"
+    def version(self) -> ConfigVersion:
+        return ConfigVersion.of(self.root.store_id, self.root.number)
 
     @cached_property
     def ring(self) -> KeyRing:
@@ -72,6 +73,11 @@ class State:
     def mount(self, backend: str) -> Mount:
         return self.tables[MOUNTS].get(backend) or Mount()
 
+    def made_by(self, sources: Collection[str]) -> list[tuple[str, str]]:
+        """The kind and name of each resource that one of these sources owns, in order."""
+        held = ((kind, resource) for kind in KINDS for resource in self.tables[kind].values())
+        return sorted((kind, resource.name) for kind, resource in held if resource.metadata.source in sources)
+
     def snapshot(self, **parts: Any) -> Snapshot:
         """For the policy module. Its secrets stay in their stored form."""
         fields: dict[str, Any] = {kind: self.tables[kind] for kind in KINDS} | parts
@@ -83,7 +89,7 @@ class State:
         found = {self.root.manifest, *self.manifest.values()}
         for mount in self.tables[MOUNTS].values():
             found.update((mount.catalog, mount.source, mount.names, *mount.changes))
-            found.update((mount.pending_source, mount.pending_change))
+            found.update((mount.pending_source, mount.pending_change, mount.former_hints))
         return found - {""}
 
     def changes_since(self, before: "State") -> Iterator[tuple[str, str, Any, Any]]:
@@ -106,6 +112,8 @@ class Draft:
     records: dict[tuple[str, str], Message | None] = field(default_factory=dict)
     blobs: dict[str, bytes] = field(default_factory=dict)
     keys: Keys | None = None
+    # A new value for the root's `followed_source`.
+    followed_source: str = ""
     # Given a table, a name and a record: whether the draft depends on it, although it does not write it.
     reads: Callable[[str, str, Any], bool] = lambda table, name, record: False
     # Raises if the state that would result breaks a rule that spans resources.
@@ -154,6 +162,7 @@ class Draft:
         root = Root()
         root.CopyFrom(state.root)
         root.number += 1
+        root.followed_source = self.followed_source or root.followed_source
         root.manifest = digest_of(data)
         blobs[root.manifest] = data
         after = _with_shards(state, manifest, edited)

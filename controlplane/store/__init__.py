@@ -30,6 +30,10 @@ class Refused(Unavailable):
     """The store answers but will not serve this client, so waiting does not help."""
 
 
+class Full(Refused):
+    """The store has no room for a write. Reads still work, and the message says how to make room."""
+
+
 class Entry(NamedTuple):
     key: str
     value: bytes
@@ -45,6 +49,8 @@ class Store(Protocol):
     kind: str
     # Whether other control planes may use it too.
     shared: bool
+    # The message of the last `Full`, until a write has succeeded again.
+    full: str
 
     async def get(self, key: str) -> Entry | None: ...
 
@@ -58,6 +64,9 @@ class Store(Protocol):
 
     def watch(self, prefix: str, after: int) -> AsyncGenerator[list[Entry], None]:
         """Every change under `prefix` since revision `after`, in order. Ends only by raising."""
+
+    def delete_command(self, key: str) -> str:
+        """The shell command with which an operator deletes a key while no control plane starts."""
 
     async def aclose(self) -> None: ...
 

@@ -7,14 +7,15 @@ so with several members a small read probes the one in use.
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+import shlex
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import grpc
 from google.protobuf.message import Message
 
-from controlplane.store import Compacted, Conflict, Entry, Refused, Unavailable, check_limits
+from controlplane.store import Compacted, Conflict, Entry, Full, Refused, Unavailable, check_limits
 from toolway.errors import UserError
 from toolway.net import rpc
 from toolway.options import Tls
@@ -35,17 +36,28 @@ LEASE_SECONDS = 4
 PAGE_SIZE = 2000
 MAX_PREFIX_BYTES = 200
 COMPARE_MOD_REVISION = 2
+# Of the methods that give one reply, the only one that is a stream.
+_KEEP_ALIVE = "Lease/LeaseKeepAlive"
 
 # etcd is near, so a connection on which a ping goes unanswered for this long is dead.
 _PINGS = (("grpc.keepalive_timeout_ms", 5000), ("grpc.http2.ping_timeout_ms", 5000))
 _Code = grpc.StatusCode
 # Asking again, or asking another member, would get the same answer.
 _FINAL = (_Code.INVALID_ARGUMENT, _Code.PERMISSION_DENIED, _Code.FAILED_PRECONDITION, _Code.NOT_FOUND)
+# etcd tells its errors apart only by their text, which its own clients match too.
+_NO_SPACE = "database space exceeded"
+_AUTH_IS_OFF = "authentication is not enabled"
+_FULL = (
+    "etcd is over its quota, so no change of the config is stored, not even the removal of a key. "
+    "Take the revision from `etcdctl endpoint status -w json`, and run `etcdctl compact REVISION`, "
+    "`etcdctl defrag --cluster` and `etcdctl alarm disarm`. If it is still full, raise --quota-backend-bytes."
+)
 
 
 class EtcdStore:
     kind = "etcd"
     shared = True
+    full = ""
 
     def __init__(
         self,
@@ -63,7 +75,8 @@ class EtcdStore:
         self._channels = [_channel(url, tls) for url in urls]
         self._current = 0
         self._login = etcd.EtcdLogin(name=user, password=password or "") if user else None
-        self._token = ""
+        # None until the next login. Empty while etcd has authentication off.
+        self._token: str | None = None
         self._lease = 0
         self._watches: set[grpc.aio.Call] = set()
         self._prober = asyncio.create_task(self._probe()) if len(urls) > 1 else None
@@ -95,19 +108,25 @@ class EtcdStore:
             request.success.add(put=etcd.EtcdPut(key=self._key(key), value=value))
         for key in delete:
             request.success.add(delete=etcd.EtcdRange(key=self._key(key)))
-        reply = await self._call("KV/Txn", request, etcd.EtcdTransactionReply)
+        try:
+            reply = await self._call("KV/Txn", request, etcd.EtcdTransactionReply)
+        except Full:
+            if expect or put or not delete:
+                raise
+            # A full etcd 3.4 refuses every transaction but takes a plain delete, which revokes a credential.
+            for operation in request.success:
+                reply = await self._call("KV/DeleteRange", operation.delete, etcd.EtcdRangeReply)  # type: ignore[arg-type]
+            return reply.header.revision
         if not reply.succeeded:
             raise Conflict(", ".join(expect))
+        if put:
+            self.full = ""
         return reply.header.revision
 
     async def watch(self, prefix: str, after: int) -> AsyncGenerator[list[Entry], None]:
         start = self._key(prefix)
         create = etcd.EtcdWatch.Create(key=start, range_end=start + b"\xff", start_revision=after + 1)
-        # One request is all the stream that etcd needs. A `write` would hang if cancelled while connecting.
-        method: Any = self._channels[self._current].unary_stream(
-            "/etcdserverpb.Watch/Watch", etcd.EtcdWatch.SerializeToString, etcd.EtcdWatchReply.FromString
-        )
-        call = method(etcd.EtcdWatch(create=create), metadata=self._metadata())
+        call = self._stream(self._current, "Watch/Watch", etcd.EtcdWatch(create=create), etcd.EtcdWatchReply)
         self._watches.add(call)
         try:
             async for reply in call:
@@ -134,8 +153,7 @@ class EtcdStore:
         await self._call("KV/Put", put, etcd.EtcdTransactionReply)
 
     async def beat(self) -> bool:
-        # The method takes a stream, and one request is a stream too.
-        lease = await self._call("Lease/LeaseKeepAlive", etcd.EtcdKeepAlive(id=self._lease), etcd.EtcdLease)
+        lease = await self._call(_KEEP_ALIVE, etcd.EtcdKeepAlive(id=self._lease), etcd.EtcdLease)
         if lease.seconds <= 0:
             await self._grant()
         return lease.seconds > 0
@@ -145,6 +163,9 @@ class EtcdStore:
             await self._call("Lease/LeaseGrant", etcd.EtcdGrant(seconds=LEASE_SECONDS), etcd.EtcdLease)
         ).id
         return self._lease
+
+    def delete_command(self, key: str) -> str:
+        return shlex.join(["etcdctl", "del", self._key(key).decode()])
 
     async def aclose(self) -> None:
         if self._prober:
@@ -172,19 +193,22 @@ class EtcdStore:
         while True:
             member = self._current
             timeout = min(patience, max(deadline - clock(), RETRY_SECONDS))
+            # Authentication may have been turned on since the last login.
+            may_need_login = self._token == ""
             try:
-                if self._login and not self._token:
-                    login = await self._send(
-                        member, "Auth/Authenticate", self._login, etcd.EtcdLoginReply, timeout
-                    )
-                    self._token = login.token
+                if self._login and self._token is None:
+                    self._token = await self._log_in(member, self._login, timeout)
                 return await self._send(member, method, request, reply, timeout)
             except grpc.aio.AioRpcError as error:
                 reason = f"etcd at {self._urls[member]}: {error.details()}"
                 if error.code() == _Code.OUT_OF_RANGE:
                     raise Compacted(reason) from None
-                if self._token and (error.code() == _Code.UNAUTHENTICATED or "auth store" in reason):
-                    self._token = ""
+                if _NO_SPACE in reason:
+                    self.full = _FULL
+                    raise Full(_FULL) from None
+                is_stale = self._token and (error.code() == _Code.UNAUTHENTICATED or "auth store" in reason)
+                if is_stale or (may_need_login and error.code() in _FINAL):
+                    self._token = None
                 elif error.code() in _FINAL:
                     raise Refused(reason) from None
                 else:
@@ -195,11 +219,42 @@ class EtcdStore:
                     raise Unavailable(reason) from None
             await asyncio.sleep(RETRY_SECONDS)
 
+    async def _log_in(self, member: int, login: etcd.EtcdLogin, timeout: float) -> str:
+        try:
+            return (await self._send(member, "Auth/Authenticate", login, etcd.EtcdLoginReply, timeout)).token
+        except grpc.aio.AioRpcError as error:
+            if _AUTH_IS_OFF in (error.details() or ""):
+                return ""
+            raise
+
+    def _stream(
+        self, member: int, method: str, request: Message, reply: type[M], timeout: float | None = None
+    ) -> Any:
+        """A call with one request, whose sending side stays open: etcd's grpc-proxy ends it otherwise."""
+
+        async def requests() -> AsyncIterator[Message]:
+            yield request
+            await asyncio.Event().wait()
+
+        start: Any = self._channels[member].stream_stream(
+            f"/etcdserverpb.{method}", type(request).SerializeToString, reply.FromString
+        )
+        return start(requests(), timeout=timeout, metadata=self._metadata())
+
     async def _send(self, member: int, method: str, request: Message, reply: type[M], timeout: float) -> M:
+        answer: M
+        if method == _KEEP_ALIVE:
+            stream = self._stream(member, method, request, reply, timeout)
+            try:
+                async for answer in stream:
+                    return answer
+            finally:
+                stream.cancel()
+            raise Unavailable("etcd ended a renewal of the lease without an answer")
         call: Any = self._channels[member].unary_unary(
             f"/etcdserverpb.{method}", type(request).SerializeToString, reply.FromString
         )
-        answer: M = await call(request, timeout=timeout, metadata=self._metadata())
+        answer = await call(request, timeout=timeout, metadata=self._metadata())
         return answer
 
     def _leave(self, member: int) -> None:

@@ -1,6 +1,7 @@
 """The embedded store: one SQLite file, held by one control plane."""
 
 import asyncio
+import shlex
 import sqlite3
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Collection, Mapping
@@ -9,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
 
-from controlplane.store import Compacted, Conflict, Entry, Unavailable, check_limits
+from controlplane.store import Compacted, Conflict, Entry, Full, Unavailable, check_limits
 from toolway.errors import UserError
 
 T = TypeVar("T")
@@ -32,8 +33,10 @@ INSERT OR IGNORE INTO clock VALUES (0, 1);
 class SqliteStore:
     kind = "sqlite"
     shared = False
+    full = ""
 
     def __init__(self, path: Path) -> None:
+        self._path = path
         self._db = _open(path)
         # One thread does all the reading and writing, which puts them in one order.
         self._thread = ThreadPoolExecutor(1, "sqlite")
@@ -48,6 +51,13 @@ class SqliteStore:
         try:
             return await self._loop.run_in_executor(self._thread, job)
         except sqlite3.Error as error:
+            if _is_full(error):
+                self.full = (
+                    f"The disk that holds {self._path} is full or failing, so no change is stored, "
+                    "not even the removal of a key. Free some space on it. "
+                    "To shut callers out until then, stop the workers."
+                )
+                raise Full(self.full) from error
             raise Unavailable(f"SQLite: {error}") from error
 
     async def get(self, key: str) -> Entry | None:
@@ -88,7 +98,7 @@ class SqliteStore:
             if not changes:
                 return self._revision
             db.execute("UPDATE clock SET revision = ?", (revision,))
-        self._revision = revision
+        self._revision, self.full = revision, ""
         # From this thread, so that watchers hear of the write even if its caller was cancelled.
         self._loop.call_soon_threadsafe(self._announce, changes)
         return revision
@@ -115,17 +125,37 @@ class SqliteStore:
                 yield changes
             await written.wait()
 
+    def delete_command(self, key: str) -> str:
+        quoted = key.replace("'", "''")
+        return shlex.join(["sqlite3", str(self._path), f"DELETE FROM entries WHERE key = '{quoted}'"])
+
     async def aclose(self) -> None:
         await self._run(self._db.close)
         self._thread.shutdown()
 
 
+def _is_full(error: sqlite3.Error) -> bool:
+    """A full disk gives the first code. A user's quota, or a limit on the size of files, gives the second."""
+    return getattr(error, "sqlite_errorcode", 0) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
+
+
+def _damaged(path: Path, cause: str) -> UserError:
+    return UserError(
+        f"The store {path} is damaged: {cause}. Put back a copy of it, or start with a new --data-dir "
+        "and the same secret key, and run `toolway restore`."
+    )
+
+
 def _open(path: Path) -> sqlite3.Connection:
+    is_new = not path.exists()
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.touch(0o600)
     except OSError as error:
         raise UserError(f"Cannot use {path}: {error.strerror}.") from None
+    # SQLite takes an empty file for a new database, and would throw away the log beside it.
+    if not is_new and not path.stat().st_size:
+        raise _damaged(path, "the file is empty")
     db = sqlite3.connect(path, timeout=1, check_same_thread=False)
     try:
         # The exclusive lock lasts as long as the process, however that ends.
@@ -133,6 +163,9 @@ def _open(path: Path) -> sqlite3.Connection:
         if db.execute("PRAGMA user_version").fetchone()[0] > SCHEMA_VERSION:
             db.close()
             raise UserError(f"A later release wrote {path}. Upgrade toolway. Nothing was changed.")
+        if (finding := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            db.close()
+            raise _damaged(path, " ".join(finding.split()))
         db.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
             f"PRAGMA secure_delete = ON; BEGIN EXCLUSIVE; {SCHEMA} COMMIT;"
@@ -143,5 +176,11 @@ def _open(path: Path) -> sqlite3.Connection:
             raise UserError(
                 f"Another control plane is using {path}. Give each its own --data-dir, or share an etcd."
             ) from None
-        raise UserError(f"Cannot open {path}: {error}.") from None
+        if is_new:
+            path.unlink()
+        if error.sqlite_errorcode in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            raise _damaged(path, str(error)) from None
+        raise UserError(
+            f"Cannot open {path}: {'its disk is full or failing' if _is_full(error) else error}."
+        ) from None
     return db

@@ -45,7 +45,6 @@ from dataplane.routing.state import ServingState
 from dataplane.routing.view import Endpoint, View
 from dataplane.sessions.streams import Streams
 from toolway.audit import Audit, CallLine
-from toolway.cluster.snapshot import is_behind
 from toolway.identity import IssuerUnavailable, Unauthenticated
 from toolway.options import WorkerOptions
 from toolway.telemetry.metrics import reading
@@ -90,7 +89,9 @@ class App:
         peers: Peers,
         credentials: Credentials,
         audit: Audit,
+        has_started: Callable[[], bool],
     ) -> None:
+        self._has_started = has_started
         self._options, self._state, self._transports = options, state, transports
         self._bodies, self._streams, self._peers = bodies, streams, peers
         self._credentials, self._audit = credentials, audit
@@ -111,8 +112,6 @@ class App:
             lambda: self._forwarded,
             total=True,
         )
-        self._serving = False
-        self._released = options.ready_file is None
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         address = scope["client"][0] if scope["client"] else ""
@@ -186,25 +185,14 @@ class App:
     async def _first_config(self) -> Config:
         """A balancer without health checks sends requests to a worker as soon as it listens."""
         deadline = time.monotonic() + FIRST_CONFIG_SECONDS
-        while not ((config := self._state.config) and self._is_current(config)):
+        while not (config := self._state.config):
             if time.monotonic() > deadline:
                 raise unavailable("This worker has no config yet")
             await asyncio.sleep(0.05)
-        self._serving = True
         return config
 
-    def _is_current(self, config: Config) -> bool:
-        """Under `up`, the store first holds what the config file said at the last run."""
-        file = self._options.applied_file
-        if self._serving or file is None:
-            return True
-        version = file.read_text() if file.exists() else ""
-        # Each is behind the other once a restore has given the store a new identity.
-        held = config.snapshot.version
-        return bool(version) and (is_behind(version, held) or not is_behind(held, version))
-
     async def _view(self, request: Request, endpoint: Endpoint) -> View:
-        config = (self._serving and self._state.config) or await self._first_config()
+        config = self._state.config or await self._first_config()
         try:
             view = View(config, await config.authenticator.authenticate(request.token), endpoint)
         except Unauthenticated as refusal:
@@ -276,11 +264,9 @@ class App:
         raise HttpError(404, "Nothing is here. MCP is served at /mcp.")
 
     def _why_not_ready(self) -> str:
-        ready_file = self._options.ready_file
-        self._released = self._released or bool(ready_file and ready_file.exists())
         if self._state.draining:
             return "draining"
-        return "" if self._state.config and self._released else "starting"
+        return "" if self._state.config and self._has_started() else "starting"
 
 
 async def _after_loss(request: Request, response: Response) -> bool:

@@ -201,7 +201,7 @@ class Indexer:
             model = open_model(options.model, options.embedding_url, options.embedding_key, self._downloaded)
             embeddings = Embeddings(model, options.data_dir / "embeddings")
             # Gateways that share a Milvus, and models, each have a collection of their own.
-            store = self.indexed.version.rpartition("/")[0]
+            store = self.indexed.version.store
             self.index.use(embeddings, self._dense_engine(f"{store} {model.identity}", embeddings.width))
             self.index.faults.mend(MODEL)
         self._download = (0, 0)

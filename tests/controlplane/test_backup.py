@@ -26,7 +26,7 @@ from tests.support.control import (
     rest,
 )
 from tests.support.gateway import free_port
-from toolway.cluster.snapshot import is_behind
+from toolway.cluster.config_version import ConfigVersion
 from toolway.errors import UserError
 from toolway.v1.stored_pb2 import Root
 
@@ -78,7 +78,7 @@ async def test_a_restore_overwrites_only_when_told_and_workers_take_it_as_newer(
             await plane.restore(file)
         snapshot = await worker.holds((await plane.restore(file, replace=True)).version)
     assert list(snapshot.policies) == ["then"]
-    assert is_behind(before, snapshot.version)
+    assert ConfigVersion(before).is_behind(snapshot.version)
     with refused("NOT_FOUND"):
         await plane.call("Sessions.GetSession", token=TOKENS.cluster, id="since")
 
@@ -148,7 +148,7 @@ async def test_a_sqlite_file_copied_back_is_noticed_by_a_worker_that_is_ahead(tm
         database.write_bytes(copy)
         async with control_plane(tmp_path, listen=listen):
             await eventually(lambda: list(worker.snapshot.policies) == ["then"])
-    assert is_behind(ahead.version, worker.snapshot.version)
+    assert ConfigVersion(ahead.version).is_behind(worker.snapshot.version)
 
 
 async def test_blobs_are_collected_an_hour_after_their_last_use_and_not_before(tmp_path, on_either):

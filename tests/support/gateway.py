@@ -20,6 +20,7 @@ from pathlib import Path
 import psutil
 
 from toolway.net import rpc
+from toolway.secrets.secret_files import secret_file
 from toolway.v1.admin_pb2 import GetStatusRequest
 from toolway.v1.admin_pb2_grpc import AdminStub
 
@@ -231,7 +232,7 @@ class Gateway(_Deployment):
 
     @property
     def key(self):
-        return (self.data / "default.key").read_text() or None
+        return secret_file(self.data, "default.key").read_text() or None
 
     def output(self):
         return self.process.output()

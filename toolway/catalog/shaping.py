@@ -15,6 +15,8 @@ from toolway.v1.backend_pb2 import Backend
 from toolway.v1.shaping_pb2 import ToolFilter, ToolOverride
 
 _HINTS = {"read_only": "readOnlyHint", "destructive": "destructiveHint", "idempotent": "idempotentHint"}
+# It is no slip to exclude one of these although the document has no such operation yet.
+HTTP_METHODS = ("GET", "PUT", "POST", "DELETE", "OPTIONS", "HEAD", "PATCH", "TRACE", "QUERY")
 
 
 class ToolSettings:
@@ -26,6 +28,7 @@ class ToolSettings:
         self.key = next((name for name in names if name in backend.tools), None)
         self._override = ToolOverride() if self.key is None else backend.tools[self.key]
         self.name = self._override.name
+        self.known_as = (*names, self.name)
         self.description = self._override.description
         self.validate = self._override.validate or not self._override.HasField("validate")
         self.fixed: dict[str, Any] = {}
@@ -36,7 +39,7 @@ class ToolSettings:
     def mounted(self, tags: Sequence[str] = (), path: str = "", method: str = "") -> bool:
         def matches(wanted: ToolFilter) -> bool:
             return (
-                _any_match(wanted.names, (*self._names, self.name))
+                _any_match(wanted.names, self.known_as)
                 or _any_match(wanted.tags, tags)
                 or _any_match(wanted.paths, [path])
                 or _any_match((pattern.upper() for pattern in wanted.methods), [method.upper()])
@@ -79,13 +82,19 @@ class ToolSettings:
         )
 
 
-def catalog_of(backend: Backend, listing: Listing) -> Catalog:
-    """An MCP server's catalog. A definition that the config leaves alone stays as the server gave it."""
+def catalog_of(backend: Backend, listing: Listing, *, strict: bool = False) -> Catalog:
+    """An MCP server's catalog. A definition that the config leaves alone stays as the server gave it.
+
+    With `strict`, a pattern under `exclude` that matches no tool is refused.
+    """
     named = [entry for entry in listing.tools if _has_name(entry)]
     skipped = ["a tool without a name"] * (len(listing.tools) - len(named))
     shaped = [(ToolSettings(backend, entry["name"]), entry) for entry in named]
     unused = unused_overrides(backend, [shape for shape, _ in shaped], [entry["name"] for entry in named])
     skipped += [] if listing.per_user and not named else unused
+    if named and not listing.per_user:
+        names = {name for shape, _ in shaped for name in shape.known_as}
+        skipped += unused_exclusions(backend, strict=strict, names=names)
     shaped = [(shape, entry) for shape, entry in shaped if shape.mounted()]
     own_names = Counter(entry["name"] for shape, entry in shaped if shape.name in ("", entry["name"]))
     tools: dict[str, Tool] = {}
@@ -113,6 +122,25 @@ def catalog_of(backend: Backend, listing: Listing) -> Catalog:
 def unused_overrides(backend: Backend, shapes: Iterable[ToolSettings], names: Collection[str]) -> list[str]:
     unused = backend.tools.keys() - {shape.key for shape in shapes}
     return [f"tools.{key}: there is no such tool.{nearest(key, names)}" for key in sorted(unused)]
+
+
+def unused_exclusions(backend: Backend, *, strict: bool, **offered: Collection[str]) -> list[str]:
+    """A misspelt pattern would mount what it was meant to hide. `offered` is by the fields of `exclude`.
+
+    With `strict` the first such pattern is refused. Without, the backend has dropped what it matched.
+    """
+    if backend.openapi:
+        offered["methods"] = {*HTTP_METHODS, *offered["methods"]}
+    unused = []
+    for field, patterns in backend.exclude.ListFields():
+        known = [value for value in offered.get(field.name, ()) if value]
+        for pattern in patterns:
+            if not _any_match([pattern.upper() if field.name == "methods" else pattern], known):
+                fault = f"exclude.{field.name}: {pattern!r} matches nothing.{nearest(pattern, known)}"
+                if strict:
+                    raise UserError(fault)
+                unused.append(fault)
+    return unused
 
 
 def _shaped_tool(shape: ToolSettings, name: str, entry: dict[str, Any]) -> Tool:

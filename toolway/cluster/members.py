@@ -6,6 +6,9 @@ from collections.abc import Set
 from toolway.net.ports import Address
 from toolway.v1.backend_pb2 import Backend
 
+# Owns the identity and policy that `up` makes for a new gateway, which give way to any file.
+DEFAULT_IDENTITY_SOURCE = "toolway up"
+
 
 def is_offered(backend: Backend, labels: Set[tuple[str, str]], allow_commands: bool) -> bool:
     """Whether a worker with these labels and this flag gets the backend."""

@@ -121,6 +121,11 @@ def _backend_problems(backend: BackendStatus, reports: list[BackendReport]) -> I
     if backend.pending_change:
         advice = f"Read it with `toolway changes {backend.name}`, then: toolway accept {backend.name}"
         yield Problem(about, "a change of its definitions waits for review", advice, serious=False)
+    if backend.HasField("paused_until"):
+        until = backend.paused_until.ToJsonString()[:19]
+        problem = f"its definitions change so often that they are not read again before {until}Z"
+        advice = f"See what changes with `toolway changes {backend.name}`. `toolway refresh` reads them now."
+        yield Problem(about, problem, advice, serious=False)
     if backend.skipped:
         problem = f"{len(backend.skipped):,} of its operations left out, such as {backend.skipped[0]}"
         yield Problem(
@@ -135,6 +140,10 @@ def problems(status: Status) -> Iterator[Problem]:
         )
     if status.audit_fault:
         yield Problem("control plane", status.audit_fault, _AUDIT_ADVICE)
+    if status.store_full:
+        yield Problem("store", "it is full", status.store_full)
+    for fault in status.file_faults:
+        yield Problem("config file", fault.problem, fault.advice)
     roles = {member.member.role for member in status.members}
     if "worker" not in roles:
         yield Problem(

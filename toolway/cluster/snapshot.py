@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from toolway.catalog import Catalog, Tool
+from toolway.cluster.config_version import ConfigVersion
 from toolway.v1.access_pb2 import Identity, Issuer, Limit, Policy, Toolset
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.knowledge_pb2 import Prerequisite, RewriteRule
@@ -17,8 +18,7 @@ class Snapshot:
     snapshots, so `is` tells what needs to be built again.
     """
 
-    # "<store id>/<number>"
-    version: str = ""
+    version: ConfigVersion = field(default_factory=ConfigVersion)
     backends: Mapping[str, Backend] = field(default_factory=dict)
     identities: Mapping[str, Identity] = field(default_factory=dict)
     policies: Mapping[str, Policy] = field(default_factory=dict)
@@ -36,7 +36,4 @@ class Snapshot:
 
 
 def is_behind(version: str, other: str) -> bool:
-    """Whether `version` is older than `other`, or comes from another store."""
-    store, _, number = version.rpartition("/")
-    other_store, _, other_number = other.rpartition("/")
-    return store != other_store or int(number or 0) < int(other_number or 0)
+    return ConfigVersion(version).is_behind(other)

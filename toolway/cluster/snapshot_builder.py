@@ -9,6 +9,7 @@ import msgspec
 import zstandard
 
 from toolway.catalog import Catalog, Tool, load_catalog
+from toolway.cluster.config_version import ConfigVersion
 from toolway.cluster.snapshot import Snapshot
 from toolway.v1.config_pb2 import Delta
 from toolway.v1.resources_pb2 import Resources
@@ -41,7 +42,7 @@ class SnapshotBuilder:
         keys = tuple(delta.sealing_keys)
         self.snapshot = dataclasses.replace(
             before,
-            version=delta.version,
+            version=ConfigVersion(delta.version),
             catalogs=catalogs,
             tools=before.tools if catalogs is before.catalogs else await index_tools(catalogs),
             sealing_keys=keys if keys and keys != before.sealing_keys else before.sealing_keys,

@@ -14,6 +14,7 @@ import grpc
 
 from toolway.backoff import Backoff
 from toolway.catalog import Listing, encode_listing
+from toolway.cluster.config_version import ConfigVersion
 from toolway.cluster.problems import BackendFailure
 from toolway.cluster.snapshot import Snapshot
 from toolway.cluster.snapshot_builder import SnapshotBuilder
@@ -69,19 +70,21 @@ class Subscriber:
         # Every member of the cluster, this one included. Replaced, never changed in place.
         self.members: list[Member] = []
         self.connected = False
+        # False until a control plane has said that the gateway's start is over.
+        self.started = False
         # For calls on `channel`.
         self.metadata = rpc.bearer(options.token)
         self._options = options
         self._handlers = handlers
         self._replica = SnapshotBuilder()
-        self._served = ""
+        self._served = ConfigVersion()
         self._current = random.randrange(len(options.control))
         self._outbox: asyncio.Queue[FromMember] = asyncio.Queue()
         self._report_due = asyncio.Event()
         self._stale: set[str] = set()
         self._listed: list[Member] = []
         self._former: list[Member] = []
-        metrics.config_version(lambda: self._served)
+        metrics.config_version(lambda: self._served.number)
         metrics.reading(
             "toolway.control.connected", "1 while a control plane is heard.", lambda: self.connected
         )
@@ -240,6 +243,7 @@ class Subscriber:
             self.report_now()
 
     def _set_members(self, membership: Membership) -> None:
+        self.started |= not membership.starting
         self._listed = list(membership.members)
         self.members = list({member.id: member for member in (*self._former, *self._listed)}.values())
         if not membership.cut_off:

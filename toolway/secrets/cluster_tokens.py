@@ -2,11 +2,11 @@
 
 import os
 import secrets
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from toolway.errors import UserError
+from toolway.secrets.secret_files import create, secret_file, secrets_folder
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -37,12 +37,14 @@ def values(listed: str) -> list[str]:
 
 
 def load_tokens(data_dir: Path | None, generate: bool) -> ClusterTokens:
-    """Read each from its variable, or else from its file in `data_dir`, which `generate` makes if absent."""
+    """Read each from its variable, or else from the file that `data_dir` has for it or `generate` makes."""
     found = {}
+    if generate and data_dir is not None:
+        secrets_folder(data_dir)
     for field, variable in VARIABLES.items():
         value = os.environ.get(variable, "").strip()
         if not value and data_dir is not None:
-            value = _from_file(data_dir / file_name(field), generate and field in REQUIRED)
+            value = _from_file(secret_file(data_dir, file_name(field)), generate and field in REQUIRED)
         if not (value.isascii() and value.isprintable()):
             raise UserError(f"{variable} must be printable ASCII on one line.")
         found[field] = value
@@ -57,23 +59,10 @@ def file_name(field: str) -> str:
 def _from_file(path: Path, generate: bool) -> str:
     try:
         if generate and not path.exists():
-            _create(path)
+            create(path, f"{secrets.token_hex(32)}\n".encode())
         return path.read_text("utf-8-sig", errors="replace").strip() if path.exists() else ""
     except OSError as error:
         raise UserError(f"Cannot use {path}: {error.strerror}.") from None
-
-
-def _create(path: Path) -> None:
-    """Link a finished file into place, so that processes which start together agree on one value."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
-        draft.write(secrets.token_hex(32) + "\n")
-        draft.flush()
-        os.fsync(draft.fileno())
-        try:
-            os.link(draft.name, path)
-        except FileExistsError:
-            return
 
 
 def new_key() -> str:

@@ -63,7 +63,5 @@ def reading(
     REGISTRY[name] = Reading(name, description, read, label, total)
 
 
-def config_version(read: Callable[[], str]) -> None:
-    reading(
-        "toolway.config.version", "The config version in use.", lambda: int(read().rpartition("/")[2] or 0)
-    )
+def config_version(read: Callable[[], int]) -> None:
+    reading("toolway.config.version", "The config version in use.", read)

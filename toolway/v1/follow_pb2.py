@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from toolway.v1 import status_pb2 as toolway_dot_v1_dot_status__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolway/v1/follow.proto\x12\ntoolway.v1\x1a\x17toolway/v1/status.proto\"T\n\nFileReport\x12\x0e\n\x06source\x18\x01 \x01(\t\x12$\n\x05\x66\x61ult\x18\x02 \x01(\x0b\x32\x15.toolway.v1.FileFault\x12\x10\n\x08starting\x18\x03 \x01(\x08\"&\n\x0f\x46ileReportReply\x12\x13\n\x0b\x61pply_again\x18\x01 \x01(\x08\x32K\n\x06\x46ollow\x12\x41\n\nReportFile\x12\x16.toolway.v1.FileReport\x1a\x1b.toolway.v1.FileReportReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolway/v1/follow.proto\x12\ntoolway.v1\x1a\x17toolway/v1/status.proto\"T\n\nFileReport\x12\x0e\n\x06source\x18\x01 \x01(\t\x12$\n\x05\x66\x61ult\x18\x02 \x01(\x0b\x32\x15.toolway.v1.FileFault\x12\x10\n\x08starting\x18\x03 \x01(\x08\"7\n\x0f\x46ileReportReply\x12\x13\n\x0b\x61pply_again\x18\x01 \x01(\x08\x12\x0f\n\x07version\x18\x02 \x01(\t2K\n\x06\x46ollow\x12\x41\n\nReportFile\x12\x16.toolway.v1.FileReport\x1a\x1b.toolway.v1.FileReportReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,7 +35,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FILEREPORT']._serialized_start=64
   _globals['_FILEREPORT']._serialized_end=148
   _globals['_FILEREPORTREPLY']._serialized_start=150
-  _globals['_FILEREPORTREPLY']._serialized_end=188
-  _globals['_FOLLOW']._serialized_start=190
-  _globals['_FOLLOW']._serialized_end=265
+  _globals['_FILEREPORTREPLY']._serialized_end=205
+  _globals['_FOLLOW']._serialized_start=207
+  _globals['_FOLLOW']._serialized_end=282
 # @@protoc_insertion_point(module_scope)

@@ -52,16 +52,20 @@ class FileReportReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     APPLY_AGAIN_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
     apply_again: _builtins.bool
     """The file must be applied again, because the store was restored or the control plane has restarted."""
+    version: _builtins.str
+    """The config version. Once it changes, a file that was refused may be accepted."""
     def __init__(
         self,
         *,
         apply_again: _builtins.bool = ...,
+        version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["apply_again", b"apply_again"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["apply_again", b"apply_again", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from toolway.errors import UserError
-from toolway_cli.flags import Json, Target, flag, grouped
+from toolway_cli.flags import Json, LocalDataDir, Target, flag, grouped
 
 credentials = typer.Typer(
     help="Manage users' own backend credentials.", no_args_is_help=True, rich_markup_mode=None
@@ -20,6 +20,20 @@ def keygen() -> None:
     from toolway.secrets.cluster_tokens import new_key
 
     print(new_key())
+
+
+def admin_token(*, data_dir: LocalDataDir = None) -> None:
+    """Print the admin token of the local gateway, for the console or for grpcurl."""
+    from toolway.secrets.cluster_tokens import load_tokens, values
+    from toolway_cli import locate
+    from toolway_cli.exits import Exit, Failure
+
+    folder = locate.find_data_dir(data_dir)
+    if not (tokens := values(load_tokens(folder, generate=False).admin)):
+        raise Failure(
+            f"TOOLWAY_ADMIN_TOKEN is not set, and {folder.absolute()} has no admin token.", Exit.DENIED
+        )
+    print(tokens[0])
 
 
 def rotate_keys(*, target: Target) -> None:

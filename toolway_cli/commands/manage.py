@@ -7,7 +7,7 @@ import typer
 
 from toolway.errors import UserError
 from toolway_cli.exits import Exit
-from toolway_cli.flags import DryRun, Json, Target, flag
+from toolway_cli.flags import DryRun, Json, TakeOver, Target, flag
 
 # Spelled out, so that help and completion need not load the protos.
 KINDS = (
@@ -34,6 +34,7 @@ def apply(
     dry_run: DryRun = False,
     prune: Annotated[bool, flag("Delete what this file made and no longer holds.", None, "--prune")] = False,
     keep: Annotated[bool, flag("Keep what this file made and no longer holds.", None, "--keep")] = False,
+    take_over: TakeOver = False,
     source: Annotated[
         str | None, flag("Names the file in the store. [default: its full path]", "NAME")
     ] = None,
@@ -52,7 +53,7 @@ def apply(
 
     async def work(api: admin.AdminClient) -> Any:
         response = await apply_file(
-            api, config, resources, source, validate_only=dry_run, prune=prune, keep=keep
+            api, config, resources, source, validate_only=dry_run, prune=prune, keep=keep, take_over=take_over
         )
         if wait and not dry_run:
             await served(api)

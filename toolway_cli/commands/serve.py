@@ -26,6 +26,7 @@ from toolway_cli.flags import (
     PublicUrl,
     ServingFlags,
     StoreFlags,
+    TakeOver,
     TlsFlags,
     config_file_here,
     flag,
@@ -96,6 +97,7 @@ def up(
     *,
     listen: Listen = MCP_ADDRESS,
     data_dir: DataDir = DATA_DIR,
+    take_over: TakeOver = False,
     public_url: PublicUrl = None,
     metrics_listen: MetricsListen = None,
     audit_log: AuditLog = None,
@@ -111,11 +113,10 @@ def up(
     from toolway_cli.up.run import up as run
 
     file = file or config_file_here()
-    run(
-        _plan(
-            file, listen, data_dir, log_level, store, engines, serving, public_url, metrics_listen, audit_log
-        )
+    plan = _plan(
+        file, listen, data_dir, log_level, store, engines, serving, public_url, metrics_listen, audit_log
     )
+    run(dataclasses.replace(plan, take_over=take_over))
 
 
 def demo(

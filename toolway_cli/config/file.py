@@ -26,6 +26,7 @@ class ConfigFile:
         self.folder = path.absolute().parent
         # Every file that was read or sought, also by a `load` that failed.
         self.inputs = {path}
+        self.secret_files: set[Path] = set()
         self._data = b""
         self._tree: Any = None
 
@@ -33,6 +34,11 @@ class ConfigFile:
     def source(self) -> str:
         """Names the file in the store. A linked file keeps its name when the link is pointed elsewhere."""
         return str(self.folder.resolve() / self.path.name)
+
+    @property
+    def content(self) -> bytes:
+        """As it was last read."""
+        return self._data
 
     def parse(self) -> dict[str, Any]:
         try:
@@ -68,6 +74,7 @@ class ConfigFile:
         except json_format.ParseError as error:
             raise UserError(f"{self.path}: {error}") from None
         finally:
+            self.secret_files = reader.secret_files
             self.inputs |= reader.files
         return resources
 

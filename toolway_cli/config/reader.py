@@ -49,6 +49,7 @@ class Reader:
         self._spelling = spelling
         # The secrets and overlays that were read or sought.
         self.files: set[Path] = set()
+        self.secret_files: set[Path] = set()
 
     def message(self, value: Any, message: Descriptor, place: Place) -> dict[str, Any]:
         known = fields.keys(message)
@@ -187,6 +188,7 @@ class Reader:
     def _secret_file(self, name: str, place: Place) -> str:
         path = self._folder / os.path.expanduser(name)
         self.files.add(path)
+        self.secret_files.add(path)
         try:
             whole = path.read_text("utf-8-sig")
         except OSError as error:

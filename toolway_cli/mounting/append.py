@@ -12,6 +12,7 @@ import yaml
 
 from toolway import documents
 from toolway.errors import UserError
+from toolway.secrets.secret_files import secrets_folder
 from toolway_cli import locate
 from toolway_cli.config.reader import VARIABLE
 from toolway_cli.flags import DATA_DIR
@@ -23,7 +24,11 @@ SETTING = re.compile(r"[\w. -]{0,15}|/[\w./ -]*")
 
 def append(path: Path, backends: list[dict[str, Any]]) -> None:
     secrets: dict[Path, str] = {}
-    entries = [_for_file(backend, path.absolute().parent, secrets) for backend in backends]
+    draft = path.resolve().with_name(f".{path.name}.new")
+    try:
+        entries = [_for_file(backend, path.absolute().parent, secrets) for backend in backends]
+    except OSError as error:
+        raise UserError(f"Cannot write {DATA_DIR}: {error.strerror}.") from None
     try:
         before = path.read_bytes() if path.exists() else b""
         text = _with_entries(
@@ -43,16 +48,14 @@ def append(path: Path, backends: list[dict[str, Any]]) -> None:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     try:
         for file, secret in secrets.items():
-            locate.make_data_dir(file.parent.parent)
-            file.parent.mkdir(exist_ok=True)
             locate.write_private(file, secret.encode())
-        draft = path.resolve().with_name(f".{path.name}.new")
         draft.write_bytes(after)
         if before:
             shutil.copymode(path, draft)
         draft.replace(path.resolve())
     except OSError as error:
-        raise UserError(f"Cannot write {error.filename}: {error.strerror}.") from None
+        draft.unlink(missing_ok=True)
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def _for_file(backend: dict[str, Any], folder: Path, secrets: dict[Path, str]) -> dict[str, Any]:
@@ -66,8 +69,9 @@ def _for_file(backend: dict[str, Any], folder: Path, secrets: dict[Path, str]) -
         text = value.get("value", "") if isinstance(value, dict) else "" if VARIABLE.search(value) else value
         if not text.strip() or (SETTING.fullmatch(text) and not SECRET_NAME.search(name)):
             return value
-        file = DATA_DIR / "secrets" / re.sub(r"[^\w.-]", "_", f"{entry['name']}.{place}.{name}")
-        secrets[folder / file] = text
+        locate.make_data_dir(folder / DATA_DIR)
+        file = secrets_folder(folder / DATA_DIR) / re.sub(r"[^\w.-]", "_", f"{entry['name']}.{place}.{name}")
+        secrets[file] = text
         return {"file": str(file)}
 
     for place in entry.keys() & {"env", "headers"}:

@@ -77,7 +77,9 @@ class MountOptions:
             {"backends": {each["name"]: each for each in backends}}
         )
         with output.working("Mounting"):
-            response = await api.call("Apply", ApplyRequest(resources=resources, validate_only=self.dry_run))
+            response = await api.call(
+                "Apply", ApplyRequest(resources=resources, validate_only=self.dry_run, take_over=self.replace)
+            )
             status = None if self.dry_run else await served(api)
         report(response, dry_run=self.dry_run)
         added = {backend["name"] for backend in backends}

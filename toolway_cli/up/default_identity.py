@@ -6,7 +6,9 @@ So taking the last policy away never opens the gateway again.
 
 from pathlib import Path
 
+from toolway.cluster.members import DEFAULT_IDENTITY_SOURCE as SOURCE
 from toolway.secrets.cluster_tokens import new_key
+from toolway.secrets.secret_files import secret_file, secrets_folder
 from toolway.v1.access_pb2 import Identity, Policy
 from toolway.v1.admin_pb2 import ApplyRequest
 from toolway.v1.common_pb2 import Secret
@@ -16,7 +18,6 @@ from toolway_cli.admin import AdminClient
 from toolway_cli.output import say
 
 NAME = "default"
-SOURCE = "toolway up"
 
 
 class DefaultIdentity:
@@ -28,7 +29,7 @@ class DefaultIdentity:
 
     async def is_due(self, file: Resources) -> bool:
         """Ask this before the file is applied, while a new store is still empty."""
-        if (self._data_dir / locate.DEFAULT_KEY).exists():
+        if secret_file(self._data_dir, locate.DEFAULT_KEY).exists():
             return False
         if file.policies or any(identity.name == NAME for identity in file.identities):
             return False
@@ -58,6 +59,9 @@ class DefaultIdentity:
         self._record("")
         self._is_gone = True
 
+    def look_again(self) -> None:
+        self._is_gone = False
+
     def _record(self, key: str) -> None:
-        locate.write_private(self._data_dir / locate.DEFAULT_KEY, key.encode())
+        locate.write_private(secrets_folder(self._data_dir) / locate.DEFAULT_KEY, key.encode())
         self.key = key or None

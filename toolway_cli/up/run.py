@@ -13,28 +13,33 @@ from typing import TypeVar
 from toolway.net.ports import Address, bind
 from toolway.options import ControlOptions, RetrievalOptions, WorkerOptions
 from toolway.secrets.cluster_tokens import VARIABLES, file_name, load_tokens
-from toolway.v1.admin_pb2 import GetStatusRequest
+from toolway.secrets.secret_files import secret_file, secrets_folder
 from toolway.v1.status_pb2 import Status
 from toolway_cli import locate
-from toolway_cli.admin import connect
+from toolway_cli.admin import AdminClient, connect
 from toolway_cli.exits import Exit, Failure
 from toolway_cli.output import count, note, say, working
 from toolway_cli.service import until_signalled
 from toolway_cli.up.default_identity import DefaultIdentity
 from toolway_cli.up.file_sync import FileSync
+from toolway_cli.up.last_applied import LastApplied
 from toolway_cli.up.search_progress import follow_indexing
 from toolway_cli.up.supervisor import Child, supervised, worker_children
-from toolway_cli.views.applying import served
+from toolway_cli.views.applying import served, some
 
 T = TypeVar("T")
 
 # How long a start stays silent before it says what it is waiting for.
 PATIENCE_SECONDS = 15
+# How long the addresses are held back, so that they can come with the number of tools.
+GREETING_SECONDS = 3
+# The gateway counts as ready once none of the backends that it waits for has answered for this long.
+HUNG_SECONDS = 20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class UpOptions:
-    """The members' tokens and the ready file are filled in once the data folder is claimed."""
+    """The members' tokens are filled in once the data folder is claimed."""
 
     file: Path | None
     control: ControlOptions
@@ -44,6 +49,8 @@ class UpOptions:
     log_level: str
     # Owns the file's resources in the store, in place of the file's path.
     source: str | None = None
+    # At the start, the file takes over the resources that it shares with another source.
+    take_over: bool = False
     # Printed under the client config.
     hints: str = ""
 
@@ -66,11 +73,9 @@ class UpOptions:
 
 def up(plan: UpOptions) -> None:
     """The file and the ports are checked before anything is made or started."""
-    file_sync = FileSync(plan.file, plan.source)
+    file_sync = FileSync(plan.file, plan.source, plan.take_over)
     data_dir = plan.control.data_dir
-    ready_file, applied_file = data_dir / "ready", data_dir / "applied"
-    options = dataclasses.replace(plan.worker, ready_file=ready_file, applied_file=applied_file)
-    workers = worker_children(options, plan.workers)
+    workers = worker_children(plan.worker, plan.workers)
     for purpose, address in (
         ("the admin API", plan.control.listen),
         ("search", plan.retrieval.listen),
@@ -79,41 +84,99 @@ def up(plan: UpOptions) -> None:
         if address:
             bind(Address.parse(address), purpose).close()
     source = file_sync.file.source if file_sync.file and not plan.source else None
-    with locate.claim(
-        data_dir, locate.Running(plan.local_url, plan.control.listen, plan.retrieval.listen, source)
-    ):
+    running = locate.Running(plan.local_url, plan.control.listen, plan.retrieval.listen, source)
+    with locate.claim(data_dir, running, lambda: file_sync.has_started):
+        secrets_folder(data_dir)
         # On etcd the control plane refuses to start unless they are all set.
         tokens = load_tokens(data_dir, generate=not plan.control.etcd)
-        ready_file.unlink(missing_ok=True)
-        applied_file.unlink(missing_ok=True)
+        last = LastApplied(data_dir, tokens.secret_key)
         for worker in workers:
             worker.options = dataclasses.replace(worker.options, token=tokens.cluster)  # type: ignore[call-arg]
             # Commands run where the file is.
             worker.cwd = file_sync.file.folder if file_sync.file else None
         retrieval = Child("retrieval", dataclasses.replace(plan.retrieval, token=tokens.retrieval))
+        control = Child("control", dataclasses.replace(plan.control, under_up=True))
 
         async def run() -> None:
             # Draining workers still search, and hand their sessions to the control plane.
-            async with supervised([workers, [retrieval, Child("control", plan.control)]], plan.log_level):
+            async with supervised([workers, [retrieval, control]], plan.log_level):
                 await _listening(Address.parse(plan.control.listen))
                 async with connect([plan.control.listen], tokens.admin, plan.control.tls) as admin:
-                    default = DefaultIdentity(admin, data_dir)
-                    with working("Starting"):
-                        await _patiently(lambda: admin.list("issuers"))
-                        await file_sync.start(admin, default)
-                        # Until now the store held the last run's config, with keys that may be revoked.
-                        applied = await _patiently(lambda: admin.call("GetStatus", GetStatusRequest()))
-                        applied_file.write_text(applied.version)
-                        status = await _patiently(lambda: served(admin, PATIENCE_SECONDS, plan.workers, 1))
-                    ready_file.touch()
-                    _greet(plan, status, default.key)
-                    await file_sync.mention_other_files(admin)
-                    await asyncio.gather(file_sync.keep_applied(admin, default), follow_indexing(admin))
+                    await _serve(plan, admin, file_sync, last)
 
+        asyncio.run(until_signalled(run()))
+
+
+async def _serve(plan: UpOptions, admin: AdminClient, file_sync: FileSync, last: LastApplied) -> None:
+    default = DefaultIdentity(admin, plan.control.data_dir)
+    slow = asyncio.get_running_loop().call_later(
+        GREETING_SECONDS, say, f"Once the config is applied, MCP is served at {plan.url}"
+    )
+    with working("Starting"):
+        await _patiently(lambda: file_sync.start(admin, default, last))
+    slow.cancel()
+    async with asyncio.TaskGroup() as tasks:
+        # The first report lets the workers have the config.
+        tasks.create_task(file_sync.keep_reporting(admin))
+        tasks.create_task(file_sync.keep_applied(admin, default, last))
+        await _greet_when_ready(plan, admin, file_sync, default)
+        _warn_of_exposed_secrets(plan, file_sync)
+        await file_sync.mention_other_files(admin)
+        await follow_indexing(admin)
+
+
+async def _greet_when_ready(
+    plan: UpOptions, admin: AdminClient, file_sync: FileSync, default: DefaultIdentity
+) -> None:
+    """A backend that is slow to answer holds back neither the addresses nor, for long, the readiness."""
+    awaited: list[str] = []
+    has_greeted, last_answer = False, time.monotonic()
+
+    async def look() -> Status:
+        nonlocal awaited, has_greeted, last_answer
         try:
-            asyncio.run(until_signalled(run()))
-        finally:
-            ready_file.unlink(missing_ok=True)
+            return await served(admin, GREETING_SECONDS, plan.workers, 1)
+        except Failure:
+            status = await admin.status()
+            has_worker = any(one.member.role == "worker" and one.version for one in status.members)
+            untried = [backend.name for backend in status.backends if has_worker and not backend.tried]
+            if untried != awaited:
+                awaited, last_answer = untried, time.monotonic()
+            if untried and not has_greeted:
+                say(f"\ntoolway is serving, and still waits for the tools of {some(untried)}.\n")
+                _print_addresses(plan, default.key)
+                has_greeted = True
+            file_sync.is_ready |= bool(untried) and time.monotonic() - last_answer > HUNG_SECONDS
+            raise
+
+    with working("Starting"):
+        status = await _patiently(look)
+    file_sync.is_ready = True
+    await file_sync.report(admin)
+    tools = sum(backend.tools for backend in status.backends)
+    say(f"\ntoolway is ready with {count(tools, 'tool')} from {count(len(status.backends), 'backend')}.\n")
+    if not has_greeted:
+        _print_addresses(plan, default.key)
+    for backend in status.backends:
+        if backend.error:
+            note(f"Backend {backend.name} failed: {backend.error}")
+    if plan.hints:
+        say(plan.hints)
+    elif not status.backends:
+        say("Nothing is mounted yet. In another terminal: toolway add URL|DOCUMENT|COMMAND")
+
+
+def _warn_of_exposed_secrets(plan: UpOptions, file_sync: FileSync) -> None:
+    """These are files that toolway cannot move, because the config or a flag names their place."""
+    file = file_sync.file
+    if file and not plan.source and any(backend.command for backend in file_sync.resources.backends):
+        own = (secret_file(plan.control.data_dir, file_name(field)) for field in ("admin", "secret_key"))
+        paths = sorted(path.resolve() for path in (*file.secret_files, *own) if path.exists())
+        if exposed := [str(path) for path in paths if path.is_relative_to(file.folder.resolve())]:
+            note(
+                f"Warning: `command` backends run in {file.folder}, so one that reads files could hand out "
+                f"{some(exposed)}. Keep secrets outside that folder."
+            )
 
 
 async def _listening(address: Address) -> None:
@@ -140,13 +203,11 @@ async def _patiently(step: Callable[[], Awaitable[T]]) -> T:
             await asyncio.sleep(0.05)
 
 
-def _greet(plan: UpOptions, status: Status, key: str | None) -> None:
-    tools = sum(backend.tools for backend in status.backends)
-    say(f"\ntoolway is ready with {count(tools, 'tool')} from {count(len(status.backends), 'backend')}.\n")
+def _print_addresses(plan: UpOptions, key: str | None) -> None:
     say(f"  MCP        {plan.url}")
     if key:
         say(f"  Key        {key}")
-    variable, file = VARIABLES["admin"], plan.control.data_dir / file_name("admin")
+    variable, file = VARIABLES["admin"], secret_file(plan.control.data_dir, file_name("admin"))
     token = f"${variable}" if os.environ.get(variable) else file
     say(f"  Console    http://{plan.control.console_listen}  (token: {token})")
     say(f"  Admin API  {plan.control.listen}")
@@ -155,10 +216,3 @@ def _greet(plan: UpOptions, status: Status, key: str | None) -> None:
     server = {"type": "http", "url": plan.url, "headers": {"Authorization": f"Bearer {key or 'YOUR_KEY'}"}}
     say("\nPaste this into your MCP client's config:\n")
     say(json.dumps({"mcpServers": {"toolway": server}}, indent=2) + "\n")
-    for backend in status.backends:
-        if backend.error:
-            note(f"Backend {backend.name} failed: {backend.error}")
-    if plan.hints:
-        say(plan.hints)
-    elif not status.backends:
-        say("Nothing is mounted yet. In another terminal: toolway add URL|DOCUMENT|COMMAND")

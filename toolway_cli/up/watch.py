@@ -30,9 +30,6 @@ class FileWatch:
     def add(self, paths: Iterable[Path]) -> None:
         self._stamps |= {path: stamp(path) for path in paths if path not in self._stamps}
 
-    def retry(self) -> None:
-        self._changed_at = self._clock()
-
     def stirred(self) -> bool:
         """Whether anything has changed since it last came to rest."""
         now = {path: stamp(path) for path in self._stamps}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from toolway.errors import UserError
-from toolway.v1.admin_pb2 import ApplyRequest, ApplyResponse, WaitForVersionRequest
+from toolway.v1.admin_pb2 import ApplyRequest, ApplyResponse, RestoreResponse, WaitForVersionRequest
 from toolway.v1.resources_pb2 import ResourceName, Resources
 from toolway.v1.status_pb2 import Status
 from toolway_cli.admin import AdminClient
@@ -24,7 +24,7 @@ async def apply_file(
     try:
         response: ApplyResponse = await admin.call("Apply", request)
     except Failure as failure:
-        raise Failure(file.locate(str(failure)), failure.code) from None
+        raise Failure(file.locate(str(failure)), failure.code, failure.status) from None
     return response
 
 
@@ -70,3 +70,15 @@ def report(response: ApplyResponse, *, dry_run: bool = False) -> None:
                 say(f"{some(change.subjects)} would {verb} {some(tools)}")
     for warning in response.warnings:
         note(f"Warning: {warning}")
+
+
+def report_restore(plan: RestoreResponse, *, needs_replace: bool) -> None:
+    for verb, resources in (("create", plan.created), ("update", plan.updated), ("delete", plan.deleted)):
+        if resources:
+            say(f"Would {verb} {named(resources)}")
+    if not (plan.created or plan.updated or plan.deleted):
+        say("No resource would change.")
+    for revived in plan.revived:
+        say(f"Would bring back {revived}, which this store has revoked")
+    if needs_replace:
+        note("The store is not empty, so the restore needs --replace.")

@@ -1,5 +1,6 @@
 """`toolway status`: what the gateway is doing, what is wrong with it, and what to do."""
 
+from toolway.cluster.config_version import ConfigVersion
 from toolway.cluster.problems import Problem, reports_by_backend
 from toolway.v1.status_pb2 import BackendReport, BackendStatus, IndexReport, MemberStatus, Status
 from toolway_cli import output
@@ -35,13 +36,20 @@ def _member_row(status: MemberStatus, version: str) -> tuple[object, ...]:
     state = "refused config" if status.rejection else "draining" if report.draining else state
     detail = count(report.sessions, "session") if member.role == "worker" else _index(report.index)
     labels = "".join(f", {key}={value}" for key, value in sorted(member.labels.items()))
-    return member.role, member.host, member.listen, state, status.version.rpartition("/")[2], detail + labels
+    return (
+        member.role,
+        member.host,
+        member.listen,
+        state,
+        ConfigVersion(status.version).number,
+        detail + labels,
+    )
 
 
 def show(status: Status, found: list[Problem]) -> None:
     tools = count(sum(backend.tools for backend in status.backends), "tool")
     planes = count(status.control_planes, "control plane")
-    output.say(f"Config version {status.version.rpartition('/')[2]} in {status.store}; {planes}; {tools}.")
+    output.say(f"Config version {ConfigVersion(status.version).number} in {status.store}; {planes}; {tools}.")
     if status.backends:
         reports = reports_by_backend(status)
         output.say()

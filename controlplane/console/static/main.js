@@ -45,7 +45,7 @@ function signOut(reason) {
       "It is the value of ",
       h("code", "TOOLWAY_ADMIN_TOKEN"),
       ", or else in the data folder: ",
-      h("code", "cat .toolway/admin-token"),
+      h("code", "toolway admin-token"),
     ),
   );
   form.onsubmit = (event) => {

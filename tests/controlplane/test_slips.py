@@ -1,0 +1,212 @@
+"""No slip of an admin, and no trick of a backend, widens access."""
+
+import os
+
+import pytest
+
+from controlplane.catalogs import build, write_budget
+from controlplane.catalogs.write_budget import WriteBudget
+from tests.support.control import Follower, allow, eventually, identity, mcp, names, refused, rest
+from tests.support.snapshots import Clock
+from toolway.catalog import Listing, encode_listing, unpack
+from toolway.v1.backend_pb2 import Backend
+
+pytestmark = pytest.mark.anyio
+
+
+def deny(name, subject, **more):
+    return {"name": name, "subjects": [subject], "deny": ["*"]} | more
+
+
+def tool(name, **hints):
+    return {"name": name, "annotations": hints}
+
+
+async def test_an_apply_takes_another_sources_resource_only_when_told(plane):
+    careful = deny("careful", "anonymous")
+    await plane.apply("main", policies=[careful])
+    await plane.call("CreatePolicy", policy=deny("by-hand", "anonymous"))
+    await plane.call("CreateBackend", backend=mcp("docs"))
+    for source, policy, owner in (
+        ("team", careful, "main"),
+        ("", allow("careful"), "main"),
+        ("team", allow("by-hand"), "an admin"),
+    ):
+        for dry_run in (True, False):
+            with refused("INVALID_ARGUMENT", f"belongs to {owner}", "--take-over"):
+                await plane.apply(source, policies=[policy], dry_run=dry_run)
+    await plane.apply("team", policies=[deny("by-hand", "anonymous")], backends=[mcp("docs", timeout="5s")])
+    done = await plane.call(
+        "Apply", resources={"policies": [allow("careful")]}, source="other", take_over=True
+    )
+    assert "policies/careful: taken over from main" in done.warnings
+
+
+async def test_the_followed_file_prunes_what_it_held_under_another_path_and_nothing_else(plane):
+    async def follow(source, *people):
+        resources = {"identities": [identity(name) for name in people]}
+        return await plane.call("Apply", resources=resources, source=source, prune=True, follow=True)
+
+    await plane.apply("/old/toolway.yaml", identities=[identity("ann"), identity("bob")])
+    await plane.apply("/team.yaml", identities=[identity("cy")])
+    await follow("/old/toolway.yaml", "ann", "bob")
+    assert names((await follow("/new/toolway.yaml", "ann")).deleted) == ["identities/bob"]
+    version = plane.config.state.version
+    assert (await follow("/new/toolway.yaml", "ann")).version == version
+    assert set(plane.config.state.tables["identities"]) == {"ann", "cy"}
+
+
+async def test_a_rule_against_nobody_is_refused_but_never_blocks_a_revocation(plane):
+    people, rule = [identity("bob")], deny("not-bob", "identity:bob")
+    for rules, hint in (
+        ({"policies": [deny("no", "identity:bobb")]}, "no such identity. Did you mean 'bob'?"),
+        ({"policies": [deny("no", "jwt:crop/*")]}, "no such issuer"),
+        ({"limits": [{"name": "no", "subjects": ["identity:bobb"], "concurrency": 1}]}, "no such identity"),
+    ):
+        with refused("INVALID_ARGUMENT", hint):
+            await plane.apply(identities=people, **rules)
+    await plane.apply(identities=people, policies=[rule, allow("later", subject="identity:cy")])
+    with refused("INVALID_ARGUMENT", "whose key now belongs to identity:robert"):
+        await plane.apply(identities=[people[0] | {"name": "robert"}], policies=[rule], prune=True)
+    assert "identities/bob" in names((await plane.apply(policies=[rule], prune=True)).deleted)
+
+
+ANN = identity("ann", groups=["staff", "outside"], expires="2099-01-01")
+WHOLE = {
+    "identities": [ANN],
+    "policies": [
+        allow("two", "a__*", "b__*") | {"when": "caller.name == 'ann'"},
+        deny("no", "group:outside"),
+    ],
+    "limits": [{"name": "slow", "subjects": ["anonymous"], "concurrency": 1}],
+    "backends": [rest("a", "read", "wipe", exclude={"names": ["wipe"]})],
+}
+
+
+@pytest.mark.parametrize(
+    ("cut", "widened"),
+    [
+        ({"identities": [], "backends": []}, None),
+        ({"identities": [ANN | {"groups": ["outside"]}]}, None),
+        ({"policies": WHOLE["policies"][1:]}, None),
+        ({"policies": [WHOLE["policies"][0] | {"allow": ["a__*"]}, WHOLE["policies"][1]]}, None),
+        ({"identities": [ANN | {"groups": ["staff"]}]}, "identities/ann"),
+        ({"identities": [ANN | {"expires": ""}]}, "identities/ann"),
+        ({"policies": WHOLE["policies"][:1]}, "policies/no"),
+        ({"policies": [WHOLE["policies"][0] | {"when": ""}, WHOLE["policies"][1]]}, "policies/two"),
+        ({"limits": []}, "limits/slow"),
+        ({"backends": [rest("a", "read", "wipe")]}, "backends/a"),
+    ],
+)
+async def test_a_file_that_may_be_cut_short_is_applied_only_if_it_narrows(plane, cut, widened):
+    await plane.apply(**WHOLE)
+    request = plane.call("Apply", resources=WHOLE | cut, source="file", prune=True, only_narrow=True)
+    if widened:
+        with refused("FAILED_PRECONDITION", f"its change to {widened} could"):
+            await request
+    else:
+        assert (done := await request).updated or done.deleted
+
+
+async def test_an_exclusion_that_matches_nothing_is_refused(plane):
+    for field, pattern in (("names", "wype"), ("tags", "admn"), ("paths", "/wype/*"), ("methods", "DELET")):
+        with refused("INVALID_ARGUMENT", f"exclude.{field}: {pattern!r} matches nothing"):
+            await plane.apply(backends=[rest("a", "read", "wipe", exclude={field: [pattern]})])
+    await plane.apply("rest", backends=[rest("a", "read", "wipe", exclude={"methods": ["delete"]})])
+    with refused("INVALID_ARGUMENT", "exclude.tags: 'admin' can match no tool"):
+        await plane.apply(backends=[mcp("b", exclude={"tags": ["admin"]})])
+    async with Follower(plane, offers={"b": ["read", "wipe"]}) as worker:
+        await plane.apply(backends=[mcp("b", exclude={"names": ["wype"]})])
+        status = (await plane.settle()).backends[1]
+        assert (status.tools, status.error) == (
+            0,
+            "exclude.names: 'wype' matches nothing. Did you mean 'wipe'?",
+        )
+        await plane.apply(backends=[mcp("b", exclude={"names": ["wipe"]}, changes="review")])
+        assert (await plane.settle()).backends[1].tools == 1
+        # A reviewer may exclude a tool before accepting it, and a server may drop one that is excluded.
+        worker.offers["b"] = ["read", "wipe", "drop"]
+        assert (await plane.call("RefreshBackend", name="b")).pending_change
+        await plane.apply(backends=[mcp("b", exclude={"names": ["wipe", "drop"]})])
+        worker.offers["b"] = ["read", "write", "drop"]
+        status = await plane.call("RefreshBackend", name="b")
+        assert (status.tools, status.error, len(status.skipped)) == (2, "", 1)
+
+
+SAFE = [tool("wipe", readOnlyHint=True)]
+
+
+@pytest.mark.parametrize(
+    ("rule", "listings", "waits"),
+    [
+        (deny("no", "anonymous", when="tool.destructive"), [SAFE], True),
+        (deny("no", "anonymous", when="tool.destructive"), [[], SAFE], True),
+        (deny("no", "anonymous", when="tool.destructive && caller.name != 'ann'"), [SAFE], True),
+        (allow("reads") | {"when": "tool.read_only"}, [SAFE], True),
+        (deny("no", "anonymous", when="tool.destructive"), [[tool("wipe", idempotentHint=True)]], False),
+        (deny("no", "anonymous", when="tool.destructive", deny=["other__*"]), [SAFE], False),
+        (allow("all"), [SAFE], False),
+    ],
+)
+async def test_new_hints_that_would_lift_a_rule_wait_for_review(plane, rule, listings, waits):
+    async with Follower(plane, offers={"shop": ["wipe"]}) as worker:
+        await plane.apply(backends=[mcp("shop")], policies=[rule])
+        await plane.settle()
+        for worker.offers["shop"] in listings:
+            status = await plane.call("RefreshBackend", name="shop")
+        assert bool(status.pending_change) == waits
+        if waits:
+            version = plane.config.state.version
+            assert (await plane.call("RefreshBackend", name="shop")).pending_change == status.pending_change
+            assert not any(one.read_only for one in (await worker.holds(version)).tools.values())
+            await plane.call("AcceptChange", name="shop", id=status.pending_change)
+            await eventually(lambda: any(one.read_only for one in worker.snapshot.tools.values()))
+
+
+async def test_a_backend_that_keeps_changing_is_paused_until_an_admin_asks(plane):
+    def change():
+        worker.offers["shop"] = [{"name": "now", "description": os.urandom(300_000).hex()}]
+        worker.subscriber.stale("shop")
+
+    async def is_paused():
+        change()
+        return (await plane.call("GetStatus")).backends[0].HasField("paused_until")
+
+    async with Follower(plane, offers={"calm": ["a"]}) as worker:
+        await plane.apply(backends=[mcp("shop")])
+        await eventually(is_paused)
+        paused = plane.config.state.mount("shop")
+        await plane.apply("other", backends=[mcp("calm")])
+        await plane.settle()
+        change()
+        for name in "bc":
+            worker.offers["calm"] = [name]
+            worker.subscriber.stale("calm")
+            await eventually(lambda name=name: f"calm__{name}" in worker.snapshot.tools)
+        assert plane.config.state.mount("shop") == paused
+        assert any("change so often" in each.problem for each in (await plane.call("GetOverview")).problems)
+        await plane.call("RefreshBackend", name="shop")
+        assert plane.config.state.mount("shop") != paused
+
+
+def test_a_backend_writes_its_burst_and_then_a_mebibyte_an_hour():
+    clock, size, written = Clock(0), 160_000, 0
+    budget = WriteBudget(clock)
+    while clock.now < 10 * 3600:
+        budget.spend("busy", size)
+        written += size
+        clock.now += budget.pause("busy") + 0.5
+    assert 11 << 20 < written < 13 << 20
+    assert budget.pause("calm") == 0
+    budget.spend("huge", 100 << 20)
+    assert budget.pause("huge") == pytest.approx(write_budget.MAX_PAUSE_SECONDS)
+
+
+def test_only_the_latest_former_names_stay_reserved():
+    settings, built = Backend(name="b").SerializeToString(), build.Built(b"", b"", 0, [], b"")
+    for turn in range(8):
+        listing = b"".join(encode_listing(Listing(tools=[{"name": f"t{9 - turn}-{n}"} for n in range(500)])))
+        built = build.build(build.Job(settings, listing, built.names, built.catalog, b"", built.former_hints))
+    kept = unpack(built.names, dict[str, str])
+    assert {name.partition("-")[0] for name in kept} == {f"b__t{turn}" for turn in range(2, 7)}
+    assert len(unpack(built.former_hints, dict)) == build.MAX_FORMER_NAMES
