@@ -151,7 +151,10 @@ async def test_only_its_own_source_prunes_a_resource_and_only_when_told(plane):
 
 async def test_a_resource_that_moves_to_another_file_is_pointed_out_and_not_pruned_by_the_first(plane):
     await plane.apply("a.yaml", policies=[allow("moves")])
-    assert "taken over from a.yaml" in (await plane.apply("b.yaml", policies=[allow("moves")])).warnings[0]
+    moved = await plane.call(
+        "Apply", resources={"policies": [allow("moves")]}, source="b.yaml", take_over=True
+    )
+    assert "taken over from a.yaml" in moved.warnings[0]
     assert not (await plane.apply("a.yaml", prune=True)).deleted
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.support.openapi import recorder
 from toolway.errors import UserError
-from toolway.secrets.secret_files import secrets_folder
+from toolway.secrets.secret_files import secrets_folder, state_home
 from toolway_cli.config.file import ConfigFile
 from toolway_cli.main import command
 from toolway_cli.mounting import names
@@ -116,7 +116,7 @@ def test_importing_keeps_literal_secrets_out_of_the_config_file(capsys):
     assert "abc" not in Path("toolway.yaml").read_text()
     assert "pw@" not in Path("toolway.yaml").read_text()
     folder = secrets_folder(Path(".toolway"))
-    assert not folder.is_relative_to(Path.cwd())
+    assert folder.is_relative_to(state_home())
     assert {file.stat().st_mode & 0o777 for file in folder.iterdir()} == {0o600}
     capsys.readouterr()
     assert len(toolway("import", "mcp.json", "--json")) == 1
