@@ -2,8 +2,10 @@
 
 import asyncio
 import functools
+import math
 import secrets
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -146,6 +148,14 @@ class UserCatalog:
         self.loading: asyncio.Task[None] | None = None
 
 
+class SessionCatalog(UserCatalog):
+    """What one backend session lists beyond the stored catalog, as of its `list_changes`."""
+
+    def __init__(self, catalog: Catalog, changes: int) -> None:
+        super().__init__(catalog, math.inf)
+        self.changes = changes
+
+
 class Mount:
     """One version of a backend's config and catalog, on its `Upstream`."""
 
@@ -156,6 +166,11 @@ class Mount:
         self._prepared: dict[str, Prepared] = {}
         # By subject, where the backend shows each user a catalog of their own.
         self.user_catalogs: dict[str, UserCatalog] = {}
+        self.session_catalogs: WeakKeyDictionary[SessionHandle, SessionCatalog] = WeakKeyDictionary()
+        # Whether a caller's session may add tools and prompts to the catalog.
+        self.takes_additions = (
+            not config.openapi and upstream.isolation == "caller" and config.changes != "review"
+        )
 
     @functools.cached_property
     def tools(self) -> dict[str, Tool]:

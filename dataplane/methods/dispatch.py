@@ -54,6 +54,7 @@ class Dispatcher:
             self._calls.add(call)
         if call.session:
             call.session.calls[key], record.session = call, call.session.id
+            call.view.handles = call.session.handles
         try:
             try:
                 if is_traced(call.params, call.request.headers):

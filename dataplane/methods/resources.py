@@ -17,6 +17,7 @@ from dataplane.pipeline.relay import forward
 from dataplane.protocol.envelope import text_param
 from dataplane.protocol.jsonrpc import encode, read
 from dataplane.protocol.results import Result, rename_field
+from toolway.catalog.definitions import repaired_resource
 from toolway.policy import Decision, Rights
 from toolway.policy.patterns import RESOURCE, Target
 
@@ -97,7 +98,9 @@ class Resources:
             raise
         sees = call.view.rights.sees_resource
         page[field] = [
-            item for item in items if isinstance(item.get(key), str) and sees(mount.name, item[key])
+            repaired_resource(item, item[key])
+            for item in items
+            if isinstance(item.get(key), str) and sees(mount.name, item[key])
         ]
         for item in page[field]:
             rename_field(item, key, call.view.renamer(mount))

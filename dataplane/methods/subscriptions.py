@@ -13,9 +13,10 @@ from dataplane.http.asgi import Response
 from dataplane.methods.resources import MERGE_SECONDS, admit_resource
 from dataplane.pipeline.isolation import Isolation, own_handle
 from dataplane.protocol.envelope import text_param
-from dataplane.protocol.jsonrpc import encode, read
+from dataplane.protocol.jsonrpc import encode, notification, read
 from dataplane.protocol.notifications import (
     ACKNOWLEDGED,
+    CANCELLED,
     PROMPTS_CHANGED,
     RESOURCE_UPDATED,
     RESOURCES_CHANGED,
@@ -174,4 +175,7 @@ class Subscriptions:
             for task in following:
                 task.cancel()
             spawn(feed.leave())
-        return Result(encode({"_meta": {SUBSCRIPTION_KEY: request_id}}))
+        # The specification asks for this notification, and then for the result.
+        tag = {"_meta": {SUBSCRIPTION_KEY: request_id}}
+        await response.emit(notification(CANCELLED, {"requestId": request_id} | tag))
+        return Result(encode(tag))

@@ -5,13 +5,9 @@ from dataplane.backends.mount import Upstream
 from dataplane.background import spawn
 from dataplane.calls.call import Call
 from dataplane.protocol.exchange import ClientProfile
-from dataplane.protocol.revisions import LATEST_LEGACY
 from dataplane.sessions.directory import Directory
 from dataplane.sessions.session import Session
 from toolway.identity import ANONYMOUS, Caller
-
-# A shared session offers no capability: a question on it could reach the wrong caller.
-_EVERYONE = ClientProfile(LATEST_LEGACY)
 
 
 class Isolation:
@@ -22,7 +18,7 @@ class Isolation:
         """May raise `Elsewhere`. Anonymous modern callers are strangers to each other, and have none."""
         if call.session is None and call.view.caller is not ANONYMOUS:
             call.session = await self._directory.implicit(call.view.caller, call.client, call.request)
-            call.session.calls[id(call)] = call
+            call.session.calls[id(call)], call.view.handles = call, call.session.handles
         return call.session
 
     async def settle(self, call: Call) -> None:
@@ -52,7 +48,7 @@ def own_handle(
 ) -> SessionHandle:
     """A handle that carries no other caller's events, unless the config says that they share."""
     if upstream.isolation == "shared":
-        return upstream.pooled_handle(caller, _EVERYONE)
+        return upstream.shared_handle(caller)
     if session and upstream.isolation == "caller":
         return session.handle(upstream)
     return upstream.passing_handle(caller, client)

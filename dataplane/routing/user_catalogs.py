@@ -8,6 +8,7 @@ from dataplane.backends.mount import Mount, UserCatalog
 from dataplane.background import spawn
 from dataplane.errors import BACKEND_FAULTS
 from dataplane.protocol.jsonrpc import encode, read
+from dataplane.routing.session_catalogs import load_session_catalogs
 from dataplane.routing.view import View
 from toolway.caching import remember
 from toolway.catalog import Catalog, Listing, Tool
@@ -41,6 +42,8 @@ async def load_user_catalogs(view: View) -> None:
             waits.append(own.loading)
     if waits:
         await asyncio.wait(waits, timeout=WAIT_SECONDS)
+    if view.handles:
+        await load_session_catalogs(view)
 
 
 async def find_tool(view: View, name: str) -> Tool | None:

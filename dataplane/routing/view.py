@@ -1,8 +1,9 @@
 """What one caller sees at one endpoint, and under which names."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from dataplane.backends.mcp.handle import SessionHandle
 from dataplane.backends.mount import Mount, UserCatalog
 from dataplane.errors import INVALID_PARAMS, RpcError
 from dataplane.protocol.results import Rename
@@ -23,6 +24,7 @@ MAX_URI_CHARACTERS = 32 * 1024
 URI_JOINT = "+"
 
 T = TypeVar("T")
+_NO_HANDLES: Mapping[str, SessionHandle] = {}
 
 
 class Endpoint(NamedTuple):
@@ -37,13 +39,15 @@ class Endpoint(NamedTuple):
 class View:
     """A hidden tool, prompt or resource is absent here, exactly as one that does not exist."""
 
-    __slots__ = ("caller", "config", "endpoint", "mount", "rights")
+    __slots__ = ("caller", "config", "endpoint", "handles", "mount", "rights")
 
     def __init__(self, config: Config, caller: Caller, endpoint: Endpoint) -> None:
         self.config, self.caller, self.endpoint = config, caller, endpoint
         self.rights = config.access.rights(caller)
         # Set where the endpoint is one backend, whose names are then used as they are.
         self.mount = config.mounts.get(endpoint.name)
+        # The backend sessions of the request's own session, by backend.
+        self.handles = _NO_HANDLES
 
     def exists(self) -> bool:
         name = self.endpoint.name
@@ -85,7 +89,15 @@ class View:
     def personal(self) -> tuple[UserCatalog, ...]:
         """The caller's own catalogs, as far as they are loaded."""
         mounts = [mount for mount in self.config.per_user if self.mount in (None, mount)]
-        return tuple(own for mount in mounts if (own := mount.user_catalogs.get(self.caller.subject)))
+        users = (mount.user_catalogs.get(self.caller.subject) for mount in mounts)
+        return tuple(filter(None, (*users, *map(self._additions, self.handles))))
+
+    def _additions(self, backend: str) -> UserCatalog | None:
+        """What the caller's open session at a backend has added to its catalog, if anything."""
+        mount, handle = self.config.mounts.get(backend), self.handles.get(backend)
+        is_here = mount and handle and self.mount in (None, mount) and handle.session.is_open
+        own = mount.session_catalogs.get(handle) if mount and handle and is_here else None
+        return own if own and (own.catalog.tools or own.catalog.prompts) else None
 
     def personal_tools(self) -> list[Tool]:
         tools = (tool for own in self.personal() for tool in own.catalog.tools)
@@ -152,7 +164,8 @@ class View:
     def _prompts_of(self, mount: Mount) -> list[dict[str, Any]]:
         own = mount.user_catalogs.get(self.caller.subject)
         catalog = own.catalog if own else mount.catalog
-        return catalog.prompts if catalog else []
+        prompts, added = catalog.prompts if catalog else [], self._additions(mount.name)
+        return prompts + added.catalog.prompts if added else prompts
 
     def resource(self, uri: str) -> tuple[Mount, str] | None:
         """A resource's backend, and its own URI there. A bare URI is fine while one backend has resources."""

@@ -107,6 +107,9 @@ class Feed:
         mount = self.view.config.mounts.get(backend) if self.stream else None
         if mount is None or not self.view.rights.reaches(backend):
             return
+        if method in (TOOLS_CHANGED, PROMPTS_CHANGED) and not mount.takes_additions:
+            # Such a change is announced when the stored catalog has it.
+            return
         if method == RESOURCE_UPDATED:
             if not self.view.rights.sees_resource(backend, read(params.get("uri", ""), str)):
                 return

@@ -27,7 +27,17 @@ class HandleOwner(Audience, Protocol):
 class SessionHandle:
     """The `Listener` of its backend session. A handle that is not `lasting` serves one call or stream."""
 
-    __slots__ = ("_owner", "_registry", "_subscribers", "audience", "lasting", "mcp", "name", "session")
+    __slots__ = (
+        "__weakref__",
+        "_owner",
+        "_registry",
+        "_subscribers",
+        "audience",
+        "lasting",
+        "mcp",
+        "name",
+        "session",
+    )
 
     def __init__(
         self,
@@ -58,8 +68,7 @@ class SessionHandle:
             )
         elif method == RESOURCES_CHANGED:
             hearers = self.audience
-        elif self._owner and not method.endswith("/list_changed"):
-            # Tools and prompts come from the catalog, so their changes are announced when it has them.
+        elif self._owner:
             hearers = {self._owner}
         for hearer in hearers:
             hearer.hear(self.name, method, params)

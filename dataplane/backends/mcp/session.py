@@ -19,8 +19,10 @@ import msgspec
 from dataplane.backends.clock import Timer
 from dataplane.backends.mcp.connections.base import Connection, best_effort
 from dataplane.backends.mcp.connections.negotiation import takes_questions
+from dataplane.backends.mcp.connections.pending import OwnExchange
 from dataplane.backends.mcp.group import SessionGroup
 from dataplane.backends.mcp.legacy import LegacyCalls
+from dataplane.backends.mcp.listing import read_list
 from dataplane.backends.mcp.states import (
     CLOSE,
     CLOSED,
@@ -143,9 +145,13 @@ class BackendSession:
         self._busy, self._used = 0, self._now()
         self._idle_timer: Timer | None = None
         self._watch: Watch | None = None
+        # How often the server has announced a change of its lists, and how often a tool has run.
+        self._announcements = self._runs = 0
         urls = group.outbound.replicas.by_url
         if binding and binding.movable and binding.session_id and binding.replica in urls:
             self._home, self._state = group.connector.reattach(self, binding), HOLDING
+            # The session's former worker may have heard one.
+            self._announcements = 1
             self._keep()
 
     def _on(self, event: SessionEvent) -> None:
@@ -214,8 +220,10 @@ class BackendSession:
                 raise StateLost from None
             raise
         finally:
-            if runs_tool and connection is self._home and self._state is not HOLDING:
-                self._on(TOOL_RAN)
+            if runs_tool and connection is self._home:
+                self._runs += 1
+                if self._state is not HOLDING:
+                    self._on(TOOL_RAN)
         return Reply(result, connection.replica, deadline)
 
     async def _before_first_tool(self, connection: Connection, exchange: Exchange) -> None:
@@ -228,6 +236,24 @@ class BackendSession:
         # State that cannot move is recorded to report its loss, and there is none until a tool runs.
         if connection is self._home and not connection.movable:
             await self._bind(connection)
+
+    # The session's own lists.
+
+    def list_changes(self, *, may_be_unheard: bool) -> int:
+        """A number that changes when this session's lists may have, or 0 while they are those of any other.
+
+        With `may_be_unheard`, any tool may have changed them unless the session's own stream is open.
+        """
+        if self._home is None:
+            return 0
+        return self._announcements + (self._runs if may_be_unheard and not self._home.hears_all else 0)
+
+    async def read_list(self, kind: str) -> list[msgspec.Raw]:
+        async def read(connection: Connection, deadline: Deadline) -> list[msgspec.Raw]:
+            own = OwnExchange(self.caller, self.client)
+            return await read_list(functools.partial(connection.request, exchange=own), kind)
+
+        return await self.run(read, safe=True)
 
     # Opening a connection.
 
@@ -298,6 +324,7 @@ class BackendSession:
     def heard(self, method: str, params: Params) -> None:
         if self._listener:
             if method in _CATALOG_CHANGES:
+                self._announcements += 1
                 self._group.stale()
             self._listener.notify(method, params)
 
@@ -319,6 +346,7 @@ class BackendSession:
 
     def _leave_home(self) -> None:
         self._home = None
+        self._announcements += bool(self._announcements)
         if self._listener:
             spawn(self._listener.bound(None))
 
