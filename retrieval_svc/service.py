@@ -200,7 +200,7 @@ class RetrievalService(RetrievalServicer):
         caller = await self._caller(context, request.as_subject)
         version = self._current()
         _, scope = self._scope(version, caller, SearchRequest())
-        chain = explain_chain(version.knowledge.graph, request.tool, scope.holds)
+        chain = explain_chain(version.knowledge.graph, request.tool, scope.holds, request.from_scratch)
         return chain or await context.abort(
             grpc.StatusCode.NOT_FOUND, f"There is no tool {request.tool[:200]!r}."
         )

@@ -82,7 +82,8 @@ def look_ups(profile: Profile, keys: frozenset[str]) -> Iterator[Offer]:
     noun = profile.noun if profile.route else tuple(word for word in profile.noun if word not in VERBS)
     holders = {holder for holder, leaf in profile.returns if len(leaf) == 1 and leaf[0] in keys}
     if profile.searches and tuple(word for word in noun if word not in VERBS) in ANYTHING:
-        yield from _general_search(profile)
+        # A bare "query" runs whatever statement it is given.
+        yield from _general_search(profile) if profile.verb != "query" else ()
     elif noun and profile.many:
         yield from _listing(profile, noun, holders)
     elif noun and _is_own(profile) and not any(one.required for one in profile.arguments):

@@ -5,7 +5,7 @@ A profile depends on nothing but its tool, so it is kept from one version of the
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice, takewhile
+from itertools import islice, pairwise, takewhile
 from typing import Any
 
 import msgspec
@@ -40,6 +40,7 @@ MAX_CHOICES = 32
 # Fields that only hold a page of things, and say nothing of what they are.
 WRAPPERS = frozenset((word,) for word in ("item", "result", "data", "entry", "value"))
 
+_WRITING = CREATING | DELETING | {"add"}
 _VALUE_FORMATS = ("binary", "byte", "date", "date-time")
 _KIND_WORDS = frozenset(("type", "kind", "resource", "object", "entity", "item"))
 _SEARCH_ARGUMENTS = frozenset(("q", "query", "search", "keyword", "term"))
@@ -110,10 +111,6 @@ def _read(tool: Tool) -> Profile:
     verb, rest = _verb_and_rest(spelled, description)
     phrase = list(takewhile(lambda word: word not in PREPOSITIONS, rest))[-MAX_NOUN_WORDS:]
     qualified = len(phrase) < len(rest)
-    # "Get or create" may write, and a server that says that a tool writes knows best.
-    hints = definition.get("annotations")
-    writes = isinstance(hints, dict) and hints.get("readOnlyHint") is False
-    reads = tool.read_only or (verb in READING and not writes and "create" not in spelled)
     returns = set(_returns(definition.get("outputSchema")))
     route = Route.of(outline.method, outline.path[:MAX_TEXT]) if outline else None
     if outline and route:
@@ -121,13 +118,10 @@ def _read(tool: Tool) -> Profile:
             verb = "create"
         verb, phrase = route.verb_and_noun(verb, phrase)
         phrase, qualified = phrase[-MAX_NOUN_WORDS:], False
-        # Some APIs search by POST, and some change things by GET.
-        reads = (
-            verb not in DELETING if tool.read_only or route.method == "GET" else verb in SEARCHING | {"list"}
-        )
         for field in outline.fields[:MAX_FIELDS]:
             *holders, leaf = field.split(".")
             returns.add((words_of(holders[-1]) if holders else (), words_of(leaf)))
+    reads = _only_reads(tool, route, verb, spelled)
     noun = tuple(map(singular, phrase))
     words = tuple(map(singular, spelled))
     searches = reads and (
@@ -154,6 +148,22 @@ def _read(tool: Tool) -> Profile:
         outline,
         route,
     )
+
+
+def _only_reads(tool: Tool, route: Route | None, verb: str, name: list[str]) -> bool:
+    """A look-up is advised freely, so a name that may also mean a write does not make one."""
+    if route and (tool.read_only or route.method == "GET"):
+        return verb not in DELETING
+    # "Get or create" has two verbs, and in "list create" the list is a thing.
+    second_verbs = {*name[-1:], *(word for before, word in pairwise(name) if before in ("and", "or"))}
+    reads = verb in READING and second_verbs.isdisjoint(_WRITING)
+    if route:
+        # Some APIs search by POST, and their paths say so.
+        last = analysis.words("".join(route.segments[-1:]))
+        return (
+            reads and route.method == "POST" and not (SEARCHING | {"list"}).isdisjoint(last[:1] + last[-1:])
+        )
+    return reads or tool.read_only
 
 
 def _verb_and_rest(words: list[str], description: str) -> tuple[str, list[str]]:

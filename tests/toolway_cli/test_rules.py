@@ -104,6 +104,8 @@ def test_explain_draws_the_chain_with_its_evidence(gateway):
     drawn = run(gateway, "explain", "farm__paintBarn", "--key", KEYS["farmer"]).stdout
     assert "1. farm__listFields\n2. farm__listBarns\n3. farm__paintBarn" in drawn
     assert "POST /fields/{field}/barns" in drawn
+    drawn = run(gateway, "explain", "farm__paintBarn", "--from-scratch", "--key", KEYS["farmer"]).stdout
+    assert "1. farm__createField\n2. farm__createBarn\n3. farm__paintBarn" in drawn
 
 
 def test_extracted_rules_can_be_listed_and_tried(gateway):

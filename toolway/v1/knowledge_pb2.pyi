@@ -108,19 +108,23 @@ class ExplainRequest(_message.Message):
 
     TOOL_FIELD_NUMBER: _builtins.int
     AS_SUBJECT_FIELD_NUMBER: _builtins.int
+    FROM_SCRATCH_FIELD_NUMBER: _builtins.int
     tool: _builtins.str
     """A tool's name on /mcp."""
     as_subject: _builtins.str
     """As in SearchRequest."""
+    from_scratch: _builtins.bool
+    """Give the chain that creates the tool's inputs, in place of the one that looks them up."""
     def __init__(
         self,
         *,
         tool: _builtins.str = ...,
         as_subject: _builtins.str = ...,
+        from_scratch: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_subject", b"as_subject", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_subject", b"as_subject", "from_scratch", b"from_scratch", "tool", b"tool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

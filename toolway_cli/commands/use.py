@@ -98,6 +98,9 @@ def explain(
     ] = None,
     group: Annotated[list[str] | None, flag("A group that the subject's JWT would carry.", "NAME")] = None,
     claim: Annotated[list[str] | None, flag("A claim that it would carry.", "NAME=VALUE")] = None,
+    from_scratch: Annotated[
+        bool, flag("Show the tools that create its inputs.", None, "--from-scratch")
+    ] = False,
     retrieval: Annotated[str | None, flag("A retrieval service. [default: any]", "HOST:PORT")] = None,
     as_json: Json = False,
     who: CallerFlags,
@@ -111,7 +114,7 @@ def explain(
     from toolway_cli.views import explaining
 
     question = explaining.ExplainArguments(
-        tool, arguments or [], subject or who.identity, group or [], claim or []
+        tool, arguments or [], subject or who.identity, group or [], claim or [], from_scratch
     )
     answer = admin.run(target, lambda api: explaining.ask(api, question, who, retrieval, target.tls))
     explaining.show(answer, as_json)

@@ -31,6 +31,7 @@ class ExplainArguments:
     subject: str | None
     groups: list[str]
     claims: list[str]
+    from_scratch: bool
 
 
 @dataclass
@@ -60,16 +61,16 @@ async def ask(
     access = await admin.call("Explain", request)
     members = [status.member for status in (await admin.status()).members]
     retrieval = retrieval or next((member.address for member in members if member.role == "retrieval"), None)
-    return Answer(tool, access, await _chain(tool.name, who, retrieval, tls))
+    asked = ExplainRequest(tool=tool.name, from_scratch=question.from_scratch)
+    return Answer(tool, access, await _chain(asked, who, retrieval, tls))
 
 
-async def _chain(tool: str, who: CallerFlags, retrieval: str | None, tls: Tls) -> Any:
+async def _chain(request: ExplainRequest, who: CallerFlags, retrieval: str | None, tls: Tls) -> Any:
     if not retrieval:
         return "no retrieval service is connected."
     try:
         key = caller.resolve(who).key or ""
         async with rpc.channel(retrieval, tls) as channel:
-            request = ExplainRequest(tool=tool)
             return await RetrievalStub(channel).Explain(
                 request, metadata=rpc.bearer(key), timeout=READ_SECONDS
             )

@@ -37,6 +37,11 @@ def test_a_tool_that_may_create_is_no_look_up():
     assert advised([tool("a__get_or_create_silos"), tool("a__delete_silo", "silo_id")]) == []
 
 
+@pytest.mark.parametrize("method", ["POST", "DELETE"])
+def test_a_write_to_a_list_is_no_look_up(method):
+    assert advised([rest(f"{method} /cows", name="listCows"), rest("GET /cows/{cow_id}")]) == []
+
+
 def test_a_write_is_a_step_where_a_description_or_an_admin_demands_it():
     assert advised([tool("a__OpenGate"), tool("a__Drive", about="You must call OpenGate first.")]) == [
         "OpenGate"
