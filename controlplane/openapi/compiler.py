@@ -16,6 +16,7 @@ from controlplane.openapi.schemas.graph import Schemas
 from controlplane.openapi.security import Security
 from controlplane.openapi.source.document import Broken, Document, TooMuchExpansion, mapping, text
 from toolway.catalog import Catalog, Outline, Tool
+from toolway.catalog.aliases import aliases_of, with_hash
 from toolway.catalog.plan import BODY, Plan
 from toolway.catalog.shaping import ToolSettings, unused_exclusions, unused_overrides
 from toolway.errors import UserError
@@ -129,7 +130,7 @@ def _sources(found: list[Operation], previous: Catalog | None) -> list[str]:
             holders[tool.source] = f"{outline.method} {outline.path}"
     sources = []
     for operation in found:
-        name, other = operation.given_name, prose.with_hash(operation.given_name, operation.label)
+        name, other = operation.given_name, with_hash(operation.given_name, operation.label)
         keeps = other not in hashed and holders.setdefault(name, operation.label) == operation.label
         sources.append(name if keeps else other)
     return sources
@@ -152,7 +153,7 @@ def _names(
     names = []
     for _, source, shape in mounted:
         name = shape.name or _stored_name(source, holders) or prose.tool_name(source)
-        names.append(name if holders.setdefault(name, source) == source else prose.with_hash(name, source))
+        names.append(name if holders.setdefault(name, source) == source else with_hash(name, source))
     return names
 
 
@@ -166,7 +167,7 @@ def _stored_name(source: str, holders: dict[str, str]) -> str:
     if source.isascii():
         return ""
     name = prose.tool_name(source, transliterate=False)
-    return next((each for each in (name, prose.with_hash(name, source)) if holders.get(each) == source), "")
+    return next((each for each in (name, with_hash(name, source)) if holders.get(each) == source), "")
 
 
 class _Compiler:
@@ -191,7 +192,7 @@ class _Compiler:
         plan, arguments = self._request(operation)
         reply = self._replies.of(operation)
         plan.accept, plan.reply_headers = reply.accept, reply.headers
-        aliases = definitions.aliases_of(arguments)
+        aliases = aliases_of(arguments)
         omit = self._hide(shape, arguments, aliases)
         listed_as = {own: alias for alias, own in aliases.items()}
         listed = {listed_as.get(own, own): each for own, each in arguments.items() if own not in shape.hidden}

@@ -1,7 +1,5 @@
 """Assembles an operation's MCP tool object within a size budget."""
 
-from collections.abc import Collection
-
 import msgspec
 
 from controlplane.openapi import prose
@@ -43,15 +41,6 @@ def hints_of(method: str) -> Json:
     safe = method in _SAFE_METHODS
     idempotent = safe or method in ("PUT", "DELETE")
     return {"readOnlyHint": safe, "destructiveHint": not safe, "idempotentHint": idempotent}
-
-
-def aliases_of(names: Collection[str]) -> dict[str, str]:
-    aliases: dict[str, str] = {}
-    for name in names:
-        if not prose.fits_argument(name):
-            alias = prose.alias(name)
-            aliases[prose.with_hash(alias, name) if alias in names or alias in aliases else alias] = name
-    return aliases
 
 
 class Definitions:

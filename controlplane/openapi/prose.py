@@ -1,10 +1,10 @@
 """Names and descriptions in the forms that model APIs take."""
 
-import hashlib
 import html
 import re
 from functools import lru_cache
 
+from toolway.catalog.aliases import with_hash
 from toolway.catalog.names import in_ascii
 
 NAME_CHARACTERS = 64
@@ -15,8 +15,6 @@ _MARKUP = re.compile(
 )
 _BLANKS = re.compile(r"\s{2,}")
 _SENTENCE_END = re.compile(r".*[.!?。](?=\s)", re.DOTALL)
-# Dropping these would give `DateSent<` and `DateSent>` one alias.
-_SIGNS = {"<=": "_lte", ">=": "_gte", "<": "_lt", ">": "_gt", "!": "_not"}
 
 
 @lru_cache(maxsize=8192)
@@ -34,20 +32,6 @@ def shorten(text: str, limit: int) -> str:
     return text[: limit - 1].rstrip() + "…"
 
 
-def with_hash(name: str, of: str) -> str:
-    return f"{name[: NAME_CHARACTERS - 9]}_{hashlib.sha256(of.encode()).hexdigest()[:8]}"
-
-
 def tool_name(source: str, *, transliterate: bool = True) -> str:
     name = re.sub(r"[^A-Za-z0-9_-]", "_", in_ascii(source) if transliterate else source)
     return name if len(name) <= NAME_CHARACTERS else with_hash(name, source)
-
-
-def fits_argument(name: str) -> bool:
-    return re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", name) is not None
-
-
-def alias(name: str) -> str:
-    spelled = re.sub(r"[<>]=?|!", lambda sign: _SIGNS[sign[0]], name)
-    safe = re.sub(r"[^A-Za-z0-9.-]+", "_", in_ascii(spelled)).strip("_")
-    return safe if fits_argument(safe) else with_hash(safe or "argument", name)

@@ -81,3 +81,20 @@ def test_a_tool_that_cannot_be_offered_is_skipped_with_the_reason(bad, settings,
     catalog = shaped(entry("ok", inputSchema={"properties": {"r": header("string")}}), bad, **settings)
     assert [tool.source for tool in catalog.tools] == ["ok"]
     assert reason in catalog.skipped[0]
+
+
+def test_an_argument_whose_name_model_apis_refuse_is_listed_under_an_alias():
+    schema = {"properties": {"$filter": {"type": "string"}, "top": {}}, "required": ["$filter"]}
+    (tool,) = shaped(entry("a", inputSchema=schema)).tools
+    assert input_schema(tool)["properties"]["filter"] == {"type": "string", "description": "$filter"}
+    assert input_schema(tool)["required"] == ["filter"]
+    for name in ("filter", "$filter"):
+        assert canonical(tool, {name: "x", "other": 1}) == {"$filter": "x", "other": 1}
+    with pytest.raises(Refused, match="both of its names"):
+        canonical(tool, {"filter": "x", "$filter": "y"})
+
+
+def test_a_hint_that_is_no_boolean_vouches_for_nothing():
+    (tool,) = shaped(entry("a", annotations={"readOnlyHint": "false", "title": None}), trust_hints=True).tools
+    assert not tool.read_only
+    assert json.loads(tool.definition)["annotations"] == {}

@@ -26,7 +26,7 @@ class Arguments:
         # Set for a tool whose body is checked.
         self.fields: Fields | None = None
         self._is_rest = bool(tool.plan)
-        self.passes_raw = not (tool.plan or tool.hidden)
+        self.passes_raw = not (tool.plan or tool.hidden or tool.aliases)
         if not tool.plan:
             return
         plan = decode_plan(tool.plan)
@@ -70,15 +70,18 @@ class Arguments:
                 arguments = mend(arguments, [self._schema], self._definitions, parse=False)
             if self._hidden_in_body:
                 self._shape_body(arguments)
-        elif self._hidden:
-            _refuse_hidden(arguments, self._hidden, "")
+        else:
+            if self._aliases:
+                arguments = self._by_own_names(arguments)
+            if self._hidden:
+                _refuse_hidden(arguments, self._hidden, "")
         return arguments | self._fixed if self._fixed else arguments
 
     def _by_own_names(self, given: Json) -> Json:
         arguments = {}
         for key, value in given.items():
             name = self._aliases.get(key, key)
-            if name not in self._known:
+            if self._is_rest and name not in self._known:
                 # Hidden arguments answer as those that do not exist.
                 listed_as = {own: alias for alias, own in self._aliases.items()}
                 listed = sorted(listed_as.get(own, own) for own in self._known)

@@ -58,6 +58,18 @@ def repaired_tool(entry: Json) -> Json:
     return tool
 
 
+def with_aliases(schema: Json, aliases: dict[str, str]) -> Json:
+    """An `inputSchema` whose arguments go by these aliases, and that refers to no argument which it lacks."""
+    listed_as = {own: alias for alias, own in aliases.items()}
+    properties = {}
+    for name, each in schema["properties"].items():
+        if name in listed_as:
+            each = each | {"description": f"{name}: {each.get('description', '')}".removesuffix(": ")}
+        properties[listed_as.get(name, name)] = each
+    required = [listed_as.get(name, name) for name in schema.get("required", ())]
+    return repaired_schema(schema | {"properties": properties, "required": required})
+
+
 def repaired_prompt(entry: Json) -> Json:
     """Raises `UserError` for a prompt that cannot be offered."""
     _check_depth(entry)

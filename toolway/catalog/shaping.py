@@ -9,6 +9,8 @@ import msgspec
 from google.protobuf.json_format import MessageToDict
 
 from toolway.catalog import Catalog, Listing, Tool
+from toolway.catalog.aliases import aliases_of
+from toolway.catalog.definitions import repaired_prompt, repaired_tool, with_aliases
 from toolway.catalog.mirrors import mirrors_of
 from toolway.errors import UserError, nearest
 from toolway.v1.backend_pb2 import Backend
@@ -83,18 +85,18 @@ class ToolSettings:
 
 
 def catalog_of(backend: Backend, listing: Listing, *, strict: bool = False) -> Catalog:
-    """An MCP server's catalog. A definition that the config leaves alone stays as the server gave it.
+    """An MCP server's catalog. A sound definition that the config leaves alone stays as the server gave it.
 
     With `strict`, a pattern under `exclude` that matches no tool is refused.
     """
     named = [entry for entry in listing.tools if _has_name(entry)]
-    skipped = ["a tool without a name"] * (len(listing.tools) - len(named))
+    skipped = listing.faults + ["a tool without a name"] * (len(listing.tools) - len(named))
     shaped = [(ToolSettings(backend, entry["name"]), entry) for entry in named]
     unused = unused_overrides(backend, [shape for shape, _ in shaped], [entry["name"] for entry in named])
     skipped += [] if listing.per_user and not named else unused
     if named and not listing.per_user:
         names = {name for shape, _ in shaped for name in shape.known_as}
-        skipped += unused_exclusions(backend, strict=strict, names=names)
+        skipped += unused_exclusions(backend, strict=strict and not listing.faults, names=names)
     shaped = [(shape, entry) for shape, entry in shaped if shape.mounted()]
     own_names = Counter(entry["name"] for shape, entry in shaped if shape.name in ("", entry["name"]))
     tools: dict[str, Tool] = {}
@@ -106,13 +108,19 @@ def catalog_of(backend: Backend, listing: Listing, *, strict: bool = False) -> C
             tools[name] = _shaped_tool(shape, name, entry)
         except UserError as error:
             skipped.append(f"{entry['name']}: {error}")
+    prompts: dict[str, dict[str, Any]] = {}
+    for entry in filter(_has_name, listing.prompts):
+        try:
+            prompts.setdefault(entry["name"], repaired_prompt(entry))
+        except UserError as error:
+            skipped.append(f"the prompt {entry['name']}: {error}")
     info = listing.server_info
     return Catalog(
         title=str(info.get("title") or info.get("name") or ""),
         description=listing.instructions or str(info.get("description") or ""),
         server_info=info,
         capabilities=listing.capabilities,
-        prompts=[prompt for prompt in listing.prompts if _has_name(prompt)],
+        prompts=list(prompts.values()),
         per_user=listing.per_user,
         skipped=skipped,
         tools=list(tools.values()),
@@ -144,29 +152,34 @@ def unused_exclusions(backend: Backend, *, strict: bool, **offered: Collection[s
 
 
 def _shaped_tool(shape: ToolSettings, name: str, entry: dict[str, Any]) -> Tool:
-    definition = {key: value for key, value in entry.items() if key != "name"}
-    # One tool without an object schema makes the official clients refuse the whole list.
-    schema = definition.get("inputSchema")
-    schema = definition["inputSchema"] = dict(schema) if isinstance(schema, dict) else {}
-    if schema.setdefault("type", "object") != "object":
-        raise UserError("its inputSchema does not describe an object")
-    execution = definition.get("execution")
-    if isinstance(execution, dict) and execution.get("taskSupport") == "required":
+    definition = repaired_tool({key: value for key, value in entry.items() if key != "name"})
+    schema = definition["inputSchema"]
+    if definition.get("execution", {}).get("taskSupport") == "required":
         raise UserError("it runs only as a task, and the gateway routes no tasks")
-    mirrors_of(schema)
+    mirrored = {mirror.path[0] for mirror in mirrors_of(schema)}
     if shape.hidden:
-        properties, required = schema.get("properties"), schema.get("required")
-        properties = properties if isinstance(properties, dict) else {}
-        required = required if isinstance(required, list) else []
+        properties, required = schema.get("properties", {}), schema.get("required", [])
         shape.check_arguments(properties or shape.hidden, required)
         schema["properties"] = {key: part for key, part in properties.items() if key not in shape.hidden}
         schema["required"] = [key for key in required if key not in shape.hidden]
+    # A client and the server must agree on the name of an argument that goes into a header.
+    aliases = {
+        alias: own
+        for alias, own in aliases_of([*schema.get("properties", ()), *shape.hidden]).items()
+        if own not in mirrored and own not in shape.hidden
+    }
+    if aliases or shape.hidden:
+        definition["inputSchema"] = with_aliases(schema, aliases)
+    if not name.isascii():
+        # It is listed on /mcp in Latin letters, which say less than the name itself.
+        definition["description"] = f"{name}: {definition.get('description', '')}".removesuffix(": ")
     if shape.description:
         definition["description"] = shape.description
-    given = definition.get("annotations")
-    if hints := shape.hints(given if isinstance(given, dict) else {}):
+    if hints := shape.hints(definition.get("annotations", {})):
         definition["annotations"] = hints
-    return shape.tool(name, hints, msgspec.json.encode(definition))
+    tool = shape.tool(name, hints, msgspec.json.encode(definition))
+    tool.aliases = aliases
+    return tool
 
 
 def _has_name(entry: Any) -> bool:
