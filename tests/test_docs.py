@@ -90,10 +90,10 @@ def furnish(folder, text, rest="http://127.0.0.1:1"):
         "bin/npx": f"#!/bin/sh\nexec {shlex.join(support)}\n",
         "bin/toolway": f'#!/bin/sh\nexec {shlex.join(TOOLWAY)} "$@"\n',
     }
-    for name in re.findall(r"\b[\w-]+\.(?:key|crt|pem|txt)\b", text):
-        files[name] = f"the-text-of-the-file-{name}"
+    for place, name in re.findall(r"(?:~/([\w./]+/))?\b([\w-]+\.(?:key|crt|pem|txt))\b", text):
+        files[place + name] = f"the-text-of-the-file-{name}"
     for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(content)
         (folder / name).chmod(0o700 if name.startswith("bin/") else 0o600)
     variables = re.findall(r"(?:\{env: |-env )([A-Z_]+)", text)
@@ -175,6 +175,7 @@ def check_page(text):
 def check(tmp_path, monkeypatch):
     def with_its_files(text):
         monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("HOME", str(tmp_path))
         for name, value in furnish(tmp_path, text).items():
             monkeypatch.setenv(name, value)
         check_page(text)
