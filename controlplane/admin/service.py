@@ -1,5 +1,6 @@
 """The Admin service: its methods beyond those of resources, and who may call each."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,9 @@ from controlplane.admin.writes import Writer
 from controlplane.api.auth import ADMIN, READ_ONLY, Method, RpcCall
 from controlplane.catalogs.mounts import Mounts
 from controlplane.catalogs.refresher import Refresher
+from controlplane.errors import NotFound
 from controlplane.state.repository import Repository
+from toolway.cluster.problems import why_unavailable
 from toolway.errors import UserError
 from toolway.v1 import admin_pb2 as pb
 from toolway.v1.config_pb2 import CatalogBlob
@@ -41,7 +44,7 @@ class AdminService:
             "ListTools": lambda request, call: inspector.list_tools(request),
             "GetTool": lambda request, call: inspector.get_tool(request.name),
             "GetCatalog": self._get_catalog,
-            "Explain": lambda request, call: inspector.explain(request),
+            "Explain": lambda request, call: self._explain(inspector, request),
             "RefreshBackend": self._refresh,
             "ListChanges": self._list_changes,
             "AcceptChange": self._accept,
@@ -56,6 +59,16 @@ class AdminService:
 
     async def _status_of(self, name: str) -> BackendStatus:
         return self.refresher.status(find(await self.config.latest(), "backends", name))
+
+    async def _explain(
+        self, inspector: Inspector, request: pb.ExplainAccessRequest
+    ) -> pb.ExplainAccessResponse:
+        answer = await inspector.explain(request)
+        # The request may name a prompt or a resource.
+        with contextlib.suppress(NotFound):
+            tool = await inspector.get_tool(answer.tool)
+            answer.unavailable = why_unavailable(await self._status_of(tool.backend))
+        return answer
 
     async def _get_catalog(self, request: pb.GetRequest, call: RpcCall) -> CatalogBlob:
         state = await self.config.latest()

@@ -26,6 +26,7 @@ from controlplane.state.repository import Repository
 from controlplane.state.validation import has_document_url, kind_of
 from controlplane.store import Entry, Unavailable, follow
 from toolway.audit import Audit
+from toolway.cluster.members import is_offered
 from toolway.cluster.subscriber import DISCOVERY_SECONDS
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.status_pb2 import ERROR_KIND_NO_WORKER, BackendStatus
@@ -138,6 +139,14 @@ class Refresher:
         if not self._planes(backend):
             status.error, status.error_kind = _no_worker(backend), ERROR_KIND_NO_WORKER
             status.tried = any(member.role == "worker" for member in self._cluster.members.values())
+        elif backend.command:
+            status.workers_without_commands.extend(
+                member.listen
+                for member in self._cluster.members.values()
+                if member.role == "worker"
+                and not member.allow_commands
+                and is_offered(backend, member.labels.items(), allow_commands=True)
+            )
         return status
 
     def _is_rechecking(self, backend: Backend, status: BackendStatus) -> bool:

@@ -19,6 +19,7 @@ from tests.support.control import (
 from tests.support.gateway import free_port
 from tests.support.servers.relay import Relay
 from toolway.cluster import snapshot_builder, subscriber
+from toolway.cluster.problems import problems
 from toolway.errors import UserError
 from toolway.identity import hash_key
 
@@ -63,6 +64,21 @@ async def test_labels_decide_which_workers_get_a_backend_and_its_secrets(plane):
         assert (dict(eu.snapshot.backends), dict(eu.snapshot.tools)) == ({}, {})
         assert us.snapshot.backends["private"].credential.bearer.value == "eu-secret"
         assert list(us.snapshot.tools) == ["private__x"]
+
+
+async def test_status_and_explain_name_a_worker_that_should_run_a_command_and_may_not(plane):
+    await plane.apply(backends=[{"name": "local", "command": ["server"], "workers": {"zone": "eu"}}])
+    offers, zone = {"local": ["run"]}, {"zone": "eu"}
+    async with (
+        Follower(plane, offers=offers, labels=zone, allow_commands=True),
+        Follower(plane, labels=zone, listen="unwilling:1"),
+        Follower(plane, listen="elsewhere:1"),
+    ):
+        status = await plane.call("WaitForVersion", backends_tried=True)
+        (problem,) = (each for each in problems(status) if each.about == "backend local")
+        assert problem.serious
+        assert problem.problem.endswith("without --allow-commands: unwilling:1")
+        assert (await plane.call("Explain", tool="local__run")).unavailable == problem.problem
 
 
 async def test_a_retrieval_service_gets_every_tool_and_key_hashes_but_no_secret(plane):

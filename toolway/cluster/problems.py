@@ -100,12 +100,23 @@ def _is_news(seen: BackendReport, backend: BackendStatus) -> bool:
     return seen.healthy_replicas < seen.replicas
 
 
+def why_unavailable(backend: BackendStatus) -> str:
+    """Why workers that callers may reach do not offer a backend's tools, or ""."""
+    if backend.error_kind == ERROR_KIND_NO_WORKER:
+        return backend.error
+    workers = ", ".join(backend.workers_without_commands)
+    return workers and f"its tools are unknown on workers without --allow-commands: {workers}"
+
+
 def _backend_problems(backend: BackendStatus, reports: list[BackendReport]) -> Iterator[Problem]:
     about = f"backend {backend.name}"
     if backend.error:
         is_silent = backend.kind == "command" and backend.error_kind == ERROR_KIND_TIMEOUT
         advice = SILENT_COMMAND if is_silent else _advice(backend, backend.error_kind)
         yield Problem(about, backend.error, f"{advice} Then: toolway refresh {backend.name}")
+    if backend.workers_without_commands:
+        advice = "Start them with --allow-commands, or give the backend `workers` labels that they lack."
+        yield Problem(about, why_unavailable(backend), advice)
     down = [seen for seen in reports if seen.healthy_replicas < seen.replicas]
     if failing := [seen for seen in down or reports if _is_news(seen, backend)]:
         last = max(failing, key=lambda seen: seen.error_time.ToNanoseconds())
@@ -128,9 +139,8 @@ def _backend_problems(backend: BackendStatus, reports: list[BackendReport]) -> I
         yield Problem(about, problem, advice, serious=False)
     if backend.skipped:
         problem = f"{len(backend.skipped):,} of its operations left out, such as {backend.skipped[0]}"
-        yield Problem(
-            about, problem, "Fix the document. `toolway status --json` lists them all.", serious=False
-        )
+        advice = f"Fix the {'document' if backend.kind == 'openapi' else 'server'}."
+        yield Problem(about, problem, f"{advice} `toolway status --json` lists them all.", serious=False)
 
 
 def problems(status: Status) -> Iterator[Problem]:

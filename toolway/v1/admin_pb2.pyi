@@ -422,8 +422,11 @@ class ExplainAccessResponse(_message.Message):
 
     TOOL_FIELD_NUMBER: _builtins.int
     VERDICTS_FIELD_NUMBER: _builtins.int
+    UNAVAILABLE_FIELD_NUMBER: _builtins.int
     tool: _builtins.str
     """The tool's listed name."""
+    unavailable: _builtins.str
+    """Why some or all workers do not offer the tool, whatever the policies say. Empty if they all do."""
     @_builtins.property
     def verdicts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Verdict]:
         """One for the subject asked about, or else one for each subject that sees the tool."""
@@ -433,10 +436,11 @@ class ExplainAccessResponse(_message.Message):
         *,
         tool: _builtins.str = ...,
         verdicts: _abc.Iterable[Global___Verdict] | None = ...,
+        unavailable: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["tool", b"tool", "verdicts", b"verdicts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tool", b"tool", "unavailable", b"unavailable", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

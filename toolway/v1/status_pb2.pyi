@@ -187,6 +187,7 @@ class BackendStatus(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     PAUSED_UNTIL_FIELD_NUMBER: _builtins.int
     ERROR_KIND_FIELD_NUMBER: _builtins.int
+    WORKERS_WITHOUT_COMMANDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     tools: _builtins.int
     tried: _builtins.bool
@@ -209,6 +210,10 @@ class BackendStatus(_message.Message):
     def paused_until(self) -> _timestamp_pb2.Timestamp:
         """Its definitions change so often that they are not read again before this time."""
 
+    @_builtins.property
+    def workers_without_commands(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The addresses of workers that should run its `command`, but lack `--allow-commands`."""
+
     def __init__(
         self,
         *,
@@ -222,10 +227,11 @@ class BackendStatus(_message.Message):
         kind: _builtins.str = ...,
         paused_until: _timestamp_pb2.Timestamp | None = ...,
         error_kind: Global___ErrorKind.ValueType = ...,
+        workers_without_commands: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["paused_until", b"paused_until", "refresh_time", b"refresh_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "error_kind", b"error_kind", "kind", b"kind", "name", b"name", "paused_until", b"paused_until", "pending_change", b"pending_change", "refresh_time", b"refresh_time", "skipped", b"skipped", "tools", b"tools", "tried", b"tried"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "error_kind", b"error_kind", "kind", b"kind", "name", b"name", "paused_until", b"paused_until", "pending_change", b"pending_change", "refresh_time", b"refresh_time", "skipped", b"skipped", "tools", b"tools", "tried", b"tried", "workers_without_commands", b"workers_without_commands"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

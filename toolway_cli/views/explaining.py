@@ -107,6 +107,8 @@ def show(answer: Answer, as_json: bool) -> None:
             output.table(("subject", "call", "policy", "why"), rows, cut=False)
         else:
             output.say("No policy lets anyone use it.")
+        if answer.access.unavailable:
+            output.say(f"\nProblem: backend {tool.backend}: {answer.access.unavailable}")
         if not missing:
             from rich.console import Console
 

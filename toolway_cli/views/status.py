@@ -10,6 +10,8 @@ from toolway_cli.output import count
 def _backend_row(backend: BackendStatus, reports: list[BackendReport]) -> tuple[object, ...]:
     worst = min(reports, key=lambda seen: seen.healthy_replicas, default=BackendReport())
     state = "failing" if backend.error else "ok" if backend.tried else "starting"
+    if backend.workers_without_commands and not backend.error:
+        state = "degraded"
     if worst.healthy_replicas < worst.replicas:
         state = "degraded" if worst.healthy_replicas else "down"
     return (

@@ -49,9 +49,10 @@ function verdictRow({ subject, visible, allowed, policy, reason, dependsOnArgume
 async function accessCard(tool, signal) {
   const body = h("div.stack");
   const load = loader(body, signal, async (signal) => {
-    const { verdicts } = await api("Explain", { tool: tool.name, subject: who.value }, signal);
+    const { verdicts, unavailable } = await api("Explain", { tool: tool.name, subject: who.value }, signal);
     if (!verdicts.length) return empty("No policy lets anyone use it.");
     return [
+      unavailable && empty(`Problem with the backend: ${unavailable}.`),
       table(["Subject", "Call", "Policy"], verdicts.slice(0, MAX_VERDICTS).map(verdictRow)),
       verdicts.length > MAX_VERDICTS && empty(`The first ${MAX_VERDICTS} of ${verdicts.length}.`),
     ];
