@@ -17,9 +17,12 @@ LONGER_DESCRIPTION_CHARS = 240
 OPTIONAL_CHARS = 40
 LONGER_OPTIONAL_CHARS = 140
 # Only this much of a description is cleaned, which bounds the work on a huge one.
-READ_CHARS = 2000
-# Bounds the memory of the briefs that are kept.
+READ_CHARS = 700
+# Bounds the memory of the briefs and the shortened schemas that are kept.
 CACHED_TOOLS = 8192
+CACHED_SCHEMAS = 1024
+# A larger schema would fit no reply even when shortened, and the work would hold up other calls.
+MAX_SHORTENED_BYTES = 48 * 1024
 # Deeper parts of a schema are left as they are, which bounds the recursion.
 MAX_SCHEMA_DEPTH = 32
 
@@ -40,8 +43,6 @@ class Brief(NamedTuple):
     arguments: str
     longer_arguments: str
     schema: Raw
-    # The same with every field and constraint, and with only the start of each long description.
-    short_schema: Raw
 
 
 @lru_cache(CACHED_TOOLS)
@@ -56,8 +57,15 @@ def brief_of(encoded: bytes, shared: frozenset[str]) -> Brief:
         signature(schema, shared, OPTIONAL_CHARS),
         signature(schema, shared, LONGER_OPTIONAL_CHARS),
         definition.input_schema,
-        Raw(msgspec.json.encode(_shortened(schema))),
     )
+
+
+@lru_cache(CACHED_SCHEMAS)
+def short_schema(schema: bytes) -> Raw:
+    """The schema with every field and constraint, and with only the start of each long description."""
+    if len(schema) > MAX_SHORTENED_BYTES:
+        return Raw(schema)
+    return Raw(msgspec.json.encode(_shortened(msgspec.json.decode(schema))))
 
 
 def _shortened(schema: Any, depth: int = 0) -> Any:
@@ -80,4 +88,5 @@ def _start_of(description: str) -> str:
     """Ends in an ellipsis where more was said, so that a model knows to ask `describe_tool`."""
     sentences = sentences_of(description[:READ_CHARS])
     start = opening(sentences, FIELD_DESCRIPTION_CHARS)
-    return start if start == " ".join(sentences) or start.endswith("…") else f"{start} …"
+    is_whole = start == " ".join(sentences) and len(description) <= READ_CHARS
+    return start if is_whole or start.endswith("…") else f"{start} …"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import msgspec
 from msgspec import Raw
 
-from dataplane.builtins.search.briefs import brief_of
+from dataplane.builtins.search.briefs import brief_of, short_schema
 from toolway.catalog import Tool
 from toolway.v1.retrieval_pb2 import Hit, SearchResponse, Step
 
@@ -62,9 +62,9 @@ def _entries(
         for at in places:
             entry, brief = entries[at], briefs[at]
             entry.description = brief.longer_description
-            if len(brief.short_schema) <= room:
-                entry.input_schema = brief.short_schema
-                room -= len(brief.short_schema)
+            if room > 0 and len(schema := short_schema(bytes(brief.schema))) <= room:
+                entry.input_schema = schema
+                room -= len(schema)
             else:
                 entry.arguments = brief.longer_arguments
 
@@ -75,7 +75,7 @@ def _entries(
     give_schemas([0] if hits else [], FIRST_SCHEMA_BYTES)
     give_schemas([at for at, hit in others if hit.best_of], PHRASE_SCHEMAS_BYTES)
     for entry, brief in zip(entries, briefs, strict=True):
-        if entry.input_schema and len(brief.schema) - len(brief.short_schema) <= max(spare_room(), 0):
+        if entry.input_schema and len(brief.schema) - len(entry.input_schema) <= max(spare_room(), 0):
             entry.input_schema = brief.schema
     give_schemas([at for at, hit in others if not hit.best_of and hit.score >= RUNNER_UP_SCORE], spare_room())
     return entries

@@ -30,11 +30,20 @@ _WORD_START = re.compile(r"\b\w{3,4}")
 
 def sentences_of(description: str) -> list[str]:
     text = _LINK.sub(r"\1", _LAYOUT.sub("", _CODE_BLOCK.sub("\n\n", description)))
-    text = _EMPHASIS.sub(r"\2", html.unescape(_TAG.sub(" ", text))).replace("`", "")
+    text = html.unescape(_TAG.sub(" ", text)).replace("`", "")
+    if "*" in text or " _" in text:
+        text = _EMPHASIS.sub(r"\2", text)
     found = [one for block in _blocks(text) for one in _SENTENCE_END.split(block) if one.strip()]
     # The first sentence says what the tool does, even if that is about permissions.
-    kept = found[:1] + [one for one in found[1:] if not _PERMISSIONS.search(one) and not _POINTER.match(one)]
+    kept = found[:1] + [one for one in found[1:] if not _is_boilerplate(one)]
     return kept[1:] if len(kept) > 1 and _repeats(kept[1], kept[0]) else kept
+
+
+def _is_boilerplate(sentence: str) -> bool:
+    # Few sentences have either word, and looking for them is far quicker than the pattern.
+    lower = sentence.lower()
+    may_be_permissions = "scope" in lower or "permission" in lower
+    return bool((may_be_permissions and _PERMISSIONS.search(sentence)) or _POINTER.match(sentence))
 
 
 def _repeats(sentence: str, summary: str) -> bool:
