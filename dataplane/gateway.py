@@ -1,6 +1,7 @@
 """Puts a worker together. Each part gets here what it needs of the others, and none imports this module."""
 
 import asyncio
+from functools import partial
 
 from dataplane.background import every, spawn
 from dataplane.builtins import BUILT_IN_TOOLS
@@ -24,6 +25,7 @@ from dataplane.methods.tools import Tools
 from dataplane.metrics import export_readings
 from dataplane.peers import Peer
 from dataplane.peers.client import Peers
+from dataplane.peers.frames import Borrow
 from dataplane.pipeline import steps
 from dataplane.pipeline.backends import Backends
 from dataplane.pipeline.isolation import Isolation
@@ -139,7 +141,11 @@ class Gateway:
         self._audit.close()
 
     def workers(self) -> int:
-        return self._shard()[1]
+        return self._shard().workers
+
+    def lend(self, asked: Borrow) -> float:
+        config = self.state.config
+        return config.limits.lend(asked.limit, asked.key, asked.wanted, asked.kept) if config else 0
 
     async def apply(self, snapshot: Snapshot) -> None:
         await self._reloader.apply(snapshot)
@@ -166,7 +172,8 @@ class Gateway:
     def _shard(self) -> Shard:
         me = self.subscriber.member.id
         ids = sorted({me, *(member.id for member in self.subscriber.members if member.role == "worker")})
-        return ids.index(me), len(ids)
+        lenders = [partial(self.peers.borrow, other) for other in self.directory.others()]
+        return Shard(ids.index(me), len(ids), lenders)
 
     def _forget_user(self, backend: str, subject: str) -> None:
         """A user's credential for a backend has changed, so what was opened under the old one ends."""

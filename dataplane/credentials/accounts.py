@@ -33,6 +33,8 @@ from toolway.v1.backend_pb2 import Backend
 CLAIM_SECONDS = 3 * TIMEOUT_SECONDS + 10
 # How often a worker looks whether another has finished, or tries again to store a token.
 POLL_SECONDS = 0.1
+# A credential that works is used after this long, if the store has not said whether it has changed.
+CONFIRM_SECONDS = 0.1
 
 
 def renewed(grant: Grant, tokens: Tokens, now: float) -> Grant:
@@ -81,8 +83,10 @@ class Accounts:
     async def authorization(self, caller: Caller | None) -> Authorization:
         key, now = self.key_of(caller), self._clock()
         held = self._grants.held.get(key)
-        if held is None or now >= held.check or not self._works(held, now):
+        if held is None or held.is_outdated or not self._works(held, now):
             held = await self._flights.join(key, lambda: self._obtain(key, renew=False))
+        elif now >= held.check:
+            held = await self._confirm(key, held)
         grant = held.grant
         if grant is None or (held.source is not self and not self.fits(grant)):
             raise self._invite(key[1])
@@ -92,6 +96,14 @@ class Accounts:
         if held.source is not self or held.authorization is None:
             held.authorization, held.source = self._authorization_of(grant.token), self
         return held.authorization
+
+    async def _confirm(self, key: Key, held: Held) -> Held:
+        """A change may have been missed. A store that is slow to say so does not hold up the call."""
+        asking = self._flights.start(key, lambda: self._obtain(key, renew=False))
+        if not held.is_unconfirmed:
+            await asyncio.wait([asking], timeout=CONFIRM_SECONDS)
+            held.is_unconfirmed = not asking.done()
+        return asking.result() if asking.done() else held
 
     def rejected(self, caller: Caller | None, authorization: Authorization) -> bool:
         held = self._grants.held.get((self.name, caller.subject)) if caller else None
@@ -120,7 +132,7 @@ class Accounts:
             except BackendError:
                 if (old := self._grants.held.get(key)) is None or not self._works(old, self._clock()):
                     raise
-                old.check = self._clock() + RETRY_SECONDS
+                old.check, old.is_outdated, old.is_unconfirmed = self._clock() + RETRY_SECONDS, False, True
                 return old
             grant, now = held.grant, self._clock()
             if grant is None or not self.fits(grant):

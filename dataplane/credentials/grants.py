@@ -53,6 +53,10 @@ class Held:
     revision: int
     # From then on it may have changed, and the control plane is asked again.
     check: float = math.inf
+    # The control plane has said that it did change.
+    is_outdated: bool = False
+    # The store did not answer when it was last asked, so no call waits for it.
+    is_unconfirmed: bool = False
     # The backend answered 401 to it.
     rejected: bool = False
     # Until then a 401 is not taken as a reason for a new token.
@@ -127,6 +131,7 @@ class Grants:
         elif old and old.grant and old.grant.id != grant.id:
             self._on_removed(*key)
         held.check = 0 if heard[0] > held.revision else math.inf
+        held.is_outdated, held.is_unconfirmed = held.revision < heard[0] < math.inf, False
         return remember(self.held, key, held, MAX_GRANTS)
 
     def _drop(self, key: Key) -> None:
@@ -165,7 +170,7 @@ class Grants:
         for heard in self._heard.get(key, ()):
             heard[0] = max(heard[0], change.revision)
         if (held := self.held.get(key)) and change.revision > held.revision:
-            held.check = 0
+            held.check, held.is_outdated = 0, True
             if change.update_time:
                 spawn(self._reload(key))
             else:

@@ -11,11 +11,19 @@ from urllib.parse import quote, quote_plus, unquote
 MIN_SECRET_CHARACTERS = 8
 REDACTED = b"[redacted]"
 
-# A configured value such as an API version is no secret, and replies are full of it.
-_SECRET_HEADER = re.compile(
-    r"auth|key|token|secret|passw|cookie|session|signature|credential|assertion|x-toolway-identity"
+# A configured value such as an API version is no secret, and replies are full of it. So a name must at least
+# hint at a secret. Some names leave no doubt, and under the others a value may still be a setting.
+_HINTING_HEADER = re.compile(r"auth|key|token|secret|passw|cookie|session|signature|credential|assertion")
+_SURE_NAME = re.compile(
+    r"((API|ACCESS|SECRET|PRIVATE|AUTH|SIGNING|ENCRYPTION|MASTER|LICEN[CS]E|SUBSCRIPTION)[-_]?KEY"
+    r"|TOKEN|SECRET|PASSW(OR)?D|(^|[-_])(PASS|PAT|PWD))$",
+    re.IGNORECASE,
 )
-_SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSW(OR)?D|(^|_)(PASS|PAT|PWD))$", re.IGNORECASE)
+_SURE_HEADER = re.compile(r"(auth|authorization|signature|credentials?|assertion|x-toolway-identity)$")
+# Words, small numbers and the likes of `v2`. Random text soon mixes its cases or digits.
+_WORD = r"([A-Z]?[a-z]{1,14}([A-Z][a-z]{2,14}){0,3}|[A-Z]{1,15}|[A-Za-z]?[0-9]{1,4})"
+_WORDS = re.compile(rf"{_WORD}([-_./:# ]{{1,2}}{_WORD}){{0,8}}/?")
+_SECRET_WORD = re.compile(r"secret|key|token|passw|^[a-z]k[-_]", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
 _PLAIN = re.compile(r"[A-Za-z][a-z]{0,14}|[0-9]{1,15}")
 
@@ -44,7 +52,7 @@ def secrets_in_headers(headers: Mapping[str, str], credential_header: str) -> It
     for name, value in headers.items():
         if name == "cookie":
             yield from (pair.partition("=")[2] for pair in value.split(";"))
-        elif name == credential_header or _SECRET_HEADER.search(name):
+        elif name == credential_header or _is_secret_header(name, value):
             yield (token := value.rpartition(" ")[2])
             if name != "authorization":
                 yield value
@@ -56,10 +64,24 @@ def secrets_in_headers(headers: Mapping[str, str], credential_header: str) -> It
 
 def secrets_in_environment(env: Mapping[str, str]) -> Iterator[str]:
     for name, value in env.items():
-        if _SECRET_VARIABLE.search(name) and not value.startswith(("/", "~/", "./")):
+        is_secret = _SURE_NAME.search(name) or (name.upper().endswith("KEY") and not _is_setting(value))
+        if is_secret and not value.startswith(("/", "~/", "./")):
             yield value
         for password in _URL_PASSWORD.findall(value):
             yield from (password, unquote(password))
+
+
+def _is_secret_header(name: str, value: str) -> bool:
+    if _SURE_NAME.search(name) or _SURE_HEADER.search(name):
+        return True
+    return bool(_HINTING_HEADER.search(name)) and not _is_setting(value)
+
+
+def _is_setting(value: str) -> bool:
+    """Whether a value reads as words or a file name, which a key such as ABCD-1234-EFGH does not."""
+    lengths = [len(part) for part in re.split("[-_ ]", value)]
+    is_grouped = len(lengths) > 2 and len(set(lengths)) == 1
+    return bool(_WORDS.fullmatch(value)) and not is_grouped and not _SECRET_WORD.search(value)
 
 
 def _spellings(secret: str) -> set[bytes]:

@@ -1,6 +1,7 @@
 """Passes requests to the workers that own their sessions."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,7 +10,17 @@ from dataplane.background import spawn
 from dataplane.http.asgi import Request, Response
 from dataplane.http.disconnects import Disconnects
 from dataplane.peers import Peer, frames
-from dataplane.peers.frames import BROKEN, DECLINED, Find, Forwarded, Part, ReadHeld, frame, next_frame
+from dataplane.peers.frames import (
+    BROKEN,
+    DECLINED,
+    Borrow,
+    Find,
+    Forwarded,
+    Part,
+    ReadHeld,
+    frame,
+    next_frame,
+)
 from dataplane.protocol.methods import ENDLESS
 from toolway.net.ports import Address
 from toolway.options import Tls
@@ -21,6 +32,8 @@ GREETING_SECONDS = 3
 CHECK_SECONDS = 1
 # After a failure, requests do not wait on that worker again for this long.
 DOWN_SECONDS = 2
+# A call may be waiting for a loan. A worker that takes longer is not asked for one for a while.
+BORROW_SECONDS, NO_LOANS_SECONDS = 1, 5
 MAX_IDLE_CONNECTIONS = 64
 # The connections to a worker that was sent nothing for this long are closed.
 IDLE_SECONDS = 60
@@ -41,7 +54,7 @@ class _Pool:
     def __init__(self) -> None:
         self.idle: list[_Connection] = []
         self.busy: dict[_Connection, Request] = {}
-        self.down_until = self.heard = 0.0
+        self.down_until = self.lends_after = self.heard = 0.0
         self.watched = False
 
     def drop(self) -> None:
@@ -109,7 +122,22 @@ class Peers:
         """Pass on a notification, whatever comes of it."""
         await self.ask(owner, _forwarded(request), GREETING_SECONDS)
 
-    async def ask(self, owner: Peer, message: Find | Forwarded | ReadHeld, seconds: float) -> Part | None:
+    async def borrow(self, owner: Peer, limit: str, key: str, wanted: float, kept: float) -> float:
+        """The tokens of a rate limit that another worker lends."""
+        peer = self._peers.setdefault(owner, _Pool())
+        if time.monotonic() < peer.lends_after:
+            return 0
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(BORROW_SECONDS):
+                if part := await self.ask(owner, Borrow(limit, key, wanted, kept), GREETING_SECONDS):
+                    peer.heard = time.monotonic()
+                    return float(part.body)
+        peer.lends_after = time.monotonic() + NO_LOANS_SECONDS
+        return 0
+
+    async def ask(
+        self, owner: Peer, message: Find | Forwarded | ReadHeld | Borrow, seconds: float
+    ) -> Part | None:
         """The answer to a message that has a single one, or None if the worker gives none in time."""
         peer = self._peers.setdefault(owner, _Pool())
         if (connection := await self._connection(owner, peer)) is None:

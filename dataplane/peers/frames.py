@@ -47,6 +47,16 @@ class ReadHeld(msgspec.Struct, array_like=True, tag=2, gc=False):
     token: str | None = None
 
 
+class Borrow(msgspec.Struct, array_like=True, tag=10, gc=False):
+    """Lend me tokens from your part of a rate limit. The reply's body is their number, as text."""
+
+    limit: str
+    key: str
+    wanted: float
+    # The lender need not go below this.
+    kept: float
+
+
 class Part(msgspec.Struct, array_like=True, gc=False):
     """Of a response. Only the first has a status and headers."""
 
@@ -59,7 +69,7 @@ class Part(msgspec.Struct, array_like=True, gc=False):
 # As a status: the request had no effect, and must go to another worker.
 DECLINED = 421
 
-read_request = msgspec.msgpack.Decoder(Forwarded | Find | ReadHeld).decode
+read_request = msgspec.msgpack.Decoder(Forwarded | Find | ReadHeld | Borrow).decode
 read_part = msgspec.msgpack.Decoder(Part).decode
 _encode = msgspec.msgpack.Encoder().encode
 

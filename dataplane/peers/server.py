@@ -10,7 +10,7 @@ from dataplane.background import spawn
 from dataplane.http.asgi import Event, Request, Response
 from dataplane.peers import Peer, frames
 from dataplane.peers.client import GREETING_SECONDS
-from dataplane.peers.frames import BROKEN, DECLINED, Find, Part, frame, next_frame
+from dataplane.peers.frames import BROKEN, DECLINED, Borrow, Find, Part, frame, next_frame
 from toolway.net.ports import BACKLOG
 from toolway.options import Tls
 from toolway.secrets.sealing import BadSeal, KeyRing
@@ -58,8 +58,10 @@ class _Turn:
 
 
 class PeerServer:
-    def __init__(self, table: OwnSessions, handle: Handler) -> None:
-        self._table, self._handle = table, handle
+    def __init__(
+        self, table: OwnSessions, handle: Handler, lend: Callable[[Borrow], float] = lambda _: 0
+    ) -> None:
+        self._table, self._handle, self._lend = table, handle, lend
         self._turns: dict[asyncio.StreamWriter, _Turn | None] = {}
         self._closing = False
 
@@ -117,6 +119,9 @@ class PeerServer:
                 continue
             if isinstance(asked, Find):
                 writer.write(frame(Part(200 if asked.session_id in self._table.sessions else 404)))
+                continue
+            if isinstance(asked, Borrow):
+                writer.write(frame(Part(200, body=b"%r" % self._lend(asked))))
                 continue
             request = Request(asked.method, asked.path, asked.query, asked.headers, asked.address)
             request.body, request.forwarded = asked.body, True

@@ -1,18 +1,19 @@
 """Rate limits and concurrency caps.
 
-Workers count on their own, so that no call waits for another process. With `across: cluster` each of
-N workers has an Nth of the allowance; with `across: worker` each has all of it. One worker often serves
-all of a caller's calls, so an allowance that is a caller's own is not split unless the limit says so.
-
-A rate is a token bucket, kept as one number: the time at which the bucket will be full again.
+The workers hold a rate together, as `buckets.py` describes. They count calls in flight on their own: each has
+its part of a cap that callers share, and all of a caller's own, since one worker often serves all of a
+caller's calls. A limit's `across` overrides both.
 """
 
+import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from dataplane.errors import Overloaded
+from dataplane.routing.buckets import ONE_TOKEN, Bucket, Buckets, Lender
 from toolway.caching import remember
 from toolway.catalog import Tool
 from toolway.cluster.snapshot import Snapshot
@@ -23,18 +24,30 @@ from toolway.v1.access_pb2 import Limit
 
 # Bounds the memory of which limits cover which calls. What is dropped is worked out again.
 MAX_REMEMBERED = 100_000
-# Full buckets are forgotten once a limit has this many, and again whenever their number doubles.
-SWEEP_BUCKETS = 4096
 # How long a count of the workers is used.
 COUNT_SECONDS = 0.5
 # Nobody can know when a call will end, so this is the retry time for a concurrency cap.
 BUSY_RETRY_SECONDS = 1.0
-# Rounding must not cost the last call of a burst.
-_SLACK = 1e-6
 
-# This worker's place among all workers, and their number.
-Shard = tuple[int, int]
-ALONE = 0, 1
+
+class Shard(NamedTuple):
+    """This worker among the others."""
+
+    place: int = 0
+    workers: int = 1
+    # One for each other worker that this one can reach, which are those with the same labels.
+    lenders: Sequence[Lender] = ()
+
+
+class PartSpent(Overloaded):
+    """This worker's part of a rate is spent. After `borrowing`, the call may be admitted after all."""
+
+    def __init__(self, message: str, retry_after: float, borrowing: list[asyncio.Task[None]]) -> None:
+        super().__init__(message, retry_after)
+        self.borrowing = borrowing
+
+
+ALONE = Shard()
 # By backend and tool: each limit that covers it, and the tool's part of the key that it counts under.
 _Covering = dict[tuple[str, str], list[tuple["_Meter", str]]]
 _Named = tuple[tuple[str, ...], _Covering]
@@ -43,35 +56,31 @@ _Named = tuple[tuple[str, ...], _Covering]
 class _Meter:
     """One limit, and what has been used of it."""
 
-    def __init__(self, limit: Limit, earlier: "_Meter | None") -> None:
+    def __init__(self, limit: Limit, earlier: "_Meter | None", clock: Callable[[], float]) -> None:
         self.limit, self.name = limit, limit.name
         self.tools = Patterns(limit.tools or ["*"], loose=True)
         self.by_caller, self.by_tool = limit.per in ("", "caller", "caller-and-tool"), "tool" in limit.per
-        self.split = limit.across == "cluster" if limit.across else not self.by_caller
-        self.full_at: dict[str, float] = {}
         self.in_flight: dict[str, int] = {}
-        self.sweep_at = SWEEP_BUCKETS
-        self.shard, self.slots = (0, 0), 0
-        self.interval = self.tolerance = 0.0
+        self.shard: Shard | None = None
+        self.slots = 0
+        self.buckets: Buckets | None = None
+        if limit.rate:
+            calls, seconds = parse_rate(limit.rate)
+            self.buckets = Buckets(limit.name, calls / seconds, limit.burst or calls, clock)
         if earlier and earlier.limit.per == limit.per:
             self.in_flight = earlier.in_flight
             if (earlier.limit.rate, earlier.limit.burst) == (limit.rate, limit.burst):
-                self.full_at = earlier.full_at
+                self.buckets = earlier.buckets
 
     def share(self, shard: Shard) -> None:
         """The first workers take the slots that are left over. Each has room for at least one call."""
         self.shard, limit = shard, self.limit
-        place, shares = shard if self.split else ALONE
-        self.slots = limit.concurrency and max(1, (limit.concurrency + shares - 1 - place) // shares)
-        if limit.rate:
-            calls, seconds = parse_rate(limit.rate)
-            self.interval = seconds * shares / calls
-            self.tolerance = (max(1, (limit.burst or calls) / shares) - 1) * self.interval + _SLACK
-
-    def sweep(self, now: float) -> None:
-        for key in [key for key, full_at in self.full_at.items() if full_at <= now]:
-            del self.full_at[key]
-        self.sweep_at = max(SWEEP_BUCKETS, 2 * len(self.full_at))
+        is_ceiling = limit.across == "cluster" if limit.across else not self.by_caller
+        place, parts, _ = shard if is_ceiling else ALONE
+        self.slots = limit.concurrency and max(1, (limit.concurrency + parts - 1 - place) // parts)
+        if self.buckets:
+            lenders = () if limit.across == "worker" else shard.lenders
+            self.buckets.share(max(parts, len(lenders) + 1), lenders)
 
 
 class Limits:
@@ -108,33 +117,62 @@ class Limits:
             meters = covering[tool.backend, tool.name] = self._cover(names, tool)
         if not meters:
             return None
-        now = self._clock()
-        if now >= self._recount:
-            self._shard, self._recount = self._find_shard(), now + COUNT_SECONDS
-        longest, tightest = 0.0, ""
+        now = self._now()
+        longest, tightest, may_pass, borrowing = 0.0, "", True, []
+        counted: list[tuple[_Meter, str, Bucket | None]] = []
         for meter, part in meters:
-            key = part + caller.subject if meter.by_caller else part
-            if meter.shard != self._shard:
+            key, buckets = part + caller.subject if meter.by_caller else part, meter.buckets
+            if meter.shard is not self._shard:
                 meter.share(self._shard)
-            if meter.interval and (wait := meter.full_at.get(key, now) - meter.tolerance - now) > longest:
-                longest, tightest = wait, f"{meter.name} ({meter.limit.rate})"
-            if meter.slots and meter.in_flight.get(key, 0) >= meter.slots and longest < BUSY_RETRY_SECONDS:
-                longest, tightest = BUSY_RETRY_SECONDS, f"{meter.name} ({meter.limit.concurrency} at a time)"
+            bucket = buckets.get(key, now) if buckets else None
+            counted.append((meter, key, bucket))
+            if buckets and bucket and bucket.tokens < ONE_TOKEN:
+                if task := buckets.ask(key, bucket, now):
+                    borrowing.append(task)
+                may_pass &= task is not None
+                if (wait := buckets.wait(bucket)) > longest:
+                    longest, tightest = wait, f"{meter.name} ({meter.limit.rate})"
+            if meter.slots and meter.in_flight.get(key, 0) >= meter.slots:
+                may_pass = False
+                if longest < BUSY_RETRY_SECONDS:
+                    longest, tightest = (
+                        BUSY_RETRY_SECONDS,
+                        f"{meter.name} ({meter.limit.concurrency} at a time)",
+                    )
         if tightest:
-            seconds = math.ceil(longest * 10) / 10
-            raise Overloaded(f"The limit {tightest} is reached.", seconds)
+            message, seconds = f"The limit {tightest} is reached.", math.ceil(longest * 10) / 10
+            raise PartSpent(message, seconds, borrowing) if may_pass else Overloaded(message, seconds)
         taken = []
-        for meter, part in meters:
-            key = part + caller.subject if meter.by_caller else part
-            if meter.interval:
-                full_at = meter.full_at.get(key, now)
-                meter.full_at[key] = (full_at if full_at > now else now) + meter.interval
-                if len(meter.full_at) > meter.sweep_at:
-                    meter.sweep(now)
+        for meter, key, bucket in counted:
+            if meter.buckets and bucket:
+                meter.buckets.spend(key, bucket, now)
             if meter.slots:
                 meter.in_flight[key] = meter.in_flight.get(key, 0) + 1
                 taken.append((meter.in_flight, key))
         return partial(_release, taken) if taken else None
+
+    def lend(self, name: str, key: str, wanted: float, kept: float) -> float:
+        """Give another worker tokens from this one's part of a limit."""
+        if name not in self._limits:
+            return 0
+        self._now()
+        meter = self._meter(name)
+        if meter.shard is not self._shard:
+            meter.share(self._shard)
+        return meter.buckets.lend(key, wanted, kept) if meter.buckets else 0
+
+    def _now(self) -> float:
+        """The time. It also counts the workers, if that is due."""
+        now = self._clock()
+        if now >= self._recount:
+            self._shard, self._recount = self._find_shard(), now + COUNT_SECONDS
+        return now
+
+    def _meter(self, name: str) -> _Meter:
+        meter = self._meters.get(name)
+        if meter is None or meter.limit is not self._limits[name]:
+            meter = self._meters[name] = _Meter(self._limits[name], meter, self._clock)
+        return meter
 
     @cached_property
     def _by_subject(self) -> dict[str, list[str]]:
@@ -159,9 +197,7 @@ class Limits:
                 covering.clear()
         meters = []
         for name in names:
-            meter = self._meters.get(name)
-            if meter is None or meter.limit is not self._limits[name]:
-                meter = self._meters[name] = _Meter(self._limits[name], meter)
+            meter = self._meter(name)
             if meter.tools.match(Target.of(tool)):
                 meters.append((meter, f"{tool.backend}__{tool.name} " if meter.by_tool else ""))
         return meters

@@ -377,8 +377,8 @@ class Limit(_message.Message):
     per: _builtins.str
     """What gets an allowance of its own."""
     across: _builtins.str
-    """With `cluster` the workers split the allowance evenly. With `worker` each has all of it.
-    If unset, `worker` for a caller's own allowance and `cluster` for one that callers share.
+    """With `cluster` the allowance is for all workers together. With `worker` each has all of it.
+    If unset, `cluster`, except that each worker has all of a caller's own `concurrency`.
     """
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...

@@ -251,6 +251,25 @@ async def test_held_tokens_outlast_the_store_and_a_refresh_that_it_missed_is_sto
     assert len(world.authority.grants("refresh_token")) == 1
 
 
+async def test_a_held_token_is_used_while_the_store_is_frozen(world):
+    await world.connect(ADA)
+    old, thawed, store = await world.token(ADA), asyncio.Event(), world.plane.config.store
+    asked, get = [], store.get
+
+    async def frozen(*arguments):
+        asked.append(arguments)
+        await thawed.wait()
+        return await get(*arguments)
+
+    store.get = frozen
+    # As after a new link to the control plane, which may have missed a change.
+    world.workers[0]._grants._changed(pb.UserCredential())
+    assert await world.token(ADA) == old
+    await until(lambda: asked)
+    assert world.workers[0]._flights.running
+    thawed.set()
+
+
 async def test_the_claim_of_a_dead_worker_lapses(world):
     await world.connect(ADA)
     world.clock.now += 601

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from dataplane.credentials.redaction import Redactor, secrets_in_environment
+from dataplane.credentials.redaction import Redactor, secrets_in_environment, secrets_in_headers
 from tests.dataplane.backends.mcp.test_every_transport import KINDS, mounted
 from tests.support.backend_side import Recorder
 
@@ -32,3 +32,24 @@ def test_a_childs_settings_and_plain_words_stay_in_its_replies():
     assert redactor.redact(" ".join(env.values()).encode()) == (
         b"[redacted] postgres://app:[redacted]@db/app production /home/app/.ssh/key postgres"
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_secret"),
+    [
+        ("JIRA_PROJECT_KEY", "PLATFORM", False),
+        ("S3_KEY", "reports/2026.csv", False),
+        ("SORT_KEY", "created_at", False),
+        ("PARTITION_KEY", "tenant-eu-2026", False),
+        ("CACHE_KEY", "userProfiles:v2", False),
+        ("STRIPE_KEY", "sk_live_abcdefgh", True),
+        ("MAPS_KEY", "AIzaSyD4x9Qw7LmN0pQ", True),
+        ("PROJECT_KEY", "3f9a1c0e-77b2-4d1e-9a55-0c2e8f6b1d34", True),
+        ("PRODUCT_KEY", "QXRT-7731-MMZP", True),
+        ("SERVICE_API_KEY", "correct-horse-battery", True),
+        ("BOT_TOKEN", "plain-words-here", True),
+    ],
+)
+def test_a_setting_is_told_from_a_secret_in_a_variable_and_in_a_header(name, value, is_secret):
+    assert (value in secrets_in_environment({name: value})) is is_secret
+    assert (value in secrets_in_headers({"x-" + name.lower().replace("_", "-"): value}, "")) is is_secret

@@ -1,10 +1,14 @@
+import asyncio
+import random
+from functools import partial
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dataplane.errors import Overloaded
-from dataplane.routing import rate_limits as module
-from dataplane.routing.rate_limits import Limits
+from dataplane.routing import buckets as module
+from dataplane.routing.rate_limits import Limits, PartSpent, Shard
 from tests.support.snapshots import Clock, snapshot, tool
 from toolway.identity import Caller
 
@@ -14,7 +18,7 @@ READ, WRITE = tool("docs__read"), tool("docs__write")
 
 def limiting(*limits, clock=None, workers=1, place=0, previous=None):
     config = snapshot(limits=[{"name": f"l{n}"} | limit for n, limit in enumerate(limits)])
-    return Limits(config, previous, lambda: (place, workers), clock or Clock(1e6))
+    return Limits(config, previous, lambda: Shard(place, workers), clock or Clock(1e6))
 
 
 def admitted(limits, tries=1, caller=ADA, one=READ):
@@ -72,7 +76,7 @@ def test_all_workers_together_never_pass_the_burst_and_the_rate(workers, burst, 
         ({"per": "all", "across": "worker"}, 12),
     ],
 )
-def test_workers_split_a_shared_allowance_and_not_a_callers_own(fields, each):
+def test_a_ceiling_is_split_with_workers_that_are_out_of_reach(fields, each):
     assert admitted(limiting({"rate": "12/hour"} | fields, workers=3), 20) == each
 
 
@@ -126,3 +130,65 @@ def test_forgetting_idle_callers_forgives_no_busy_one(monkeypatch):
     assert admitted(limits) == 1
     assert sum(admitted(limits, caller=Caller(f"jwt:corp/{n}")) for n in range(50)) == 50
     assert admitted(limits) == 0
+
+
+class Workers:
+    """Several workers' limits, which borrow from each other."""
+
+    def __init__(self, count, **limit):
+        self.clock, self.loans, self.waits = Clock(1e6), 0, 0
+        config = snapshot(limits=[{"name": "rate"} | limit])
+        self.all = [
+            Limits(config, None, partial(self.shard, place, count), self.clock) for place in range(count)
+        ]
+
+    def shard(self, place, count):
+        return Shard(place, count, [partial(self.lend, other) for other in range(count) if other != place])
+
+    async def lend(self, place, *asked):
+        self.loans += 1
+        await asyncio.sleep(0)
+        lent = self.all[place].lend(*asked)
+        await asyncio.sleep(0)
+        return lent
+
+    async def call(self, place):
+        while True:
+            try:
+                self.all[place].admit(ADA, READ)
+            except PartSpent as spent:
+                self.waits += 1
+                await asyncio.wait(spent.borrowing)
+            except Overloaded:
+                return 0
+            else:
+                return 1
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("count", [2, 3, 16])
+@pytest.mark.parametrize("calls", [1, 10, 200])
+@pytest.mark.parametrize("spread", [False, True])
+@pytest.mark.parametrize("at_once", [False, True])
+async def test_a_callers_burst_is_the_same_on_one_worker_as_on_all(count, calls, spread, at_once):
+    workers, chance = Workers(count, rate=f"{calls}/hour"), random.Random(1)
+    tries = [workers.call(chance.randrange(count) if spread else 0) for _ in range(calls * 3)]
+    passed = sum(await asyncio.gather(*tries) if at_once else [await one for one in tries])
+    # Workers that ask each other at the same moment can leave the last token in pieces for a moment.
+    assert calls - (spread and at_once) * max(1, calls * 0.1) <= passed <= calls
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("spread", [False, True])
+@pytest.mark.parametrize("per_second", [9, 30])
+async def test_a_steady_caller_gets_their_rate_and_waits_only_at_the_limit(spread, per_second):
+    workers, chance, passed = Workers(4, rate="600/minute"), random.Random(1), 0
+    for _ in range(300 * per_second):
+        workers.clock.now += 1 / per_second
+        passed += await workers.call(chance.randrange(4) if spread else 0)
+        await asyncio.sleep(0)
+    if per_second == 9:
+        assert (passed, workers.waits) == (2700, 0)
+        assert workers.loans < 150
+    else:
+        assert 3500 <= passed <= 3600

@@ -28,7 +28,7 @@ def running():
             "policies": [{"name": "all", "subjects": ["identity:agent"], "allow": ["*"]}],
         }
         with Cluster(config, {"KEY": KEY}, workers=3, retrievals=0) as cluster:
-            yield SimpleNamespace(cluster=cluster, old=old)
+            yield SimpleNamespace(cluster=cluster, old=old, config=config)
 
 
 @pytest.fixture
@@ -214,3 +214,17 @@ def test_without_the_store_calls_go_on_and_a_lost_owner_gives_503_and_not_404(si
         site.cluster.start_control(port)
     wait_until(lambda: orphan.start("ping").status == 200)
     assert count_on(orphan, [third, second]) == [2, 3]
+
+
+@pytest.mark.parametrize("spread", [False, True])
+def test_a_callers_rate_holds_whichever_workers_their_calls_reach(site, spread):
+    limit = {"name": "few", "rate": f"{20 + spread}/day"}
+    site.cluster.apply(site.config | {"limits": [limit]})
+    try:
+        clients = [client_of(site.ports[number % 3 * spread], MODERN) for number in range(6)]
+        with ThreadPoolExecutor(6) as pool:
+            results = pool.map(lambda client: [client.call("old__echo") for _ in range(10)], clients)
+        passed = sum(not result.get("isError") for each in results for result in each)
+        assert 19 + spread <= passed <= 20 + spread
+    finally:
+        site.cluster.apply(site.config)
