@@ -35,14 +35,12 @@ from toolway.errors import UserError
 from toolway.net import rpc
 from toolway.net.ports import Address
 from toolway.options import ControlOptions
-from toolway.secrets.cluster_tokens import REQUIRED, VARIABLES, ClusterTokens, load_tokens, values
-from toolway.secrets.secret_files import secret_file
+from toolway.secrets.cluster_tokens import DATABASE, REQUIRED, VARIABLES, ClusterTokens, load_tokens, values
 from toolway.telemetry import metrics
 from toolway.v1 import admin_pb2, config_pb2, credentials_pb2, follow_pb2, sessions_pb2, trial_pb2
 
 log = logging.getLogger(__name__)
 
-DATABASE = "toolway.db"
 SERVICES = tuple(f"toolway.v1.{name}" for name in ("Admin", "Config", "Sessions", "Credentials", "Trials"))
 # An etcd that starts at the same time, as in a compose file, is up well within this.
 STORE_WAIT_SECONDS = 20
@@ -158,14 +156,7 @@ def _export_readings(config: Repository, cluster: Cluster, refresher: Refresher)
 
 
 def _tokens(options: ControlOptions) -> ClusterTokens:
-    tokens = load_tokens(None if options.etcd else options.data_dir, generate=False)
-    if not (options.etcd or tokens.secret_key) and (options.data_dir / DATABASE).exists():
-        raise UserError(
-            f"The store in {options.data_dir} has lost its secret key, which was in "
-            f"{secret_file(options.data_dir, 'secret-key')}. Put that file back, or set TOOLWAY_SECRET_KEY."
-        )
-    if not options.etcd:
-        tokens = load_tokens(options.data_dir, generate=True)
+    tokens = load_tokens(None if options.etcd else options.data_dir, generate=not options.etcd)
     if unset := [VARIABLES[field] for field in REQUIRED if not values(getattr(tokens, field))]:
         raise UserError(
             f"Set {', '.join(unset)}, each to the same value on every control plane. "

@@ -13,6 +13,7 @@ from controlplane.cluster.membership import Cluster
 from controlplane.cluster.publisher import Publisher
 from controlplane.state.repository import Repository
 from controlplane.state.version import State
+from toolway.cluster.members import DEFAULT_IDENTITY_SOURCE
 from toolway.v1.follow_pb2 import FileReport, FileReportReply
 from toolway.v1.status_pb2 import FileFault
 
@@ -30,7 +31,8 @@ class FollowedFile:
 
     def applied(self, source: str, keys: Collection[Key], state: State) -> None:
         """Hears of every apply, since an admin may also apply the followed file by hand."""
-        if self._report is None or source == self._report.source:
+        is_followed = source == self._report.source if self._report else source != DEFAULT_IDENTITY_SOURCE
+        if is_followed:
             self._source, self._store = source, state.version.store
             self._etags = {(kind, name): state.tables[kind][name].etag for kind, name in keys}
 

@@ -87,10 +87,12 @@ class Writer:
                 return (table, name) in keys or record.metadata.source in own
 
             own = write.own_sources(draft.base)
-            if write.follow and write.source and own != {draft.base.root.followed_source}:
-                draft.followed_source = write.source
             outcome = Outcome(draft, deleted=write.plan(draft.base))
             outcomes[:] = [outcome]
+            # The former source is remembered for as long as any of its resources is kept.
+            if write.follow and write.source and write.source != draft.base.root.followed_source:
+                kept = set(draft.base.made_by(own - {write.source})) - keys.keys() - set(outcome.deleted)
+                draft.followed_source = "" if kept else write.source
             draft.reads = reads
             draft.check = lambda state: _check_together(state, draft)
             if len(write.resources) > INLINE_RECORDS:

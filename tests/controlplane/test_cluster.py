@@ -19,7 +19,6 @@ from tests.support.gateway import free_port
 from tests.support.servers.etcd import Etcd
 from tests.support.servers.relay import Relay
 from toolway.cluster import subscriber
-from toolway.cluster.snapshot import is_behind
 from toolway.errors import UserError
 
 pytestmark = pytest.mark.anyio
@@ -64,7 +63,7 @@ async def write(plane, name):
 def assert_never_went_back(*workers):
     for worker in workers:
         for earlier, later in itertools.pairwise(worker.history):
-            assert earlier == later or is_behind(earlier, later)
+            assert earlier == later or earlier.is_behind(later)
 
 
 async def test_control_planes_that_start_together_agree_on_one_store(tmp_path, on_etcd):

@@ -50,6 +50,7 @@ async def test_the_followed_file_prunes_what_it_held_under_another_path_and_noth
     await plane.apply("/old/toolway.yaml", identities=[identity("ann"), identity("bob")])
     await plane.apply("/team.yaml", identities=[identity("cy")])
     await follow("/old/toolway.yaml", "ann", "bob")
+    await plane.call("Apply", source="/new/toolway.yaml", keep=True, follow=True)
     assert names((await follow("/new/toolway.yaml", "ann")).deleted) == ["identities/bob"]
     version = plane.config.state.version
     assert (await follow("/new/toolway.yaml", "ann")).version == version

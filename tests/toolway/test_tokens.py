@@ -4,6 +4,7 @@ import pytest
 
 from toolway.errors import UserError
 from toolway.secrets.cluster_tokens import VARIABLES, ClusterTokens, load_tokens
+from toolway.secrets.secret_files import secret_file
 
 
 @pytest.fixture(autouse=True)
@@ -38,3 +39,24 @@ def test_a_token_that_cannot_go_in_a_header_is_refused(monkeypatch):
     monkeypatch.setenv("TOOLWAY_CLUSTER_TOKEN", "two\nlines")
     with pytest.raises(UserError, match="TOOLWAY_CLUSTER_TOKEN"):
         load_tokens(None, generate=False)
+
+
+def test_a_store_whose_key_is_lost_gets_no_new_one(tmp_path):
+    data = tmp_path / ".toolway"
+    load_tokens(data, generate=True)
+    (data / "toolway.db").touch()
+    key = secret_file(data, "secret-key")
+    key.unlink()
+    with pytest.raises(UserError, match=f"lost its secret key, which was in {key}"):
+        load_tokens(data, generate=True)
+    assert not key.exists()
+
+
+def test_a_secret_that_is_put_into_the_data_folder_moves_out_and_overwrites_no_other(tmp_path):
+    data = tmp_path / ".toolway"
+    old = load_tokens(data, generate=True).secret_key
+    (data / "secret-key").write_text("restored")
+    assert load_tokens(data, generate=True).secret_key == "restored"
+    assert [path.name for path in data.iterdir()] == ["secrets-folder"]
+    [kept] = secret_file(data, "secret-key").parent.glob("secret-key.*")
+    assert kept.read_text().strip() == old

@@ -33,7 +33,3 @@ class Snapshot:
     tools: Mapping[str, Tool] = field(default_factory=dict)
     # For workers only; the current key comes first.
     sealing_keys: tuple[bytes, ...] = ()
-
-
-def is_behind(version: str, other: str) -> bool:
-    return ConfigVersion(version).is_behind(other)

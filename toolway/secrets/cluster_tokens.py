@@ -29,6 +29,8 @@ VARIABLES = {
     "read_only": "TOOLWAY_READ_ONLY_TOKEN",
 }
 REQUIRED = ("admin", "cluster", "retrieval", "secret_key")
+# The embedded store's file in the data folder.
+DATABASE = "toolway.db"
 
 
 def values(listed: str) -> list[str]:
@@ -40,6 +42,13 @@ def load_tokens(data_dir: Path | None, generate: bool) -> ClusterTokens:
     """Read each from its variable, or else from the file that `data_dir` has for it or `generate` makes."""
     found = {}
     if generate and data_dir is not None:
+        # A new key would open nothing, and would hide that the old one is missing.
+        if (data_dir / DATABASE).exists() and not load_tokens(data_dir, generate=False).secret_key:
+            raise UserError(
+                f"The store in {data_dir} has lost its secret key, which was in "
+                f"{secret_file(data_dir, file_name('secret_key'))}. "
+                "Put that file back, or set TOOLWAY_SECRET_KEY."
+            )
         secrets_folder(data_dir)
     for field, variable in VARIABLES.items():
         value = os.environ.get(variable, "").strip()

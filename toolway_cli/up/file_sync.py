@@ -133,7 +133,9 @@ class FileSync:
             self._may_pass = self._could_pass(error)
             self._backoff.fail()
             advice = f"{LAST_GOOD} " + (
-                "`up` keeps trying." if self._may_pass else "Mend the file and save it."
+                "`up` keeps trying."
+                if self._may_pass and isinstance(error, Failure)
+                else "Mend the file and save it."
             )
             advice += FIXED_VARIABLES if "the environment variable" in str(error) else ""
             self._tell(f"{self.file.path} is not applied: {error}", advice, repeat=is_saved)
@@ -146,9 +148,10 @@ class FileSync:
         await self.report(admin)
 
     def _could_pass(self, error: UserError) -> bool:
-        """A fault in the file stays until the file changes. One in a document at a URL may not."""
+        """What the control plane finds invalid stays so, unless it is in a document at a URL."""
         if not isinstance(error, Failure):
-            return False
+            # Reading costs little, and a file that was missing may not be among those that are watched.
+            return True
         return error.status != "INVALID_ARGUMENT" or any(
             is_url(one.openapi) for one in self.resources.backends
         )

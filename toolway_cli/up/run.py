@@ -34,7 +34,7 @@ PATIENCE_SECONDS = 15
 # How long the addresses are held back, so that they can come with the number of tools.
 GREETING_SECONDS = 3
 # The gateway counts as ready once none of the backends that it waits for has answered for this long.
-HUNG_SECONDS = 20
+HUNG_SECONDS = 10
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,9 +86,10 @@ def up(plan: UpOptions) -> None:
     source = file_sync.file.source if file_sync.file and not plan.source else None
     running = locate.Running(plan.local_url, plan.control.listen, plan.retrieval.listen, source)
     with locate.claim(data_dir, running, lambda: file_sync.has_started):
-        secrets_folder(data_dir)
         # On etcd the control plane refuses to start unless they are all set.
         tokens = load_tokens(data_dir, generate=not plan.control.etcd)
+        # Secrets that an earlier release left in the data folder move out, also on etcd.
+        secrets_folder(data_dir)
         last = LastApplied(data_dir, tokens.secret_key)
         for worker in workers:
             worker.options = dataclasses.replace(worker.options, token=tokens.cluster)  # type: ignore[call-arg]
@@ -136,7 +137,7 @@ async def _greet_when_ready(
         nonlocal awaited, has_greeted, last_answer
         try:
             return await served(admin, GREETING_SECONDS, plan.workers, 1)
-        except Failure:
+        except Failure as failure:
             status = await admin.status()
             has_worker = any(one.member.role == "worker" and one.version for one in status.members)
             untried = [backend.name for backend in status.backends if has_worker and not backend.tried]
@@ -147,6 +148,8 @@ async def _greet_when_ready(
                 _print_addresses(plan, default.key)
                 has_greeted = True
             file_sync.is_ready |= bool(untried) and time.monotonic() - last_answer > HUNG_SECONDS
+            if untried:
+                raise Failure(f"It waits for the tools of {some(untried)}.", failure.code) from None
             raise
 
     with working("Starting"):

@@ -22,8 +22,8 @@ from dataplane.protocol.results import Result, json_result
 from dataplane.routing.user_catalogs import load_user_catalogs
 from dataplane.routing.view import View
 from toolway.catalog import Tool
+from toolway.cluster.config_version import ConfigVersion
 from toolway.cluster.retrieval import RetrievalFailed, RetrievalRefused
-from toolway.cluster.snapshot import is_behind
 from toolway.net import rpc
 from toolway.v1.retrieval_pb2 import Hit, PersonalTool, SearchRequest, SearchResponse
 
@@ -113,7 +113,7 @@ class SearchTools(Builtin[_Arguments]):
             hits = [Hit(name=tool.listed) for tool in matches]
             found = SearchResponse(tools=hits, degraded=f"{failure}, so only names were matched.")
         else:
-            if not found.degraded and is_behind(found.version, view.config.snapshot.version):
+            if not found.degraded and ConfigVersion(found.version).is_behind(view.config.snapshot.version):
                 found.degraded = "The index is behind the latest config."
         # The retrieval service may hold another config, so the worker's own policy has the last word.
         return reply_of(found, view.tool, inventory.shared_parameters)

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import anyio
 
-from controlplane.server import DATABASE
 from controlplane.state.version import FORMAT
 from tests.support.control import TOKENS, Follower, control_plane, identity
+from toolway.secrets.cluster_tokens import DATABASE
 
 OPERATION = {
     "operationId": "pets.rename",
