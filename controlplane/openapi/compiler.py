@@ -201,7 +201,9 @@ class _Compiler:
         head = {"description": description or definitions.description_of(operation), "annotations": hints}
         if not operation.given_name.isascii():
             head["title"] = prose.shorten(operation.given_name, prose.NAME_CHARACTERS)
-        output = reply.schema if self._backend.output_schemas and reply.is_certain else None
+        output = (
+            reply.schema if self._backend.output_schemas and reply.is_certain and not shape.select else None
+        )
         has_detail = self._detail_bytes > DEFINITION_BYTES
         definition, cut = self._definitions.write(
             head, listed, omit, output, DEFINITION_BYTES, has_detail=has_detail
@@ -217,6 +219,7 @@ class _Compiler:
         outline = Outline(
             plan.method, operation.path, operation.tags, *self._replies.outline(reply.schema), links
         )
+        tool.reply_shape = self._replies.shape(reply.schema)
         tool.aliases, tool.unchecked = aliases, not shape.validate
         tool.plan, tool.outline = msgspec.msgpack.encode(plan), msgspec.msgpack.encode(outline)
         self._document.spend(sum(map(len, (definition, tool.detail, tool.plan, tool.outline))) // 64)

@@ -1,19 +1,27 @@
 """What an operation's successful replies look like."""
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import unquote
+
+import msgspec
 
 from controlplane.openapi.operations import Operation
 from controlplane.openapi.schemas.graph import Node, Schemas, Use
 from controlplane.openapi.source.document import Document, Json, mapping, sequence, text
 from toolway.catalog import OperationLink
 from toolway.catalog.media_types import kind_of
+from toolway.shapes import ListOf, write_shape
 
 # An outline is a hint for search, held in memory for every tool.
 MAX_FIELDS = 64
 # Below the first level, only what could name a thing is kept.
 _IDENTIFIER = re.compile(r"(?i:id|ids|arn|key|name|slug|login|number|token|sha|uri|code)$")
+# The shape of a reply is held in memory for every kind of reply, and costs a model about 400 tokens at most.
+SHAPE_BYTES = 1_400
+# A field with no more values than this shows them, so that a filter need not guess one.
+MAX_SHOWN_VALUES = 6
 _SCALARS = {"string", "integer", "number", "boolean"}
 
 
@@ -30,6 +38,7 @@ class Replies:
     def __init__(self, document: Document) -> None:
         self._document, self.schemas = document, Schemas(document, replies=True)
         self._identifiers: dict[Node, list[str]] = {}
+        self._shapes: dict[Node, str] = {}
         self._outlines: dict[Node, tuple[str, list[str]]] = {}
 
     def of(self, operation: Operation) -> Reply:
@@ -52,6 +61,15 @@ class Replies:
             is_certain=all(each and self.schemas.use(each).node is schema.node for each in schemas if schema),
             links=[optional(link) for each in successes for link in mapping(each.get("links")).values()],
         )
+
+    def shape(self, schema: Use | None) -> str:
+        """The shape of the result's structured content, where anything but an object lies under `result`."""
+        if schema is None or schema.node.is_leaf:
+            return ""
+        if schema.node not in self._shapes:
+            shape = write_shape(schema.node, _inspect, SHAPE_BYTES)
+            self._shapes[schema.node] = f"{{result: {shape}}}" if shape.startswith("[") else shape
+        return self._shapes[schema.node]
 
     def outline(self, schema: Use | None) -> tuple[str, list[str]]:
         """The name of what is returned, and its shallow fields."""
@@ -82,6 +100,18 @@ class Replies:
         fields = fields[: max(MAX_FIELDS // 2, MAX_FIELDS - len(nested))]
         is_envelope = len(fields) <= 6 and "id" not in fields
         return held[0] if held and is_envelope else "", (fields + nested)[:MAX_FIELDS]
+
+
+def _inspect(node: Node) -> str | ListOf[Node] | Mapping[str, Node]:
+    alternatives = [node] if node.is_leaf else node.alternatives()
+    if items := next((each.items for each in alternatives if each.items), None):
+        return ListOf(items.node)
+    # A field that is an id or else the whole object comes as the id unless the call asks for more.
+    if not _may_be_scalar(node) and (fields := node.every_property()):
+        return {name: use.node for name, use in fields.items()}
+    if 0 < len(node.values) <= MAX_SHOWN_VALUES:
+        return "|".join(msgspec.json.encode(value).decode() for value in node.values)
+    return "|".join(dict.fromkeys(kind for each in alternatives for kind in each.types)) or "any"
 
 
 def _may_be_scalar(node: Node) -> bool:

@@ -5,8 +5,10 @@ import re
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
+import jmespath
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
+from jmespath.exceptions import JMESPathError
 
 from controlplane.state.secret_fields import children, secrets_in
 from toolway import policy
@@ -29,6 +31,8 @@ NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@+-]{0,252}")
 MAX_RESOURCE_BYTES = 4 * 1024 * 1024
 # More often than this, refreshing would keep a backend and the control plane busy for nothing.
 MIN_REFRESH_SECONDS = 1
+# A smaller result budget would have no room for a held result's id, outline and advice.
+MIN_RESULT_BYTES = 2_000
 
 _AUTHORITY = re.compile(r"([\w.-]+|\[[\w:.%]+\])(:\d*)?")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
@@ -121,6 +125,9 @@ def _check_backend(backend: Backend) -> None:
     _check_command(backend)
     _check_headers(backend)
     _check_durations(backend)
+    _check_selects(backend)
+    if 0 < backend.max_result < MIN_RESULT_BYTES:
+        raise UserError(f"max_result: it counts bytes, and must be at least {MIN_RESULT_BYTES}.")
     _check_tls(backend.tls)
     for field_name in ("credential", "discovery_credential", "openapi_credential"):
         if backend.HasField(field_name):
@@ -130,6 +137,16 @@ def _check_backend(backend: Backend) -> None:
     for label, value in backend.workers.items():
         if not label or not value:
             raise UserError("workers: each label needs a name and a value.")
+
+
+def _check_selects(backend: Backend) -> None:
+    for name, override in backend.tools.items():
+        try:
+            jmespath.compile(override.select or "@")
+        except (JMESPathError, RecursionError) as error:
+            raise UserError(
+                f"tools.{name}.select: it is not JMESPath, such as items[].name. {error}"
+            ) from None
 
 
 def _check_url(path: str, url: str) -> None:

@@ -1,9 +1,13 @@
 """`describe_tool`: a tool's whole definition."""
 
+from typing import Any
+
 import msgspec
+from msgspec import Raw
 
 from dataplane.builtins.base import Arguments, Builtin, named_tool
 from dataplane.pipeline.invocation import Invocation
+from dataplane.protocol.jsonrpc import encode
 from dataplane.protocol.results import Result, fit_definition, json_result
 
 
@@ -13,11 +17,16 @@ class _Arguments(Arguments):
 
 class DescribeTool(Builtin[_Arguments]):
     name = "describe_tool"
-    description = "Get a tool's whole definition."
+    description = "Get a tool's whole definition, and the shape of its reply."
     read_only = True
     arguments = _Arguments
 
     async def run(self, invocation: Invocation, asked: _Arguments) -> Result:
         tool = await named_tool(invocation, asked.name)
         definition = fit_definition(tool.detail or tool.definition, invocation.call.client.revision)
-        return Result(json_result(msgspec.structs.replace(tool, definition=definition).named(tool.listed)))
+        fields: dict[str, Any] = {"name": tool.listed} | msgspec.json.decode(definition, type=dict[str, Raw])
+        if tool.reply_shape:
+            fields["returns"] = tool.reply_shape
+        if tool.select:
+            fields["defaultSelect"] = f'{tool.select} (call_tool with select "@" keeps everything)'
+        return Result(json_result(encode(fields)))

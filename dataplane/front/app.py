@@ -173,10 +173,13 @@ class App:
         transport, _, name = path.strip("/").partition("/")
         if transport not in self._transports:
             return None
-        mode = parse_qs(query.decode("latin-1")).get("tools", [""])[-1]
+        options = parse_qs(query.decode("latin-1"))
+        mode, results = (options.get(key, [""])[-1] for key in ("tools", "results"))
         if mode not in ("", "all", "search"):
             raise HttpError(400, "?tools= takes all or search")
-        return _Route(self._transports[transport], Endpoint(name, mode))
+        if results not in ("", "held", "whole"):
+            raise HttpError(400, "?results= takes held or whole")
+        return _Route(self._transports[transport], Endpoint(name, mode, results))
 
     async def _refuse(self, response: Response, error: HttpError) -> None:
         self._refused[str(error.status)] += 1

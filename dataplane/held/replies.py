@@ -18,8 +18,8 @@ FILE_URI = re.compile(r"toolway://results/(?P<id>[\w-]+)/(?P<place>[0-9]{1,9})")
 # and so does any other small thing that is shown beside them.
 PREVIEW_SHARE = 8
 MAX_FIRST_PART_BYTES, MAX_OUTLINE_BYTES = 3_000, 2_400
-# The room for one link to a file, and for the sentence that follows a part.
-LINK_BYTES, CONTINUATION_BYTES = 512, 256
+# The room for one link to a file with its mention in a note, and for the sentence that follows a part.
+LINK_BYTES, CONTINUATION_BYTES = 640, 256
 
 
 def room_in(budget: int, result: Result) -> int:
@@ -41,9 +41,10 @@ def abridged(
 
     `selected` says that the result is what a `select` kept of the held one.
     """
-    room = room_in(budget, result)
+    most_links = max(budget // PREVIEW_SHARE // LINK_BYTES, 1)
+    room = room_in(budget, result) - min(len(contents.files), most_links) * LINK_BYTES
     large, fits = contents.large_files(room), contents.size <= room
-    links, about_files = _links(contents.files, large, held_id, budget)
+    links, about_files = _links(contents.files, large, held_id, most_links)
     kept_meta = contents.meta if _is_small(list(contents.meta.values()), budget) else {}
     meta: dict[str, Any] = kept_meta | ({RESULT_ID_KEY: held_id} if held_id else {})
     fields: dict[str, Any] = {"isError": contents.is_error, "_meta": meta}
@@ -111,12 +112,12 @@ def _as_text(summary: dict[str, Any]) -> str:
 
 
 def _links(
-    files: list[File], large: list[int], held_id: str | None, budget: int
+    files: list[File], large: list[int], held_id: str | None, most: int
 ) -> tuple[list[dict[str, Any]], tuple[str, ...]]:
     """The links that replace large files, and a note on them, since some clients show the model no link."""
     if not large or not held_id:
         return [], ()
-    shown = large[: max(budget // PREVIEW_SHARE // LINK_BYTES, 1)]
+    shown = large[:most]
     links: list[dict[str, Any]] = [
         {
             "type": "resource_link",

@@ -5,6 +5,7 @@ It is a list of compressed frames, a header and then the tools in runs, so that 
 load a large catalog between calls.
 """
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,6 +49,10 @@ class Tool(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     outline: bytes = b""
     # The gateway's own tool by which a user connects an account; never sent to the backend.
     connects: bool = False
+    # The `select` of a call that gives none.
+    select: str = ""
+    # REST only: the shape of a successful JSON reply, for describe_tool.
+    reply_shape: str = ""
 
     def named(self, name: str) -> bytes:
         """The whole MCP tool object as JSON."""
@@ -126,7 +131,11 @@ def load_catalog(blob: bytes) -> Iterator[Catalog]:
     catalog = msgspec.msgpack.decode(zstandard.decompress(header), type=Catalog)
     yield catalog
     for run in runs:
-        catalog.tools += msgspec.msgpack.decode(zstandard.decompress(run), type=list[Tool])
+        tools = msgspec.msgpack.decode(zstandard.decompress(run), type=list[Tool])
+        for tool in tools:
+            # Many operations return the same thing, and then share one string.
+            tool.reply_shape = sys.intern(tool.reply_shape)
+        catalog.tools += tools
         yield catalog
 
 

@@ -32,6 +32,7 @@ class ToolSettings:
         self.name = self._override.name
         self.known_as = (*names, self.name)
         self.description = self._override.description
+        self.select = self._override.select
         self.validate = self._override.validate or not self._override.HasField("validate")
         self.fixed: dict[str, Any] = {}
         if self._override.HasField("fixed"):
@@ -81,6 +82,7 @@ class ToolSettings:
             trusted_read_only=read_only and (self._override.read_only or self._backend.trust_hints),
             fixed=msgspec.json.encode(self.fixed, order="sorted") if self.fixed else b"",
             hidden=self.hidden,
+            select=self.select,
         )
 
 
@@ -173,6 +175,9 @@ def _shaped_tool(shape: ToolSettings, name: str, entry: dict[str, Any]) -> Tool:
     if not name.isascii():
         # It is listed on /mcp in Latin letters, which say less than the name itself.
         definition["description"] = f"{name}: {definition.get('description', '')}".removesuffix(": ")
+    if shape.select:
+        # Clients would discard what `select` keeps, since it no longer fits the schema.
+        definition.pop("outputSchema", None)
     if shape.description:
         definition["description"] = shape.description
     if hints := shape.hints(definition.get("annotations", {})):

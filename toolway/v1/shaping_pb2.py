@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18toolway/v1/shaping.proto\x12\ntoolway.v1\x1a\x1cgoogle/protobuf/struct.proto\"I\n\nToolFilter\x12\r\n\x05names\x18\x01 \x03(\t\x12\x0c\n\x04tags\x18\x02 \x03(\t\x12\r\n\x05paths\x18\x03 \x03(\t\x12\x0f\n\x07methods\x18\x04 \x03(\t\"\x85\x02\n\x0cToolOverride\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x16\n\tread_only\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12\x18\n\x0b\x64\x65structive\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\x17\n\nidempotent\x18\x05 \x01(\x08H\x02\x88\x01\x01\x12&\n\x05\x66ixed\x18\x06 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x0e\n\x06hidden\x18\x07 \x03(\t\x12\x15\n\x08validate\x18\x08 \x01(\x08H\x03\x88\x01\x01\x42\x0c\n\n_read_onlyB\x0e\n\x0c_destructiveB\r\n\x0b_idempotentB\x0b\n\t_validateb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18toolway/v1/shaping.proto\x12\ntoolway.v1\x1a\x1cgoogle/protobuf/struct.proto\"I\n\nToolFilter\x12\r\n\x05names\x18\x01 \x03(\t\x12\x0c\n\x04tags\x18\x02 \x03(\t\x12\r\n\x05paths\x18\x03 \x03(\t\x12\x0f\n\x07methods\x18\x04 \x03(\t\"\x95\x02\n\x0cToolOverride\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x16\n\tread_only\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12\x18\n\x0b\x64\x65structive\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\x17\n\nidempotent\x18\x05 \x01(\x08H\x02\x88\x01\x01\x12&\n\x05\x66ixed\x18\x06 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x0e\n\x06hidden\x18\x07 \x03(\t\x12\x15\n\x08validate\x18\x08 \x01(\x08H\x03\x88\x01\x01\x12\x0e\n\x06select\x18\t \x01(\tB\x0c\n\n_read_onlyB\x0e\n\x0c_destructiveB\r\n\x0b_idempotentB\x0b\n\t_validateb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,5 +35,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOOLFILTER']._serialized_start=70
   _globals['_TOOLFILTER']._serialized_end=143
   _globals['_TOOLOVERRIDE']._serialized_start=146
-  _globals['_TOOLOVERRIDE']._serialized_end=407
+  _globals['_TOOLOVERRIDE']._serialized_end=423
 # @@protoc_insertion_point(module_scope)

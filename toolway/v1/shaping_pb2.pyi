@@ -67,6 +67,7 @@ class ToolOverride(_message.Message):
     FIXED_FIELD_NUMBER: _builtins.int
     HIDDEN_FIELD_NUMBER: _builtins.int
     VALIDATE_FIELD_NUMBER: _builtins.int
+    SELECT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     description: _builtins.str
     read_only: _builtins.bool
@@ -75,6 +76,8 @@ class ToolOverride(_message.Message):
     idempotent: _builtins.bool
     validate: _builtins.bool
     """False sends a REST operation's arguments without checking them against its schema. The default is true."""
+    select: _builtins.str
+    """JMESPath that keeps part of the tool's JSON results, unless a call gives its own. By default all is kept."""
     @_builtins.property
     def fixed(self) -> _struct_pb2.Struct:
         """Arguments that always have these values. Agents neither see nor set them."""
@@ -94,10 +97,11 @@ class ToolOverride(_message.Message):
         fixed: _struct_pb2.Struct | None = ...,
         hidden: _abc.Iterable[_builtins.str] | None = ...,
         validate: _builtins.bool | None = ...,
+        select: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_destructive", b"_destructive", "_idempotent", b"_idempotent", "_read_only", b"_read_only", "_validate", b"_validate", "destructive", b"destructive", "fixed", b"fixed", "idempotent", b"idempotent", "read_only", b"read_only", "validate", b"validate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_destructive", b"_destructive", "_idempotent", b"_idempotent", "_read_only", b"_read_only", "_validate", b"_validate", "description", b"description", "destructive", b"destructive", "fixed", b"fixed", "hidden", b"hidden", "idempotent", b"idempotent", "name", b"name", "read_only", b"read_only", "validate", b"validate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_destructive", b"_destructive", "_idempotent", b"_idempotent", "_read_only", b"_read_only", "_validate", b"_validate", "description", b"description", "destructive", b"destructive", "fixed", b"fixed", "hidden", b"hidden", "idempotent", b"idempotent", "name", b"name", "read_only", b"read_only", "select", b"select", "validate", b"validate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__destructive: _TypeAlias = _typing.Literal["destructive"]  # noqa: Y015
     _WhichOneofArgType__destructive: _TypeAlias = _typing.Literal["_destructive", b"_destructive"]  # noqa: Y015

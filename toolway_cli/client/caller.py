@@ -75,6 +75,9 @@ class McpSession:
     def __init__(self, http: httpx.Client, caller: GatewayAccess) -> None:
         self._http = http
         self._caller = caller
+        # A terminal or a pipe takes a result of any size, unless the URL itself says otherwise.
+        url = httpx.URL(caller.url)
+        self._url = url.copy_set_param("results", url.params.get("results", "whole"))
         self._requests = 0
 
     def call(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -113,7 +116,7 @@ class McpSession:
         list(self._post({"method": method}))
 
     def _post(self, message: dict[str, Any]) -> Iterator[Any]:
-        with self._http.stream("POST", self._caller.url, json={"jsonrpc": "2.0"} | message) as reply:
+        with self._http.stream("POST", self._url, json={"jsonrpc": "2.0"} | message) as reply:
             if session := reply.headers.get("Mcp-Session-Id"):
                 self._http.headers["Mcp-Session-Id"] = session
             kind = reply.headers.get("Content-Type", "")

@@ -85,7 +85,16 @@ def _parsed(expression: str) -> Any:
 
 
 def choose(route: Route) -> Step | None:
-    return _keep_selected if route.mount else None
+    if not route.mount:
+        return None
+    return _keep_selected_or_default if route.tool.select else _keep_selected
+
+
+def _keep_selected_or_default(invocation: Invocation) -> None:
+    # The default spares a model's context, which a script's results never enter.
+    if not (invocation.select or invocation.call.script):
+        invocation.select = invocation.tool.select
+    _keep_selected(invocation)
 
 
 def _keep_selected(invocation: Invocation) -> None:

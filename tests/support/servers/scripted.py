@@ -270,6 +270,11 @@ class _Handler(BaseHTTPRequestHandler):
                 return text("[1, 2]") | {"structuredContent": [1, 2]}
             case "large":
                 return text("x" * arguments["size"])
+            case "waiting":
+                return text("It needs approval.") | {
+                    "isError": True,
+                    "_meta": {"dev.toolway/approvalId": "a1"},
+                }
             case "needs_url" if server.runs[name] == 1:
                 page = {"mode": "url", "url": "https://example.com/", "message": "Go", "elicitationId": "1"}
                 raise Refusal(-32042, "Sign in first", {"elicitations": [page]})
