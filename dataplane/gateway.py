@@ -154,7 +154,7 @@ class Gateway:
 
     async def discover(self, backend: Backend) -> Listing:
         assert self.state.config
-        return await self.state.config.mounts[backend.name].upstream.mcp.discover()
+        return await self.state.config.mounts[backend.name].discover()
 
     def session_moved(self, moved: SessionMoved) -> None:
         self.table.moved(moved.id, Peer(moved.owner, moved.owner_address), moved.epoch)
