@@ -6,6 +6,7 @@ from functools import partial
 from dataplane.background import every, spawn
 from dataplane.builtins import BUILT_IN_TOOLS
 from dataplane.builtins.base import Builtins, Services
+from dataplane.builtins.held_reader import HeldReader
 from dataplane.calls.call import Call
 from dataplane.calls.record import Recorder
 from dataplane.credentials import Credentials
@@ -14,6 +15,7 @@ from dataplane.front.app import App
 from dataplane.front.legacy import LegacyMessages
 from dataplane.front.sse import HttpSse
 from dataplane.front.streamable import StreamableHttp
+from dataplane.held.store import ResultStore
 from dataplane.http.bodies import Bodies
 from dataplane.http.disconnects import Disconnects
 from dataplane.methods import lifecycle
@@ -85,13 +87,15 @@ class Gateway:
         isolation = Isolation(directory)
 
         # MCP's methods.
-        pipeline = Pipeline(steps.in_order(), Backends(isolation, credentials, state).of)
-        services = Services(pipeline, self._retrieval, member)
+        self._results = ResultStore(me, self.memory)
+        self.held = held = HeldReader(self._results, self.peers, state)
+        recorder = Recorder(self._audit, payloads=options.audit_payloads)
+        pipeline = Pipeline(steps.in_order(self._results), Backends(isolation, credentials, state).of)
+        services = Services(pipeline, self._retrieval, member, held, isolation, recorder)
         tools = Tools(pipeline, Builtins(built_in(services) for built_in in BUILT_IN_TOOLS))
         self.streams = Streams(state, tools.fingerprints)
         subscriptions = Subscriptions(isolation, self.streams)
-        handlers = _handlers(tools, Prompts(isolation), Resources(isolation), subscriptions)
-        recorder = Recorder(self._audit, payloads=options.audit_payloads)
+        handlers = _handlers(tools, Prompts(isolation), Resources(isolation, held), subscriptions)
         dispatcher = Dispatcher(handlers, self.calls, recorder, modern_questions, base_url)
 
         # The ways in.
@@ -128,6 +132,7 @@ class Gateway:
                 every(UPKEEP_SECONDS, self._keep_alive),
                 every(UPKEEP_SECONDS, self.peers.forget_idle),
                 every(UPKEEP_SECONDS, self.table.upkeep),
+                every(UPKEEP_SECONDS, self._results.drop_expired),
                 every(UPKEEP_SECONDS, self._retrieval.close_departed),
             ):
                 tasks.create_task(work)

@@ -38,7 +38,7 @@ async def serve(options: WorkerOptions) -> None:
     peer_listener = bind(Address.parse(options.peer_listen), "other workers")
     gateway = Gateway(options, _member(options, peer_listener))
     server = Server(gateway.app, gateway.memory, options.listen_tls, listener)
-    peer_server = PeerServer(gateway.table, gateway.app.handle, gateway.lend)
+    peer_server = PeerServer(gateway.table, gateway.app.handle, gateway.held.serve_peer, gateway.lend)
     await peer_server.start(peer_listener, options.tls)
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)

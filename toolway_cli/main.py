@@ -53,6 +53,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "status": manage.status,
     "search": use.search,
     "call": use.call,
+    "run": use.run,
     "explain": use.explain,
     "eval": evaluate,
     "connect": connect,

@@ -5,6 +5,8 @@ from typing import Any
 from dataplane.builtins.base import Builtin
 from dataplane.builtins.call_tool import CallReadOnlyTool, CallTool
 from dataplane.builtins.describe_tool import DescribeTool
+from dataplane.builtins.read_result import ReadResult
+from dataplane.builtins.run_code import RunCode
 from dataplane.builtins.search.tool import SearchTools
 
 # In the order in which they are listed.
@@ -13,4 +15,6 @@ BUILT_IN_TOOLS: list[type[Builtin[Any]]] = [
     DescribeTool,
     CallTool,
     CallReadOnlyTool,
+    ReadResult,
+    RunCode,
 ]

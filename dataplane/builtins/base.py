@@ -8,9 +8,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
+from dataplane.builtins.held_reader import HeldReader
 from dataplane.builtins.inventory import Inventory
+from dataplane.calls.record import Recorder
 from dataplane.errors import Refused
 from dataplane.pipeline.invocation import Backend, Invocation
+from dataplane.pipeline.isolation import Isolation
 from dataplane.pipeline.runner import Pipeline
 from dataplane.protocol.jsonrpc import encode
 from dataplane.protocol.results import Result
@@ -28,6 +31,9 @@ class Services:
     pipeline: Pipeline
     retrieval: RetrievalClient
     worker: Member
+    held: HeldReader
+    isolation: Isolation
+    recorder: Recorder
 
 
 class Arguments(msgspec.Struct, forbid_unknown_fields=True):
@@ -43,6 +49,7 @@ class Builtin(Backend, abc.ABC, Generic[A]):
     read_only: ClassVar[bool] = False
     # The struct `A`.
     arguments: ClassVar[type[Any]]
+    budgeted = False
 
     def __init__(self, services: Services) -> None:
         self.services = services
@@ -91,11 +98,13 @@ class Builtins:
 
     def find(self, view: View, name: str) -> Builtin[Any] | None:
         tool = self._by_name.get(name)
-        return tool if tool and tool.is_offered(view) else None
+        return tool if tool and tool.is_offered(view) and view.rights.may_use_built_in(name) else None
 
     def definitions(self, view: View) -> tuple[bytes, ...]:
         """The definitions of those that this caller's list shows."""
-        listed = (tool for tool in self._by_name.values() if tool.is_offered(view) and tool.is_listed(view))
+        listed = (
+            tool for tool in self._by_name.values() if self.find(view, tool.name) and tool.is_listed(view)
+        )
         return view.memo("built-in tools", lambda: tuple(tool.definition(view.tools()) for tool in listed))
 
 

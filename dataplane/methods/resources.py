@@ -9,8 +9,11 @@ from msgspec import Raw
 
 from dataplane.backends.mount import Mount
 from dataplane.background import spawn
+from dataplane.builtins.held_reader import HeldReader
 from dataplane.calls.call import Call
 from dataplane.errors import BACKEND_FAULTS, INVALID_PARAMS, METHOD_NOT_FOUND, RESOURCE_NOT_FOUND, RpcError
+from dataplane.held.replies import FILE_URI
+from dataplane.peers.frames import ReadHeld
 from dataplane.pipeline.admission import admit
 from dataplane.pipeline.isolation import Isolation
 from dataplane.pipeline.relay import forward
@@ -38,11 +41,14 @@ def _not_found(uri: str) -> RpcError:
 
 
 class Resources:
-    def __init__(self, isolation: Isolation) -> None:
-        self._isolation = isolation
+    def __init__(self, isolation: Isolation, held: HeldReader) -> None:
+        self._isolation, self._held = isolation, held
 
     async def read_resource(self, call: Call) -> Result:
         asked = text_param(call.params, "uri")
+        if file := FILE_URI.fullmatch(asked):
+            call.record.name = "read_result"
+            return await self._held.read(call.view, ReadHeld(file["id"], file=int(file["place"])))
         mount, uri = admit_resource(call, asked)
         try:
             return _without_denied(

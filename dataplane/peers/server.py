@@ -10,7 +10,7 @@ from dataplane.background import spawn
 from dataplane.http.asgi import Event, Request, Response
 from dataplane.peers import Peer, frames
 from dataplane.peers.client import GREETING_SECONDS
-from dataplane.peers.frames import BROKEN, DECLINED, Borrow, Find, Part, frame, next_frame
+from dataplane.peers.frames import BROKEN, DECLINED, Borrow, Find, Part, ReadHeld, frame, next_frame
 from toolway.net.ports import BACKLOG
 from toolway.options import Tls
 from toolway.secrets.sealing import BadSeal, KeyRing
@@ -18,6 +18,7 @@ from toolway.secrets.sealing import BadSeal, KeyRing
 LINGER_SECONDS = 0.5
 
 Handler = Callable[[Request, Response], Coroutine[Any, Any, None]]
+HeldHandler = Callable[[ReadHeld], Coroutine[Any, Any, bytes]]
 
 
 class OwnSessions(Protocol):
@@ -59,9 +60,13 @@ class _Turn:
 
 class PeerServer:
     def __init__(
-        self, table: OwnSessions, handle: Handler, lend: Callable[[Borrow], float] = lambda _: 0
+        self,
+        table: OwnSessions,
+        handle: Handler,
+        read_held: HeldHandler,
+        lend: Callable[[Borrow], float] = lambda _: 0,
     ) -> None:
-        self._table, self._handle, self._lend = table, handle, lend
+        self._table, self._handle, self._read_held, self._lend = table, handle, read_held, lend
         self._turns: dict[asyncio.StreamWriter, _Turn | None] = {}
         self._closing = False
 
@@ -122,6 +127,10 @@ class PeerServer:
                 continue
             if isinstance(asked, Borrow):
                 writer.write(frame(Part(200, body=b"%r" % self._lend(asked))))
+                continue
+            if isinstance(asked, ReadHeld):
+                writer.write(frame(Part(200, body=await self._read_held(asked))))
+                await writer.drain()
                 continue
             request = Request(asked.method, asked.path, asked.query, asked.headers, asked.address)
             request.body, request.forwarded = asked.body, True

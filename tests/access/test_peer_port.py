@@ -32,7 +32,7 @@ async def is_served(first_bytes, tls=Tls(), client_tls=Tls()):  # noqa: B008
         served.append(request)
         await response.whole(200)
 
-    port = PeerServer(SimpleNamespace(keys=KEYS, me=SimpleNamespace(id="me")), handle)
+    port = PeerServer(SimpleNamespace(keys=KEYS, me=SimpleNamespace(id="me")), handle, read_held=None)
     listener = socket.create_server(("127.0.0.1", 0))
     await port.start(listener, tls)
     with contextlib.suppress(*frames.BROKEN):

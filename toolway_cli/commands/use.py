@@ -1,9 +1,12 @@
 """The commands that look at the gateway from an agent's side."""
 
+import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from toolway.errors import UserError
 from toolway_cli.exits import Exit, Failure
 from toolway_cli.flags import CallerFlags, Json, Target, flag
 
@@ -84,6 +87,34 @@ def call(
         output.note(caller.text_of(result))
     else:
         output.say_result(caller.text_of(result))
+    if result.get("isError"):
+        raise typer.Exit(Exit.FAILED)
+
+
+def run(
+    file: Annotated[str, typer.Argument(help="A Python script, or - for standard input.", metavar="FILE")],
+    *,
+    as_json: Json = False,
+    who: CallerFlags,
+) -> None:
+    """Run a script in the gateway's sandbox, as an agent would. Exits with 1 if it fails."""
+    from toolway import documents
+    from toolway_cli import output
+    from toolway_cli.client import caller
+
+    try:
+        code = documents.decode(sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes(), file)
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}.") from None
+    with caller.session(caller.resolve(who)) as session:
+        result = session.call("run_code", {"code": code})
+    if as_json:
+        output.say_json(result)
+    else:
+        value, *notes = (part["text"] for part in result["content"])
+        for note in notes:
+            output.note(note)
+        (output.note if result.get("isError") else output.say_result)(value)
     if result.get("isError"):
         raise typer.Exit(Exit.FAILED)
 

@@ -1,10 +1,13 @@
 """The steps of a tool call, and their order."""
 
+from functools import partial
+
+from dataplane.held.store import ResultStore
 from dataplane.pipeline.invocation import StepChooser
-from dataplane.pipeline.steps import arguments, limits, policy, select, unknown_fields
+from dataplane.pipeline.steps import arguments, budget, limits, policy, select, unknown_fields
 
 
-def in_order() -> list[StepChooser]:
+def in_order(store: ResultStore) -> list[StepChooser]:
     return [
         # The arguments become canonical first, so that a policy's condition sees exactly what will be sent.
         arguments.choose,
@@ -16,4 +19,6 @@ def in_order() -> list[StepChooser]:
         lambda route: route.backend.call,
         unknown_fields.choose,
         select.choose,
+        # The budget comes last, so that what is held has passed every other step.
+        partial(budget.choose, store),
     ]

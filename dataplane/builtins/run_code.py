@@ -1,0 +1,113 @@
+"""`run_code`: a script that makes many calls, and gives the model only what it needs of them."""
+
+import asyncio
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Raw
+
+from dataplane.builtins.base import Arguments, Builtin
+from dataplane.builtins.scripts.calls import ScriptCalls
+from dataplane.builtins.scripts.ending import Ending
+from dataplane.builtins.scripts.values import to_json
+from dataplane.errors import Refused
+from dataplane.pipeline.invocation import Invocation
+from dataplane.protocol.jsonrpc import encode
+from dataplane.protocol.results import Result, text_result
+
+if TYPE_CHECKING:
+    from dataplane.builtins.scripts.sandbox import Sandbox
+
+# Far more than a model writes at once. It bounds the sandbox's parsing.
+MAX_CODE_CHARACTERS = 1_000_000
+# The whole of a script, with its calls and its questions to the user. Then its calls are cancelled.
+MAX_SCRIPT_SECONDS = 15 * 60
+# A note is never held, so what a script printed is cut here. So are an error and a line that it names.
+MAX_PRINTED_CHARACTERS, MAX_ERROR_CHARACTERS, MAX_LINE_CHARACTERS = 8_000, 2_400, 160
+# An error in deep recursion would otherwise name a thousand lines.
+MAX_CALLING_LINES = 3
+
+
+class _Arguments(Arguments):
+    code: str
+
+
+class RunCode(Builtin[_Arguments]):
+    name = "run_code"
+    description = (
+        "Run a Python script, to page, loop or filter without reading each result. Its last expression is "
+        "the result. `await call_tool(name, arguments)` gives the whole JSON (a list comes as "
+        '{"result": [...]}) or text, and raises on failure. `await read_result(id)` gives a held result. '
+        "It has json, re, datetime, collections and asyncio.gather (without options), "
+        "and no files, network or earlier state."
+    )
+    arguments = _Arguments
+    counted = False
+    budgeted = True
+
+    @cached_property
+    def _sandbox(self) -> "Sandbox":
+        from dataplane.builtins.scripts.sandbox import Sandbox
+
+        return Sandbox()
+
+    async def locate(self, invocation: Invocation) -> None:
+        """A script cannot move once it has made a call, so it starts where its backend sessions are."""
+        await self.services.isolation.settle(invocation.call)
+
+    async def run(self, invocation: Invocation, asked: _Arguments) -> Result:
+        invocation.record.arguments = invocation.raw
+        if len(asked.code) > MAX_CODE_CHARACTERS:
+            raise Refused(f"A script may have {MAX_CODE_CHARACTERS:,} characters at most.")
+        calls, subject = ScriptCalls(self.services, invocation), invocation.call.view.caller.subject
+        try:
+            async with asyncio.timeout(MAX_SCRIPT_SECONDS):
+                ending = await self._sandbox.run(subject, asked.code, calls.functions)
+                await calls.finish(failed=bool(ending.error or calls.stopped))
+        except TimeoutError:
+            ending = Ending(error=f"A script may take {MAX_SCRIPT_SECONDS // 60} minutes.")
+        finally:
+            await calls.cancel()
+        return _result_of(ending, calls)
+
+
+def _result_of(ending: Ending, calls: ScriptCalls) -> Result:
+    value, printed = ending.value, ending.printed
+    # The script may have caught the exception that was to stop it.
+    ending.error = calls.stopped or ending.error or calls.unseen_failure
+    if not ending.error:
+        # Models print what they want to see. As the value, a long text is held and not cut.
+        if value is None and len(printed) > MAX_PRINTED_CHARACTERS:
+            value, printed = printed, ""
+        try:
+            return _with_printed(_value_result(value), printed)
+        except ValueError as error:
+            ending.error = f"It ran to its end, but its value cannot be returned: {error}."
+    report = f"{_failure(ending)}\n\n{calls.account()}"
+    return _with_printed(text_result(report, failed=True, meta=calls.meta), printed)
+
+
+def _value_result(value: Any) -> bytes:
+    encoded = to_json(value)
+    content = [{"type": "text", "text": value if isinstance(value, str) else encoded.decode()}]
+    structured = Raw(encoded) if encoded.startswith(b"{") else {"result": Raw(encoded)}
+    return encode({"content": content, "structuredContent": structured, "isError": False})
+
+
+def _failure(ending: Ending) -> str:
+    places = [f"line {number}: {text.strip()[:MAX_LINE_CHARACTERS]}" for number, text in ending.lines[::-1]]
+    where = ["The script failed at " + places[0]] if places else ["The script failed."]
+    callers = [f"  called from {place}" for place in places[1 : 1 + MAX_CALLING_LINES]]
+    return "\n".join([*where, *callers, _cut(ending.error, MAX_ERROR_CHARACTERS)])
+
+
+def _with_printed(result: bytes, printed: str) -> Result:
+    shown = _cut(printed.rstrip(), MAX_PRINTED_CHARACTERS)
+    return Result(result, notes=(f"The script printed:\n{shown}",) if shown else ())
+
+
+def _cut(text: str, room: int) -> str:
+    """The end is kept too, since it says how far a script got."""
+    if len(text) <= room:
+        return text
+    return f"{text[: room // 2]}\n… ({len(text) - room} characters left out) …\n{text[-room // 2 :]}"

@@ -1,0 +1,51 @@
+"""The result budget: a result that is over it is held, and the model gets an outline in its place."""
+
+from dataplane.held import replies
+from dataplane.held.contents import Contents
+from dataplane.held.store import ResultStore
+from dataplane.pipeline.invocation import Invocation, Route, Step
+from dataplane.protocol.results import Result, fit, shape_of
+from dataplane.protocol.revisions import LATEST_LEGACY
+
+# About 8,000 tokens, which common clients pass to the model uncut. A backend's `max_result` replaces it.
+DEFAULT_BUDGET_BYTES = 32_000
+
+_NO_ROOM = (
+    "The call ran, but its result is too large to hold in this caller's share of memory, "
+    "so what is not shown here is lost. Ask for less at a time."
+)
+
+
+def choose(store: ResultStore, route: Route) -> Step | None:
+    if not route.backend.budgeted:
+        return None
+    budget = (route.mount and route.mount.config.max_result) or DEFAULT_BUDGET_BYTES
+
+    def hold_if_large(invocation: Invocation) -> None:
+        if len(invocation.result.json) > budget and _is_for_a_model(invocation, route):
+            invocation.result = _within(budget, invocation, store)
+
+    return hold_if_large
+
+
+def _is_for_a_model(invocation: Invocation, route: Route) -> bool:
+    """A script gets whole results, and so does a direct call unless the endpoint says otherwise."""
+    call = invocation.call
+    if route.mount and (call.script or (invocation.direct and call.view.endpoint.results != "held")):
+        return False
+    return call.view.holds_results()
+
+
+def _within(budget: int, invocation: Invocation, store: ResultStore) -> Result:
+    result, call = invocation.result, invocation.call
+    contents = Contents(result.json)
+    if not contents.is_complete or contents.fits(replies.room_in(budget, result)):
+        return result
+    if result.rename:
+        # What is held has the URIs that the client knows, whichever worker reads it later.
+        renamed = fit(result.json, shape_of(result.json), call.method, LATEST_LEGACY, result.rename)
+        result, contents = Result(renamed, notes=result.notes), Contents(renamed)
+    repeatable = not call.script.has_written if call.script else invocation.tool.read_only
+    text = replies.paged_text(contents, budget)
+    held_id = store.put(call, result.json, text, budget, repeatable=repeatable)
+    return replies.abridged(result if held_id else result.noted(_NO_ROOM), contents, budget, held_id)
