@@ -9,6 +9,7 @@ from dataplane.backends.mount import Mount
 from dataplane.backends.transport.concurrency import ConcurrencyLimit
 from dataplane.calls.call import Call
 from dataplane.calls.record import Record
+from dataplane.fairness.memory import Hold
 from dataplane.protocol.exchange import ClientProfile, Params
 from toolway.identity import Caller
 
@@ -25,6 +26,7 @@ class CallExchange(msgspec.Struct, eq=False):
     log_level: str | None
     wants_progress: bool
     headers: Mapping[str, str]
+    memory: Hold | None
     # The backend's concurrency limit, while the exchange holds a slot of it.
     slot: ConcurrencyLimit | None = None
 
@@ -36,7 +38,7 @@ class CallExchange(msgspec.Struct, eq=False):
         call, slot, self.slot = self.call, self.slot, None
         if slot is None:
             return await call.asker.ask(call, method, params)
-        with slot.lent():
+        with slot.lent(self.caller.subject):
             try:
                 return await call.asker.ask(call, method, params)
             finally:
@@ -55,4 +57,6 @@ def exchange_with(mount: Mount, call: Call, record: Record) -> CallExchange:
             headers = {**headers, name: value.decode("latin-1")}
     channel = call.channel
     log_level, token = (channel.log_level, channel.progress_token) if channel else (None, None)
-    return CallExchange(call, mount, call.view.caller, call.client, log_level, token is not None, headers)
+    return CallExchange(
+        call, mount, call.view.caller, call.client, log_level, token is not None, headers, call.request.hold
+    )

@@ -36,6 +36,13 @@ class Hold:
         """Hold `size` more bytes, unless that puts the caller over their share."""
         return self._memory.take(self, size)
 
+    def can_ever_take(self, size: int) -> bool:
+        return self.size + size <= self._memory.capacity // 2
+
+    def another(self) -> "Hold":
+        """A new, empty hold of the same caller."""
+        return Hold(self._memory, self.subject)
+
     async def wait_for(self, size: int) -> None:
         """Hold `size` more bytes, as soon as there is room."""
         if not self._memory.take(self, size):
@@ -101,6 +108,9 @@ class Memory:
             del self._droppable[hold.subject]
         if hold is self._beyond_share:
             self._beyond_share = None
+        if self._waiting:
+            for turn in [turn for turn, (waiter, _) in self._waiting.items() if waiter is hold]:
+                turn.cancel()
         self.change(hold, -hold.size)
 
     async def wait(self, hold: Hold, size: int) -> None:

@@ -69,6 +69,12 @@ class Connection(HttpToolsProtocol):
         hold = self._unread = self._memory.hold(self._subject)
         hold.resize(self._socket.get_write_buffer_size())
         self._stall = self.loop.call_later(PROGRESS_SECONDS, self._check_progress, hold, hold.size, 0)
+        # Only replies that could not be made to wait get this far, such as those of a shared child process.
+        if (
+            self._memory.free < -self._memory.capacity // 4
+            and self._memory.held_by(hold.subject) > self._memory.capacity
+        ):
+            self.loop.call_soon(self._socket.abort)
 
     def resume_writing(self) -> None:
         super().resume_writing()

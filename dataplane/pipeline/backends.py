@@ -36,8 +36,12 @@ class RestTool(Backend):
     async def call(self, invocation: Invocation) -> None:
         assert invocation.arguments is not None
         exchange = exchange_with(self._mount, invocation.call, invocation.record)
-        async with self._mount.upstream.concurrency:
+        slots, subject = self._mount.upstream.concurrency, exchange.caller.subject
+        await slots.acquire(subject)
+        try:
             invocation.result = await self._rest.call(invocation.tool, invocation.arguments, exchange)
+        finally:
+            slots.release(subject)
         invocation.record.status = invocation.result.status
 
 

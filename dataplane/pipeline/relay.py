@@ -45,11 +45,15 @@ async def relay(
         if "requestState" in params:
             params, replica = _resumed(call.state or RequestState(), params)
         for number in range(MAX_ROUNDS):
-            async with mount.upstream.concurrency:
-                exchange.slot = mount.upstream.concurrency
+            slots = mount.upstream.concurrency
+            await slots.acquire(exchange.caller.subject)
+            try:
+                exchange.slot = slots
                 reply = await handle.session.request(
                     method, params, exchange, tool=tool, replica=replica, deadline=deadline
                 )
+            finally:
+                slots.release(exchange.caller.subject)
             exchange.slot = None
             shape = shape_of(reply.result)
             if shape.result_type != "input_required":

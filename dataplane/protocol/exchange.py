@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from dataplane.fairness.memory import Hold
 from toolway.identity import Caller
 
 Params = dict[str, Any]
@@ -38,6 +39,8 @@ class Exchange(Protocol):
     wants_progress: bool
     # For the backend: the caller's allow-listed headers, and trace context.
     headers: Mapping[str, str]
+    # What its replies count towards. None for a request of the gateway's own.
+    memory: Hold | None
 
     async def notify(self, method: str, params: Params) -> None:
         """Pass on progress (without its token) or a log message. Waits while the client is slow."""
@@ -59,6 +62,10 @@ class Binding(msgspec.Struct, frozen=True):
     movable: bool = True
     # The `Cookie` header by which a balancer finds the session.
     cookies: str = ""
+
+
+# Stands for a backend session whose state is gone, until its caller has been told so.
+STATE_LOST = Binding("", movable=False)
 
 
 class Listener(Protocol):

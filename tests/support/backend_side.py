@@ -27,7 +27,7 @@ class Recorder:
     def __init__(self, client=LEGACY_CLIENT, name="first", progress=False, log_level=None, headers=None):
         self.caller, self.client, self.name = ANONYMOUS, client, name
         self.wants_progress, self.log_level, self.headers = progress, log_level, headers or {}
-        self.told, self.asked = [], []
+        self.told, self.asked, self.memory = [], [], None
         self.ready = asyncio.Event()
         self.ready.set()
 

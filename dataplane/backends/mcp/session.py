@@ -28,9 +28,7 @@ from dataplane.backends.mcp.states import (
     CLOSED,
     EMPTY,
     ENDED,
-    EXPIRED,
     HOLDING,
-    IDLED,
     LOST,
     TOLD,
     TOOL_RAN,
@@ -45,9 +43,9 @@ from dataplane.backends.transport.replicas import Replica
 from dataplane.background import spawn
 from dataplane.errors import BackendError
 from dataplane.protocol import jsonrpc
-from dataplane.protocol.exchange import Binding, ClientProfile, Exchange, Listener, Params
+from dataplane.protocol.exchange import STATE_LOST, Binding, ClientProfile, Exchange, Listener, Params
 from dataplane.protocol.methods import RUNS_TOOL, SAFE
-from dataplane.protocol.notifications import LOG, PROMPTS_CHANGED, TOOLS_CHANGED
+from dataplane.protocol.notifications import PROMPTS_CHANGED, TOOLS_CHANGED
 from dataplane.protocol.questions import answer_for_nobody
 from toolway.backoff import Backoff
 from toolway.catalog import Tool
@@ -57,10 +55,6 @@ from toolway.v1.status_pb2 import ERROR_KIND_EXITED, ERROR_KIND_SESSION_GONE
 T = TypeVar("T")
 
 _CATALOG_CHANGES = (TOOLS_CHANGED, PROMPTS_CHANGED)
-_EXPIRED = {
-    "level": "warning",
-    "data": "The backend's session was ended while idle, so this call starts a new one",
-}
 # Stands for the replica of a backend that is a child process.
 _CHILD = Replica("")
 
@@ -203,7 +197,7 @@ class BackendSession:
     ) -> Reply:
         runs_tool, had_state = method in RUNS_TOOL, self._state is HOLDING
         if runs_tool and not had_state and (self._state is not EMPTY or not connection.movable):
-            await self._before_first_tool(connection, exchange)
+            await self._before_first_tool(connection)
         try:
             if connection.modern and connection.has_headers:
                 mirroring = self._group.mirroring
@@ -226,13 +220,11 @@ class BackendSession:
                     self._on(TOOL_RAN)
         return Reply(result, connection.replica, deadline)
 
-    async def _before_first_tool(self, connection: Connection, exchange: Exchange) -> None:
+    async def _before_first_tool(self, connection: Connection) -> None:
         state = self._state
         self._on(TOLD)
         if state is LOST:
             raise StateLost
-        if state is EXPIRED:
-            await exchange.notify(LOG, _EXPIRED)
         # State that cannot move is recorded to report its loss, and there is none until a tool runs.
         if connection is self._home and not connection.movable:
             await self._bind(connection)
@@ -267,7 +259,7 @@ class BackendSession:
             if connector.children:
                 cause = BackendError("The backend's process has exited", sent=False, kind=ERROR_KIND_EXITED)
                 await connector.children.wait_out(self._crashes, cause)
-            connection = await connector.open(self, url)
+            connection = await connector.open(self, url, deadline)
             try:
                 await self._settle(connection)
             except BaseException:
@@ -348,7 +340,8 @@ class BackendSession:
         self._home = None
         self._announcements += bool(self._announcements)
         if self._listener:
-            spawn(self._listener.bound(None))
+            # A new handle, here or on another worker, must still report a loss that this one has not.
+            spawn(self._listener.bound(STATE_LOST if self._state is LOST else None))
 
     # Change events.
 
@@ -405,8 +398,7 @@ class BackendSession:
         if left > 0:
             self._idle_timer = self._group.clock.call_later(left, self.check_idle)
         else:
-            self._on(IDLED)
-            self._rest()
+            self.evict()
 
     def evict(self) -> None:
         self._on(ENDED)

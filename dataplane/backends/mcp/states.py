@@ -4,8 +4,7 @@ A tool may leave state in a backend's session, such as an open page or a transac
 ends, the gateway opens another, and the caller must learn that the state is gone before a tool runs
 without it. `TRANSITIONS` is the only thing that changes a session's state.
 
-    EMPTY --TOOL_RAN--> HOLDING --ENDED--> LOST ----TOLD--> EMPTY
-                                --IDLED--> EXPIRED -TOLD--> EMPTY
+    EMPTY --TOOL_RAN--> HOLDING --ENDED--> LOST --TOLD--> EMPTY
 """
 
 import enum
@@ -17,32 +16,27 @@ class SessionState(enum.Enum):
     HOLDING = enum.auto()
     # The next tool call fails, to say that the state is gone.
     LOST = enum.auto()
-    # The next tool call runs, after a warning. A caller that was away so long has probably started afresh.
-    EXPIRED = enum.auto()
     # Nothing is opened any more.
     CLOSED = enum.auto()
 
 
 class SessionEvent(enum.Enum):
     TOOL_RAN = enum.auto()
-    # The backend ended its session, its replica is gone, or its process made room for another.
+    # The backend ended its session, its replica is gone, or the session idled out or made room for another.
     ENDED = enum.auto()
-    # The gateway ended the backend's session after `idle_timeout`.
-    IDLED = enum.auto()
-    # An error or a warning has told the caller that the state is gone.
+    # An error has told the caller that the state is gone.
     TOLD = enum.auto()
     CLOSE = enum.auto()
 
 
-EMPTY, HOLDING, LOST, EXPIRED, CLOSED = SessionState
-TOOL_RAN, ENDED, IDLED, TOLD, CLOSE = SessionEvent
+EMPTY, HOLDING, LOST, CLOSED = SessionState
+TOOL_RAN, ENDED, TOLD, CLOSE = SessionEvent
 
 # An event that a state does not list leaves the state as it is.
 TRANSITIONS = {
     EMPTY: {TOOL_RAN: HOLDING, CLOSE: CLOSED},
-    HOLDING: {ENDED: LOST, IDLED: EXPIRED, CLOSE: CLOSED},
+    HOLDING: {ENDED: LOST, CLOSE: CLOSED},
     LOST: {TOLD: EMPTY, CLOSE: CLOSED},
-    EXPIRED: {TOLD: EMPTY, CLOSE: CLOSED},
     CLOSED: {},
 }
 

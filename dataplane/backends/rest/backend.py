@@ -51,6 +51,7 @@ class _RestCall(Operation[BackendResponse]):
         self, backend: "RestBackend", plan: _PreparedPlan, arguments: dict[str, Any], exchange: Exchange
     ) -> None:
         self._backend, self._plan, self._caller, self.safe = backend, plan, exchange.caller, plan.is_safe
+        self._memory = exchange.memory
         self._target, self._headers, self._body = plan.requests.build(arguments)
         if exchange.headers:
             self._headers = {name.lower(): value for name, value in exchange.headers.items()} | self._headers
@@ -64,10 +65,12 @@ class _RestCall(Operation[BackendResponse]):
         if self.safe and is_feed(response) and not backend.config.HasField("max_timeout"):
             await self._follow(response, deadline)
         else:
-            await response.read(deadline.extend)
+            await response.read(deadline, self._memory)
         if 300 < response.status < 400:
             redact = response.redact
-            response = await downloads.follow(response, plan.method, backend.config, backend.resolver)
+            response = await downloads.follow(
+                response, plan.method, backend.config, backend.resolver, deadline, self._memory
+            )
             response.redact = redact
         self.unavailable = response.status in UNAVAILABLE
         return response
@@ -77,7 +80,7 @@ class _RestCall(Operation[BackendResponse]):
         seconds = max(outbound.timeouts.silence * FEED_SHARE_OF_TIMEOUT, MIN_FEED_SECONDS)
         try:
             async with outbound.clock.timeout(seconds):
-                await feed.read(deadline.extend)
+                await feed.read(deadline, self._memory)
         except TimeoutError:
             self.why_unfinished = f"The backend had not ended it after {seconds:g} s"
 

@@ -2,14 +2,21 @@
 
 from urllib.parse import urljoin
 
+from dataplane.backends.transport.deadline import Deadline
 from dataplane.backends.transport.http import MAX_REDIRECTS, BackendResponse, HttpClient
 from dataplane.errors import BackendError
+from dataplane.fairness.memory import Hold
 from toolway.net.addresses import Resolver, addresses_of, is_link_local, literal, origin_of
 from toolway.v1.backend_pb2 import Backend, BackendTls
 
 
 async def follow(
-    response: BackendResponse, method: str, config: Backend, resolver: Resolver
+    response: BackendResponse,
+    method: str,
+    config: Backend,
+    resolver: Resolver,
+    deadline: Deadline,
+    memory: Hold | None,
 ) -> BackendResponse:
     """The reply at the end of the redirects, or the last one that may not be followed."""
     if method not in ("GET", "HEAD") and response.status != 303:
@@ -27,7 +34,8 @@ async def follow(
                     break
             except ValueError:
                 break
-            response = await http.request("HEAD" if method == "HEAD" else "GET", url, {"accept": "*/*"})
+            response = await http.stream("HEAD" if method == "HEAD" else "GET", url, {"accept": "*/*"})
+            await response.read(deadline, memory)
     except BackendError as error:
         # The backend itself has answered, so it is not to blame and the call is not repeated.
         raise BackendError(f"The backend's redirect could not be followed. {error}", sent=True) from None

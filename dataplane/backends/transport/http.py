@@ -19,9 +19,12 @@ from aiohttp.connector import Connection
 from aiohttp.http import HttpProcessingError, RawResponseMessage
 from yarl import URL
 
+from dataplane.backends.transport.deadline import Deadline
 from dataplane.backends.transport.dialer import IDLE_SECONDS, Dialer, basic_auth
 from dataplane.backends.transport.errors import TooLarge, Unreachable
+from dataplane.backends.transport.room import SMALL_REPLY_BYTES, ReplyRoom
 from dataplane.errors import BackendError, Refused
+from dataplane.fairness.memory import Hold
 from toolway.net.addresses import HTTP_TOKEN, origin_of
 from toolway.net.headers import CONNECTION_HEADERS, Sign
 from toolway.net.proxies import proxy_for
@@ -101,8 +104,12 @@ class BackendResponse:
             self.close()
             raise _broken(error) from None
 
-    async def read(self, on_progress: Callable[[], None] | None = None) -> bytes:
-        """If the reading fails or is cancelled, `body` holds what had arrived."""
+    async def read(self, deadline: Deadline | None = None, memory: Hold | None = None) -> bytes:
+        """If the reading fails or is cancelled, `body` holds what had arrived.
+
+        Each part that arrives extends the `deadline`. A large body waits for room in `memory`.
+        """
+        room = None
         # It grows in place. Joining a list of chunks would hold a large body twice.
         body = io.BytesIO()
         try:
@@ -112,14 +119,21 @@ class BackendResponse:
                     raise TooLarge(MAX_REPLY_BYTES)
                 if self._content.at_eof():
                     break
-                if on_progress:
-                    on_progress()
+                if deadline:
+                    deadline.extend()
+                    if memory and body.tell() > SMALL_REPLY_BYTES:
+                        room = room or ReplyRoom(memory, deadline)
+                        await room.fit(max(body.tell(), self._declared_size()))
         except BaseException as error:
             self.close()
             raise _broken(error) if isinstance(error, _BROKEN) else error from None
         finally:
             self.body = body.getvalue()
         return self.body
+
+    def _declared_size(self) -> int:
+        """Room for all of a reply is taken at once, so that it does not wait half read."""
+        return min(int(self.headers.get("content-length", 0)), MAX_REPLY_BYTES)
 
     def close(self) -> None:
         """Hang up, if the reply has not ended."""

@@ -6,6 +6,7 @@ questions to the right caller, and tells the server of a cancellation.
 
 import abc
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from typing import Any, Protocol
@@ -27,8 +28,10 @@ from dataplane.backends.transport.cookies import CookieJar
 from dataplane.backends.transport.deadline import Deadline
 from dataplane.backends.transport.errors import TurnedAway
 from dataplane.backends.transport.http import NO_HEADERS, BackendResponse
+from dataplane.backends.transport.room import COPIES, SMALL_REPLY_BYTES
 from dataplane.background import spawn
 from dataplane.errors import UNSUPPORTED_VERSION, BackendError, RpcError
+from dataplane.fairness.memory import Hold
 from dataplane.protocol import jsonrpc
 from dataplane.protocol.exchange import ClientProfile, Exchange, Params
 from dataplane.protocol.jsonrpc import Message, RequestId, read
@@ -88,6 +91,7 @@ class Connection(abc.ABC):
         self.redact: Callable[[bytes], bytes] = bytes
         self.calls: dict[Any, PendingRequest] = {}
         self.ended = asyncio.Event()
+        self._unfinished: Hold | None = None
         self._questions: dict[Any, asyncio.Task[None]] = {}
 
     @abc.abstractmethod
@@ -263,6 +267,40 @@ class Connection(abc.ABC):
         data = response.redact(data)
         return data if self.redact == response.redact else self.redact(data)
 
+    def count_unfinished(self, size: int) -> Coroutine[Any, Any, None] | None:
+        """Count the message that is arriving on a channel which calls share. Gives the wait for room, if any.
+
+        Which call it answers is not known yet, so it counts for the caller of the oldest.
+        """
+        if size <= SMALL_REPLY_BYTES or self.ended.is_set():
+            if self._unfinished:
+                self._unfinished.release()
+                self._unfinished = None
+            return None
+        if self._unfinished is None:
+            memory = next(
+                (call.exchange.memory for call in self.calls.values() if call.exchange.memory), None
+            )
+            if memory is None:
+                return None
+            self._unfinished = memory.another()
+        hold = self._unfinished
+        more = COPIES * size - hold.size
+        # Waiting would hold up the other callers of a shared session too.
+        if more <= 0 or self.owner.is_shared:
+            hold.resize(COPIES * size)
+        elif not hold.take(more):
+            return self._wait_for_room(hold, more)
+        return None
+
+    async def _wait_for_room(self, hold: Hold, size: int) -> None:
+        with contextlib.ExitStack() as pauses:
+            for call in self.calls.values():
+                if call.deadline:
+                    pauses.enter_context(call.deadline.paused())
+            if hold is self._unfinished:
+                await hold.wait_for(size)
+
     def fail_calls(self, error: Exception) -> None:
         for call in self.calls.values():
             call.fail(error)
@@ -281,6 +319,7 @@ class Connection(abc.ABC):
 
     def _end(self, error: BackendError) -> None:
         self.ended.set()
+        self.count_unfinished(0)
         self.fail_calls(error)
         for task in self._questions.values():
             task.cancel()

@@ -17,6 +17,7 @@ from dataplane.backends.mcp.connections.stdio import StdioConnection
 from dataplane.backends.mcp.connections.streamable import StreamableConnection
 from dataplane.backends.outbound import OutboundClient
 from dataplane.backends.transport.cookies import CookieJar
+from dataplane.backends.transport.deadline import Deadline
 from dataplane.backends.transport.errors import Unauthorized, Unreachable
 from dataplane.background import spawn
 from dataplane.errors import INVALID_PARAMS, BackendError, RpcError
@@ -66,7 +67,7 @@ class Connector:
         connection.attach(binding.session_id, CookieJar(binding.cookies))
         return connection
 
-    async def open(self, owner: Opener, replica: str) -> Connection:
+    async def open(self, owner: Opener, replica: str, deadline: Deadline) -> Connection:
         if self.children:
             await self.children.wait_out(self.children.backoff, self._last_failure)
         modern = is_modern(owner.client.revision)
@@ -76,7 +77,7 @@ class Connector:
         for at, route in enumerate(order):
             hurried = route is Route.MODERN and route in order[at + 1 :] and not known
             try:
-                connection = await self._greeted(owner, route, replica, hurried)
+                connection = await self._greeted(owner, route, replica, hurried, deadline)
             except (BackendError, RpcError, TimeoutError) as error:
                 if isinstance(error, Unreachable | Unauthorized):
                     # Old servers refuse a probe in every possible way, but these say nothing of the route.
@@ -89,14 +90,16 @@ class Connector:
                 return connection
         raise self._give_up(refusals)
 
-    async def _greeted(self, owner: Opener, route: Route, replica: str, hurried: bool) -> Connection:
+    async def _greeted(
+        self, owner: Opener, route: Route, replica: str, hurried: bool, deadline: Deadline
+    ) -> Connection:
         """A legacy server that refuses the newest revision is asked for each older one in turn."""
         pinned, newest = self._config.revision, self._newest.get(replica, MODERN)
         revisions = legacy_revisions(owner.client, pinned)
         revisions = [each for each in revisions if each <= newest] or revisions
         refusal: BaseException | None = None
         for revision in revisions:
-            connection = await self._new(owner, route, replica)
+            connection = await self._new(owner, route, replica, deadline)
             try:
                 async with self._outbound.clock.timeout(SILENT_PROBE_SECONDS if hurried else None):
                     await connection.greet(pinned, revision)
@@ -115,9 +118,11 @@ class Connector:
         self._newest.pop(replica, None)
         raise refusal
 
-    async def _new(self, owner: Opener, route: Route, replica: str) -> Connection:
+    async def _new(self, owner: Opener, route: Route, replica: str, deadline: Deadline) -> Connection:
         if self.children:
-            return await self.children.start(owner, lambda: StdioConnection(owner, route, self._config))
+            return await self.children.start(
+                owner, lambda: StdioConnection(owner, route, self._config), deadline
+            )
         if route is Route.SSE:
             return SseConnection(owner, replica, self._outbound)
         return StreamableConnection(owner, route, replica, self._outbound)

@@ -21,6 +21,11 @@ class Lines:
         self._begun = io.BytesIO()
         self._size = 0
 
+    @property
+    def size(self) -> int:
+        """Of the unfinished line."""
+        return self._begun.tell()
+
     def feed(self, data: bytes) -> list[bytes | None]:
         # `in` scans many times as fast as `split`.
         *ended, rest = data.split(b"\n") if b"\n" in data else [data]
@@ -65,6 +70,11 @@ class Events:
         self._after_cr = False
         self._id, self._name, self._size = self.last_id, b"", 0
         self._data: list[bytes] = []
+
+    @property
+    def size(self) -> int:
+        """Of the unfinished event."""
+        return self._size + self._lines.size
 
     def feed(self, chunk: bytes) -> list[Event]:
         if self._after_cr:

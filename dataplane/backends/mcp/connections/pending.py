@@ -12,6 +12,7 @@ from msgspec import UNSET
 
 from dataplane.backends.transport.deadline import Deadline
 from dataplane.background import spawn
+from dataplane.fairness.memory import Hold
 from dataplane.protocol.exchange import ClientProfile, Exchange, Params
 from dataplane.protocol.jsonrpc import Message, read
 from dataplane.protocol.methods import ASKING
@@ -45,6 +46,7 @@ class OwnExchange:
     wants_progress = False
     log_level: str | None = None
     headers: Mapping[str, str] = {}
+    memory: Hold | None = None
 
     def __init__(self, caller: Caller | None, client: ClientProfile) -> None:
         # None stands for discovery, and only reaches the credential source, which takes it.

@@ -63,6 +63,8 @@ class SseConnection(Connection):
                         elif event.name == b"endpoint" and not self._url:
                             self._url = urljoin(response.url, event.data.decode().strip())
                             named.set()
+                if wait := self.count_unfinished(events.size):
+                    await wait
         except BackendError as failure:
             error = failure
         self.lose(error)

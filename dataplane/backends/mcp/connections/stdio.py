@@ -9,8 +9,9 @@ import socket
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from pathlib import Path
+from typing import Any, cast
 
 from dataplane.backends.mcp.connections.base import Connection, ConnectionOwner
 from dataplane.backends.mcp.connections.framing import Lines
@@ -43,18 +44,34 @@ MAX_UNSENT_BYTES = 2 * MAX_REPLY_BYTES
 START_LINES, START_LINE_CHARACTERS = 4, 300
 
 _REAPER = str(Path(__file__).with_name("reaper.py"))
+# Counts the unfinished line towards a share of memory, and gives the wait for room if there is one.
+_Count = Callable[[int], Coroutine[Any, Any, None] | None]
 
 
 class _Pipe(asyncio.Protocol):
-    def __init__(self, line: Callable[[bytes | None], None], limit: int) -> None:
-        self._line, self._lines = line, Lines(limit)
+    def __init__(self, line: Callable[[bytes | None], None], limit: int, count: _Count | None = None) -> None:
+        self._line, self._lines, self._count = line, Lines(limit), count
+        self._waiting: asyncio.Task[None] | None = None
         self.closed = asyncio.Event()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.ReadTransport, transport)
 
     def data_received(self, data: bytes) -> None:
         for line in self._lines.feed(data):
             self._line(line)
+        if self._count and (wait := self._count(self._lines.size)):
+            self._transport.pause_reading()
+            self._waiting = spawn(wait)
+            self._waiting.add_done_callback(self._resume)
+
+    def _resume(self, _: object) -> None:
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
 
     def connection_lost(self, error: Exception | None) -> None:
+        if self._waiting:
+            self._waiting.cancel()
         self.data_received(b"\n")
         self.closed.set()
 
@@ -117,7 +134,10 @@ class StdioConnection(Connection):
             report, lifeline = await asyncio.open_connection(sock=ours)
             opened.callback(lifeline.close)
             lifeline.write(marshal.dumps((list(config.command), env, config.cwd or None, sys.path)))
-            output, errors = _Pipe(self._output, MAX_REPLY_BYTES), _Pipe(self._log, MAX_LOG_LINE_BYTES)
+            output, errors = (
+                _Pipe(self._output, MAX_REPLY_BYTES, self.count_unfinished),
+                _Pipe(self._log, MAX_LOG_LINE_BYTES),
+            )
             opened.callback((await loop.connect_read_pipe(lambda: output, reaper.stdout))[0].close)
             opened.callback((await loop.connect_read_pipe(lambda: errors, reaper.stderr))[0].close)
             stdin, _ = await loop.connect_write_pipe(asyncio.Protocol, reaper.stdin)

@@ -20,6 +20,7 @@ from dataplane.backends.outbound import OutboundClient
 from dataplane.backends.transport.cookies import CookieJar
 from dataplane.backends.transport.errors import SessionGone, TurnedAway, Unreachable
 from dataplane.backends.transport.http import BackendResponse
+from dataplane.backends.transport.room import SMALL_REPLY_BYTES, ReplyRoom
 from dataplane.background import spawn
 from dataplane.errors import BackendError, RpcError
 from dataplane.protocol.jsonrpc import Message
@@ -86,7 +87,9 @@ class StreamableConnection(Connection):
         if is_stream(response):
             return await self._read_stream(call, response)
         try:
-            reply = self.receive(response.redact(await response.read()), call)
+            reply = self.receive(
+                response.redact(await response.read(call.deadline, call.exchange.memory)), call
+            )
         except RpcError:
             reply = None
         if reply is None:
@@ -118,8 +121,11 @@ class StreamableConnection(Connection):
     ) -> Message | None:
         events.restart()
         try:
-            is_open = True
+            is_open, room = True, None
             while is_open:
+                if events.size > SMALL_REPLY_BYTES and call and call.deadline and call.exchange.memory:
+                    room = room or ReplyRoom(call.exchange.memory, call.deadline)
+                    await room.fit(events.size)
                 chunk = await response.chunk()
                 is_open = bool(chunk)
                 for event in events.feed(chunk) if is_open else events.finish():

@@ -14,6 +14,7 @@ from tests.support.manual_clock import ManualClock
 from tests.support.needs import ROOT
 from tests.support.servers.raw_http import until
 from tests.support.servers.small_mcp import command
+from toolway.identity import Caller
 
 pytestmark = pytest.mark.anyio
 
@@ -148,12 +149,9 @@ async def test_children_are_bounded_and_the_longest_idle_gives_way():
         oldest = await pid_of(first)
         await clock.advance(1)
         await second.call("count")
-        crowded_out = asyncio.create_task(third.call("count"))
-        await clock.wait_out(process_pool.PLACE_SECONDS)
-        with pytest.raises(Overloaded, match="max_processes"):
-            await crowded_out
-        await clock.advance(process_pool.EVICTABLE_SECONDS)
-        assert await third.call("count") == "1"
+        waiting = asyncio.create_task(third.call("count"))
+        await clock.wait_out(0)
+        assert await waiting == "1"
         assert is_gone(oldest)
         assert await second.call("count") == "2"
 
@@ -165,7 +163,34 @@ async def test_an_idle_child_ends_with_its_tree_and_the_next_call_starts_another
         daemon = int(await session.call("daemon"))
         await clock.advance(90)
         await until(lambda: is_gone(daemon))
+        with pytest.raises(BackendError, match="is lost"):
+            await session.call("count")
         assert await session.call("count") == "1"
+
+
+def of(name):
+    exchange = Recorder()
+    exchange.caller = Caller(f"identity:{name}")
+    return exchange
+
+
+async def test_a_newcomer_takes_the_child_of_the_caller_who_has_most_and_no_busy_one():
+    clock = ManualClock()
+    async with Mounted(command=command(), max_processes=3, clock=clock) as mount:
+        bob, *anns, cy, dee = [await mount.session() for _ in range(5)]
+        for session, name in zip((bob, *anns), ("bob", "ann", "ann"), strict=True):
+            await session.call("count", of(name))
+            await clock.advance(2)
+        waiting = asyncio.create_task(cy.call("count", of("cy")))
+        await clock.wait_out(0)
+        assert (await waiting, await bob.call("count", of("bob"))) == ("1", "2")
+        busy = [asyncio.create_task(one.call("hang", of("any"))) for one in (bob, anns[1], cy)]
+        crowded_out = asyncio.create_task(dee.call("count", of("dee")))
+        await clock.wait_out(30)
+        with pytest.raises(Overloaded, match="max_processes"):
+            await crowded_out
+        for call in busy:
+            call.cancel()
 
 
 async def test_new_limits_hold_for_children_that_are_running():

@@ -80,9 +80,9 @@ async def test_an_idle_session_is_deleted_and_opened_again():
         await session.call("count")
         await clock.advance(90)
         await until(lambda: not server.sessions)
-        exchange = Recorder()
-        assert await session.call("count", exchange) == "1"
-        assert [params["level"] for _, params in exchange.told] == ["warning"]
+        with pytest.raises(BackendError, match="is lost"):
+            await session.call("count")
+        assert await session.call("count") == "1"
 
 
 @pytest.mark.parametrize(("before", "after"), [("modern", "sessionless"), ("sessionless", "modern")])

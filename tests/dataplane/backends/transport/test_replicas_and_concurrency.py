@@ -58,9 +58,10 @@ async def test_the_limit_queues_in_order_and_refuses_past_its_queue():
     limit, release, order = ConcurrencyLimit(Backend(max_calls=1, max_queue=3)), asyncio.Event(), []
 
     async def call(number):
-        async with limit:
-            order.append(number)
-            await release.wait()
+        await limit.acquire("ann")
+        order.append(number)
+        await release.wait()
+        limit.release("ann")
 
     calls = [asyncio.create_task(call(number)) for number in range(4)]
     await asyncio.sleep(0)
@@ -75,27 +76,28 @@ async def test_the_limit_queues_in_order_and_refuses_past_its_queue():
 
 async def test_a_slot_given_to_a_call_just_as_it_is_cancelled_is_not_lost():
     limit = ConcurrencyLimit(Backend(max_calls=1, timeout={"seconds": 5}))
-    async with limit:
-        waiting = asyncio.create_task(limit.__aenter__())
-        await asyncio.sleep(0)
+    await limit.acquire("ann")
+    waiting = asyncio.create_task(limit.acquire("ann"))
+    await asyncio.sleep(0)
+    limit.release("ann")
     waiting.cancel()
-    await limit.__aenter__()
+    await limit.acquire("ann")
     assert waiting.cancelled()
 
 
 async def test_a_call_does_not_queue_for_longer_than_the_timeout():
     clock = ManualClock()
     limit = ConcurrencyLimit(Backend(max_calls=1, timeout={"seconds": 7}), clock)
-    async with limit:
-        waiting = asyncio.create_task(limit.__aenter__())
-        await clock.wait_out(7)
-        assert isinstance(waiting.exception(), Overloaded)
+    await limit.acquire("ann")
+    waiting = asyncio.create_task(limit.acquire("ann"))
+    await clock.wait_out(7)
+    assert isinstance(waiting.exception(), Overloaded)
 
 
 async def test_a_new_limit_lets_waiting_calls_in_or_holds_new_ones_back():
     clock = ManualClock()
     limit = ConcurrencyLimit(Backend(max_calls=1), clock)
-    calls = [asyncio.create_task(limit.__aenter__()) for _ in range(4)]
+    calls = [asyncio.create_task(limit.acquire("ann")) for _ in range(4)]
 
     async def admitted():
         await clock.advance(0)
@@ -105,9 +107,9 @@ async def test_a_new_limit_lets_waiting_calls_in_or_holds_new_ones_back():
     limit.set_limits(Backend(max_calls=3))
     assert await admitted() == 3
     limit.set_limits(Backend(max_calls=2))
-    limit.release()
+    limit.release("ann")
     assert await admitted() == 3
-    limit.release()
+    limit.release("ann")
     assert await admitted() == 4
 
 
@@ -129,3 +131,21 @@ async def test_a_stall_of_the_worker_is_no_silence_of_the_backend():
         deadline.extend()
         await clock.advance(1)
     assert asyncio.current_task().cancelling() == 0
+
+
+async def test_a_greedy_caller_leaves_slots_free_and_loses_its_place_in_a_full_queue():
+    clock = ManualClock()
+    limit = ConcurrencyLimit(Backend(max_calls=32, max_queue=10), clock)
+    ann = [asyncio.create_task(limit.acquire("ann")) for _ in range(39)]
+    await clock.advance(0)
+    assert sum(call.done() for call in ann) == 29
+    for name in ("bob", "cy", "dee"):
+        await limit.acquire(name)
+    eve = asyncio.create_task(limit.acquire("eve"))
+    await clock.advance(0)
+    assert isinstance(ann[-1].exception(), Overloaded)
+    limit.release("ann")
+    await eve
+    assert sum(call.done() for call in ann) == 30
+    for call in ann:
+        call.cancel()
