@@ -92,7 +92,7 @@ class Gateway:
         recorder = Recorder(self._audit, payloads=options.audit_payloads)
         pipeline = Pipeline(steps.in_order(self._results), Backends(isolation, credentials, state).of)
         services = Services(pipeline, self._retrieval, member, held, isolation, recorder)
-        tools = Tools(pipeline, Builtins(built_in(services) for built_in in BUILT_IN_TOOLS))
+        tools = Tools(pipeline, Builtins(built_in(services) for built_in in BUILT_IN_TOOLS), isolation)
         self.streams = Streams(state, tools.fingerprints)
         subscriptions = Subscriptions(isolation, self.streams)
         handlers = _handlers(tools, Prompts(isolation), Resources(isolation, held), subscriptions)

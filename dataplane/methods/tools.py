@@ -6,6 +6,7 @@ from dataplane.builtins.base import Builtins
 from dataplane.calls.call import Call
 from dataplane.errors import INVALID_PARAMS, RpcError
 from dataplane.pipeline.invocation import Invocation
+from dataplane.pipeline.isolation import Isolation
 from dataplane.pipeline.runner import Pipeline
 from dataplane.protocol.envelope import text_param
 from dataplane.protocol.jsonrpc import encode, read
@@ -21,17 +22,21 @@ MAX_KEPT_BYTES, MAX_KEPT_PAGES = 32 * 1024 * 1024, 256
 
 
 class Tools:
-    def __init__(self, pipeline: Pipeline, builtins: Builtins) -> None:
-        self._pipeline, self._builtins = pipeline, builtins
+    def __init__(self, pipeline: Pipeline, builtins: Builtins, isolation: Isolation) -> None:
+        self._pipeline, self._builtins, self._isolation = pipeline, builtins, isolation
 
     async def call_tool(self, call: Call) -> Result:
         """A tool that the caller may not see is refused here, before any step, as one that does not exist."""
         view, record = call.view, call.record
         name = record.name = text_param(call.params, "name")
         tool, built_in = view.tool(name), None
-        if tool is None:
-            built_in = self._builtins.find(view, name)
-            tool = built_in.tool if built_in else await find_tool(view, name)
+        if tool is None and (built_in := self._builtins.find(view, name)):
+            tool = built_in.tool
+            # Moving every search to one worker would cost more than it could find there.
+            self._isolation.show_additions(call)
+        elif tool is None:
+            await self._isolation.find_additions(call)
+            tool = await find_tool(view, name)
         if tool is None:
             record.not_found(view.hiding_tool(name))
             raise RpcError(INVALID_PARAMS, f"Unknown tool: {name}")
@@ -41,6 +46,7 @@ class Tools:
 
     async def list_tools(self, call: Call) -> Result:
         view, revision = call.view, call.client.revision
+        await self._isolation.find_additions(call)
         await load_user_catalogs(view)
         cursor = read(call.params.get("cursor"), str | None, "cursor")
         pages, key = view.config.pages, (view.key(), cursor, revision)

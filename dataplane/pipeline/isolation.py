@@ -1,9 +1,13 @@
 """Decides which backend session serves a request, and so who shares a backend's state."""
 
+import contextlib
+
 from dataplane.backends.mcp.handle import SessionHandle
-from dataplane.backends.mount import Upstream
+from dataplane.backends.mount import Mount, Upstream
 from dataplane.background import spawn
 from dataplane.calls.call import Call
+from dataplane.errors import Overloaded
+from dataplane.http.asgi import HttpError
 from dataplane.protocol.exchange import ClientProfile
 from dataplane.sessions.directory import Directory
 from dataplane.sessions.session import Session
@@ -31,6 +35,34 @@ class Isolation:
 
         if view.memo("has sessions", has_sessions):
             await self.session_of(call)
+
+    def show_additions(self, call: Call) -> None:
+        """Let a modern caller see the tools that their backend sessions on this worker have added."""
+        if self._may_have_additions(call):
+            session_id = self._directory.implicit_id(call.view.caller, call.client)
+            if session := self._directory.table.sessions.get(session_id):
+                call.view.handles = session.handles
+
+    async def find_additions(self, call: Call) -> None:
+        """The same for sessions on any worker, so it may raise `Elsewhere`."""
+        if self._may_have_additions(call):
+            # A session that cannot be reached must not cost the caller the stored tools.
+            with contextlib.suppress(HttpError, Overloaded):
+                await self.session_of(call)
+
+    def _may_have_additions(self, call: Call) -> bool:
+        view = call.view
+        if call.session or view.caller is ANONYMOUS:
+            return False
+
+        def changing() -> list[Mount]:
+            mounts = [view.mount] if view.mount else view.config.mounts.values()
+            offering = (m for m in mounts if m.takes_additions and m.offers("tools", "listChanged"))
+            return [mount for mount in offering if view.rights.reaches(mount.name)]
+
+        return any(
+            m.upstream.mcp.is_known_stateful(call.client) for m in view.memo("changing lists", changing)
+        )
 
     async def handle_for(self, call: Call, upstream: Upstream) -> SessionHandle:
         """The handle for one request, which must `release` it afterwards."""

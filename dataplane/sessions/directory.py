@@ -84,12 +84,15 @@ class Directory:
         """The session that holds a modern caller's state in legacy backends."""
         if self.leaving and request.forwarded:
             raise Elsewhere(self._me)
-        session_id = _digest([caller.subject, client.capabilities, self._pool])
+        session_id = self.implicit_id(caller, client)
         session = self.table.sessions.get(session_id)
         if session is None:
             session = await self._locate(session_id, None, caller, client, request)
         session.used, session.caller = time.monotonic(), caller
         return session
+
+    def implicit_id(self, caller: Caller, client: ClientProfile) -> str:
+        return _digest([caller.subject, client.capabilities, self._pool])
 
     def worker(self, worker_id: str) -> Peer | None:
         return next((owner for owner in self._workers() if owner.id == worker_id), None)

@@ -1,0 +1,69 @@
+"""What works when a client connects to a server directly works through the gateway."""
+
+import json
+
+import pytest
+
+from tests.support.wire import MODERN, Wire
+
+
+@pytest.mark.parametrize("backend", ["json", "stream", "sse"])
+def test_each_session_returns_its_own_cookie_and_no_other(odd, backend):
+    clients = [Wire(odd.port), Wire(odd.port)]
+    assert [client.text(f"{backend}__echo") for client in clients * 2] == ["{}"] * 4
+
+
+@pytest.mark.parametrize("backend", ["picky", "strict"])
+@pytest.mark.parametrize("revision", ["2025-11-25", MODERN])
+def test_a_server_that_refuses_new_revisions_is_asked_for_older_ones(odd, backend, revision):
+    assert Wire(odd.port, revision).text(f"{backend}__echo") == "{}"
+
+
+def test_a_list_that_fails_costs_no_other_and_status_says_so(odd):
+    assert Wire(odd.port).text("partial__echo") == "{}"
+    backends = json.loads(odd.gateway.run("status", "--json").stdout)["backends"]
+    assert next(each["skipped"] for each in backends if each["name"] == "partial") == [
+        "the tools after the first 3: The database is down",
+        "the list of prompts: The database is down",
+    ]
+
+
+def test_a_shared_child_is_started_once_for_calls_and_discovery(odd):
+    assert Wire(odd.port).text("locked__echo") == "{}"
+    assert odd.gateway.run("refresh", "locked").returncode == 0
+    assert odd.lock.read_text() == "started\n"
+
+
+@pytest.mark.parametrize("backend", ["stdio", "json", "stream", "sse"])
+@pytest.mark.parametrize("revision", ["2025-11-25", MODERN])
+def test_a_tool_that_a_session_unlocks_appears_for_that_caller_alone(odd, backend, revision):
+    ann, stranger = Wire(odd.port, revision, path="/mcp?tools=all", key=odd.key), Wire(odd.port)
+    extra = f"{backend}__extra"
+    stranger.call(f"{backend}__echo")
+    assert extra not in ann.tool_names()
+    ann.call(f"{backend}__unlock")
+    assert ann.text("call_tool", {"name": extra}) == ann.text(extra) == "{}"
+    assert ann.tool_names().count(extra) == 1
+    assert extra in ann.text("search_tools", {"query": f"{backend} extra"})
+    assert stranger.error("tools/call", name=extra)["message"] == f"Unknown tool: {extra}"
+
+
+def test_a_client_that_listens_is_told_of_an_unlocked_tool(odd):
+    client = Wire(odd.port, path="/mcp/stdio")
+    stream = client.http("GET")
+    client.call("unlock")
+    assert next(stream)["method"] == "notifications/tools/list_changed"
+    stream.close()
+    assert "extra" in client.tool_names()
+
+
+@pytest.mark.parametrize("backend", ["reviewed", "narrow"])
+def test_an_unlocked_tool_gets_past_neither_review_nor_exclude(odd, backend):
+    client = Wire(odd.port, path=f"/mcp/{backend}")
+    client.call("unlock")
+    assert "extra" not in client.tool_names()
+    assert client.error("tools/call", name="extra")["code"] == -32602
+
+
+def test_an_argument_is_sent_under_its_own_name(odd):
+    assert json.loads(Wire(odd.port).text("catalog__odata", {"filter": "a"})) == {"$filter": "a"}
