@@ -127,7 +127,7 @@ def test_status_tells_when_a_backend_last_refused_the_credential(gateway):
     url = json.loads(run(gateway, "get backends shop --json"))["urls"][0]
     run(gateway, f"add --name expired --server {url} --bearer-env OLD {HERE / 'shop.yaml'}", env={"OLD": "x"})
     assert "401" in run(gateway, "call expired__listOrders --as boss", code=1)
-    told = r"backend expired: last error at 2\S+Z: .* 401 .*\n  Check its `credential`"
+    told = r"backend expired: last error at 2\S+Z: .*\b401\b.*\n  Check its `credential`"
     wait_until(lambda: re.search(told, gateway.run("status").stdout), "the notice")
     run(gateway, "delete backends expired")
 

@@ -10,7 +10,7 @@ So a repeated decision takes two lookups, whatever the numbers of identities, po
 
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -135,10 +135,14 @@ class Rights:
         tools = self._access.tools_by_backend.get(backend)
         return self._section(backend).visible_among(backend, tools) if tools else ()
 
-    def conditions(self) -> dict[str, Hashable]:
+    def rules(self) -> dict[Hashable, Rule]:
+        """The rules that name the caller, by a key that is equal wherever a rule has the same effect."""
+        return {(rule.policy.SerializeToString(), read): rule for rule, read in self._view.rules}
+
+    def conditions(self, backends: Iterable[str]) -> dict[str, Hashable]:
         """By listed name, what the call of a visible tool must still meet, where there is anything."""
         found: dict[str, Hashable] = {}
-        for backend in self._access.tools_by_backend:
+        for backend in backends:
             if any(rule.on_args or rule.scopes for rule in self._section(backend).rules):
                 for tool in self.visible_of(backend):
                     if not (ruling := self.ruling(tool)).final:

@@ -1,5 +1,6 @@
 """Answers for admins: which rule decides a call, and what an apply would change."""
 
+import functools
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -131,6 +132,10 @@ def _verdict(
 def changes(before: Snapshot, after: Snapshot) -> list[AccessChange]:
     """Who gains or loses which tools. Subjects with the same change come together."""
     accesses = Access(before), Access(after)
+    backends = before.catalogs.keys() | after.catalogs.keys()
+    recompiled = {name for name in backends if before.catalogs.get(name) is not after.catalogs.get(name)}
+    # A rule is the same object for all of its subjects, so its backends are looked for once.
+    touched = functools.cache(lambda rule: frozenset(filter(rule.touches, backends)))
     by_keys: dict[Hashable, AccessChange | None] = {}
     by_change: dict[Hashable, AccessChange] = {}
     for subject in dict.fromkeys((*_subjects(after), *_subjects(before))):
@@ -140,7 +145,11 @@ def changes(before: Snapshot, after: Snapshot) -> list[AccessChange]:
         )
         keys = old and old.key, new and new.key
         if keys not in by_keys:
-            gained, lost, altered = difference = _difference(old, new)
+            had, has = (rights.rules() if rights else {} for rights in (old, new))
+            # Only a backend whose tools or whose rules differ for this subject is compared.
+            rules = had | has
+            compared = recompiled.union(*(touched(rules[key]) for key in had.keys() ^ has.keys()))
+            gained, lost, altered = difference = _difference(old, new, compared)
             change = AccessChange(gained=gained, lost=lost, conditions_changed=altered)
             by_keys[keys] = by_change.setdefault(difference, change) if any(difference) else None
         if (shared := by_keys[keys]) is not None:
@@ -148,8 +157,11 @@ def changes(before: Snapshot, after: Snapshot) -> list[AccessChange]:
     return list(by_change.values())
 
 
-def _difference(old: Rights | None, new: Rights | None) -> tuple[tuple[str, ...], ...]:
-    had, has = ({tool.listed for tool in rights.visible()} if rights else set() for rights in (old, new))
-    before, after = (rights.conditions() if rights else {} for rights in (old, new))
+def _difference(old: Rights | None, new: Rights | None, backends: set[str]) -> tuple[tuple[str, ...], ...]:
+    had, has = (
+        {tool.listed for name in backends for tool in rights.visible_of(name)} if rights else set()
+        for rights in (old, new)
+    )
+    before, after = (rights.conditions(backends) if rights else {} for rights in (old, new))
     altered = {name for name, _ in before.items() ^ after.items()} & had & has
     return tuple(tuple(sorted(names)) for names in (has - had, had - has, altered))

@@ -1,9 +1,12 @@
 import pytest
+from hypothesis import given
 
+from tests.support import policies
+from tests.support.policies import GROUPS, POLICIES
 from tests.support.snapshots import snapshot
 from toolway.errors import UserError
-from toolway.policy import changes, check, check_config, explain, warnings
-from toolway.v1.admin_pb2 import ExplainAccessRequest
+from toolway.policy import Access, caller_named, changes, check, check_config, explain, warnings
+from toolway.v1.admin_pb2 import AccessChange, ExplainAccessRequest
 
 TOOLS = ["bank__read", "bank__refund", "bank__wipe"]
 PEOPLE = [{"name": "ada", "groups": ["ops"]}, {"name": "bob", "groups": ["ops"]}, {"name": "cyd"}]
@@ -103,3 +106,19 @@ def test_a_dry_run_shows_a_condition_that_is_loosened():
     after = snapshot(base=CONFIG, policies=[OPS, SMALL | {"when": "args.amount <= 9000"}, NO_WIPE])
     (change,) = changes(CONFIG, after)
     assert (change.gained, change.lost, change.conditions_changed) == ([], [], ["bank__refund"])
+
+
+@given(POLICIES, POLICIES, POLICIES)
+def test_a_dry_run_agrees_with_comparing_everything_that_each_caller_sees(kept, old, new):
+    people = [{"name": name, "groups": groups} for name, groups in GROUPS.items()]
+    kept = [policy | {"name": f"kept-{policy['name']}"} for policy in kept]
+    before = snapshot(list(policies.TOOLS), identities=people, policies=kept + old)
+    after = snapshot(base=before, policies=kept + new)
+    found = {subject: change for change in changes(before, after) for subject in change.subjects}
+    for name in GROUPS:
+        had, has = (
+            {tool.listed for tool in Access(config).rights(caller_named(config, name)).visible()}
+            for config in (before, after)
+        )
+        change = found.get(f"identity:{name}", AccessChange())
+        assert (set(change.gained), set(change.lost)) == (has - had, had - has)
