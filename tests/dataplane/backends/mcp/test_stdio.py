@@ -9,6 +9,7 @@ import pytest
 
 from dataplane.backends.mcp.connections import connector, process_pool
 from dataplane.errors import BackendError, Overloaded
+from dataplane.protocol.exchange import STATE_LOST
 from tests.support.backend_side import MODERN_CLIENT, Mounted, Recorder
 from tests.support.manual_clock import ManualClock
 from tests.support.needs import ROOT
@@ -97,7 +98,7 @@ async def test_state_lost_between_calls_is_reported_once():
     async with Mounted(command=command()) as mount:
         session = await mount.session()
         psutil.Process(await pid_of(session)).kill()
-        await until(lambda: session.bindings[-1] is None)
+        await until(lambda: session.bindings[-1] == STATE_LOST)
         with pytest.raises(BackendError, match="is lost") as failure:
             await session.call("count")
         assert not failure.value.sent

@@ -50,7 +50,7 @@ async def call(api, reply, method="get", scheme=None, source=None, resolver=(), 
     outbound = OutboundClient(backend, [api.url], source or source_of(backend))
     rest = RestBackend(backend, outbound, *resolver)
     try:
-        result = await rest.call(compiled.tools[0], {}, SimpleNamespace(caller=None, headers={}))
+        result = await rest.call(compiled.tools[0], {}, SimpleNamespace(caller=None, headers={}, memory=None))
     finally:
         await outbound.close()
     assert b"\n" not in result.json
