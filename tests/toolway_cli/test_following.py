@@ -3,6 +3,7 @@
 import http.server
 import json
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -32,6 +33,19 @@ def is_admitted(gateway, name):
     return Wire(gateway.port, MODERN, key=KEYS[name]).start("tools/list").status == 200
 
 
+def save(gateway, text):
+    """Returns once `up` has applied it, so that no apply is still to come."""
+
+    def applies():
+        return len(
+            re.findall(r"^(Created|Updated|Deleted|Nothing to change)", gateway.output(), re.MULTILINE)
+        )
+
+    before = applies()
+    gateway.write(text)
+    wait_until(lambda: applies() > before)
+
+
 def fault(gateway):
     """What `status` says of the file, or nothing."""
     done = gateway.run("status", "--json")
@@ -52,14 +66,14 @@ def running():
 
 @pytest.fixture
 def gateway(running):
-    running.apply(config("ann", "bob"))
+    save(running, config("ann", "bob"))
     return running
 
 
 def test_a_typo_is_reported_until_it_is_mended(gateway):
     gateway.write(config("ann", more="backend: []"))
     wait_until(lambda: "unknown key 'backend'" in fault(gateway))
-    assert is_admitted(gateway, "bob")
+    wait_until(lambda: is_admitted(gateway, "bob"))
     gateway.write(config("ann"))
     wait_until(lambda: not is_admitted(gateway, "bob"))
     wait_until(lambda: not fault(gateway))
@@ -79,6 +93,7 @@ def test_a_fault_that_passes_is_tried_again(gateway):
         wait_until(lambda: "keeps trying" in fault(gateway))
         site.status = 200
         wait_until(lambda: not is_admitted(gateway, "bob"))
+        wait_until(lambda: not fault(gateway))
         site.shutdown()
 
 
@@ -86,7 +101,7 @@ def test_a_change_by_hand_is_reported_and_a_restore_asks_and_is_overruled_by_the
     assert gateway.run("export", "old.bin").returncode == 0
     assert gateway.run("delete", "identity", "bob").returncode == 0
     assert "identities/bob: changed or deleted since" in fault(gateway)
-    gateway.apply(config("ann"))
+    save(gateway, config("ann"))
     assert "Would bring back a key of identity:bob" in gateway.run("restore", "old.bin", "--dry-run").stdout
     refusal = gateway.run("restore", "old.bin", "--replace")
     assert (refusal.returncode, "--yes" in refusal.stderr) == (1, True)
