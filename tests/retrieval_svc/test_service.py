@@ -17,6 +17,7 @@ from tests.support.control import Client, eventually, refused
 from tests.support.search import TOOLS, Endpoint, fillers, real_model, tool
 from tests.support.servers.milvus import MilvusServer
 from tests.support.snapshots import snapshot
+from toolway.cluster.config_version import ConfigVersion
 from toolway.errors import UserError
 from toolway.identity import hash_key
 from toolway.net import rpc
@@ -45,7 +46,7 @@ def config(tools=TOOLS):
 
 class Service(Client):
     async def serve(self, made):
-        await self.handlers.apply(made := replace(made, version=f"store/{next(VERSIONS)}"))
+        await self.handlers.apply(made := replace(made, version=ConfigVersion.of("store", next(VERSIONS))))
         await eventually(lambda: self.report().version == made.version)
         return made
 
@@ -130,7 +131,7 @@ async def test_a_revocation_holds_while_the_index_is_stuck(service):
     assert await service.names("email", "clerk")
     service.indexer.stop()
     revoked = snapshot([*TOOLS, tool("new__email", "")], service.config, policies=POLICIES[:1])
-    await service.handlers.apply(replace(revoked, version="store/1000000"))
+    await service.handlers.apply(replace(revoked, version=ConfigVersion("store/1000000")))
     assert await service.names("email", "clerk") == []
     behind = await service.search("email")
     assert (behind.version, behind.degraded) == (
