@@ -108,10 +108,12 @@ class Builtins:
         return view.memo("built-in tools", lambda: tuple(tool.definition(view.tools()) for tool in listed))
 
 
-async def named_tool(invocation: Invocation, name: str) -> Tool:
+async def named_tool(services: Services, invocation: Invocation, name: str) -> Tool:
     """The tool that an argument of a built-in tool names."""
     view = invocation.call.view
-    tool = view.tool(name) or await find_tool(view, name)
+    if (tool := view.tool(name)) is None:
+        await services.isolation.find_additions(invocation.call)
+        tool = await find_tool(view, name)
     if tool is None:
         invocation.record.name = name
         invocation.record.not_found(view.hiding_tool(name))

@@ -10,6 +10,7 @@ from dataplane.calls.record import Outcome
 from dataplane.errors import Refused
 from dataplane.pipeline.invocation import Invocation
 from dataplane.pipeline.steps import select
+from dataplane.protocol.repair import without_lone_surrogates
 from dataplane.protocol.results import Result
 from dataplane.routing.view import View
 
@@ -34,7 +35,7 @@ class CallTool(Builtin[_Arguments]):
     counted = False
 
     async def run(self, invocation: Invocation, asked: _Arguments) -> Result:
-        tool, record = await named_tool(invocation, asked.name), invocation.record
+        tool, record = await named_tool(self.services, invocation, asked.name), invocation.record
         if self.read_only and not tool.trusted_read_only:
             record.name = tool.listed
             record.fail(Outcome.DENIED)
@@ -60,7 +61,8 @@ def _object(raw: Raw) -> bytes | None:
     arguments = bytes(raw)
     try:
         if arguments.startswith(b'"'):
-            arguments = bytes(msgspec.json.decode(msgspec.json.decode(arguments).strip() or "{}", type=Raw))
+            text = without_lone_surrogates(msgspec.json.decode(arguments).strip().encode())
+            arguments = bytes(msgspec.json.decode(text or b"{}", type=Raw))
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         arguments = b"?"
     if arguments in (b"", b"null"):

@@ -22,7 +22,7 @@ class DescribeTool(Builtin[_Arguments]):
     arguments = _Arguments
 
     async def run(self, invocation: Invocation, asked: _Arguments) -> Result:
-        tool = await named_tool(invocation, asked.name)
+        tool = await named_tool(self.services, invocation, asked.name)
         definition = fit_definition(tool.detail or tool.definition, invocation.call.client.revision)
         fields: dict[str, Any] = {"name": tool.listed} | msgspec.json.decode(definition, type=dict[str, Raw])
         if tool.reply_shape:

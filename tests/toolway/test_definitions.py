@@ -74,8 +74,10 @@ def test_alternatives_at_the_root_become_one_object_that_names_them():
     }
 
 
-def test_an_output_schema_is_left_out_where_its_repair_could_refuse_a_good_result():
-    schema = {"type": "object", "oneOf": [{"$ref": "#/gone"}, {"required": ["a"]}]}
+@pytest.mark.parametrize(
+    "schema", [{"oneOf": [{"$ref": "#/gone"}, {"required": ["a"]}]}, {"x-old": {"$id": "result"}}]
+)
+def test_an_output_schema_that_cannot_be_made_safe_is_left_out(schema):
     assert "outputSchema" not in repaired_tool({"outputSchema": schema})
 
 

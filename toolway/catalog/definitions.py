@@ -6,6 +6,7 @@ the wrong type is left out, and an unknown field stays as it is.
 """
 
 import contextlib
+import re
 from typing import Any, Literal
 from urllib.parse import unquote
 
@@ -38,7 +39,9 @@ _RESOURCE = _LISTED | {
     "annotations": {"audience": list[Literal["user", "assistant"]], "priority": float, "lastModified": str},
 }
 # Under these keywords, a subschema that lets more through can make the whole let less through.
-_INVERTING = (b'"oneOf"', b'"not"', b'"if"')
+_INVERTING = re.compile(rb'"(oneOf|not|if)":')
+# Ajv looks for these even under unknown keywords, and throws on one that is malformed or used twice.
+_NAMED_PLACE = re.compile(rb'"\$(id|anchor|dynamicAnchor)":"')
 
 
 def repaired_tool(entry: Json) -> Json:
@@ -52,7 +55,8 @@ def repaired_tool(entry: Json) -> Json:
     if "outputSchema" in tool:
         given, schema = tool["outputSchema"], repaired_schema(tool["outputSchema"])
         tool["outputSchema"] = _with_object_properties(schema)
-        if schema != given and any(word in msgspec.json.encode(given) for word in _INVERTING):
+        may_be_stricter = schema != given and _INVERTING.search(msgspec.json.encode(given))
+        if may_be_stricter or _NAMED_PLACE.search(msgspec.json.encode(schema)):
             # Clients discard a result that breaks the schema, and take any result without one.
             del tool["outputSchema"]
     return tool

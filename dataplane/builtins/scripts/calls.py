@@ -192,7 +192,7 @@ class ScriptCalls:
                 self._services.recorder.write(record, reply)
 
     async def _invoke(self, invocation: Invocation, entry: _Entry) -> Contents:
-        tool = invocation.tool = await named_tool(invocation, entry.name)
+        tool = invocation.tool = await named_tool(self._services, invocation, entry.name)
         entry.read_only = tool.read_only
         if invocation.select:
             selecting.check(invocation.select)

@@ -94,6 +94,11 @@ def test_unclean_text_in_an_argument_reaches_the_backend_as_valid_text(odd, text
     assert json.loads(reply["result"]["content"][0]["text"]) == {"q": "a\ufffd \\ud83d \U0001f600"}
 
 
+def test_half_an_emoji_is_repaired_in_arguments_that_come_as_a_string(odd):
+    said = Wire(odd.port).text("call_tool", {"name": "json__echo", "arguments": '{"q": "a\\ud83d"}'})
+    assert json.loads(said) == {"q": "a\ufffd"}
+
+
 def damaged(chance):
     """A reply whose result is damaged, or which is cut short after its result began."""
     result = bytearray(RESULT % (b"and", b"1"))

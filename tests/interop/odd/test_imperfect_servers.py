@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.support.backend_side import Mounted
+from tests.support.gateway import OPEN_TO_ALL, Gateway
 from tests.support.wire import MODERN, Wire
 
 
@@ -11,6 +13,14 @@ from tests.support.wire import MODERN, Wire
 def test_each_session_returns_its_own_cookie_and_no_other(odd, backend):
     clients = [Wire(odd.port), Wire(odd.port)]
     assert [client.text(f"{backend}__echo") for client in clients * 2] == ["{}"] * 4
+
+
+@pytest.mark.anyio
+async def test_a_session_keeps_its_cookie_when_another_worker_carries_it_on(odd):
+    async with Mounted(urls=[f"{odd.url}/json"]) as first, Mounted(urls=[f"{odd.url}/json"]) as second:
+        session = await first.session()
+        await session.call("echo")
+        assert await (await second.session(binding=session.bindings[0])).call("echo") == "{}"
 
 
 @pytest.mark.parametrize("backend", ["picky", "strict"])
@@ -67,3 +77,13 @@ def test_an_unlocked_tool_gets_past_neither_review_nor_exclude(odd, backend):
 
 def test_an_argument_is_sent_under_its_own_name(odd):
     assert json.loads(Wire(odd.port).text("catalog__odata", {"filter": "a"})) == {"$filter": "a"}
+
+
+def test_a_listen_stream_that_the_gateway_ends_is_cancelled_and_then_answered():
+    with Gateway({"backends": [], "policies": OPEN_TO_ALL}) as gateway:
+        stream = Wire(gateway.port, MODERN).start("subscriptions/listen", id=7, notifications={})
+        next(stream)
+        gateway.process.stop()
+        cancelled, result = stream
+    assert (cancelled["method"], cancelled["params"]["requestId"]) == ("notifications/cancelled", 7)
+    assert (result["id"], "result" in result) == (7, True)
