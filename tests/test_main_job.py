@@ -141,7 +141,7 @@ async def work(url, mode):
         Client(streamable_http_client(url, http_client=http), mode=mode) as client,
     ):
         listed = {tool.name for tool in (await client.list_tools()).tools}
-        assert listed == {"search_tools", "describe_tool", "call_tool"}
+        assert listed == {"search_tools", "describe_tool", "call_tool", "read_result", "run_code"}
         for query, tool, arguments, request in TASKS:
             result = await find_and_call(client, query, tool, arguments)
             assert result.structured_content == {"request": list(request), "signed": True}

@@ -23,7 +23,7 @@ MAX_CODE_CHARACTERS = 1_000_000
 # The whole of a script, with its calls and its questions to the user. Then its calls are cancelled.
 MAX_SCRIPT_SECONDS = 15 * 60
 # A note is never held, so what a script printed is cut here. So are an error and a line that it names.
-MAX_PRINTED_CHARACTERS, MAX_ERROR_CHARACTERS, MAX_LINE_CHARACTERS = 8_000, 2_400, 160
+SHOWN_PRINTED_CHARACTERS, SHOWN_ERROR_CHARACTERS, SHOWN_LINE_CHARACTERS = 8_000, 2_400, 160
 # An error in deep recursion would otherwise name a thousand lines.
 MAX_CALLING_LINES = 3
 
@@ -77,7 +77,7 @@ def _result_of(ending: Ending, calls: ScriptCalls) -> Result:
     ending.error = calls.stopped or ending.error or calls.unseen_failure
     if not ending.error:
         # Models print what they want to see. As the value, a long text is held and not cut.
-        if value is None and len(printed) > MAX_PRINTED_CHARACTERS:
+        if value is None and len(printed) > SHOWN_PRINTED_CHARACTERS:
             value, printed = printed, ""
         try:
             return _with_printed(_value_result(value), printed)
@@ -95,14 +95,14 @@ def _value_result(value: Any) -> bytes:
 
 
 def _failure(ending: Ending) -> str:
-    places = [f"line {number}: {text.strip()[:MAX_LINE_CHARACTERS]}" for number, text in ending.lines[::-1]]
+    places = [f"line {number}: {text.strip()[:SHOWN_LINE_CHARACTERS]}" for number, text in ending.lines[::-1]]
     where = ["The script failed at " + places[0]] if places else ["The script failed."]
     callers = [f"  called from {place}" for place in places[1 : 1 + MAX_CALLING_LINES]]
-    return "\n".join([*where, *callers, _cut(ending.error, MAX_ERROR_CHARACTERS)])
+    return "\n".join([*where, *callers, _cut(ending.error, SHOWN_ERROR_CHARACTERS)])
 
 
 def _with_printed(result: bytes, printed: str) -> Result:
-    shown = _cut(printed.rstrip(), MAX_PRINTED_CHARACTERS)
+    shown = _cut(printed.rstrip(), SHOWN_PRINTED_CHARACTERS)
     return Result(result, notes=(f"The script printed:\n{shown}",) if shown else ())
 
 

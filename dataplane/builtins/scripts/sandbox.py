@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import math
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
@@ -19,7 +20,7 @@ MAX_SLEEP_SECONDS = 60
 # The memory of one script.
 MAX_MEMORY_BYTES = 256 * 1024 * 1024
 # What a script prints is collected in the worker's own memory.
-MAX_PRINTED_BYTES = 4 * 1024 * 1024
+MAX_PRINTED_CHARACTERS = 4_000_000
 # Each time that a script turns to the worker costs the worker CPU. A call takes up to three turns.
 MAX_TURNS = 10_000
 # Scripts that run at once on one worker, and how many of them may be one caller's. More wait in line.
@@ -45,20 +46,35 @@ class Sandbox:
 
     async def run(self, subject: str, code: str, functions: Mapping[str, Callable[..., Any]]) -> Ending:
         """Each script gets a new interpreter. Cancelling kills a process that is computing."""
-        printed, ending = monty.CollectString(MAX_PRINTED_BYTES), Ending()
+        printed, ending = io.StringIO(), Ending()
+
+        def collect(stream: str, text: str) -> None:
+            if printed.tell() <= MAX_PRINTED_CHARACTERS:
+                printed.write(text)
+                # The sandbox would run on after an exception from here, so the script is cancelled instead.
+                if printed.tell() > MAX_PRINTED_CHARACTERS:
+                    printing.reschedule(0)
+
         async with self._place(subject):
             pool = await self._started()
             try:
-                async with pool.checkout(limits=_LIMITS, os_policy=_OS_POLICY) as session:
+                async with (
+                    asyncio.timeout(None) as printing,
+                    pool.checkout(limits=_LIMITS, os_policy=_OS_POLICY) as session,
+                ):
                     ending.value = await session.feed_run(
-                        code, external_lookup=dict(functions), print_callback=printed
+                        code, external_lookup=dict(functions), print_callback=collect
                     )
+            except TimeoutError:
+                pass
             except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
                 ending.error = error.display("type-msg")
                 ending.lines = tuple((frame.line, frame.source_line or "") for frame in error.traceback())
             except monty.MontyError as error:
                 ending.error = f"The sandbox ended it: {error}"
-        ending.printed = printed.output
+        ending.printed = printed.getvalue()
+        if len(ending.printed) > MAX_PRINTED_CHARACTERS:
+            ending.error = f"A script may print {MAX_PRINTED_CHARACTERS:,} characters."
         return ending
 
     async def _started(self) -> monty.AsyncMonty:

@@ -72,8 +72,8 @@ def test_the_definitions_stay_small_with_thousands_of_backends():
     tools = [tool(f"backend-{n}__t") for n in range(5000)] + [tool("zoo__a"), tool("zoo__b")]
     description = SearchTools.describe(tools)
     assert len(description) <= 1024 and "zoo and 49" in description
-    # A token of JSON is about four bytes, and all the definitions get a thousand.
-    assert sum(len(one.definition(tools)) for one in BUILT_IN_TOOLS) < 4000
+    # A token of JSON is 3.5 bytes or more, and all the definitions together get a thousand.
+    assert sum(len(one.definition(tools)) for one in BUILT_IN_TOOLS) < 3500
 
 
 def test_each_phrase_gets_its_best_hit_with_a_whole_schema(client):

@@ -100,7 +100,14 @@ def test_past_its_memory_budget_a_worker_refuses_with_a_retry_time_and_recovers(
 
 
 def test_a_large_catalog_lists_the_search_tools_unless_asked_for_all(site):
-    meta_tools = ["search_tools", "describe_tool", "call_tool", "call_read_only_tool"]
+    meta_tools = [
+        "search_tools",
+        "describe_tool",
+        "call_tool",
+        "call_read_only_tool",
+        "read_result",
+        "run_code",
+    ]
     assert Wire(site.port).tool_names() == meta_tools
     client = Wire(site.port, path="/mcp?tools=all")
     first = client.request("tools/list")

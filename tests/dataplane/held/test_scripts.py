@@ -11,6 +11,7 @@ from tests.support.wire import MODERN
 
 ID, APPROVAL = "dev.toolway/resultId", "dev.toolway/approvalId"
 FORMS = {"elicitation": {"form": {}}}
+TRACE = "1" * 32
 PICKED = {"action": "accept", "content": {"pick": "red"}}
 
 
@@ -70,10 +71,10 @@ def test_a_script_reaches_only_what_its_caller_sees_at_its_endpoint(site, seen):
 
 
 def test_a_failure_gives_the_line_the_cause_and_each_write(site, seen):
+    client = site.client()
+    client.headers["traceparent"] = f"00-{TRACE}-{'2' * 16}-01"
     code = "await call_tool('tracker__get', {'number': 1})\nfor n in range(2, 9):\n"
-    lines = failure(
-        site.client(), code + "    await call_tool('tracker__delete', {'number': n})"
-    ).splitlines()
+    lines = failure(client, code + "    await call_tool('tracker__delete', {'number': n})").splitlines()
     assert seen == ["GET /issues/1", "DELETE /issues/2", "DELETE /issues/3"]
     assert lines[0] == "The script failed at line 3: await call_tool('tracker__delete', {'number': n})"
     assert "The policy few denies it" in lines[1]
@@ -86,9 +87,13 @@ def test_a_failure_gives_the_line_the_cause_and_each_write(site, seen):
 
     def audited():
         lines = (site.cluster.folder / "audit.jsonl").read_text().splitlines()
-        return [(line["name"], line["outcome"]) for line in map(json.loads, lines[-3:])]
+        return [
+            (line["name"], line["outcome"])
+            for line in map(json.loads, lines)
+            if line.get("trace_id") == TRACE
+        ][1:]
 
-    wanted = [("tracker__delete", "ok"), ("tracker__delete", "denied"), ("run_code", "error")]
+    wanted = [*[("tracker__delete", "ok")] * 2, ("tracker__delete", "denied"), ("run_code", "error")]
     wait_until(lambda: audited() == wanted, "the audit lines")
 
 
@@ -189,7 +194,7 @@ def test_a_running_script_is_held_to_a_new_policy(site, seen):
         ("call_tool('old__echo')", "lacks `await`"),
         ("async def main():\n    return 1\nmain()", "lacks `await`"),
         ("x = []\nwhile True:\n    x.append('a' * 10**7)", "MemoryError"),
-        ("while True:\n    print('a' * 10**5)", "MemoryError"),
+        ("while True:\n    print('a' * 10**5)", "may print"),
         ("import time\ntime.sleep(1000)", "TimeoutError"),
         ("x = [1]\nfor _ in range(60):\n    x = [x, x]\nx", "too large"),
         ("await call_tool('old__echo', {'a': ['a' * 10**6] * 10**4})", "too large"),

@@ -19,7 +19,7 @@ class Thinker(Recorder):
 
     def __init__(self, upstream, clock):
         super().__init__()
-        self.call, self.mount = SimpleNamespace(modern=False), SimpleNamespace(upstream=upstream)
+        self.call, self.mount = SimpleNamespace(may_start_again=False), SimpleNamespace(upstream=upstream)
         self._clock = clock
 
     async def ask(self, method, params):
