@@ -30,6 +30,9 @@ class RpcError(Exception):
         super().__init__(message)
         self.code, self.message, self.data = code, message, data
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RpcError, (self.code, self.message, self.data)
+
 
 class Overloaded(Exception):
     """A limit turned the call away before it ran."""

@@ -70,7 +70,7 @@ class HeldReader:
             return Result(replies.file_contents(Contents(held.result()), asked.id, asked.file))
         if not asked.select:
             return Result(replies.part(held.text, asked.offset or 0, held.budget))
-        result = select.select(Result(held.result()), asked.select)
+        result = await select.select_for(view.caller.subject, Result(held.result()), asked.select)
         contents, room = Contents(result.json), replies.room_in(held.budget, result)
         if asked.offset is not None:
             text = replies.paged_text(contents, held.budget)

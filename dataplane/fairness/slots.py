@@ -16,7 +16,8 @@ Turn = asyncio.Future[bool]
 
 
 class Slots:
-    def __init__(self) -> None:
+    def __init__(self, held_per_free: int = HELD_PER_FREE) -> None:
+        self._held_per_free = held_per_free
         # `free` is negative while more slots are taken than there should be.
         self.size = self.free = self.waiting = 0
         self.held: dict[str, int] = {}
@@ -32,7 +33,7 @@ class Slots:
     def take(self, subject: str) -> bool:
         """A caller who could take a slot is never in the queue, so this overtakes nobody who could."""
         held = self.held.get(subject, 0)
-        if held >= HELD_PER_FREE * self.free:
+        if held >= self._held_per_free * self.free:
             return False
         self.held[subject] = held + 1
         self.free -= 1

@@ -1,10 +1,12 @@
 """The `Backend` of each kind of mounted tool. The built-in tools are in `dataplane/builtins`."""
 
 from functools import partial
+from typing import Any
 
 from msgspec import Raw
 
 from dataplane.backends.mount import Mount
+from dataplane.backends.rest.request import Built
 from dataplane.calls.exchange import exchange_with
 from dataplane.credentials import Credentials
 from dataplane.pipeline.invocation import Backend, Invocation
@@ -34,12 +36,15 @@ class RestTool(Backend):
         self._mount, self._rest = mount, mount.rest
 
     async def call(self, invocation: Invocation) -> None:
-        assert invocation.arguments is not None
+        arguments: dict[str, Any] | Built | None = invocation.arguments
+        if arguments is None and invocation.large:
+            arguments = invocation.large.request
+        assert arguments is not None
         exchange = exchange_with(self._mount, invocation.call, invocation.record)
         slots, subject = self._mount.upstream.concurrency, exchange.caller.subject
         await slots.acquire(subject)
         try:
-            invocation.result = await self._rest.call(invocation.tool, invocation.arguments, exchange)
+            invocation.result = await self._rest.call(invocation.tool, arguments, exchange)
         finally:
             slots.release(subject)
         invocation.record.status = invocation.result.status
@@ -62,6 +67,7 @@ class McpTool(Backend):
             exchange.headers = {**exchange.headers, **headers}
         params = call.params | {"name": tool.source}
         params.pop("task", None)
+        raw = invocation.large.json if invocation.large else raw
         params["arguments"] = arguments if arguments is not None else Raw(raw) if raw else {}
         invocation.result = await relay(exchange, invocation.handle, call.method, params, tool)
 

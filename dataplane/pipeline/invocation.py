@@ -9,10 +9,12 @@ from dataplane.backends.mcp.handle import SessionHandle
 from dataplane.backends.mount import Mount
 from dataplane.calls.call import Call
 from dataplane.calls.record import Record
+from dataplane.pipeline.large_arguments import LargeArguments
 from dataplane.protocol.jsonrpc import Json
 from dataplane.protocol.results import EMPTY, Result
 from dataplane.routing.config import Config
 from toolway.catalog import Tool
+from toolway.numbers import decode
 
 
 class Invocation(msgspec.Struct, eq=False):
@@ -29,11 +31,19 @@ class Invocation(msgspec.Struct, eq=False):
     select: str | None = None
     # The canonical arguments, which are sent in place of `raw`. None while no step has needed them.
     arguments: dict[str, Any] | None = None
+    # Holds them in place of `arguments` where they are too large to decode on the event loop.
+    large: LargeArguments | None = None
     # The session at an MCP backend that serves the call.
     handle: SessionHandle | None = None
     result: Result = EMPTY
     # Each is called when the invocation ends, whatever its outcome.
     cleanups: tuple[Callable[[], object], ...] = ()
+
+    def decoded(self) -> dict[str, Any] | None:
+        """The canonical arguments, however large. Decoding large ones holds up other calls."""
+        if self.arguments is None and self.large:
+            self.arguments = decode(self.large.json)
+        return self.arguments
 
 
 # A step that has nothing to wait for returns None, which spares the call a coroutine.

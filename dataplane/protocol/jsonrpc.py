@@ -8,11 +8,12 @@ from msgspec import UNSET, Raw, UnsetType
 
 from dataplane.errors import INVALID_PARAMS, INVALID_REQUEST, PARSE_ERROR, RpcError
 from dataplane.protocol.repair import as_utf8, without_lone_surrogates
+from toolway import numbers
 
 RequestId = str | int
 Json = bytes | Raw
 
-encode = msgspec.json.Encoder().encode
+encode = numbers.encode
 
 
 class ErrorObject(msgspec.Struct, gc=False):
@@ -71,7 +72,7 @@ def parse(data: bytes | bytearray | Raw) -> Message | list[Raw]:
 
 
 # Working out how to decode a type takes ten times as long as decoding a small value.
-_decoder_of = functools.cache(msgspec.json.Decoder)
+_decoder_of = functools.cache(functools.partial(msgspec.json.Decoder, float_hook=numbers.read_number))
 
 
 def read(value: Any, kind: Any, what: str = "params") -> Any:

@@ -2,8 +2,10 @@ import json
 
 import pytest
 
-from tests.support.openapi import INTEGER, STRING, body, canonical, input_schema, parameter, tool
+from dataplane.backends.rest.request import Requests
+from tests.support.openapi import INTEGER, STRING, body, canonical, input_schema, parameter, ref, tool
 from toolway.arguments import Arguments
+from toolway.catalog.plan import decode_plan
 from toolway.errors import Refused, UserError
 
 PET = {"properties": {"age": INTEGER, "kilos": {"type": "number"}, "name": STRING, "org": STRING}}
@@ -93,3 +95,40 @@ def test_the_config_can_fix_parameters_and_fields_of_the_body():
 def test_a_mistaken_override_fails_the_apply(overrides, message):
     with pytest.raises(UserError, match=message):
         tool(OPERATION, tools=overrides)
+
+
+def filters():
+    groups = [
+        {"required": ["op", "args"], "properties": {"args": {"items": ref("Filter")}, "op": {"enum": [op]}}}
+        for op in ("and", "or")
+    ]
+    leaf = {"required": ["equals"], "properties": {"equals": STRING}}
+    return tool(body(ref("Filter")), schemas={"Filter": {"oneOf": [*groups, leaf]}})
+
+
+def test_a_fault_deep_among_alternatives_is_found_without_trying_every_path():
+    nested = {"equals": 5}
+    for _ in range(45):
+        nested = {"args": [nested], "op": "or"}
+    with pytest.raises(Refused) as refusal:
+        canonical(filters(), {"body": nested})
+    assert str(refusal.value).count("\n") == 1
+
+
+def test_a_refusal_names_the_first_few_of_very_many_faults():
+    with pytest.raises(Refused, match=r"ids\[7\]: .* is not of type .integer.$"):
+        canonical(TOOL, {"body": {}, "ids": ["x"] * 50_000})
+
+
+@pytest.mark.parametrize(
+    "number", ["1234567890.123456789012", "19.999999999999999999", "19.90", "0.00001", "1.5"]
+)
+def test_a_number_keeps_every_digit_in_each_place(number):
+    places = [parameter(name, place, {"type": "number"}) for name, place in (("q", "query"), ("h", "header"))]
+    compiled = tool(body(PET) | {"parameters": places})
+    raw = f'{{"q": {number}, "h": "{number}", "body": {{"kilos": {number}, "age": 12.00}}}}'
+    target, headers, sent = Requests(decode_plan(compiled.plan)).build(
+        Arguments(compiled).canonical(raw.encode())
+    )
+    assert (target, headers["h"]) == (f"/x?q={number}", number)
+    assert sent.decode() == f'{{"kilos":{number},"age":12}}'

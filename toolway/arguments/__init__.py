@@ -5,22 +5,23 @@ import re
 import jsonschema_rs
 import msgspec
 
-from toolway.arguments.coercion import LINEAR_TIME, mend
+from toolway import numbers
+from toolway.arguments.coercion import LINEAR_TIME, Mender
 from toolway.arguments.fields import Fields
-from toolway.arguments.messages import explain
+from toolway.arguments.messages import Explainer
 from toolway.arguments.reading import Json, read
 from toolway.catalog import Tool
 from toolway.catalog.plan import BODY, decode_plan
 from toolway.errors import Refused, nearest
 
 _decode = msgspec.json.Decoder().decode
-_has_whole_float = re.compile(rb"\.0[,\]}]|e\+?[0-9]{2,3}[,\]}]").search
+_has_whole_float = re.compile(rb"\.0+[,\]}]|[eE]\+?[0-9]{1,4}[,\]}]").search
 
 
 class Arguments:
     def __init__(self, tool: Tool) -> None:
         self._aliases, self._hidden = tool.aliases, {_spelling(name) for name in tool.hidden}
-        self._fixed: Json = _decode(tool.fixed) if tool.fixed else {}
+        self._fixed: Json = numbers.decode(tool.fixed) if tool.fixed else {}
         self._hidden_in_body: set[str] = set()
         self._fixed_in_body: Json = {}
         # Set for a tool whose body is checked.
@@ -49,6 +50,7 @@ class Arguments:
         self._definitions: Json = schema.get("$defs", {})
         if body := schema.get("properties", {}).get(BODY):
             self.fields = Fields(body, self._definitions, self._fixed_in_body)
+        self._explainer, self._mender = Explainer(schema), Mender(schema, self._definitions)
         self._validator = jsonschema_rs.Draft202012Validator(
             schema, validate_formats=False, pattern_options=LINEAR_TIME
         )
@@ -67,7 +69,7 @@ class Arguments:
             if not self._validator.is_valid(arguments):
                 arguments = self._mended(arguments)
             elif _has_whole_float(text):
-                arguments = mend(arguments, [self._schema], self._definitions, parse=False)
+                arguments = self._mender.mend(arguments, parse=False)
             if self._hidden_in_body:
                 self._shape_body(arguments)
         else:
@@ -95,10 +97,10 @@ class Arguments:
         return arguments
 
     def _mended(self, given: Json) -> Json:
-        arguments: Json = mend(given, [self._schema], self._definitions, parse=True)
+        arguments: Json = self._mender.mend(given, parse=True)
         if self._validator.is_valid(arguments):
             return arguments
-        raise Refused(explain(self._validator.iter_errors(arguments)))
+        raise Refused(self._explainer.explain(arguments))
 
     def _shape_body(self, arguments: Json) -> None:
         body = arguments.get(BODY, {})

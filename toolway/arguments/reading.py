@@ -7,14 +7,12 @@ from typing import Any
 import msgspec
 
 from toolway.errors import Refused
+from toolway.numbers import decode, encode
 
 # Protects the stack of the validator and the serialisers.
 MAX_NESTING = 100
 
 Json = dict[str, Any]
-
-_encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder().decode
 
 
 def read(raw: bytes) -> tuple[Json, bytes]:
@@ -32,8 +30,8 @@ def read(raw: bytes) -> tuple[Json, bytes]:
 
 def parse(raw: bytes) -> tuple[Any, bytes]:
     try:
-        value = _decode(raw)
-        text = _encode(value)
+        value = decode(raw)
+        text = encode(value)
         if len(text) > 2 * MAX_NESTING and text.count(b"[") + text.count(b"{") > MAX_NESTING:
             _check_nesting(value)
     except RecursionError:

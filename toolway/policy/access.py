@@ -98,6 +98,11 @@ class Rights:
         # Callers with equal keys see the same.
         self.key: Hashable = view
 
+    @property
+    def facts(self) -> Mapping[str, Any]:
+        """What conditions see as `caller`."""
+        return self._caller
+
     def sees(self, tool: Tool) -> bool:
         return self.ruling(tool).visible
 

@@ -4,12 +4,14 @@ Go's and C#'s decoders take a key in any case, and pydantic takes "true" for tru
 """
 
 from collections.abc import Iterator
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 
 from toolway.catalog import Tool
+from toolway.numbers import is_whole
 
 # What a condition reads of a value: some fields, or one of these three.
 PRESENCE, SIZE, WHOLE = range(3)
@@ -17,7 +19,15 @@ Reads = int | dict[str, "Reads"]
 
 # Ends a schema that refers to itself. Anything deeper is taken to fit.
 MAX_SCHEMA_STEPS = 24
-_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+_TYPES = {
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    Decimal: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
 
 
 def other_case(value: Any, reads: Reads, words: frozenset[str]) -> str | None:
@@ -84,7 +94,7 @@ def _fits(value: Any, reads: Reads, schema: Any, root: Any, steps: int) -> bool:
 
 def _is_a(value: Any, declared: Any) -> bool:
     names = [declared] if isinstance(declared, str) else _list(declared)
-    own = "integer" if isinstance(value, float) and value.is_integer() else _TYPES.get(type(value))
+    own = "integer" if isinstance(value, float | Decimal) and is_whole(value) else _TYPES.get(type(value))
     return not names or own in names or (own == "integer" and "number" in names)
 
 

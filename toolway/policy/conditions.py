@@ -6,9 +6,11 @@ may find too many fields, as in a string that mentions one, but never too few: a
 plainly a field takes the whole value.
 """
 
+import math
 import re
 import sys
 from collections.abc import Mapping
+from decimal import Decimal
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -23,6 +25,8 @@ MAX_CHARACTERS = 4096
 MAX_NESTING = 24
 # The fields that a condition reads are kept as a tree, which is also walked by recursion.
 MAX_FIELD_DEPTH = 100
+# Work of up to this many steps takes milliseconds. A string counts as an item for so many characters.
+MAX_LIGHT_STEPS, CHARACTERS_PER_ITEM = 100_000, 256
 FIELDS = {
     "caller": ("subject", "name", "issuer", "groups", "scopes", "claims"),
     "tool": ("kind", "backend", "name", "read_only", "destructive", "idempotent"),
@@ -43,6 +47,7 @@ _TYPES = {"int", "uint", "double", "bool", "string", "bytes", "list", "map", "nu
 _STEP = r"""\.([A-Za-z_]\w*)\b(?!\s*[(/])|\["([^"\\\n]*)"\]|\['([^'\\\n]*)'\]"""
 _USE = re.compile(rf"(?:\b(has|size)\( *)?(?=\b(caller|tool|args)\b((?:{_STEP})*)( *\)|\.size\(\))?)\w")
 _TEXT = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|//.*""")
+_BRACKET = re.compile(r"\.\s*(?:all|exists|exists_one|existsOne|map|filter)\s*\(|[()]")
 _BOUND = re.compile(r"\.\s*\w+\s*\(\s*(\w+)\s*,(?:\s*(\w+)\s*,)?")
 # Wherever it stands: `.field`, `x['field']` or `'field' in`.
 _FIELD = re.compile(r"""\.\s*(\w+)\b(?!\s*\()|[\w\])]\[['"]([^'"]+)|['"]([^'"]+)['"]\s*in\b""")
@@ -95,6 +100,34 @@ def _pruned(value: Any, reads: Reads) -> Any:
     return value
 
 
+def _loop_depth(source: str) -> int:
+    """How deeply loops such as `all` and `filter` nest."""
+    brackets: list[bool] = []
+    deepest = 0
+    for token in _BRACKET.finditer(_TEXT.sub("''", source)):
+        if token[0] != ")":
+            brackets.append(token[0] != "(")
+            deepest = max(deepest, sum(brackets))
+        elif brackets:
+            brackets.pop()
+    return deepest
+
+
+def _with_floats(value: Any) -> Any:
+    """CEL has no exact numbers. One that rounds to a float is kept on its own side of that float."""
+    if isinstance(value, dict):
+        return {key: _with_floats(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_floats, value))
+    if not isinstance(value, Decimal):
+        return value
+    nearest = float(value)
+    written = Decimal(repr(nearest))
+    return (
+        nearest if written == value else math.nextafter(nearest, math.inf if value > written else -math.inf)
+    )
+
+
 def caller_facts(caller: Caller) -> dict[str, Any]:
     return {field: getattr(caller, field) for field in FIELDS["caller"] or ()}
 
@@ -119,6 +152,7 @@ class Condition:
         self.fault = ""
         self._reads: dict[str, Reads] = {}
         self._functions: dict[str, Any] = {}
+        self._loops = _loop_depth(source[:MAX_CHARACTERS])
         self._words = frozenset(map("".join, _FIELD.findall(source)))
         try:
             self._compile(source)
@@ -172,18 +206,40 @@ class Condition:
         """The part of a variable's value that can change the outcome."""
         return _pruned(value, self._reads[variable])
 
-    def evaluate(self, facts: Mapping[str, Any], tool: Tool | None = None) -> bool | str:
-        """True, False, or why it failed."""
+    def is_heavy(self, arguments: Mapping[str, Any]) -> bool:
+        """Whether it could take more than some milliseconds on these arguments."""
+        if not (self.on_args and self._loops):
+            return False
+        # The evaluator copies a list for each item that it adds, so a loop can cost the square of its items.
+        left = int(MAX_LIGHT_STEPS ** (1 / (self._loops + 1)))
+        characters = 2 if "split" in self._functions else CHARACTERS_PER_ITEM
+        waiting = [_pruned(arguments, self._reads["args"])]
+        while waiting and left >= 0:
+            if isinstance(value := waiting.pop(), dict | list):
+                left -= len(value)
+                waiting += value.values() if isinstance(value, dict) else value
+            elif isinstance(value, str):
+                left -= len(value) // characters
+        return left < 0
+
+    def evaluate(
+        self, facts: Mapping[str, Any], tool: Tool | None = None, *, bounded: bool = True
+    ) -> bool | str:
+        """True, False, or why it failed. Only a process that can be stopped may lift `bounded`."""
         if self.fault:
             return self.fault
         if self.on_args:
             arguments, read = facts["args"], self._reads["args"]
+            if bounded and self.is_heavy(arguments):
+                return "the arguments are too large for it"
             if field := other_case(arguments, read, self._words):
                 return f"{field!r} must be written in just that case"
             # A REST tool's arguments were validated.
             if tool and not tool.plan and (field := other_type(tool, arguments, read)):
                 return f"{field[:64]!r} is not of the type that the tool's schema gives"
         context = {name: _pruned(facts[name], reads) for name, reads in self._reads.items()}
+        if self.on_args:
+            context["args"] = _with_floats(context["args"])
         try:
             result = self._program.execute(context | self._functions)
         except KeyError as error:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from toolway.numbers import decode
 from toolway.policy.conditions import Condition, target_facts
 from toolway.policy.patterns import KINDS, Patterns, Target
 from toolway.v1.access_pb2 import Policy
@@ -40,6 +41,9 @@ class Rule:
         # What callers who see the same may call under it differs among them.
         self.personal_calls = bool(self.scopes or (self.condition and self.condition.on_caller))
         self._touches: dict[str, bool] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rule, (self.policy,)
 
     @cached_property
     def for_everyone(self) -> "Rule":
@@ -109,17 +113,32 @@ class Ruling:
     final: bool = True
     needs_arguments: bool = False
 
-    def decide(self, caller: Mapping[str, Any], arguments: Mapping[str, Any] | None) -> Decision:
+    def is_heavy(self, arguments: Mapping[str, Any]) -> bool:
+        return any(
+            rule.condition and rule.condition.is_heavy(arguments) for rule in (*self.denies, *self.allows)
+        )
+
+    def decide_unbounded(self, caller: Mapping[str, Any], arguments: bytes) -> Decision:
+        """For a process that can be stopped. `arguments` are the canonical ones, as JSON."""
+        return self.decide(caller, decode(arguments), bounded=False)
+
+    def decide(
+        self, caller: Mapping[str, Any], arguments: Mapping[str, Any] | None, *, bounded: bool = True
+    ) -> Decision:
         if self.final:
             return self.decision
         facts = {"caller": caller, "tool": target_facts(self.target), "args": arguments or {}}
         tool = self.target.tool
         for rule in self.denies:
-            if rule.condition and (outcome := rule.condition.evaluate(facts, tool)) is not False:
+            if (
+                rule.condition
+                and (outcome := rule.condition.evaluate(facts, tool, bounded=bounded)) is not False
+            ):
                 return rule.denied(outcome)
         refusals = []
         for rule in self.allows:
-            outcome = rule.condition.evaluate(facts, tool) if rule.condition and rule.on_args else True
+            condition = rule.condition if rule.on_args else None
+            outcome = condition.evaluate(facts, tool, bounded=bounded) if condition else True
             if outcome is not True:
                 refusals.append(rule.unmet(outcome))
             elif all(scope in caller["scopes"] for scope in rule.scopes):

@@ -1,5 +1,6 @@
 """One REST service: builds a call's request, sends it to a replica, and converts the reply."""
 
+import asyncio
 from typing import Any
 
 import msgspec
@@ -8,7 +9,7 @@ from dataplane.backends.outbound import Operation, OutboundClient
 from dataplane.backends.rest import downloads
 from dataplane.backends.rest.keys import KeyPlaces
 from dataplane.backends.rest.reply import is_feed, result_of
-from dataplane.backends.rest.request import Requests
+from dataplane.backends.rest.request import Built, Requests
 from dataplane.backends.transport.deadline import Deadline
 from dataplane.backends.transport.errors import Unauthorized, Unreachable
 from dataplane.backends.transport.http import NO_HEADERS, UNAVAILABLE, BackendResponse
@@ -23,6 +24,8 @@ from toolway.v1.backend_pb2 import Backend
 
 # Bounds the validators and decoded plans that one backend keeps. One that was dropped is built again.
 MAX_PREPARED_TOOLS = 2048
+# A larger reply is converted in a thread, which lets other calls run between its passes over the bytes.
+MAX_INLINE_REPLY_BYTES = 4 << 20
 # A feed, such as a log that is followed, may never end. A read-only call gives what has arrived after this
 # share of `timeout`, which is before a client with the same timeout gives up, but not before these seconds.
 FEED_SHARE_OF_TIMEOUT, MIN_FEED_SECONDS = 0.75, 10.0
@@ -48,11 +51,11 @@ class _RestCall(Operation[BackendResponse]):
     why_unfinished = ""
 
     def __init__(
-        self, backend: "RestBackend", plan: _PreparedPlan, arguments: dict[str, Any], exchange: Exchange
+        self, backend: "RestBackend", plan: _PreparedPlan, request: Built, exchange: Exchange
     ) -> None:
         self._backend, self._plan, self._caller, self.safe = backend, plan, exchange.caller, plan.is_safe
         self._memory = exchange.memory
-        self._target, self._headers, self._body = plan.requests.build(arguments)
+        self._target, self._headers, self._body = request
         if exchange.headers:
             self._headers = {name.lower(): value for name, value in exchange.headers.items()} | self._headers
 
@@ -92,10 +95,11 @@ class RestBackend:
         # By the encoded security schemes, of which a document has few combinations.
         self._key_places: dict[bytes, KeyPlaces] = {}
 
-    async def call(self, tool: Tool, arguments: dict[str, Any], exchange: Exchange) -> Result:
+    async def call(self, tool: Tool, arguments: dict[str, Any] | Built, exchange: Exchange) -> Result:
         """Raises `Refused` before anything is sent, or `BackendError`."""
         plan = self._plans.get(tool.name) or self._prepare(tool)
-        call = _RestCall(self, plan, arguments, exchange)
+        request = plan.requests.build(arguments) if isinstance(arguments, dict) else arguments
+        call = _RestCall(self, plan, request, exchange)
         try:
             response = await self.outbound.call(call, plan.replicas)
         except Unreachable as error:
@@ -105,9 +109,9 @@ class RestBackend:
         # One user's own credential is that user's trouble, not the backend's.
         if response.status == 401 and not self.outbound.credentials.per_user:
             self.outbound.replicas.note(Unauthorized(401))
-        result = result_of(
-            response, plan.method, plan.reply_headers, response.redact, plan.uri, call.why_unfinished
-        )
+        reply = response, plan.method, plan.reply_headers, response.redact, plan.uri, call.why_unfinished
+        is_large = len(response.body) > MAX_INLINE_REPLY_BYTES
+        result = await asyncio.to_thread(result_of, *reply) if is_large else result_of(*reply)
         return msgspec.structs.replace(result, status=response.status)
 
     def _prepare(self, tool: Tool) -> _PreparedPlan:

@@ -2,20 +2,17 @@
 
 from typing import Any
 
-import msgspec
-
 from dataplane.backends.rest import content, multipart, styles, xml
 from dataplane.errors import Refused
 from toolway.catalog.plan import BODY, Body
-
-_encode = msgspec.json.Encoder().encode
+from toolway.numbers import encode
 
 
 def write(body: Body, value: Any) -> tuple[bytes, str]:
     """The bytes to send, and their Content-Type."""
     kind, media_type = body.kind, body.media_type
     if kind == "json":
-        return _encode(value), media_type
+        return encode(value), media_type
     if kind == "binary":
         file = content.of_file(BODY, value, media_type)
         return file.data, file.media_type if "*" in media_type else media_type
@@ -30,7 +27,7 @@ def write(body: Body, value: Any) -> tuple[bytes, str]:
     if kind == "lines" and type(value) is not str:
         start = b"\x1e" if "json-seq" in media_type else b""
         items = value if type(value) is list else [value]
-        return b"".join(start + _encode(item) + b"\n" for item in items), media_type
+        return b"".join(start + encode(item) + b"\n" for item in items), media_type
     return content.of_text(styles.scalar(value), media_type)[:2]
 
 

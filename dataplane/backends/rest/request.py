@@ -7,6 +7,9 @@ from dataplane.backends.rest.styles import escape
 from dataplane.errors import Refused
 from toolway.catalog.plan import BODY, Parameter, Plan
 
+# The path with its query, the headers with lower-case names, and the body.
+Built = tuple[str, dict[str, str], bytes | None]
+
 
 class Requests:
     """One operation's requests. All that the arguments do not change is worked out once."""
@@ -24,8 +27,7 @@ class Requests:
         names += [key.name for key in (plan.key, *plan.named_keys.values()) if key]
         self._names = {name.casefold() for name in names if name}
 
-    def build(self, arguments: dict[str, Any]) -> tuple[str, dict[str, str], bytes | None]:
-        """The path with its query, the headers with lower-case names, and the body."""
+    def build(self, arguments: dict[str, Any]) -> Built:
         plan, headers, content = self.plan, self._headers.copy(), None
         query = [plan.query] if plan.query else []
         cookies: list[str] = []

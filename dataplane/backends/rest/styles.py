@@ -7,10 +7,9 @@ from decimal import Decimal
 from typing import Any
 from urllib.parse import quote
 
-import msgspec
-
 from dataplane.errors import Refused
 from toolway.catalog.plan import Field, Parameter, Style
+from toolway.numbers import as_integer, encode
 
 Escape = Callable[[str], str]
 
@@ -19,6 +18,7 @@ _is_unreserved = re.compile(r"[A-Za-z0-9._~-]*").fullmatch
 _LONE_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
 _NOT_IN_HEADER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\x85\u2028\u2029]|^[ \t]|[ \t]$")
 _NOT_IN_COOKIE = re.compile(r"[^\x20-\x7e]|;")
+_NOT_ASCII = re.compile(r"[^\x00-\x7e]+")
 DEFAULT_FIELD = Field()
 
 
@@ -49,12 +49,14 @@ def scalar(value: Any) -> str:
     if kind is int:
         return str(value)
     if kind is float:
-        return str(int(value)) if value.is_integer() else f"{Decimal(repr(value)):f}"
+        return str(as_integer(value)) if value.is_integer() else f"{Decimal(repr(value)):f}"
+    if kind is Decimal:
+        return f"{value:f}"
     return "" if value is None else as_json(value)
 
 
 def as_json(value: Any) -> str:
-    return msgspec.json.encode(value).decode()
+    return encode(value).decode()
 
 
 def _members(value: list[Any] | dict[str, Any], explode: bool, escaped: Escape) -> list[str]:
@@ -111,7 +113,7 @@ def in_path(parameter: Parameter, value: Any) -> str:
 
 def in_header(parameter: Parameter, value: Any) -> str:
     if parameter.style == "json":
-        return json.dumps(value, separators=(",", ":"))
+        return _NOT_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], as_json(value))
     if type(value) is list or type(value) is dict:
         text = _joined(parameter.argument, _members(value, parameter.explode, str), parameter.style, str)
     else:

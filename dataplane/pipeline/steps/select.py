@@ -1,7 +1,9 @@
 """`select`: keeps the part of a JSON result that a JMESPath expression names."""
 
 import contextlib
+import decimal
 from collections import deque
+from collections.abc import Awaitable
 from functools import lru_cache
 from itertools import islice
 from typing import Any
@@ -12,17 +14,36 @@ from jmespath.exceptions import JMESPathError
 from jmespath.visitor import TreeInterpreter
 
 from dataplane.errors import Refused
+from dataplane.pipeline import offload
 from dataplane.pipeline.invocation import Invocation, Route, Step
+from dataplane.protocol.jsonrpc import Json
 from dataplane.protocol.results import Result
 
 MAX_EXPRESSION_CHARACTERS = 1_000
-# An expression can double its data at each step, and it runs on the worker's one thread. The work is
+# An expression can double its data at each step, so its work is bounded. The work is
 # counted in values visited or produced: this much, and this much more for each byte of the result.
 BASE_WORK, WORK_PER_BYTE = 100_000, 2
+# This much takes about 20 ms. More is done in a helper process.
+INLINE_WORK = 15_000
+# A sum is exact up to this many digits.
+SUM_DIGITS = 100
 # These keep the note on a miss short.
 MAX_NAMED_MISSES, MAX_NAMED_KEYS = 3, 40
 
-_encode = msgspec.json.Encoder().encode
+# JMESPath knows a number by the name of its class. This one is a float that remembers its digits.
+_Exact: Any = type("float", (float,), {"__slots__": ("text",)})
+
+
+def _number(text: str) -> float:
+    number = float(text)
+    if repr(number) != text:
+        number = _Exact(number)
+        number.text = text
+    return number
+
+
+_encode = msgspec.json.Encoder(enc_hook=lambda number: msgspec.Raw(number.text)).encode
+_decode = msgspec.json.Decoder(float_hook=_number).decode
 
 
 class _Result(msgspec.Struct, rename="camel"):
@@ -30,6 +51,9 @@ class _Result(msgspec.Struct, rename="camel"):
     structured_content: Any = msgspec.UNSET
     is_error: Any = False
     result_type: Any = "complete"
+
+
+_decode_result = msgspec.json.Decoder(_Result, float_hook=_number).decode
 
 
 class _TooMuchWork(Exception):
@@ -73,7 +97,25 @@ class _Metered(TreeInterpreter):
             self._left -= len(arguments[0]) * len(arguments[1]) // 8
             if self._left < 0:
                 raise _TooMuchWork
-        return self._functions.call_function(node["value"], arguments)  # type: ignore[attr-defined]
+        result = self._functions.call_function(node["value"], arguments)  # type: ignore[attr-defined]
+        return _with_every_digit(node["value"], arguments[0], result)
+
+
+def _with_every_digit(function: str, argument: Any, result: Any) -> Any:
+    """These functions would round numbers to what a float holds."""
+    if function == "to_string" and type(argument) is not str:
+        return _encode(argument).decode()
+    if type(result) is not float:
+        return result
+    if function == "to_number" and type(argument) is str:
+        with contextlib.suppress(msgspec.DecodeError):
+            return _decode(argument)
+    if function == "abs":
+        return _decode(_encode(argument).removeprefix(b"-"))
+    if function == "sum":
+        with decimal.localcontext(prec=SUM_DIGITS):
+            return _number(str(sum(decimal.Decimal(_encode(each).decode()) for each in argument)))
+    return result
 
 
 @lru_cache(maxsize=256)
@@ -90,16 +132,38 @@ def choose(route: Route) -> Step | None:
     return _keep_selected_or_default if route.tool.select else _keep_selected
 
 
-def _keep_selected_or_default(invocation: Invocation) -> None:
+def _keep_selected_or_default(invocation: Invocation) -> Awaitable[None] | None:
     # The default spares a model's context, which a script's results never enter.
     if not (invocation.select or invocation.call.script):
         invocation.select = invocation.tool.select
-    _keep_selected(invocation)
+    return _keep_selected(invocation)
 
 
-def _keep_selected(invocation: Invocation) -> None:
-    if invocation.select:
-        invocation.result = select(invocation.result, invocation.select)
+def _keep_selected(invocation: Invocation) -> Awaitable[None] | None:
+    return _select_from(invocation, invocation.select) if invocation.select else None
+
+
+async def _select_from(invocation: Invocation, expression: str) -> None:
+    invocation.result = await select_for(invocation.call.view.caller.subject, invocation.result, expression)
+
+
+async def select_for(subject: str, result: Result, expression: str) -> Result:
+    """`select` for a caller. Work that would hold up other calls is done in a helper process."""
+    if not offload.is_large(result.json):
+        with contextlib.suppress(_TooMuchWork):
+            return _select(result, expression, INLINE_WORK)
+    try:
+        plain = Result(bytes(result.json))
+        json, notes = await offload.run(subject, _select_plainly, plain, expression, size=len(plain.json))
+    except offload.TooMuchWork as error:
+        return result.noted(f"`select` was not applied: {error}.")
+    return Result(result.json if json is None else json, None, result.rename, (*result.notes, *notes))
+
+
+def _select_plainly(result: Result, expression: str) -> tuple[Json | None, tuple[str, ...]]:
+    """The new JSON, unless it is unchanged, and the notes."""
+    selected = select(result, expression)
+    return None if selected.json is result.json else selected.json, selected.notes
 
 
 def check(expression: Any) -> None:
@@ -114,7 +178,14 @@ def check(expression: Any) -> None:
 def select(result: Result, expression: str) -> Result:
     """The call has run by now. So an expression that fails gives the whole result, with a note."""
     try:
-        parsed = msgspec.json.decode(result.json, type=_Result)
+        return _select(result, expression, BASE_WORK + WORK_PER_BYTE * len(result.json) // 8)
+    except _TooMuchWork:
+        return result.noted("`select` was not applied: it takes too much work.")
+
+
+def _select(result: Result, expression: str, work: int) -> Result:
+    try:
+        parsed = _decode_result(result.json)
     except (msgspec.DecodeError, RecursionError):
         return result
     if parsed.is_error or parsed.result_type != "complete":
@@ -122,15 +193,15 @@ def select(result: Result, expression: str) -> Result:
     value, others = _json_of(parsed)
     if value is msgspec.UNSET:
         return result.noted("`select` was not applied: the result is not JSON.")
-    interpreter, tree = _Metered(BASE_WORK + WORK_PER_BYTE * len(result.json) // 8), _parsed(expression)
+    interpreter, tree = _Metered(work), _parsed(expression)
     # A list is wrapped as `result`, and models write both `result[].id` and `[].id`.
     if type(value) is dict and value.keys() == {"result"} and not _starts_at_result(tree):
         value = value["result"]
     try:
         kept = interpreter.visit(tree, value)
-    except (_TooMuchWork, RecursionError):
+    except RecursionError:
         return result.noted("`select` was not applied: it takes too much work.")
-    except (JMESPathError, TypeError, ValueError, OverflowError) as error:
+    except (JMESPathError, TypeError, ValueError, ArithmeticError) as error:
         return result.noted(f"`select` was not applied: {str(error)[:200]}")
     selected = {
         "content": [{"type": "text", "text": _encode(kept).decode()}, *others],
@@ -191,5 +262,5 @@ def _json_of(result: _Result) -> tuple[Any, list[Any]]:
 def _json_in(block: Any) -> Any:
     if type(block) is dict and type(text := block.get("text")) is str:
         with contextlib.suppress(msgspec.DecodeError, RecursionError):
-            return msgspec.json.decode(text)
+            return _decode(text)
     return msgspec.UNSET

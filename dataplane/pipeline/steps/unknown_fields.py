@@ -10,7 +10,8 @@ def choose(route: Route) -> Step | None:
         return None
 
     def note_unknown_fields(invocation: Invocation) -> None:
-        if invocation.arguments and (note := fields.note(invocation.arguments.get(BODY))):
+        arguments, large = invocation.arguments, invocation.large
+        if note := fields.note(arguments.get(BODY)) if arguments else large and large.note:
             invocation.result = invocation.result.noted(note)
 
     return note_unknown_fields

@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 
 from dataplane.backends.outbound import PROBE_TIMEOUT_SECONDS, Operation, OutboundClient
-from dataplane.backends.rest import RestBackend
 from dataplane.backends.rest import backend as rest_backend
+from dataplane.backends.rest.backend import RestBackend
 from dataplane.backends.transport import replicas
 from dataplane.backends.transport.errors import TimedOut, Unreachable
 from dataplane.backends.transport.replicas import Replicas, ReplicaState

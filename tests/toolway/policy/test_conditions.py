@@ -1,3 +1,5 @@
+from decimal import Decimal
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -117,3 +119,17 @@ def test_ordinary_conditions_are_accepted_and_hold(source):
 def test_fields_nested_too_deeply_are_refused_with_the_cause(step):
     assert "nest deeper than 100 levels" in Condition("args" + step * 800).mistake()
     assert not Condition("args" + step * 100).mistake()
+
+
+@pytest.mark.parametrize(
+    ("amount", "fits"), [("100.00", True), ("99.999999999999999999", True), ("100.000000000000000001", False)]
+)
+def test_digits_beyond_a_float_do_not_slip_past_a_bound(amount, fits):
+    assert Condition("args.amount <= 100").evaluate({"args": {"amount": Decimal(amount)}}) is fits
+
+
+def test_a_loop_over_many_items_runs_only_where_it_can_be_stopped():
+    once, twice = Condition("args.a.all(x, x > 0)"), Condition("args.a.all(x, args.a.exists(y, y == x))")
+    some, many = ({"args": {"a": [1] * count, "unread": [0] * 9999}} for count in (100, 1000))
+    assert (once.evaluate(some), once.evaluate(many, bounded=False)) == (True, True)
+    assert once.evaluate(many) == twice.evaluate(some) == "the arguments are too large for it"

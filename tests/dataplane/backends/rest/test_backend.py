@@ -10,7 +10,7 @@ import pytest
 import zstandard
 
 from dataplane.backends.outbound import OutboundClient
-from dataplane.backends.rest import RestBackend
+from dataplane.backends.rest.backend import RestBackend
 from dataplane.backends.transport.http import MAX_REPLY_BYTES, HttpClient
 from dataplane.credentials import Authorization
 from dataplane.errors import BackendError

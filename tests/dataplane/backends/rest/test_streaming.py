@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from dataplane.backends.outbound import OutboundClient
-from dataplane.backends.rest import RestBackend
+from dataplane.backends.rest.backend import RestBackend
 from dataplane.backends.transport.errors import TimedOut
 from dataplane.backends.transport.http import BackendResponse
 from tests.support.backend_side import Recorder, source_of
@@ -23,8 +24,8 @@ def arrivals(monkeypatch):
     """Grows by one each time that the gateway has read more of a reply."""
     seen, read = [], BackendResponse.read
 
-    def counting(response, on_progress):
-        return read(response, lambda: (on_progress(), seen.append(1)))
+    def counting(response, deadline, memory):
+        return read(response, SimpleNamespace(extend=lambda: (deadline.extend(), seen.append(1))), memory)
 
     monkeypatch.setattr(BackendResponse, "read", counting)
     return seen
