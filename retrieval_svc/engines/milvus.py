@@ -160,8 +160,12 @@ class MilvusEngine:
 
 def _cause(error: BaseException) -> str:
     """pymilvus wraps gRPC's errors, whose own text starts with a line that says nothing."""
-    inner: Any = error
-    while inner and not isinstance(inner, grpc.RpcError):
+    chain: list[BaseException] = []
+    inner: BaseException | None = error
+    # pymilvus makes some errors their own cause.
+    while inner is not None and inner not in chain:
+        chain.append(inner)
         inner = inner.__cause__ or inner.__context__
-    text = inner.details() if inner else getattr(error, "message", None) or str(error)
+    details = (each.details() for each in chain if isinstance(each, grpc.Call))
+    text = next(details, None) or getattr(error, "message", None) or str(error)
     return (text or type(error).__name__).splitlines()[0]
