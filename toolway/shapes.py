@@ -38,7 +38,8 @@ _Pieces = list["str | _Pieces"]
 def write_shape(root: T, inspect: Inspect[T], room: int) -> str:
     """The shape, in about `room` bytes at most."""
     waiting: deque[tuple[str, Mapping[str, T], _Pieces]] = deque()
-    spelled: dict[tuple[str, ...], str] = {}
+    # The path of the first object with each set of fields.
+    first_with: dict[tuple[str, ...], str] = {}
 
     def briefly(path: str, node: T, lists: int = 0) -> _Pieces:
         found = inspect(node)
@@ -47,6 +48,8 @@ def write_shape(root: T, inspect: Inspect[T], room: int) -> str:
         if isinstance(found, ListOf):
             inner = briefly(f"{path}[]", found.items, lists + 1) if lists < MAX_NESTED_LISTS else "…"
             return [f"[{found.length} of " if found.length else "[", inner, "]"]
+        if len(found) >= MIN_FIELDS_ALIKE and (first := first_with.setdefault(tuple(found), path)) != path:
+            return [f"like {first or 'the whole'}"]
         pieces: _Pieces = ["{…}"]
         waiting.append((path, found, pieces))
         return pieces
@@ -54,11 +57,6 @@ def write_shape(root: T, inspect: Inspect[T], room: int) -> str:
     whole = briefly("", root)
     while waiting and room > 0:
         path, fields, pieces = waiting.popleft()
-        names = tuple(fields)
-        if names in spelled:
-            pieces[:] = [f"like {spelled[names] or 'the whole'}"]
-            room -= len(_joined(pieces).encode())
-            continue
         members: _Pieces = []
         for count, (name, node) in enumerate(fields.items()):
             # JMESPath needs the same quotes.
@@ -70,8 +68,6 @@ def write_shape(root: T, inspect: Inspect[T], room: int) -> str:
                 break
             members.append(member)
         pieces[:] = ["{", members, "}"]
-        if len(names) >= MIN_FIELDS_ALIKE:
-            spelled[names] = path
     return _joined(whole)
 
 

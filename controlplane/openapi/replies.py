@@ -18,8 +18,8 @@ from toolway.shapes import ListOf, write_shape
 MAX_FIELDS = 64
 # Below the first level, only what could name a thing is kept.
 _IDENTIFIER = re.compile(r"(?i:id|ids|arn|key|name|slug|login|number|token|sha|uri|code)$")
-# The shape of a reply is held in memory for every kind of reply, and costs a model about 400 tokens at most.
-SHAPE_BYTES = 1_400
+# The shape of a reply is held in memory for every kind of reply, and costs a model about 500 tokens at most.
+SHAPE_BYTES = 2_000
 # A field with no more values than this shows them, so that a filter need not guess one.
 MAX_SHOWN_VALUES = 6
 _SCALARS = {"string", "integer", "number", "boolean"}

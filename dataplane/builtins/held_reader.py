@@ -70,11 +70,14 @@ class HeldReader:
             return Result(replies.file_contents(Contents(held.result()), asked.id, asked.file))
         if not asked.select:
             return Result(replies.part(held.text, asked.offset or 0, held.budget))
-        result = await select.select_for(view.caller.subject, Result(held.result()), asked.select)
+        whole = Result(held.result())
+        result = await select.select_for(view.caller.subject, whole, asked.select)
         contents, room = Contents(result.json), replies.room_in(held.budget, result)
         if asked.offset is not None:
             text = replies.paged_text(contents, held.budget)
             return result.replaced(replies.part(text, asked.offset, room, selected=True))
         if contents.fits(room):
             return result
-        return replies.abridged(result, contents, held.budget, asked.id, selected=True)
+        # A `select` that fails leaves the result as it was.
+        ways = replies.Ways(selected=result.json is not whole.json)
+        return replies.abridged(result, contents, held.budget, asked.id, ways)

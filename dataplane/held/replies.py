@@ -1,7 +1,7 @@
 """What the model gets of a result that is over its budget."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Raw
 
@@ -22,6 +22,15 @@ MAX_FIRST_PART_BYTES, MAX_OUTLINE_BYTES = 3_000, 2_400
 LINK_BYTES, CONTINUATION_BYTES = 640, 256
 
 
+class Ways(NamedTuple):
+    """What decides the advice on reading the rest."""
+
+    # The caller has `run_code` at this endpoint.
+    has_scripts: bool = False
+    # The result is what a `select` kept of the held one.
+    selected: bool = False
+
+
 def room_in(budget: int, result: Result) -> int:
     return budget - sum(len(note.encode()) for note in result.notes)
 
@@ -34,13 +43,8 @@ def paged_text(contents: Contents, budget: int) -> bytes:
     return bytes(contents.structured) if _is_remark(contents, budget) else text
 
 
-def abridged(
-    result: Result, contents: Contents, budget: int, held_id: str | None, *, selected: bool = False
-) -> Result:
-    """The reply in place of `result`. Without an id the result could not be held, which the caller explains.
-
-    `selected` says that the result is what a `select` kept of the held one.
-    """
+def abridged(result: Result, contents: Contents, budget: int, held_id: str | None, ways: Ways) -> Result:
+    """The reply in place of `result`. Without an id the result could not be held, which a note must say."""
     most_links = max(budget // PREVIEW_SHARE // LINK_BYTES, 1)
     room = room_in(budget, result) - min(len(contents.files), most_links) * LINK_BYTES
     large, fits = contents.large_files(room), contents.size <= room
@@ -53,7 +57,7 @@ def abridged(
         fields["content"] = [*(block for block in contents.blocks if id(block) not in linked), *links]
         fields |= {"structuredContent": contents.structured} if contents.structured else {}
     else:
-        summary = _summary(contents, budget, held_id, selected)
+        summary = _summary(contents, budget, held_id, ways)
         files = [file.block for file in contents.files if id(file.block) not in linked]
         others = contents.others if _is_small(contents.others, budget) else []
         fields["content"] = [_text(_as_text(summary)), *files, *others, *links]
@@ -76,7 +80,7 @@ def part(text: bytes, offset: int, budget: int, *, selected: bool = False) -> by
     return encode(fields)
 
 
-def _summary(contents: Contents, budget: int, held_id: str | None, selected: bool) -> dict[str, Any]:
+def _summary(contents: Contents, budget: int, held_id: str | None, ways: Ways) -> dict[str, Any]:
     text, value, share = paged_text(contents, budget), contents.json(), budget // PREVIEW_SHARE
     end = _end_of_part(text, 0, min(share, MAX_FIRST_PART_BYTES))
     summary: dict[str, Any] = {"id": held_id} if held_id else {}
@@ -87,22 +91,23 @@ def _summary(contents: Contents, budget: int, held_id: str | None, selected: boo
         lines = text.count(b"\n") + (not text.endswith(b"\n"))
         summary["outline"] = f"text, {lines} line{'s' * (lines != 1)}"
     if held_id:
-        summary["advice"] = _advice(end, is_json, selected)
+        summary["advice"] = _advice(end, is_json, ways)
     if contents.text and _is_remark(contents, budget):
         summary["text"] = contents.text.decode()
     return summary | {"firstPart": text[:end].decode(errors="replace")}
 
 
-def _advice(offset: int, is_json: bool, selected: bool) -> str:
-    if selected:
+def _advice(offset: int, is_json: bool, ways: Ways) -> str:
+    if ways.selected:
         return (
             "What `select` kept is too large to show. Narrow it, "
             f"or read on with the same select and offset={offset}."
         )
-    ways = "select (JMESPath) for the fields that you need, or with " * is_json
+    select = "select (JMESPath) for the fields that you need, or with " * is_json
+    script = " To search or count in it, use `await read_result(id)` in run_code." * ways.has_scripts
     return (
         "This result is too large to show, and is held whole. Do not repeat the call. "
-        f"Call read_result with this id and {ways}offset={offset} to read on."
+        f"Call read_result with this id and {select}offset={offset} to read on.{script}"
     )
 
 

@@ -48,4 +48,5 @@ def _within(budget: int, invocation: Invocation, store: ResultStore) -> Result:
     repeatable = not call.script.has_written if call.script else invocation.tool.read_only
     text = replies.paged_text(contents, budget)
     held_id = store.put(call, result.json, text, budget, repeatable=repeatable)
-    return replies.abridged(result if held_id else result.noted(_NO_ROOM), contents, budget, held_id)
+    ways = replies.Ways(has_scripts=not call.view.mount and call.view.rights.may_use_built_in("run_code"))
+    return replies.abridged(result if held_id else result.noted(_NO_ROOM), contents, budget, held_id, ways)

@@ -94,14 +94,14 @@ def test_the_reply_fits_the_budget_whatever_made_the_result_large(kind, budget):
     result = Result(json.dumps(_LARGE[kind]).encode())
     contents = Contents(result.json)
     assert not contents.fits(budget)
-    reply = replies.abridged(result, contents, budget, "i" * 110)
+    reply = replies.abridged(result, contents, budget, "i" * 110, replies.Ways(has_scripts=True))
     assert Contents(reply.json).fits(replies.room_in(budget, reply))
 
 
 def test_a_short_text_beside_large_structured_content_is_shown_and_an_error_stays_one():
     whole = {"content": [_text("3 failed")], "structuredContent": {"a": [0] * 30_000}, "isError": True}
     result = Result(json.dumps(whole).encode())
-    reply = json.loads(replies.abridged(result, Contents(result.json), 32_000, "id").json)
+    reply = json.loads(replies.abridged(result, Contents(result.json), 32_000, "id", replies.Ways()).json)
     assert reply["isError"] and reply["structuredContent"]["text"] == "3 failed"
     assert json.loads(replies.paged_text(Contents(result.json), 32_000)) == whole["structuredContent"]
 
@@ -116,7 +116,7 @@ def test_an_outline_merges_the_items_of_a_list_and_spells_an_object_out_once():
         '[2 of {by: {id: integer, login: string, "e-mail": string, admin: boolean}, to: like [].by, '
         "tags: [0-1 of number], body: string (up to 300 characters)}]"
     )
-    assert outline(issues, 20) == "[2 of {by: {…}, to: {…}, +2 more}]"
+    assert outline(issues, 20) == "[2 of {by: {…}, +3 more}]"
 
 
 def test_any_python_value_becomes_json():
