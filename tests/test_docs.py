@@ -36,6 +36,7 @@ SCENES = {
     "docs/console.md": (("shop",), ["shop__refundOrder"]),
     "docs/credentials.md": (("helpdesk",), ["identity:helpdesk"]),
     "docs/eval.md": (("billing",), ["lexical"]),
+    "docs/large-results.md": (("shop",), ['{"customers":["cus_']),
     "docs/openapi.md": ((), []),
     "docs/search.md": (("shop",), ['"name": "shop__refundOrder"', "shop__refundOrder 0."]),
     "docs/storage.md": (("shop",), ["Restored"]),
