@@ -24,6 +24,7 @@ from controlplane.cluster.credentials import CredentialsService
 from controlplane.cluster.membership import Cluster
 from controlplane.cluster.publisher import Publisher
 from controlplane.cluster.sessions import Sessions
+from controlplane.cluster.sign_in.service import SignInsService
 from controlplane.state.repository import Repository
 from controlplane.state.vault import Vault
 from controlplane.store import Refused, Store, Unavailable
@@ -37,11 +38,21 @@ from toolway.net.ports import Address
 from toolway.options import ControlOptions
 from toolway.secrets.cluster_tokens import DATABASE, REQUIRED, VARIABLES, ClusterTokens, load_tokens, values
 from toolway.telemetry import metrics
-from toolway.v1 import admin_pb2, config_pb2, credentials_pb2, follow_pb2, sessions_pb2, trial_pb2
+from toolway.v1 import (
+    admin_pb2,
+    config_pb2,
+    credentials_pb2,
+    follow_pb2,
+    sessions_pb2,
+    sign_in_pb2,
+    trial_pb2,
+)
 
 log = logging.getLogger(__name__)
 
-SERVICES = tuple(f"toolway.v1.{name}" for name in ("Admin", "Config", "Sessions", "Credentials", "Trials"))
+SERVICES = tuple(
+    f"toolway.v1.{name}" for name in ("Admin", "Config", "Sessions", "Credentials", "SignIns", "Trials")
+)
 # An etcd that starts at the same time, as in a compose file, is up well within this.
 STORE_WAIT_SECONDS = 20
 # Lets a write that is under way send its reply.
@@ -87,6 +98,7 @@ async def running(
         writer = Writer(config, mounts)
         await _open(config, writer, audit, _mark(options))
 
+        sign_ins = SignInsService(config, audit, options.console_url)
         publisher = Publisher(config, held=options.under_up)
         cluster = Cluster(store, publisher, starting=options.under_up)
         file = FollowedFile(config, publisher, cluster)
@@ -118,6 +130,7 @@ async def running(
             [
                 admin_handler,
                 authorizer.handler(follow_pb2.DESCRIPTOR.services_by_name["Follow"], file.methods()),
+                authorizer.handler(sign_in_pb2.DESCRIPTOR.services_by_name["SignIns"], sign_ins.methods()),
                 authorizer.handler(trial_pb2.DESCRIPTOR.services_by_name["Trials"], trials.methods()),
                 authorizer.handler(
                     config_pb2.DESCRIPTOR.services_by_name["Config"], {"Subscribe": subscribe}
@@ -131,7 +144,7 @@ async def running(
         stack.push_async_callback(_shielded, cluster.leave)
         try:
             async with anyio.create_task_group() as tasks:
-                for part in (config, publisher, cluster, refresher, sessions, credentials):
+                for part in (config, publisher, cluster, refresher, sessions, sign_ins, credentials):
                     tasks.start_soon(part.run)
                 tasks.start_soon(collector.run, config)
                 await server.start()

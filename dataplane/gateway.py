@@ -18,6 +18,7 @@ from dataplane.front.streamable import StreamableHttp
 from dataplane.held.store import ResultStore
 from dataplane.http.bodies import Bodies
 from dataplane.http.disconnects import Disconnects
+from dataplane.http.sign_in import SignIn
 from dataplane.methods import lifecycle
 from dataplane.methods.dispatch import Dispatcher, Handler
 from dataplane.methods.prompts import Prompts
@@ -73,6 +74,7 @@ class Gateway:
         # The other services.
         self.subscriber = subscriber = Subscriber(member, options, self)
         self._retrieval = RetrievalClient(lambda: subscriber.members, options.tls)
+        self.sign_in = SignIn(subscriber, base_url, state.changed.set)
         self._credentials = credentials = Credentials(subscriber, options)
         credentials.on_disconnect = self._forget_user
         self._audit = Audit(options.audit_log)
@@ -107,6 +109,7 @@ class Gateway:
             "mcp": streamable.serve,
             "sse": HttpSse(legacy, directory, subscriptions, base_url).serve,
         }
+        pages = [self.sign_in.serve, credentials.serve]
         self.app = App(
             options,
             state,
@@ -114,7 +117,7 @@ class Gateway:
             self.bodies,
             self.streams,
             self.peers,
-            credentials,
+            pages,
             self._audit,
             lambda: subscriber.started,
         )
@@ -126,6 +129,7 @@ class Gateway:
             for work in (
                 self.subscriber.run(),
                 self._credentials.run(),
+                self.sign_in.run(),
                 self._trials.run(),
                 Revocation(self.state, self.calls, self.streams).run(),
                 every(STALL_CHECK_SECONDS, self.bodies.end_stalled),
@@ -156,6 +160,7 @@ class Gateway:
         await self._reloader.apply(snapshot)
         assert self.state.config
         self.table.keys = self.state.config.keys
+        self.sign_in.apply(snapshot, self.state.config.authenticator)
 
     async def discover(self, backend: Backend) -> Listing:
         assert self.state.config

@@ -60,6 +60,7 @@ part sdk-2025-03-26 python_packages mcp==1.9.4 "${of_their_time[@]}"
 part sdk-2025-06-18 python_packages mcp==1.22.0
 part sdk-2025-11-25 python_packages mcp==1.30.0
 part oidc npm_packages oidc-provider@9.16.1
+part signin-clients npm_packages @modelcontextprotocol/client@2.6.0 mcp-remote@0.18.3
 # The real Milvus server, as its makers package it.
 part milvus python_packages milvus==2.3.5
 

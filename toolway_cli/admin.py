@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -9,13 +10,15 @@ from toolway.errors import UserError
 from toolway.net import rpc
 from toolway.net.ports import Address
 from toolway.options import Tls
-from toolway.secrets.cluster_tokens import load_tokens
+from toolway.secrets.cluster_tokens import VARIABLES, load_tokens
 from toolway.v1 import admin_pb2
 from toolway.v1.admin_pb2_grpc import AdminStub
 from toolway.v1.credentials_pb2_grpc import CredentialsStub
 from toolway.v1.follow_pb2_grpc import FollowStub
 from toolway.v1.resources_pb2 import Resources
+from toolway.v1.sign_in_pb2_grpc import SignInsStub
 from toolway_cli import locate
+from toolway_cli.client.sign_in import admin_file
 from toolway_cli.exits import Exit, Failure
 from toolway_cli.flags import CONTROL_ADDRESS, DATA_DIR, Target, split
 
@@ -43,7 +46,7 @@ class AdminClient:
 
     def __init__(self, channel: grpc.aio.Channel, address: str, token: str) -> None:
         self.stub: Any = AdminStub(channel)
-        self._stubs = self.stub, CredentialsStub(channel), FollowStub(channel)
+        self._stubs = self.stub, CredentialsStub(channel), FollowStub(channel), SignInsStub(channel)
         self.address = address
         self.metadata = rpc.bearer(token)
 
@@ -113,23 +116,39 @@ async def connect(addresses: Sequence[str], token: str, tls: Tls) -> AsyncIterat
             return
 
 
+async def _login_token(gateway: str) -> str:
+    file = admin_file()
+    async with file.locked():
+        if saved := await file.current():
+            return saved.access_token
+    raise Failure(f"Your sign-in to {gateway} has ended. Run `toolway login` again.", Exit.DENIED)
+
+
 def run(target: Target, work: Callable[[AdminClient], Awaitable[T]]) -> T:
-    """Find the control plane and the admin token, and do the work."""
+    """Find the control plane and the token, and do the work.
+
+    A token in a variable comes first, then the sign-in of `toolway login`, then the data folder's token.
+    """
     data_dir = locate.find_data_dir(target.data_dir)
     gateway = locate.running(data_dir)
-    addresses = split([target.control or (gateway.control if gateway else CONTROL_ADDRESS)])
+    is_set = any(os.environ.get(VARIABLES[role]) for role in ("admin", "read_only"))
+    login = None if is_set else admin_file().read()
+    known = gateway or (None if target.data_dir else login)
+    addresses = split([target.control or (known.control if known else CONTROL_ADDRESS)])
     if not addresses:
         raise UserError("--control needs an address.")
     # The demo's token is for the demo alone.
     tokens = load_tokens(target.data_dir or (DATA_DIR if target.control else data_dir), generate=False)
     token = tokens.admin or tokens.read_only
+    if login and set(addresses) <= set(split([login.control])):
+        token = asyncio.run(_login_token(login.gateway))
     if not (token or target.control or gateway):
         advice = "Start `toolway up`, go to the folder where it runs, or give --control or --data-dir."
         raise Failure(f"No gateway is running on {data_dir.absolute()}. {advice}", Exit.UNREACHABLE)
     if not token:
         raise Failure(
             f"Found no admin token: TOOLWAY_ADMIN_TOKEN is not set, and {data_dir} holds none. "
-            "Set it, or name the control plane's folder with --data-dir.",
+            "Set it, run `toolway login`, or name the control plane's folder with --data-dir.",
             Exit.DENIED,
         )
 

@@ -9,7 +9,7 @@ import typer
 from toolway.errors import UserError
 from toolway.version import VERSION
 from toolway_cli.client.connect import connect
-from toolway_cli.commands import backup, definitions, keys, manage, mount, serve, use
+from toolway_cli.commands import backup, definitions, keys, manage, mount, serve, sign_ins, use
 from toolway_cli.evaluate import evaluate, rules
 from toolway_cli.exits import Exit, Failure
 from toolway_cli.flags import grouped
@@ -57,6 +57,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "explain": use.explain,
     "eval": evaluate,
     "connect": connect,
+    "login": sign_ins.login,
+    "logout": sign_ins.logout,
     "refresh": definitions.refresh,
     "changes": definitions.changes,
     "accept": definitions.accept,
@@ -73,6 +75,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 for name, function in COMMANDS.items():
     app.command(name, cls=mount.AddCommand if name == "add" else None)(grouped(function))
 app.add_typer(rules.app, name="rules")
+app.add_typer(sign_ins.sign_ins, name="sign-ins")
 app.add_typer(keys.credentials, name="credentials")
 
 

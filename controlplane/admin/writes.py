@@ -118,12 +118,14 @@ class Writer:
 
         async def edit(draft: Draft) -> None:
             draft.keys = rotated(draft.base.keys)
-            draft.reads = lambda table, name, record: table == "backends"
+            sealed = ("backends", "issuers")
+            draft.reads = lambda table, name, record: table in sealed
             ring = State(keys=draft.keys).ring
-            for name, backend in draft.base.backends.items():
-                if secret_fields.secrets_in(backend):
-                    draft.records["backends", name] = plain = secret_fields.opened(backend, draft.base.ring)
-                    secret_fields.seal(plain, ring)
+            for kind in sealed:
+                for name, resource in draft.base.tables[kind].items():
+                    if secret_fields.secrets_in(resource):
+                        draft.records[kind, name] = plain = secret_fields.opened(resource, draft.base.ring)
+                        secret_fields.seal(plain, ring)
 
         return (await self._config.change(edit))[1]
 

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from controlplane.state import secret_fields
+from controlplane.state.token_keys import for_verifiers
 from controlplane.state.version import KINDS, MOUNTS, State
 from toolway.cluster.members import is_offered
 from toolway.v1.backend_pb2 import Backend
@@ -42,10 +43,12 @@ def encode_delta(before: State | None, after: State, audience: Entitlement, held
     if audience.is_worker and (before is None or before.keys != after.keys):
         delta.sealing_keys.extend(after.keys.sealing)
     backends: set[str] = set()
+    # An issuer carries public keys, which change with the store's keys.
+    issuers = set(after.tables["issuers"] if before is None or before.keys != after.keys else ())
     if before is None:
         before = State()
         backends.update(after.backends)
-        for kind in KINDS.keys() - {"backends"}:
+        for kind in KINDS.keys() - {"backends", "issuers"}:
             getattr(delta.changed, kind).extend(after.tables[kind].values())
     else:
         for table, name, _, record in after.changes_since(before):
@@ -53,8 +56,11 @@ def encode_delta(before: State | None, after: State, audience: Entitlement, held
                 backends.add(name)
             elif record is None:
                 delta.removed.add(kind=table, name=name)
+            elif table == "issuers":
+                issuers.add(name)
             else:
                 getattr(delta.changed, table).append(record)
+    delta.changed.issuers.extend(for_verifiers(after.tables["issuers"][name], after) for name in issuers)
     for name in backends:
         had, has = audience.catalog(before, name), audience.catalog(after, name)
         if has is None:

@@ -14,7 +14,9 @@ from dataplane.credentials.connecting import CALLBACKS, LINKS, Connecting
 from dataplane.credentials.grants import ControlPlane, Grants, Held
 from dataplane.credentials.kinds import KINDS
 from dataplane.credentials.pages import Response
+from dataplane.http.asgi import Request
 from dataplane.http.oauth_resource import SERVER_METADATA, ServerMetadata
+from dataplane.http.pages import Page
 from toolway.cluster.snapshot import Snapshot
 from toolway.identity import Caller
 from toolway.oauth.client import AuthorizationServer
@@ -99,6 +101,11 @@ class Credentials:
             return await self._connecting.run_tool(accounts, caller, arguments)
         await self.source(config).authorization(caller)
         return True, f"{config.name} is connected, under the account that the user signed in with."
+
+    async def serve(self, request: Request) -> Page | None:
+        query = request.query.decode("latin-1")
+        answer = await self.route(request.method, request.path, query, {}, request.body)
+        return Page(*answer) if answer else None
 
     async def route(
         self, method: str, path: str, query: str, headers: Mapping[str, str], body: bytes

@@ -12,14 +12,13 @@ import functools
 import math
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import parse_qs
 
 from msgspec import Raw
 
 from dataplane.calls.record import Outcome, add_origin
-from dataplane.credentials import Credentials, serves
 from dataplane.errors import BACKEND_FAILED, OVERLOADED, Overloaded, RpcError
 from dataplane.front.origins import Origins
 from dataplane.http.asgi import (
@@ -35,6 +34,7 @@ from dataplane.http.asgi import (
 )
 from dataplane.http.bodies import Bodies
 from dataplane.http.oauth_resource import OAuthResource
+from dataplane.http.pages import PageError, PageHandler
 from dataplane.peers import Elsewhere
 from dataplane.peers.client import PeerLost, Peers
 from dataplane.peers.frames import DECLINED
@@ -51,7 +51,7 @@ from toolway.telemetry.metrics import reading
 
 # Room for a 20 MB upload in base64. Past it a request gets 413.
 MAX_BODY_BYTES = 32 * 1024 * 1024
-# The forms of the pages where users connect their accounts, which take no token.
+# For the forms of pages and of OAuth endpoints, which take no token.
 MAX_FORM_BYTES = 64 * 1024
 # A worker that has just started holds requests this long for its config. Then they get 503.
 FIRST_CONFIG_SECONDS = 10
@@ -77,7 +77,7 @@ class _Route(NamedTuple):
 
 
 class App:
-    """`transports` are by the first segment of their paths."""
+    """`transports` are by the first segment of their paths. `pages` take no token, and are asked in turn."""
 
     def __init__(
         self,
@@ -87,14 +87,14 @@ class App:
         bodies: Bodies,
         streams: Streams,
         peers: Peers,
-        credentials: Credentials,
+        pages: Sequence[PageHandler],
         audit: Audit,
         has_started: Callable[[], bool],
     ) -> None:
         self._has_started = has_started
         self._options, self._state, self._transports = options, state, transports
         self._bodies, self._streams, self._peers = bodies, streams, peers
-        self._credentials, self._audit = credentials, audit
+        self._pages, self._audit = pages, audit
         self._origins = Origins(options)
         self._known_route = functools.lru_cache(maxsize=512)(self._route)
         self._refused: Counter[str] = Counter()
@@ -214,7 +214,7 @@ class App:
         reason = "No token was sent." if request.token is None else str(refusal)
         self._record_refusal(request, None, "unauthenticated", 401, reason)
         resource = OAuthResource(config.snapshot, self._options.base_url)
-        challenge = resource.challenge(request.path, None if request.token is None else refusal, request.host)
+        challenge = resource.challenge(request, None if request.token is None else refusal)
         return HttpError(401, str(refusal), [(b"www-authenticate", challenge.encode())])
 
     def _record_refusal(
@@ -250,20 +250,17 @@ class App:
             return await response.whole(503 if reason else 200, f"{reason or 'ready'}\n".encode(), _TEXT)
         self._origins.check({b"host": request.headers.get(b"host", b"")})
         config = await self._first_config()
-        if document := OAuthResource(config.snapshot, self._options.base_url).document(path, request.host):
+        if document := OAuthResource(config.snapshot, self._options.base_url).document(request):
             anyone = [(b"content-type", b"application/json"), (b"access-control-allow-origin", b"*")]
             return await response.whole(200, document, anyone)
-        if serves(path):
-            headers = {
-                name.decode("latin-1"): value.decode("latin-1") for name, value in request.headers.items()
-            }
-            await self._bodies.read(request, response.receive, MAX_FORM_BYTES, _NOBODY)
-            page = await self._credentials.route(
-                request.method, path, request.query.decode("latin-1"), headers, request.body
-            )
+        await self._bodies.read(request, response.receive, MAX_FORM_BYTES, _NOBODY)
+        for serve in self._pages:
+            try:
+                page = await serve(request)
+            except PageError as error:
+                page = error.page
             if page:
-                status, head, body = page
-                return await response.whole(status, body, head)
+                return await response.whole(page.status, page.body, page.headers)
         raise HttpError(404, "Nothing is here. MCP is served at /mcp.")
 
     def _why_not_ready(self) -> str:

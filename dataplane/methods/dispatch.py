@@ -106,7 +106,7 @@ class Dispatcher:
         error, channel, request = explain_failure(call.record, cause), call.channel, call.request
         if isinstance(cause, LacksScope) and channel and _is_unsent(channel.outlet):
             resource = OAuthResource(call.view.config.snapshot, self._base_url)
-            challenge = resource.insufficient_scope(request.path, cause.scopes, request.host)
+            challenge = resource.insufficient_scope(request, call.view.caller.issuer, cause.scopes)
             raise HttpError(403, error.message, [(b"www-authenticate", challenge.encode())], channel.id)
         if call.method in RUNS_TOOL and error is not cause:
             return _fitted(call, Result(text_result(error.message, failed=True, meta=error.data)))

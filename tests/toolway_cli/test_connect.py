@@ -105,7 +105,7 @@ async def test_a_gateway_that_is_down_or_wants_a_key_is_named_in_the_reply(tmp_p
     port = free_port()
     async with connected(f"http://127.0.0.1:{port}/mcp", tmp_path) as client:
         client.send(HANDSHAKE)
-        assert "The gateway cannot be reached" in (await client.receive())["error"]["message"]
+        assert "No gateway answers" in (await client.receive())["error"]["message"]
         async with SmallServer("sessions", port) as server:
             server.handle = refuse
             client.send(HANDSHAKE)

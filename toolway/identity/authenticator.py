@@ -3,7 +3,7 @@
 import asyncio
 import importlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,8 @@ from toolway.cluster.restrictions import resources, restricts_group
 from toolway.cluster.snapshot import Snapshot
 from toolway.identity.caller import ANONYMOUS, Caller, Unauthenticated
 from toolway.identity.keys import caller_of, hash_key, keys_of
+from toolway.identity.sign_ins import ADMIN_AUDIENCE, BROWSER_AUDIENCE, TOKEN_PREFIX
+from toolway.oauth.http import base_url
 
 if TYPE_CHECKING:
     from toolway.identity.issuers import Verifier
@@ -25,7 +27,10 @@ REVERIFY_SECONDS = 60
 
 
 class Authenticator:
-    """`audience` is the gateway's public URL. With `previous`, only what changed is built again."""
+    """`audience` is the gateway's public URL, or ADMIN_AUDIENCE, which admits no issuer's own JWTs.
+
+    With `previous`, only what changed is built again.
+    """
 
     def __init__(
         self,
@@ -43,6 +48,9 @@ class Authenticator:
         # The same from earlier versions, kept so that an unchanged caller stays the same object.
         self._earlier: dict[str, Caller] = previous._earlier if previous else {}
         self._verifiers: dict[str, Verifier] = {}
+        # The ids of the sign-ins that have ended. Whoever follows them sets this.
+        self.ended: Container[str] = ()
+        self._has_own_tokens = False
         self._open: bool | None = None
         if snapshot.identities is not before.identities:
             self._index(before)
@@ -74,28 +82,36 @@ class Authenticator:
                 return ANONYMOUS
             raise Unauthenticated("Send an API key or access token as Authorization: Bearer.")
         known = self._known.get(token)
-        if known is not None and self._clock() < known[1]:
+        if known is not None and self._clock() < known[1] and known[0].sign_in not in self.ended:
             return known[0]
         if len(token) > MAX_TOKEN_CHARACTERS:
             raise Unauthenticated(f"The token is longer than {MAX_TOKEN_CHARACTERS} characters.")
-        caller = self._by_key(token) or await self._by_jwt(token)
+        caller = self._admitted(self._by_key(token) or await self._by_jwt(token))
+        earlier = self._earlier.get(token)
+        if earlier is not None and _facts(earlier) == _facts(caller):
+            caller = earlier
+        remember(self._earlier, token, caller, MAX_TOKENS)
+        until = min(caller.expires, self._clock() + REVERIFY_SECONDS) if caller.issuer else caller.expires
+        # The next version may take over what is known, and may have a rule on groups.
+        if not caller.groups_fault:
+            remember(self._known, token, (caller, until), MAX_TOKENS)
+        return caller
+
+    async def signed_in(self, token: str, audience: str) -> Caller:
+        """The bearer of one of the gateway's own tokens, which is for another audience than the usual one."""
+        return self._admitted(await self._by_own_token(token, audience))
+
+    def _admitted(self, caller: Caller) -> Caller:
         if caller.groups_fault and (rule := self._group_rule):
             raise Unauthenticated(
                 f"The token does not tell its bearer's groups, on which {rule} depends: "
                 f"{caller.groups_fault}. An admin can have the issuer send only the assigned groups, "
                 "or set `groups_claim`."
             )
-        now = self._clock()
-        if now >= caller.expires:
+        if self._clock() >= caller.expires:
             raise Unauthenticated(f"The {'token' if caller.issuer else 'API key'} has expired.")
-        earlier = self._earlier.get(token)
-        if earlier is not None and _facts(earlier) == _facts(caller):
-            caller = earlier
-        remember(self._earlier, token, caller, MAX_TOKENS)
-        until = min(caller.expires, now + REVERIFY_SECONDS) if caller.issuer else caller.expires
-        # The next version may take over what is known, and may have a rule on groups.
-        if not caller.groups_fault:
-            remember(self._known, token, (caller, until), MAX_TOKENS)
+        if caller.sign_in in self.ended:
+            raise Unauthenticated("The sign-in has ended. Sign in again.")
         return caller
 
     @cached_property
@@ -105,7 +121,7 @@ class Authenticator:
 
     def after_expiry(self, caller: Caller) -> Caller | None:
         """Who an expired token's bearer is now. None once their identity or issuer is gone."""
-        if caller.groups_fault and self._group_rule:
+        if (caller.groups_fault and self._group_rule) or caller.sign_in in self.ended:
             return None
         if caller.issuer:
             return caller if caller.issuer in self._snapshot.issuers else None
@@ -123,7 +139,9 @@ class Authenticator:
     async def _by_jwt(self, token: str) -> Caller:
         if not token:
             raise Unauthenticated("The Authorization header takes the word Bearer, a space, and the key.")
-        if not self._snapshot.issuers or token.count(".") != 2:
+        if self._snapshot.issuers and token.startswith(TOKEN_PREFIX):
+            return await self._by_own_token(token, self._audience and base_url(self._audience))
+        if self._audience == ADMIN_AUDIENCE or not self._snapshot.issuers or token.count(".") != 2:
             raise Unauthenticated("The token is not valid.")
         if not self._verifiers:
             await asyncio.to_thread(importlib.import_module, "toolway.identity.issuers")
@@ -133,6 +151,23 @@ class Authenticator:
             if name not in self._verifiers:
                 self._verifiers[name] = Verifier(issuer, self._audience, self._clock)
         return await verify(token, self._verifiers.values())
+
+    async def _by_own_token(self, token: str, audience: str | None) -> Caller:
+        """Without an `audience`, any MCP client's token will do."""
+        if not self._has_own_tokens:
+            await asyncio.to_thread(importlib.import_module, "toolway.identity.gateway_tokens")
+            self._has_own_tokens = True
+        from toolway.identity.gateway_tokens import verify
+
+        caller = verify(token, self._snapshot.issuers)
+        given_for = caller.claims["aud"]
+        if given_for == audience or not (audience or given_for in (ADMIN_AUDIENCE, BROWSER_AUDIENCE)):
+            return caller
+        if audience == ADMIN_AUDIENCE:
+            raise Unauthenticated(
+                "The token was given to an MCP client, and has no role. Run `toolway login`."
+            )
+        raise Unauthenticated("The token's audience is not this gateway.")
 
 
 def _facts(caller: Caller) -> tuple[object, ...]:

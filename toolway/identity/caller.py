@@ -29,6 +29,8 @@ class Caller:
     expires: float = math.inf
     # Why `groups` may lack some of the caller's groups. Empty if it is whole.
     groups_fault: str = ""
+    # The id of the sign-in, if the token is one that the gateway itself gave.
+    sign_in: str = ""
 
     @property
     def issuer(self) -> str:

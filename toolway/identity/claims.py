@@ -11,6 +11,12 @@ from toolway.v1.access_pb2 import Issuer
 ALGORITHMS = (*(f"{family}{bits}" for family in ("RS", "PS", "ES") for bits in (256, 384, 512)), "EdDSA")
 # How far an issuer's clock may differ from ours before its tokens are refused.
 CLOCK_SKEW_SECONDS = 30
+# The scopes of OpenID Connect, which no issuer wants prefixed.
+_OPENID_SCOPES = ("openid", "profile", "email", "offline_access")
+# Only an access token says what it allows, or names its client in one of these ways.
+_ACCESS_CLAIMS = frozenset(("scope", "scp", "client_id", "cid", "appid", "azpacr"))
+# These speak of a user's sign-in, or mark a token of Entra ID. Some access tokens have them too.
+_SIGN_IN_CLAIMS = frozenset(("nonce", "auth_time", "amr", "sid", "tid"))
 
 
 def _claim(claims: Mapping[str, Any], path: str) -> Any:
@@ -45,11 +51,45 @@ def _groups_fault(claims: Mapping[str, Any], path: str) -> str:
     return "" if is_readable else f"its {name} claim is not a list of names"
 
 
+def tells_groups(issuer: Issuer, claims: Mapping[str, Any]) -> bool:
+    """Whether the claims list the user's groups, or say why they do not."""
+    path = issuer.groups_claim or "groups"
+    return _claim(claims, path) is not None or bool(_groups_fault(claims, path))
+
+
+def is_id_token(issuer: Issuer, header: Mapping[str, Any], claims: Mapping[str, Any]) -> bool:
+    """An ID token tells a client who signed in. Clients pass it around freely, so it must open nothing.
+
+    A workload's identity token, which was made for the gateway and for no client, is not one of them.
+    """
+    # Cognito and Keycloak say which kind a token is.
+    kind = claims.get("token_use", claims.get("typ"))
+    if kind in ("id", "ID") or "at_hash" in claims or "c_hash" in claims:
+        return True
+    is_typed = str(header.get("typ")).lower().endswith("at+jwt")
+    if kind in ("access", "Bearer") or is_typed or not _ACCESS_CLAIMS.isdisjoint(claims):
+        return False
+    clients = (claims.get("azp"), issuer.login.client_id or None)
+    return not _SIGN_IN_CLAIMS.isdisjoint(claims) or any(
+        aud in clients for aud in _strings(claims.get("aud"))
+    )
+
+
+def audiences_of(issuer: Issuer, claims: Mapping[str, Any]) -> list[str]:
+    return _strings(_claim(claims, issuer.audience_claim or "aud"))
+
+
+def scope_to_request(issuer: Issuer, scope: str) -> str:
+    """A scope of the config, as a client must spell it to the issuer."""
+    is_whole = scope in _OPENID_SCOPES or scope.startswith(issuer.scope_prefix) or "://" in scope
+    return scope if is_whole else issuer.scope_prefix + scope
+
+
 def _scopes(issuer: Issuer, claims: Mapping[str, Any]) -> tuple[str, ...]:
     waiting = " ".join(_strings(claims.get("scope", claims.get("scp")))).split()
     scopes = set()
     while waiting:
-        if (scope := waiting.pop()) not in scopes:
+        if (scope := waiting.pop().removeprefix(issuer.scope_prefix)) not in scopes:
             scopes.add(scope)
             waiting += issuer.implied_scopes.get(scope, "").split()
     return tuple(sorted(scopes))

@@ -10,7 +10,7 @@ from typing import Any
 import jwt
 
 from toolway.identity.caller import Caller, IssuerUnavailable, Unauthenticated
-from toolway.identity.claims import ALGORITHMS, CLOCK_SKEW_SECONDS, caller_from
+from toolway.identity.claims import ALGORITHMS, CLOCK_SKEW_SECONDS, audiences_of, caller_from, is_id_token
 from toolway.oauth.http import OAuthHttp, Unreachable, base_url, loopback_aliases
 from toolway.v1.access_pb2 import Issuer
 
@@ -35,7 +35,7 @@ class Verifier:
             audiences = map(re.escape, issuer.audiences)
         else:
             bases = loopback_aliases(base_url(gateway))
-            audiences = map("{}(/(mcp|sse)(/[^/?#]+)?)?/?".format, map(re.escape, bases))
+            audiences = map(r"{}(/(mcp|sse)(/[^/?#]+)?)?/?(\?[^#]*)?".format, map(re.escape, bases))
         self._audience = re.compile("|".join(audiences) or "(?!)")
         self._http = OAuthHttp(issuer.ca)
         self._keys: list[dict[str, Any]] = []
@@ -43,6 +43,18 @@ class Verifier:
         self._fetching: asyncio.Task[None] | None = None
 
     async def verify(self, token: str, header: dict[str, Any]) -> Caller:
+        """The bearer of an access token."""
+        claims = await self.signed_claims(token, header)
+        if is_id_token(self.issuer, header, claims):
+            raise Unauthenticated("The token is an ID token. Send the access token that came with it.")
+        if not (audiences := audiences_of(self.issuer, claims)):
+            raise Unauthenticated(f"The token has no {self.issuer.audience_claim or 'aud'} claim.")
+        if not any(map(self._audience.fullmatch, audiences)):
+            raise Unauthenticated("The token's audience is not this gateway.")
+        return caller_from(self.issuer, claims, token)
+
+    async def signed_claims(self, token: str, header: dict[str, Any]) -> dict[str, Any]:
+        """The claims of a JWT that the issuer signed and that has not expired."""
         algorithm = header.get("alg")
         if algorithm not in self._algorithms:
             raise Unauthenticated("The token's signature algorithm is not accepted.")
@@ -50,12 +62,12 @@ class Verifier:
             if key.get("alg", algorithm) != algorithm:
                 continue
             try:
-                claims = jwt.decode(
+                return jwt.decode(
                     token,
                     jwt.PyJWK(key, algorithm),
                     algorithms=[algorithm],
                     leeway=CLOCK_SKEW_SECONDS,
-                    options={"require": ["exp", "aud"], "verify_aud": False},
+                    options={"require": ["exp"], "verify_aud": False},
                 )
             except (jwt.InvalidSignatureError, jwt.InvalidKeyError, jwt.PyJWKError):
                 continue
@@ -65,10 +77,6 @@ class Verifier:
                 raise Unauthenticated(f"The token has no {error.claim} claim.") from None
             except (jwt.PyJWTError, TypeError, ValueError, OverflowError):
                 raise Unauthenticated("The token is malformed or not valid yet.") from None
-            audiences = claims["aud"] if isinstance(claims["aud"], list) else [claims["aud"]]
-            if not any(isinstance(one, str) and self._audience.fullmatch(one) for one in audiences):
-                raise Unauthenticated("The token's audience is not this gateway.")
-            return caller_from(self.issuer, claims, token)
         raise Unauthenticated("The token's signature matches none of its issuer's keys.")
 
     def _known(self, key_id: object) -> list[dict[str, Any]]:
@@ -111,6 +119,6 @@ async def verify(token: str, verifiers: Iterable[Verifier]) -> Caller:
     except (jwt.PyJWTError, ValueError, RecursionError):
         raise Unauthenticated("The token is not valid.") from None
     for verifier in verifiers:
-        if unverified["payload"].get("iss") == verifier.issuer.url:
+        if unverified["payload"].get("iss") in (verifier.issuer.url, *verifier.issuer.aliases):
             return await verifier.verify(token, unverified["header"])
     raise Unauthenticated("The token's issuer is not trusted.")

@@ -96,7 +96,15 @@ def _check_identity(identity: Identity) -> None:
 def _check_issuer(issuer: Issuer) -> None:
     _need(issuer.url, "an issuer needs a `url`")
     _need(is_secure(issuer.jwks_url or issuer.url), "an issuer's keys must come over HTTPS, or from loopback")
-    _check_scopes(issuer.scopes)
+    _check_scopes((*issuer.scopes, *issuer.login.scopes))
+    _check_scopes(filter(None, [issuer.scope_prefix]))
+    _need(
+        issuer.audiences or issuer.audience_claim in ("", "aud"),
+        "`audience_claim` needs `audiences`, the values that the claim may have",
+    )
+    if issuer.HasField("login"):
+        _need(issuer.login.client_id, "`login` needs the `client_id` that you registered at the issuer")
+        _need(is_secure(issuer.url), "with `login`, the issuer's `url` must be HTTPS, or on loopback")
     for algorithm in issuer.algorithms:
         _need(algorithm in ALGORITHMS, f"the algorithm {algorithm!r} is not one of {', '.join(ALGORITHMS)}")
     if issuer.ca:

@@ -158,6 +158,10 @@ class Issuer(_message.Message):
     SCOPES_FIELD_NUMBER: _builtins.int
     IMPLIED_SCOPES_FIELD_NUMBER: _builtins.int
     CA_FIELD_NUMBER: _builtins.int
+    LOGIN_FIELD_NUMBER: _builtins.int
+    AUDIENCE_CLAIM_FIELD_NUMBER: _builtins.int
+    SCOPE_PREFIX_FIELD_NUMBER: _builtins.int
+    ALIASES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     etag: _builtins.str
     url: _builtins.str
@@ -172,6 +176,10 @@ class Issuer(_message.Message):
     """The claim that names a caller. `sub` if empty."""
     ca: _builtins.str
     """PEM certificates to trust for the issuer, in place of the system's. Not a secret."""
+    audience_claim: _builtins.str
+    """The claim that `audiences` is matched against, such as `client_id` for Cognito. `aud` if empty."""
+    scope_prefix: _builtins.str
+    """What clients must put before a scope when they ask for it, such as `api://toolway/` for Entra ID. None if empty."""
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...
     @_builtins.property
@@ -190,6 +198,14 @@ class Issuer(_message.Message):
     def implied_scopes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """For a broad scope, the narrower ones that it includes, separated by spaces."""
 
+    @_builtins.property
+    def login(self) -> Global___Login:
+        """The gateway's own client at this issuer. With it, the gateway signs users in, and clients need no registration there."""
+
+    @_builtins.property
+    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Other values that the `iss` of its tokens may have, such as that of Entra ID's version 1 tokens."""
+
     def __init__(
         self,
         *,
@@ -206,14 +222,87 @@ class Issuer(_message.Message):
         scopes: _abc.Iterable[_builtins.str] | None = ...,
         implied_scopes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         ca: _builtins.str = ...,
+        login: Global___Login | None = ...,
+        audience_claim: _builtins.str = ...,
+        scope_prefix: _builtins.str = ...,
+        aliases: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["login", b"login", "metadata", b"metadata"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["algorithms", b"algorithms", "audiences", b"audiences", "ca", b"ca", "etag", b"etag", "groups_claim", b"groups_claim", "groups_prefix", b"groups_prefix", "implied_scopes", b"implied_scopes", "jwks_url", b"jwks_url", "metadata", b"metadata", "name", b"name", "scopes", b"scopes", "subject_claim", b"subject_claim", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["algorithms", b"algorithms", "aliases", b"aliases", "audience_claim", b"audience_claim", "audiences", b"audiences", "ca", b"ca", "etag", b"etag", "groups_claim", b"groups_claim", "groups_prefix", b"groups_prefix", "implied_scopes", b"implied_scopes", "jwks_url", b"jwks_url", "login", b"login", "metadata", b"metadata", "name", b"name", "scope_prefix", b"scope_prefix", "scopes", b"scopes", "subject_claim", b"subject_claim", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Issuer: _TypeAlias = Issuer  # noqa: Y015
+
+@_typing.final
+class Login(_message.Message):
+    """A client that an admin registered at an issuer, with the redirect URI `<public URL>/oauth/login/<issuer's name>`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ParamsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    CLIENT_ID_FIELD_NUMBER: _builtins.int
+    CLIENT_SECRET_FIELD_NUMBER: _builtins.int
+    CLIENT_AUTH_FIELD_NUMBER: _builtins.int
+    SCOPES_FIELD_NUMBER: _builtins.int
+    PARAMS_FIELD_NUMBER: _builtins.int
+    TOKEN_KEYS_FIELD_NUMBER: _builtins.int
+    client_id: _builtins.str
+    client_auth: _builtins.str
+    """Where the client secret goes: in `Authorization: Basic`, or in the form."""
+    @_builtins.property
+    def client_secret(self) -> _common_pb2.Secret:
+        """Leave it out for a public client. Only control planes get it."""
+
+    @_builtins.property
+    def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The scopes to ask for beside `openid`. If empty, those of `email`, `profile`, `groups` and `offline_access` that the issuer offers."""
+
+    @_builtins.property
+    def params(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Further parameters of the authorization request, such as `access_type: offline` for Google."""
+
+    @_builtins.property
+    def token_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The public keys of the gateway's own access tokens for this issuer's users. Only members are sent these."""
+
+    def __init__(
+        self,
+        *,
+        client_id: _builtins.str = ...,
+        client_secret: _common_pb2.Secret | None = ...,
+        client_auth: _builtins.str = ...,
+        scopes: _abc.Iterable[_builtins.str] | None = ...,
+        params: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        token_keys: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["client_secret", b"client_secret"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_auth", b"client_auth", "client_id", b"client_id", "client_secret", b"client_secret", "params", b"params", "scopes", b"scopes", "token_keys", b"token_keys"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Login: _TypeAlias = Login  # noqa: Y015
 
 @_typing.final
 class Policy(_message.Message):

@@ -1,27 +1,29 @@
 """Calls the gateway over MCP as an agent does, so that the same rights and limits apply."""
 
+import asyncio
 import contextlib
 import dataclasses
 import json
-import ssl
+import sys
 from collections.abc import Iterator
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import httpx
+from yarl import URL
 
+from dataplane.errors import INVALID_PARAMS
+from dataplane.protocol import jsonrpc
 from toolway.errors import UserError, nearest
-from toolway.net import clients
+from toolway.version import VERSION
 from toolway_cli import locate
+from toolway_cli.client.http import INITIALIZED, McpClient, parsed
+from toolway_cli.client.sign_in import EndpointSignIn
 from toolway_cli.exits import Exit, Failure
 from toolway_cli.flags import MCP_ADDRESS, CallerFlags
 from toolway_cli.output import note
 
 # The last revision whose calls need no headers mirrored from a tool's schema.
 REVISION = "2025-11-25"
-# A call has no time limit here: its backend's config sets one.
-TIMEOUT = httpx.Timeout(10, read=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,23 +69,20 @@ def _key_in_file(path: Path, name: str | None) -> str | None:
     return file.key_of(name.removeprefix("identity:"))
 
 
-class UnknownTool(Failure):
-    pass
+class InvalidParams(Failure):
+    """MCP answers so for an unknown tool, and a backend may for arguments that it dislikes."""
 
 
 class McpSession:
-    def __init__(self, http: httpx.Client, caller: GatewayAccess) -> None:
-        self._http = http
-        self._caller = caller
-        # A terminal or a pipe takes a result of any size, unless the URL itself says otherwise.
-        url = httpx.URL(caller.url)
-        self._url = url.copy_set_param("results", url.params.get("results", "whole"))
+    """One request at a time, for commands that are not asynchronous."""
+
+    def __init__(self, runner: asyncio.Runner, client: McpClient) -> None:
+        self._runner, self._client = runner, client
         self._requests = 0
 
     def call(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        return self.request(
-            "tools/call", {"name": name, "arguments": arguments, "_meta": {"progressToken": 1}}
-        )
+        params = {"name": name, "arguments": arguments, "_meta": {"progressToken": 1}}
+        return self.request("tools/call", params)
 
     def nearest(self, name: str) -> str:
         """What follows "Unknown tool": the closest that this caller may use."""
@@ -99,85 +98,47 @@ class McpSession:
 
     def request(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
         self._requests += 1
-        for message in self._post({"id": self._requests, "method": method, "params": params}):
-            match message:
-                case {"result": dict(result)}:
-                    return result
-                case {"error": {"code": code, "message": text}}:
-                    if code == -32602 and text.startswith("Unknown tool"):
-                        raise UnknownTool(text, Exit.NOT_FOUND)
-                    raise Failure(text, Exit.FAILED)
-                case {"method": "notifications/progress", "params": step}:
-                    total = f"/{step['total']:g}" if step.get("total") else ""
-                    note(f"[{step['progress']:g}{total}] {step.get('message', '')}")
-        raise Failure(f"{self._caller.url} did not answer {method}. The call may have run.", Exit.UNREACHABLE)
+        match json.loads(self._send(jsonrpc.request(self._requests, method, params))):
+            case {"result": dict(result)}:
+                return result
+            case {"error": {"code": code, "message": text}}:
+                raise (InvalidParams if code == INVALID_PARAMS else Failure)(text, Exit.FAILED)
+        raise Failure(f"The answer to {method} is not JSON-RPC.", Exit.UNREACHABLE)
 
     def notify(self, method: str) -> None:
-        list(self._post({"method": method}))
+        self._send(jsonrpc.notification(method))
 
-    def _post(self, message: dict[str, Any]) -> Iterator[Any]:
-        with self._http.stream("POST", self._url, json={"jsonrpc": "2.0"} | message) as reply:
-            if session := reply.headers.get("Mcp-Session-Id"):
-                self._http.headers["Mcp-Session-Id"] = session
-            kind = reply.headers.get("Content-Type", "")
-            if reply.status_code == 401:
-                cause = "does not accept this key" if self._caller.key else "needs a key"
-                advice = "Give --key or TOOLWAY_KEY or, in the folder of `toolway up`, --as IDENTITY."
-                raise Failure(f"The gateway {cause}. {advice}", Exit.DENIED)
-            if kind.startswith("text/event-stream"):
-                yield from _events(reply)
-            elif kind.startswith("application/json") and b'"jsonrpc"' in reply.read():
-                yield reply.json()
-            elif reply.status_code != 202:
-                reply.read()
-                code = {403: Exit.DENIED, 404: Exit.NOT_FOUND}.get(reply.status_code, Exit.UNREACHABLE)
-                raise Failure(f"{self._caller.url} answered {reply.status_code}: {reply.text[:300]}", code)
+    def _send(self, line: bytes) -> bytes:
+        return self._runner.run(self._client.send(line, parsed(line) or jsonrpc.Message()))
 
 
-def _events(reply: httpx.Response) -> Iterator[Any]:
-    """httpx's own line reader also splits at U+2028, which JSON strings may hold."""
-    line: list[bytes] = []
-    data: list[bytes] = []
-    for chunk in reply.iter_bytes():
-        for piece in chunk.splitlines(keepends=True):
-            line.append(piece)
-            if piece.endswith(b"\n"):
-                text, line = b"".join(line).strip(), []
-                if text.startswith(b"data:") and text[5:]:
-                    data.append(text[5:])
-                elif not text and data:
-                    yield json.loads(b"\n".join(data))
-                    data = []
+def _show_progress(message: bytes) -> None:
+    match json.loads(message or "{}"):
+        case {"method": "notifications/progress", "params": step}:
+            total = f"/{step['total']:g}" if step.get("total") else ""
+            note(f"[{step['progress']:g}{total}] {step.get('message', '')}")
 
 
 @contextlib.contextmanager
 def session(caller: GatewayAccess) -> Iterator[McpSession]:
-    headers = {"Accept": "application/json, text/event-stream"}
-    if caller.key:
-        headers["Authorization"] = f"Bearer {caller.key}"
     try:
-        address = httpx.URL(caller.url)
-        trust = address.scheme == "https" and ssl.create_default_context(cafile=caller.ca)
-        with clients.client(trust, headers=headers, timeout=TIMEOUT) as http:
-            opened = McpSession(http, caller)
-            about = {"name": "toolway", "version": version("toolway")}
+        url = URL(caller.url)
+    except ValueError as error:
+        raise UserError(f"Cannot call {caller.url}: {error}") from None
+    # A terminal or a pipe takes a result of any size, unless the URL itself says otherwise.
+    url = url.update_query(results=url.query.get("results", "whole"))
+    sign_in = EndpointSignIn(caller.url, caller.ca, may_ask=sys.stderr.isatty())
+    with asyncio.Runner() as runner:
+        client = McpClient(str(url), caller.key, caller.ca, sign_in, _show_progress, listens=False)
+        try:
+            opened, about = McpSession(runner, client), {"name": "toolway", "version": VERSION}
             opened.request(
                 "initialize", {"protocolVersion": REVISION, "capabilities": {}, "clientInfo": about}
             )
-            http.headers["MCP-Protocol-Version"] = REVISION
-            opened.notify("notifications/initialized")
-            try:
-                yield opened
-            finally:
-                with contextlib.suppress(httpx.HTTPError):
-                    http.delete(caller.url, timeout=5)
-    except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-        advice = "Start `toolway up`, or give --url."
-        raise Failure(f"No gateway answers at {caller.url} ({error}). {advice}", Exit.UNREACHABLE) from None
-    except httpx.HTTPError as error:
-        raise Failure(f"Lost {caller.url} ({error}). The call may have run.", Exit.UNREACHABLE) from None
-    except (httpx.InvalidURL, ssl.SSLError) as error:
-        raise UserError(f"Cannot call {caller.url}: {error}") from None
+            opened.notify(INITIALIZED)
+            yield opened
+        finally:
+            runner.run(client.close())
 
 
 def text_of(result: dict[str, Any]) -> str:

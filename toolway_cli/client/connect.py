@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from toolway.errors import UserError
 from toolway_cli.flags import CallerFlags
 
 
@@ -16,19 +15,18 @@ def connect(
     *,
     caller: CallerFlags,
 ) -> None:
-    """Serve a gateway's endpoint on standard input and output, for clients that only speak stdio."""
+    """Serve a gateway's endpoint on standard input and output, for clients that only speak stdio.
+
+    Without a key, it signs you in through the browser where the gateway offers that.
+    """
     import asyncio
 
-    from dataplane.backends.transport.http import HttpClient
-    from toolway.v1.backend_pb2 import Backend
     from toolway_cli.client.caller import resolve
     from toolway_cli.client.relay import Relay
 
     who = resolve(dataclasses.replace(caller, url=endpoint or caller.url))
-    config = Backend()
-    if who.ca:
-        try:
-            config.tls.ca.value = who.ca.read_text()
-        except (OSError, UnicodeDecodeError) as error:
-            raise UserError(f"Cannot read {who.ca}: {error}") from None
-    asyncio.run(Relay(HttpClient(config), who.url, who.key).run())
+
+    async def run() -> None:
+        await Relay(who).run()
+
+    asyncio.run(run())

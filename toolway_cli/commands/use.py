@@ -79,8 +79,10 @@ def call(
                 result = session.call("call_tool", {"name": tool, "arguments": given, "select": select})
             else:
                 result = session.call(tool, given)
-        except caller.UnknownTool as unknown:
-            raise Failure(f"{unknown}. {session.nearest(tool)}", unknown.code) from None
+        except caller.InvalidParams as refusal:
+            if session.input_schema(tool) is not None:
+                raise
+            raise Failure(f"{refusal}. {session.nearest(tool)}", Exit.NOT_FOUND) from None
     if as_json:
         output.say_json(result)
     elif result.get("isError"):
