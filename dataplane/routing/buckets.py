@@ -20,8 +20,9 @@ from dataplane.background import spawn
 SWEEP_BUCKETS = 4096
 # After the others had too little to lend, they are left in peace for this long at most.
 REST_SECONDS = 0.5
-# Workers that ask each other at once try again, this often, after up to this long for each other worker.
-MAX_ROUNDS, APART_SECONDS = 3, 0.002
+# A worker asks all others twice before it refuses, and up to this often while they are asking too.
+# Between rounds it pauses for up to this long for each other worker.
+MAX_ROUNDS, APART_SECONDS = 4, 0.002
 # A smaller part is not topped up in the background, where its few tokens would be on the way too often.
 MIN_PART_TO_TOP_UP = 4
 # Rounding must not cost the last call of a burst.
@@ -98,12 +99,12 @@ class Buckets:
 
     async def _borrow(self, key: str, bucket: Bucket, *, urgent: bool) -> None:
         try:
-            for _ in range(MAX_ROUNDS):
+            for number in range(MAX_ROUNDS):
                 asked = bucket.times_asked
                 await self._go_round(key, bucket, urgent=urgent)
-                if not urgent or bucket.tokens >= ONE_TOKEN or bucket.times_asked == asked:
+                if not urgent or bucket.tokens >= ONE_TOKEN or (number and bucket.times_asked == asked):
                     break
-                # Another worker went round at the same time, and each may have missed what the other carried.
+                # One round misses the tokens that are on their way between other workers.
                 await asyncio.sleep(random.uniform(0, APART_SECONDS * len(self._lenders)))
             if urgent and bucket.tokens < ONE_TOKEN:
                 bucket.next_ask = self._clock() + min(REST_SECONDS, self.wait(bucket))

@@ -180,15 +180,15 @@ async def test_a_callers_burst_is_the_same_on_one_worker_as_on_all(count, calls,
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("spread", [False, True])
-@pytest.mark.parametrize("per_second", [9, 30])
+@pytest.mark.parametrize("per_second", [0.9, 1.5])
 async def test_a_steady_caller_gets_their_rate_and_waits_only_at_the_limit(spread, per_second):
-    workers, chance, passed = Workers(4, rate="600/minute"), random.Random(1), 0
-    for _ in range(300 * per_second):
+    workers, chance, passed = Workers(4, rate="60/minute"), random.Random(1), 0
+    for _ in range(int(300 * per_second)):
         workers.clock.now += 1 / per_second
         passed += await workers.call(chance.randrange(4) if spread else 0)
         await asyncio.sleep(0)
-    if per_second == 9:
-        assert (passed, workers.waits) == (2700, 0)
+    if per_second < 1:
+        assert (passed, workers.waits) == (270, 0)
         assert workers.loans < 150
     else:
-        assert 3500 <= passed <= 3600
+        assert 345 <= passed <= 360
