@@ -60,9 +60,10 @@ class RunCode(Builtin[_Arguments]):
         if len(asked.code) > MAX_CODE_CHARACTERS:
             raise Refused(f"A script may have {MAX_CODE_CHARACTERS:,} characters at most.")
         calls, subject = ScriptCalls(self.services, invocation), invocation.call.view.caller.subject
+        functions = (calls.call_tool, calls.read_result)
         try:
             async with asyncio.timeout(MAX_SCRIPT_SECONDS):
-                ending = await self._sandbox.run(subject, asked.code, calls.functions)
+                ending = await self._sandbox.run(subject, asked.code, functions)
                 await calls.finish(failed=bool(ending.error or calls.stopped))
         except TimeoutError:
             ending = Ending(error=f"A script may take {MAX_SCRIPT_SECONDS // 60} minutes.")

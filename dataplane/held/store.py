@@ -1,5 +1,6 @@
 """The results that one worker holds, and the ids that name them."""
 
+import asyncio
 import itertools
 import time
 from collections.abc import Callable
@@ -63,10 +64,12 @@ class ResultStore:
         # Oldest first.
         self._held: dict[int, Held] = {}
 
-    def put(self, call: Call, result: Json, text: bytes, budget: int, *, repeatable: bool) -> str | None:
+    async def put(
+        self, call: Call, result: Json, text: bytes, budget: int, *, repeatable: bool
+    ) -> str | None:
         """The result's id, or None if the caller's share of memory has no room for it."""
+        packed = await asyncio.to_thread(zstandard.compress, memoryview(result), level=1)
         number, view = next(self._numbers), call.view
-        packed = zstandard.compress(memoryview(result), level=1)
         # The permits keep the arguments, both encoded and decoded.
         arguments = len(call.request.body) + (call.script.argument_bytes if call.script else 0)
         hold = self._memory.hold(view.caller.subject, drop=partial(self._held.pop, number))

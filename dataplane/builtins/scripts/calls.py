@@ -7,7 +7,7 @@ whatever becomes of the script.
 import asyncio
 import enum
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,6 @@ from dataplane.http.asgi import HttpError
 from dataplane.peers import Elsewhere
 from dataplane.peers.frames import ReadHeld
 from dataplane.pipeline.invocation import Invocation
-from dataplane.pipeline.steps import select as selecting
 from dataplane.protocol.jsonrpc import Json
 from dataplane.protocol.results import EMPTY
 
@@ -45,7 +44,7 @@ class _State(enum.StrEnum):
 
     NOT_RUN = "did not run"
     UNCERTAIN = "may have run"
-    ERROR = "was answered with an error"
+    ERROR = "got an error from the backend"
     RAN = "ran"
 
 
@@ -69,7 +68,8 @@ class ScriptCalls:
         self._services, self._script, self._call = services, script, script.call
         self._tally = script.call.script = ScriptTally()
         self._entries: list[_Entry] = []
-        self._tasks: list[asyncio.Task[Any]] = []
+        self._running: set[asyncio.Task[tuple[Any, str]]] = set()
+        self._calls = 0
         self._places = asyncio.Semaphore(MAX_PARALLEL_CALLS)
         self._result_bytes = 0
         # Why the gateway stopped the script, if it did, and the `_meta` of the call that was the cause.
@@ -78,41 +78,38 @@ class ScriptCalls:
         # The failure of a call that outlasted the script.
         self.unseen_failure = ""
         self._closed = False
-        self.functions: dict[str, Callable[..., Any]] = {
-            "call_tool": self.call_tool,
-            "read_result": self.read_result,
-        }
 
-    def call_tool(self, name: Any, arguments: Any = None, select: Any = None) -> Coroutine[Any, Any, Any]:
+    def call_tool(self, name: Any, arguments: Any = None) -> Coroutine[Any, Any, Any]:
+        self._count_call()
         if not isinstance(name, str) or not isinstance(arguments, dict | None):
             raise TypeError("call_tool takes a tool's name and a dict of its arguments")
-        self._count_call()
         try:
             encoded = to_json(arguments or {})
         except ValueError as error:
-            raise ValueError(f"The arguments cannot be sent: {error}") from None
+            # Finding that out took the worker's time, so the script may not try again.
+            raise self._stop(f"A call's arguments cannot be sent: {error}.") from None
         self._tally.argument_bytes += len(encoded)
         if self._tally.argument_bytes > MAX_ARGUMENT_BYTES:
             raise self._stop(f"A script may send {MAX_ARGUMENT_BYTES >> 20} MiB of arguments in all.")
         self._entries.append(entry := _Entry(name[:200], encoded))
-        return self._start(self._run(entry, select))
+        return self._start(self._run(entry))
 
     def read_result(self, id: Any) -> Coroutine[Any, Any, Any]:
+        self._count_call()
         if not isinstance(id, str):
             raise TypeError("read_result takes the id of a held result")
-        self._count_call()
         return self._start(self._read(id))
 
     async def finish(self, *, failed: bool) -> None:
         """Wait for the calls under way, so that the account is certain. After a failure no other starts."""
         self._closed = failed
-        if running := [task for task in self._tasks if not task.done()]:
+        if running := [*self._running]:
             await asyncio.wait(running)
             if not failed and (failure := next(filter(None, (task.result()[1] for task in running)), "")):
                 self.unseen_failure = f"The script did not await a call, and {failure}"
 
     async def cancel(self) -> None:
-        for task in self._tasks:
+        for task in self._running:
             task.cancel()
         await self.finish(failed=True)
 
@@ -123,9 +120,8 @@ class ScriptCalls:
         if all(entry.state is _State.NOT_RUN for entry in others):
             lines = ["No call has changed anything, so it is safe to run the script again."]
         else:
-            states = ", ".join(
-                f"{count} {state}" for state, count in Counter(e.state for e in others).items()
-            )
+            counts = Counter(entry.state for entry in others)
+            states = ", ".join(f"{count} {state}" for state, count in counts.items())
             lines = [f"Of the calls that may change something, {states}. Do not repeat those that ran."]
         for number, entry in enumerate(others, 1):
             arguments = entry.arguments[:SHOWN_ARGUMENT_BYTES].decode(errors="ignore")
@@ -139,7 +135,8 @@ class ScriptCalls:
     def _count_call(self) -> None:
         if self.stopped:
             raise _Stop(self.stopped)
-        if len(self._tasks) >= MAX_CALLS:
+        self._calls += 1
+        if self._calls > MAX_CALLS:
             raise self._stop(f"A script may make {MAX_CALLS} calls.")
 
     def _stop(self, reason: str) -> _Stop:
@@ -148,7 +145,8 @@ class ScriptCalls:
 
     def _start(self, work: Coroutine[Any, Any, tuple[Any, str]]) -> Coroutine[Any, Any, Any]:
         """`work` gives a value, or else the text of its failure."""
-        self._tasks.append(task := asyncio.create_task(work))
+        self._running.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._running.discard)
 
         async def outcome() -> Any:
             value, failure = await asyncio.shield(task)
@@ -160,7 +158,7 @@ class ScriptCalls:
 
         return outcome()
 
-    async def _run(self, entry: _Entry, select: Any) -> tuple[Any, str]:
+    async def _run(self, entry: _Entry) -> tuple[Any, str]:
         async with self._places:
             if self._closed:
                 return None, "The script has ended."
@@ -170,7 +168,7 @@ class ScriptCalls:
             record = Record(call.view.caller, outer.trial, outer.method)
             record.request, record.client, record.session = outer.request, outer.client, outer.session
             record.trace = outer.trace.child() if outer.trace else None
-            invocation = Invocation(call, record, self._script.tool, entry.arguments, select=select)
+            invocation = Invocation(call, record, self._script.tool, entry.arguments)
             reply: Json | RpcError | None = None
             try:
                 contents = await self._invoke(invocation, entry)
@@ -194,8 +192,6 @@ class ScriptCalls:
     async def _invoke(self, invocation: Invocation, entry: _Entry) -> Contents:
         tool = invocation.tool = await named_tool(self._services, invocation, entry.name)
         entry.read_only = tool.read_only
-        if invocation.select:
-            selecting.check(invocation.select)
         entry.state = _State.UNCERTAIN
         try:
             await self._services.pipeline.run(invocation)

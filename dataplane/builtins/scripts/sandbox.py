@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import io
 import math
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -44,8 +44,9 @@ class Sandbox:
         self._places = asyncio.Semaphore(MAX_SCRIPTS)
         self._places_of: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
-    async def run(self, subject: str, code: str, functions: Mapping[str, Callable[..., Any]]) -> Ending:
-        """Each script gets a new interpreter. Cancelling kills a process that is computing."""
+    async def run(self, subject: str, code: str, functions: Iterable[Callable[..., Any]]) -> Ending:
+        """Run a script in a new interpreter, where it can call `functions`. Cancelling kills its process."""
+        by_name = {function.__name__: function for function in functions}
         printed, ending = io.StringIO(), Ending()
 
         def collect(stream: str, text: str) -> None:
@@ -63,7 +64,7 @@ class Sandbox:
                     pool.checkout(limits=_LIMITS, os_policy=_OS_POLICY) as session,
                 ):
                     ending.value = await session.feed_run(
-                        code, external_lookup=dict(functions), print_callback=collect
+                        code, external_lookup=by_name, print_callback=collect
                     )
             except TimeoutError:
                 pass

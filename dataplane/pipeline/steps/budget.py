@@ -1,5 +1,7 @@
 """The result budget: a result that is over it is held, and the model gets an outline in its place."""
 
+from collections.abc import Awaitable
+
 from dataplane.held import replies
 from dataplane.held.contents import Contents
 from dataplane.held.store import ResultStore
@@ -21,9 +23,10 @@ def choose(store: ResultStore, route: Route) -> Step | None:
         return None
     budget = (route.mount and route.mount.config.max_result) or DEFAULT_BUDGET_BYTES
 
-    def hold_if_large(invocation: Invocation) -> None:
+    def hold_if_large(invocation: Invocation) -> Awaitable[None] | None:
         if len(invocation.result.json) > budget and _is_for_a_model(invocation, route):
-            invocation.result = _within(budget, invocation, store)
+            return _hold(budget, invocation, store)
+        return None
 
     return hold_if_large
 
@@ -36,17 +39,18 @@ def _is_for_a_model(invocation: Invocation, route: Route) -> bool:
     return call.view.holds_results()
 
 
-def _within(budget: int, invocation: Invocation, store: ResultStore) -> Result:
+async def _hold(budget: int, invocation: Invocation, store: ResultStore) -> None:
     result, call = invocation.result, invocation.call
     contents = Contents(result.json)
     if not contents.is_complete or contents.fits(replies.room_in(budget, result)):
-        return result
+        return
     if result.rename:
         # What is held has the URIs that the client knows, whichever worker reads it later.
         renamed = fit(result.json, shape_of(result.json), call.method, LATEST_LEGACY, result.rename)
         result, contents = Result(renamed, notes=result.notes), Contents(renamed)
     repeatable = not call.script.has_written if call.script else invocation.tool.read_only
     text = replies.paged_text(contents, budget)
-    held_id = store.put(call, result.json, text, budget, repeatable=repeatable)
+    held_id = await store.put(call, result.json, text, budget, repeatable=repeatable)
     ways = replies.Ways(has_scripts=not call.view.mount and call.view.rights.may_use_built_in("run_code"))
-    return replies.abridged(result if held_id else result.noted(_NO_ROOM), contents, budget, held_id, ways)
+    result = result if held_id else result.noted(_NO_ROOM)
+    invocation.result = replies.abridged(result, contents, budget, held_id, ways)

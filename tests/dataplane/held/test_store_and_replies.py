@@ -1,3 +1,4 @@
+import asyncio
 import json
 from types import SimpleNamespace
 
@@ -32,7 +33,7 @@ class Worker:
         call = SimpleNamespace(
             view=self.view(subject), request=SimpleNamespace(body=b""), script=None, permits=()
         )
-        return self.store.put(call, b"{}", b"x" * size, 32_000, repeatable=True)
+        return asyncio.run(self.store.put(call, b"{}", b"x" * size, 32_000, repeatable=True))
 
     def size_of(self, held_id, subject="ann"):
         view = self.view(subject)
