@@ -37,10 +37,6 @@ SETS = (
     "restbench-spotify",
     "restbench-tmdb",
     "aws-3616",
-    "aws-all",
-    "toole",
-    "stabletoolbench-640",
-    "livemcpbench",
 )
 SAMPLED_EDGES = 50
 
