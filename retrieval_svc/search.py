@@ -18,8 +18,6 @@ DEFAULT_LIMIT = 15
 # Such a search leaves out a tool whose share is less than this, unless it is among a phrase's first few.
 LEAST_SHARE = 0.004
 LEAST_HITS = 2
-# It adds the prerequisites only of tools that have this share.
-CHAINED_SHARE = 0.05
 # A phrase's runners-up compete with at least this share, divided by the square of their rank. So a phrase
 # whose best is clear keeps some places beside one whose hits are all doubtful.
 RANK_SHARE = 0.1
@@ -100,13 +98,10 @@ class Search:
         """With a `limit` of 0, it leaves out the hits that have next to no chance."""
         bests = dict.fromkeys(name for ranking in self._rankings for name in ranking.names[:1])
         ranked = list(bests | dict.fromkeys(sorted(self._worth, key=self._worth.__getitem__, reverse=True)))
-        if not limit:
-            likely = {name for ranking in self._rankings for name in _likely(ranking)}
-            ranked = [name for name in ranked if name in likely]
         chains = self._completed(ranked, limit or DEFAULT_LIMIT, list(bests), from_scratch)
         if not limit:
-            chained = (name for name in chains if name in bests or self._share(name) >= CHAINED_SHARE)
-            wanted = {*ranked, *(step.name for name in chained for step in chains[name])}
+            likely = {name for ranking in self._rankings for name in _likely(ranking)}
+            wanted = likely.union(step.name for name in likely & chains.keys() for step in chains[name])
             chains = {name: steps for name, steps in chains.items() if name in wanted}
         return SearchResponse(
             tools=[self._hit(name, steps) for name, steps in chains.items()], doubt=self._doubt()
@@ -171,6 +166,6 @@ class Search:
 
 
 def _likely(ranking: Ranking) -> list[str]:
-    """Shares that are all 0 are a plain listing, which is kept whole."""
-    count = sum(share >= LEAST_SHARE or not share for share in ranking.scores)
+    """The clearer the best hit is, the more another needs to stay."""
+    count = sum(share >= LEAST_SHARE * min(ranking.scores[0], 1) ** 2 for share in ranking.scores)
     return ranking.names[: max(count, LEAST_HITS)]

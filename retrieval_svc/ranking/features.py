@@ -71,6 +71,10 @@ class Match:
             "query_covered": share @ np.maximum(frequency > 0, np.sqrt(self._topics())[self._backends]).T,
             "query_in_arguments": share @ ((counts[:, :, Field.ARGUMENTS] > 0) & (headline == 0)).T,
             "query_in_headline": share @ (headline > 0).T,
+            "query_in_description": share @ ((counts[:, :, Field.DESCRIPTION] > 0) & (headline == 0)).T,
+            "query_in_tool": share @ (frequency > 0).T,
+            "query_in_topics": share @ np.sqrt(self._topics())[self._backends].T,
+            "rarest": (idf[:, None, :] * (headline > 0)).max(axis=2) / 10,
             "summary_covered": (self._asked * corpus.idf[self._terms])
             @ (counts[:, :, Field.SUMMARY] > 0).T
             / (corpus.summary_idf[self._rows] + 2),
@@ -98,6 +102,9 @@ class Match:
             "backend_cosine": _best_of(self._backends, best),
             "centre_cosine": asked[:texts] @ vectors.centres[self._backends].T,
             "word_cosine": np.maximum.reduceat(name[texts:] + text[texts:], starts) / 2,
+            "word_mean": np.add.reduceat(np.maximum(name[texts:], text[texts:]), starts) / np.array(list(map(len, meaning.words)))[:, None],
+            "word_name": np.maximum.reduceat(name[texts:], starts),
+            "best_squared": best**2,
             "typical": np.broadcast_to(typical, (texts, len(rows))),
         }
 

@@ -12,6 +12,7 @@ from retrieval_svc.index.corpus import Corpus
 from retrieval_svc.text.actions import actions_asked, is_question
 from retrieval_svc.text.addition import Addition
 from retrieval_svc.text.analysis import STOP_WORDS, keywords, sentences, stem, terms
+from retrieval_svc.text.glossary import in_english
 from retrieval_svc.text.values import without_quotations, without_values
 
 T = TypeVar("T")
@@ -61,7 +62,8 @@ class QueryReader:
 
     def tasks(self, text: str) -> list[Task]:
         """There is always at least one."""
-        text = _PLAIN_WORD.sub(self._corrected, without_quotations(text), MAX_KEYWORDS)
+        text = in_english(without_quotations(text), self._is_topic, self._is_known)
+        text = _PLAIN_WORD.sub(self._corrected, text, MAX_KEYWORDS)
         tasks: list[Task] = []
         for sentence in sentences(text):
             # A clause of one word, as in "start and stop a server", is no task of its own.
@@ -116,6 +118,9 @@ class QueryReader:
 
     def _is_topic(self, word: str) -> bool:
         return any(one.is_headline(stem(word)) for one in self._corpora)
+
+    def _is_known(self, word: str) -> bool:
+        return any(map(self._frequency, terms(word))) and not word.isascii()
 
     def _backends(self, text: str) -> list[str]:
         """A name may be written apart or together, and a short one may be the initials of a longer one."""

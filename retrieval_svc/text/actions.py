@@ -15,7 +15,7 @@ LEADING_WORDS = 3
 _VERBS = {
     READ: grammar.READING | grammar.LOOKING,
     CREATE: grammar.CREATING | grammar.MAYBE_CREATING,
-    UPDATE: grammar.UPDATING | {"put"},
+    UPDATE: (grammar.CHANGING - grammar.DELETING) | {"put"},
     DELETE: grammar.DELETING,
 }
 _ACTIONS = {

@@ -29,6 +29,7 @@ _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30ff\u3400-\u9fff\u
 # Vowel signs and accents, which belong to their word although `\w` leaves them out.
 _MARKS = "\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0966-\u0dff"
 _RUN = re.compile(rf"([{_UNSPACED}]+)|((?:[^\W_{_UNSPACED}]|[{_MARKS}])+)")
+_UNSPACED_CHARACTER = re.compile(f"[{_UNSPACED}]")
 # Splits "listDBInstances" and "S3Bucket", but neither "ACLs" nor "IPv6".
 _HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z](?!s(?![a-z])|v\d)[a-z])")
 _SENTENCE_END = re.compile(r"(?<=[.!?;])(?<!\be\.g\.)(?<!\bi\.e\.)(?<!\bvs\.)\s+|(?<=[。！？；])|\n")  # noqa: RUF001
@@ -42,6 +43,11 @@ def _normalized(text: str) -> str:
         return text
     blocks = (text[at : at + NORMALIZED_CHARS] for at in range(0, len(text), NORMALIZED_CHARS))
     return "".join(unicodedata.normalize("NFKC", block) for block in blocks)
+
+
+def is_unspaced(character: str) -> bool:
+    """Whether its script puts no spaces between words."""
+    return bool(_UNSPACED_CHARACTER.match(character))
 
 
 def words(text: str) -> list[str]:
