@@ -15,9 +15,11 @@ from toolway.v1.retrieval_pb2 import Explanation, Hit, SearchResponse, Step
 MAX_ABOUT_CHARS = 400
 # The most hits of a search that sets no limit.
 DEFAULT_LIMIT = 15
-# Such a search leaves out a tool whose share is less than this, unless it is among a phrase's first few.
-LEAST_SHARE = 0.004
-LEAST_HITS = 2
+# Such a search leaves out a tool whose share is less than this, times the square of the best one's share. So
+# the clearer the best hit is, the fewer follow it.
+LEAST_SHARE = 0.005
+# The same among several phrases, which are written in the API's words and make up for each other's misses.
+LEAST_SHARE_OF_SEVERAL = 0.1
 # A phrase's runners-up compete with at least this share, divided by the square of their rank. So a phrase
 # whose best is clear keeps some places beside one whose hits are all doubtful.
 RANK_SHARE = 0.1
@@ -100,8 +102,10 @@ class Search:
         ranked = list(bests | dict.fromkeys(sorted(self._worth, key=self._worth.__getitem__, reverse=True)))
         chains = self._completed(ranked, limit or DEFAULT_LIMIT, list(bests), from_scratch)
         if not limit:
-            likely = {name for ranking in self._rankings for name in _likely(ranking)}
-            wanted = likely.union(step.name for name in likely & chains.keys() for step in chains[name])
+            least = LEAST_SHARE if len(self._phrases) == 1 else LEAST_SHARE_OF_SEVERAL
+            wanted = {name for ranking in self._rankings for name in _likely(ranking, least)}
+            if len(self._phrases) == 1:
+                wanted |= {step.name for name in wanted & chains.keys() for step in chains[name]}
             chains = {name: steps for name, steps in chains.items() if name in wanted}
         return SearchResponse(
             tools=[self._hit(name, steps) for name, steps in chains.items()], doubt=self._doubt()
@@ -165,7 +169,5 @@ class Search:
         )
 
 
-def _likely(ranking: Ranking) -> list[str]:
-    """The clearer the best hit is, the more another needs to stay."""
-    count = sum(share >= LEAST_SHARE * min(ranking.scores[0], 1) ** 2 for share in ranking.scores)
-    return ranking.names[: max(count, LEAST_HITS)]
+def _likely(ranking: Ranking, least: float) -> list[str]:
+    return ranking.names[: sum(share >= least * min(ranking.scores[0], 1) ** 2 for share in ranking.scores)]

@@ -7,12 +7,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from retrieval_svc.embedding.encoders import CONFIG_FILE
 from retrieval_svc.embedding.models import (
-    ONNX_FILES,
     POOLING_FILE,
     TOKENIZER_FILE,
+    WEIGHT_FILES,
+    LocalModel,
     Model,
-    OnnxModel,
     is_part_of,
 )
 from toolway.errors import UserError
@@ -49,14 +50,14 @@ def open_model(
         return RemoteModel(url, name, key)
     folder = Path(name).expanduser()
     if folder.is_dir():
-        return OnnxModel(folder)
+        return LocalModel(folder)
     with _hub(name) as hub:
         tokenizer = _cached(hub, name, TOKENIZER_FILE)
     # A model that loads from the cache is whole, and the network is not needed.
     with contextlib.suppress(UserError):
         if tokenizer:
-            return OnnxModel(tokenizer.parent)
-    return OnnxModel(_download(name, progress))
+            return LocalModel(tokenizer.parent)
+    return LocalModel(_download(name, progress))
 
 
 def download_tokenizer(repository: str) -> Path:
@@ -67,11 +68,11 @@ def download_tokenizer(repository: str) -> Path:
 def _download(repository: str, progress: Progress | None) -> Path:
     with _hub(repository) as hub:
         present = hub.list_repo_files(repository)
-        weights = next((name for name in ONNX_FILES if name in present), None)
+        weights = next((name for name in WEIGHT_FILES if name in present), None)
         if not weights or TOKENIZER_FILE not in present:
-            raise UserError(f"it must hold {TOKENIZER_FILE} and one of {', '.join(ONNX_FILES)}")
-        if POOLING_FILE in present:
-            _fetch(hub, repository, POOLING_FILE, _unseen)
+            raise UserError(f"it must hold {TOKENIZER_FILE} and one of {', '.join(WEIGHT_FILES)}")
+        for name in {POOLING_FILE, CONFIG_FILE}.intersection(present):
+            _fetch(hub, repository, name, _unseen)
         tokenizer = _fetch(hub, repository, TOKENIZER_FILE, _unseen)
         # The weights come last, so that no model loads without its pooling file.
         for name in (name for name in present if is_part_of(weights, name)):

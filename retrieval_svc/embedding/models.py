@@ -1,8 +1,7 @@
-"""What search asks of an embedding model, and an ONNX encoder that runs in this process."""
+"""What search asks of an embedding model, and a model that runs in this process."""
 
 import hashlib
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from retrieval_svc.embedding.encoders import BertEncoder, OnnxEncoder
 from retrieval_svc.text.analysis import keywords
 from toolway.errors import UserError
 
@@ -19,7 +19,13 @@ Vectors = NDArray[np.float32]
 MAX_TOOL_TOKENS = 32
 MAX_QUERY_TOKENS = 64
 # In order of preference: 8-bit weights rank as well as the full ones, at a third of the cost.
-ONNX_FILES = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model.onnx", "model.onnx")
+WEIGHT_FILES = (
+    "onnx/model_quantized.onnx",
+    "model_quantized.onnx",
+    "onnx/model.onnx",
+    "model.onnx",
+    "model.safetensors",
+)
 POOLING_FILE = "1_Pooling/config.json"
 TOKENIZER_FILE = "tokenizer.json"
 
@@ -56,35 +62,28 @@ def unit(vectors: NDArray[np.generic]) -> Vectors:
 
 
 def is_part_of(weights: str, name: str) -> bool:
-    """Whether a file is that ONNX file, or holds its external data, as `model.onnx_data` does."""
+    """Whether a file is that file of weights, or holds its external data, as `model.onnx_data` does."""
     return name == weights or name.startswith((f"{weights}_data", f"{weights}.data"))
 
 
-class OnnxModel:
+class LocalModel:
     """A sentence encoder in a folder laid out as on Hugging Face."""
 
     def __init__(self, folder: Path) -> None:
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-        import onnxruntime
         import tokenizers
 
-        weights = next((folder / name for name in ONNX_FILES if (folder / name).is_file()), None)
+        weights = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
         if weights is None or not (folder / TOKENIZER_FILE).is_file():
-            raise UserError(f"{folder} must hold {TOKENIZER_FILE} and one of {', '.join(ONNX_FILES)}")
-        settings = onnxruntime.SessionOptions()
-        # One thread a text: a pool spends more on spinning than it saves, and takes cores from calls.
-        settings.intra_op_num_threads = 1
-        settings.log_severity_level = 3
+            raise UserError(f"{folder} must hold {TOKENIZER_FILE} and one of {', '.join(WEIGHT_FILES)}")
+        encoder = OnnxEncoder if weights.suffix == ".onnx" else BertEncoder
         try:
-            self._session = onnxruntime.InferenceSession(weights, settings, ["CPUExecutionProvider"])
+            self._encode = encoder(weights)
             self._tokenizer = tokenizers.Tokenizer.from_file(folder / TOKENIZER_FILE).compile()
-        except Exception as error:  # Neither library has a base class for its errors.
+        except Exception as error:  # None of these libraries has a base class for its errors.
             raise UserError(f"cannot load the model in {folder}: {error}") from error
         self._tool_cut = tokenizers.Truncation(MAX_TOOL_TOKENS)
         self._query_cut = tokenizers.Truncation(MAX_QUERY_TOKENS)
         self._keywords: dict[int, bool] = {}
-        self._inputs = [entry.name for entry in self._session.get_inputs()]
-        self._outputs = [self._session.get_outputs()[0].name]
         pooling = folder / POOLING_FILE
         self._first_token = pooling.is_file() and json.loads(pooling.read_bytes()).get(
             "pooling_mode_cls_token"
@@ -109,15 +108,8 @@ class OnnxModel:
         return Meaning(unit(np.array([self._pool(states) for _, states in runs])), words)
 
     def _run(self, text: str, cut: Any) -> tuple[list[int], Vectors]:
-        # Never batched: a quantized model scales a batch as a whole, so a vector would depend on its
-        # neighbours, and results on the order of indexing. On one core a batch is hardly faster.
         ids = self._tokenizer.encode(text, padding=None, truncation=cut).ids
-        row = np.array([ids], np.int64)
-        feed = {
-            name: row if name == "input_ids" else np.full_like(row, "mask" in name) for name in self._inputs
-        }
-        # A model that pools by itself gives one vector, which then stands for every token.
-        return ids, np.atleast_2d(self._session.run(self._outputs, feed)[0][0])
+        return ids, self._encode(ids)
 
     def _pool(self, states: Vectors) -> Vectors:
         pooled: Vectors = states[0] if self._first_token else states.sum(axis=0)

@@ -190,8 +190,7 @@ class Corpus:
         nouns[:, 1:] *= nouns[:, 1:] != nouns[:, :-1]
         nouns.sort()
         keys = np.column_stack([self.backend_of, nouns])
-        _, self.resource_of, sizes = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
-        self.resource_size = sizes[self.resource_of]
+        _, self.resource_of = np.unique(keys, axis=0, return_inverse=True)
         _, pair_of, uses = np.unique(
             self.backend_of[:, None] << 32 | nouns, return_inverse=True, return_counts=True
         )
@@ -200,7 +199,6 @@ class Corpus:
             nouns > 0, uses[pair_of].reshape(nouns.shape), self.backend_sizes[self.backend_of, None]
         )
         self.noun_uses = np.where(nouns.any(axis=1), sharing.min(axis=1), 1)
-        self.noun_count = np.count_nonzero(nouns, axis=1)
 
     def is_headline(self, term: str) -> bool:
         """Whether some tool has the term in its name, its backend's name or its summary."""

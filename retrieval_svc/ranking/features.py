@@ -9,8 +9,8 @@ from retrieval_svc.embedding.models import Meaning, unit
 from retrieval_svc.index.corpus import Corpus, Floats, Rows
 from retrieval_svc.index.vectors import CorpusVectors
 from retrieval_svc.ranking.query import Query
-from retrieval_svc.text.actions import CREATE, DELETE, READ, UPDATE
-from retrieval_svc.text.document import Field
+from retrieval_svc.text.actions import DELETE, READ, UPDATE
+from retrieval_svc.text.document import Field, is_prerelease
 
 Features = dict[str, Floats]
 
@@ -64,21 +64,18 @@ class Match:
         # Each term's share of what a text says.
         share = idf / (idf.sum(axis=1, keepdims=True) + 1)
         headline = counts[:, :, Field.NAME] + counts[:, :, Field.SUMMARY]
+        topics = np.sqrt(self._topics())[self._backends]
+        in_summary = (self._asked * corpus.idf[self._terms]) @ (counts[:, :, Field.SUMMARY] > 0).T
         return {
             "bm25": bm25,
+            "resource_bm25": _best_of(corpus.resource_of[self._rows], bm25),
             "backend_bm25": _best_of(self._backends, bm25),
             "backend_named": self._backend_named(),
-            "query_covered": share @ np.maximum(frequency > 0, np.sqrt(self._topics())[self._backends]).T,
+            "query_covered": share @ np.maximum(frequency > 0, topics).T,
+            "query_in_backend": share @ topics.T,
             "query_in_arguments": share @ ((counts[:, :, Field.ARGUMENTS] > 0) & (headline == 0)).T,
-            "query_in_headline": share @ (headline > 0).T,
-            "query_in_description": share @ ((counts[:, :, Field.DESCRIPTION] > 0) & (headline == 0)).T,
-            "query_in_tool": share @ (frequency > 0).T,
-            "query_in_topics": share @ np.sqrt(self._topics())[self._backends].T,
             "rarest": (idf[:, None, :] * (headline > 0)).max(axis=2) / 10,
-            "summary_covered": (self._asked * corpus.idf[self._terms])
-            @ (counts[:, :, Field.SUMMARY] > 0).T
-            / (corpus.summary_idf[self._rows] + 2),
-            "resource_bm25": _best_of(corpus.resource_of[self._rows], bm25),
+            "summary_covered": in_summary / (corpus.summary_idf[self._rows] + 2),
             **{name: np.broadcast_to(values, bm25.shape) for name, values in self._standing().items()},
             **self._name(),
             **self._action(),
@@ -99,11 +96,15 @@ class Match:
             "text_cosine": text[:texts],
             "best_cosine": best,
             "resource_cosine": _best_of(self._corpus.resource_of[rows], best),
-            "backend_cosine": _best_of(self._backends, best),
             "centre_cosine": asked[:texts] @ vectors.centres[self._backends].T,
             "word_cosine": np.maximum.reduceat(name[texts:] + text[texts:], starts) / 2,
-            "word_mean": np.add.reduceat(np.maximum(name[texts:], text[texts:]), starts) / np.array(list(map(len, meaning.words)))[:, None],
-            "word_name": np.maximum.reduceat(name[texts:], starts),
+            "word_mean": np.add.reduceat(np.maximum(name[texts:], text[texts:]), starts)
+            / np.array(list(map(len, meaning.words)))[:, None],
+            "relative": np.broadcast_to(
+                (typical / ((vectors.centres**2).sum(1)[self._backends] + 1e-3) - 1)
+                * np.log10(self._corpus.backend_sizes[self._backends]),
+                best.shape,
+            ),
             "best_squared": best**2,
             "typical": np.broadcast_to(typical, (texts, len(rows))),
         }
@@ -113,12 +114,10 @@ class Match:
         corpus, rows = self._corpus, self._rows
         return {
             "backend_size": np.log10(corpus.backend_sizes[self._backends]),
-            "resource_size": np.log10(corpus.resource_size[rows]),
             "noun_uses": np.log10(corpus.noun_uses[rows]),
-            "noun_count": np.log1p(corpus.noun_count[rows]),
-            "required_arguments": np.log1p(corpus.traits["required_arguments"][rows], dtype=np.float32),
+            "name_length": np.log1p(corpus.field_lengths[rows, Field.NAME]),
             "deprecated": corpus.traits["deprecated"][rows],
-            "prerelease": corpus.traits["prerelease"][rows],
+            "prerelease": corpus.traits["prerelease"][rows] * (not any(map(is_prerelease, self._query.idf))),
         }
 
     def _backend_named(self) -> Floats:
@@ -160,13 +159,10 @@ class Match:
         reads = offered == READ
         return {
             "same_verb": self._name_columns[:, 0] == lead,
-            "lead_in_name": (self._name_columns[None] == lead[:, :, None]).any(axis=2),
             "same_action": offered & wanted > 0,
             "question_reads": question & reads,
-            "read_reads": (wanted == READ) & reads,
             "other_reads": (wanted == 0) & reads,
             "write_reads": (wanted > READ) & reads,
-            "other_creates": (wanted == 0) & (offered & CREATE > 0),
             "general_update": (offered & UPDATE > 0) & (wanted & READ == 0),
             "unasked_delete": (offered == DELETE) & (wanted & DELETE == 0),
         }

@@ -25,13 +25,14 @@ MAX_SUMMARY_CHARS = 200
 MAX_NAME_WORDS = 8
 
 _MARKUP = re.compile(r"</?[a-zA-Z][^<>]{0,200}>|https?://\S+")
-# A description that opens so, or says so of the tool itself and not of one of its arguments.
+# A sentence that opens so, or says so of the tool itself and not of one of its arguments.
 _DEPRECATED = re.compile(
-    r"^\W*deprecated\b|\(deprecated\)|\b(?:this (?:\w+ ){1,2}|api )(?:is|has been) (?:now )?\W*deprecated\b",
-    re.IGNORECASE,
+    r"(?:^|\. |\()\W{0,4}deprecated\W{0,2}[.:)]"
+    r"|\b(?:this \w+|api) (?:is|has been) (?:now )?\W{0,2}deprecated",
+    re.IGNORECASE | re.MULTILINE,
 )
 _MARKED_DEPRECATED = re.compile(r"^\W*deprecated\W+", re.IGNORECASE)
-_PRERELEASE = re.compile(r"(?:v\d+)?(?:alpha|beta)\d*")
+_PRERELEASE = re.compile(r"v\d+(?:alpha|beta)\d*")
 # All that `_walk` follows. Most arguments have none of it.
 _WALKED = frozenset({"enum", "const", "properties", "$defs", "items", "anyOf", "oneOf", "allOf"})
 
@@ -54,7 +55,6 @@ class Traits(NamedTuple):
     actions: int
     deprecated: bool
     prerelease: bool
-    required_arguments: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,16 +93,19 @@ def read(tool: Tool, about: str) -> ToolDocument:
 
 
 def _traits(definition: dict[str, Any], name: list[str], summary: str) -> Traits:
-    hints, schema = definition.get("annotations"), definition.get("inputSchema")
+    hints = definition.get("annotations")
     reads = isinstance(hints, dict) and hints.get("readOnlyHint") is True
-    required = schema.get("required") if isinstance(schema, dict) else None
     description = _string(definition, "description")[:MAX_DESCRIPTION_CHARS]
     return Traits(
         actions=READ if reads else actions_offered(name, summary),
-        deprecated="deprecated" in name or bool(_DEPRECATED.search(description)),
-        prerelease=any(map(_PRERELEASE.fullmatch, name)),
-        required_arguments=min(len(required), MAX_ARGUMENTS) if isinstance(required, list) else 0,
+        deprecated="deprecated" in name
+        or bool(_MARKED_DEPRECATED.match(description) or _DEPRECATED.search(description)),
+        prerelease=any(map(is_prerelease, name)),
     )
+
+
+def is_prerelease(word: str) -> bool:
+    return bool(_PRERELEASE.fullmatch(word))
 
 
 def texts_to_embed(tool: Tool) -> tuple[str, str]:

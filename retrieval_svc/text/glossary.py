@@ -41,7 +41,9 @@ def in_english(text: str, is_english: Callable[[str], bool], is_known: Callable[
     said = _WORD.findall(start)
     english = sum(word.lower() in STOP_WORDS for word in said)
     foreign = [
-        word for word in said if not (word.isascii() and (word.lower() in STOP_WORDS or is_english(word.lower())))
+        word
+        for word in said
+        if not (word.isascii() and (word.lower() in STOP_WORDS or is_english(word.lower())))
     ]
     found = {word: parts for word in foreign if (parts := _translation(word))}
     # One word that looks foreign is more likely a name, unless its letters are not English.
@@ -58,7 +60,7 @@ def in_english(text: str, is_english: Callable[[str], bool], is_known: Callable[
 
 
 def _translation(word: str) -> list[str]:
-    """The English for each entry in a word, or in a run of a script without spaces. The longest fits first."""
+    """The English for each entry in a word, or in a run of a script without spaces."""
     word, parts, at = _folded(word), [], 0
     if word in _ENGLISH:
         return [_ENGLISH[word]]

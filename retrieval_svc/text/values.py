@@ -1,7 +1,7 @@
 """Takes the names and values out of a query, so that they are not read as its topic.
 
 In 'Rename the "Press release" task', the topic is a task and not a release. A value whose shape tells its
-kind leaves the word for that kind behind: "+1 415 555 0100" becomes "phone number".
+kind leaves the word for that kind behind: "+1 415 555 0100" becomes "phone".
 """
 
 import calendar
@@ -23,16 +23,17 @@ _QUOTED = re.compile(
 _DAYS = "|".join([*calendar.day_name, "today", "tomorrow", "yesterday", "tonight"])
 # Each shape, with the words that stand for it. A shape starts a word, and the first that fits wins.
 _SHAPES = {
-    r"https?://\S+": "url",
-    r"[\w.+-]+@[\w-]+\.[\w.-]*\w": "user",
+    r"[\w.+-]+@[\w-]+\.[\w.-]*\w": "email",
     r"@[\w.-]*\w": "user",
     r"#[^\W\d][\w-]*": "channel",
-    r"\+\d[\d ()-]{6,20}\d": "phone number",
+    r"\+\d[\d ()-]{6,20}\d": "phone",
     r"[$€£¥]\d[\d,.]*k?": "amount",
     rf"(?i:{_DAYS})\b": "",
 }
 _SHAPED = re.compile(rf"(?<![\w.+@#-])(?:{'|'.join(f'({shape})' for shape in _SHAPES)})")
 _KINDS = list(_SHAPES.values())
+_URL = re.compile(r"https?://(\S+)")
+_URL_WORD = re.compile(r"(?<![^./])[a-z]+(?![^./?#])")
 _TOKEN = re.compile(r"[A-Za-z0-9](?:[A-Za-z0-9_./:-]*[A-Za-z0-9])?")
 
 
@@ -53,5 +54,10 @@ def without_values(text: str, is_topic: Callable[[str], bool]) -> str:
             return f"{extension} file"
         return "" if any(map(str.isdigit, written)) else written
 
+    def url(match: re.Match[str]) -> str:
+        """An address often names the kind of thing that it leads to."""
+        return " ".join(filter(is_topic, _URL_WORD.findall(match[1].partition("/")[2]))) or "url"
+
+    text = _URL.sub(url, text)
     rest = _TOKEN.sub(token, _SHAPED.sub(lambda match: _KINDS[(match.lastindex or 0) - 1], text))
     return " ".join(rest.split())
