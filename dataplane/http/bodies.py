@@ -1,13 +1,18 @@
 """Reads request bodies, within each caller's share of the worker's memory."""
 
 import asyncio
+import contextlib
 import math
 import time
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from dataplane.fairness.memory import Hold, Memory
 from dataplane.http.asgi import CLOSE, HttpError, Receive, Request, unavailable
+from dataplane.protocol.jsonrpc import most_values
+from dataplane.protocol.methods import RUNS_TOOL
 
 # What a request in flight takes beside its body. It caps one caller at about 16,000 small requests at a time.
 REQUEST_BYTES = 16 * 1024
@@ -15,7 +20,33 @@ REQUEST_BYTES = 16 * 1024
 STALL_SECONDS = 60
 # So does one that trickles a body, once it has fallen that far behind this rate.
 MIN_BYTES_PER_SECOND = 1024
+# Parsing this many JSON values takes about 50 ms and 40 MB.
+MAX_VALUES = 500_000
 _ENDED = math.inf
+
+
+class _Params(msgspec.Struct):
+    arguments: msgspec.Raw = msgspec.Raw()
+
+
+class _Message(msgspec.Struct):
+    method: str = ""
+    params: _Params = msgspec.field(default_factory=_Params)
+
+
+def _check_values(body: bytes) -> None:
+    """Only a tool's arguments may be numerous, since they alone are never parsed on the event loop."""
+    arguments = msgspec.Raw()
+    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        message = msgspec.json.decode(body, type=_Message)
+        arguments = message.params.arguments if message.method in RUNS_TOOL else arguments
+    if (
+        len(body) - len(arguments) > MAX_VALUES
+        and most_values(body) - most_values(bytes(arguments)) > MAX_VALUES
+    ):
+        raise HttpError(
+            413, f"Outside a tool's arguments, a body may have {MAX_VALUES:,} commas and brackets"
+        )
 
 
 def _over_share() -> HttpError:
@@ -65,6 +96,8 @@ class Bodies:
             if more := event["more_body"] or size > limit:
                 since = min(self._clock(), since + len(chunk) / MIN_BYTES_PER_SECOND)
         request.body = b"".join(chunks)
+        if size > MAX_VALUES:
+            _check_values(request.body)
 
     def end_stalled(self) -> None:
         """Refuse each request whose body has stopped arriving, or never began to."""

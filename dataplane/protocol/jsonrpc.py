@@ -106,6 +106,11 @@ def failure(request_id: RequestId | None, error: RpcError) -> bytes:
     return encode({"jsonrpc": "2.0", "id": request_id, "error": body})
 
 
+def most_values(json: bytes) -> int:
+    """About how many values it holds at most. Commas and brackets in strings count too."""
+    return sum(map(json.count, (b",", b"[", b"{")))
+
+
 def one_line(message: bytes) -> bytes:
     """The same JSON without line breaks, which it can hold only as white space. For stdio and SSE."""
     return message.translate(None, b"\r\n") if b"\n" in message or b"\r" in message else message

@@ -1,6 +1,7 @@
 """One REST service: builds a call's request, sends it to a replica, and converts the reply."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import msgspec
@@ -26,6 +27,9 @@ from toolway.v1.backend_pb2 import Backend
 MAX_PREPARED_TOOLS = 2048
 # A larger reply is converted in a thread, which lets other calls run between its passes over the bytes.
 MAX_INLINE_REPLY_BYTES = 4 << 20
+
+# One thread, since a conversion briefly holds several copies of its reply.
+_converter = ThreadPoolExecutor(1, "replies")
 # A feed, such as a log that is followed, may never end. A read-only call gives what has arrived after this
 # share of `timeout`, which is before a client with the same timeout gives up, but not before these seconds.
 FEED_SHARE_OF_TIMEOUT, MIN_FEED_SECONDS = 0.75, 10.0
@@ -110,8 +114,10 @@ class RestBackend:
         if response.status == 401 and not self.outbound.credentials.per_user:
             self.outbound.replicas.note(Unauthorized(401))
         reply = response, plan.method, plan.reply_headers, response.redact, plan.uri, call.why_unfinished
-        is_large = len(response.body) > MAX_INLINE_REPLY_BYTES
-        result = await asyncio.to_thread(result_of, *reply) if is_large else result_of(*reply)
+        if len(response.body) > MAX_INLINE_REPLY_BYTES:
+            result = await asyncio.wrap_future(_converter.submit(result_of, *reply))
+        else:
+            result = result_of(*reply)
         return msgspec.structs.replace(result, status=response.status)
 
     def _prepare(self, tool: Tool) -> _PreparedPlan:

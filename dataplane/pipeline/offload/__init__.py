@@ -20,6 +20,7 @@ from msgspec import Raw
 
 from dataplane.errors import Refused, RpcError
 from dataplane.fairness.slots import Slots
+from dataplane.protocol.jsonrpc import most_values
 
 T = TypeVar("T")
 
@@ -39,10 +40,9 @@ class TooMuchWork(Refused):
 
 
 def is_large(json: bytes | Raw) -> bool:
-    """Commas and brackets in strings count too, which errs on the safe side."""
     if len(json) <= 2 * MAX_INLINE_VALUES:
         return False
-    return len(json) > MAX_INLINE_BYTES or sum(map(bytes(json).count, (b",", b"[", b"{"))) > MAX_INLINE_VALUES
+    return len(json) > MAX_INLINE_BYTES or most_values(bytes(json)) > MAX_INLINE_VALUES
 
 
 class _Helper:

@@ -39,3 +39,11 @@ def test_the_body_behind_a_bad_token_is_not_read(site):
         except OSError:
             pass
     assert sent < 32 << 20
+
+
+def test_very_many_values_are_refused_except_as_a_tools_arguments(site):
+    client, many = site.client(), [0] * 600_000
+    assert client.start("prompts/get", name="old__any", arguments={"a": many}).status == 413
+    assert client.start("tools/call", name="old__count", _meta={"a": many}).status == 413
+    assert client.http(body=many).status == 413
+    assert client.text("old__count", {"a": many}) == "1"
