@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from controlplane.state.repository import Repository
-from controlplane.state.token_keys import for_verifiers
+from controlplane.state.token_keys import issuers_for_verifiers
 from controlplane.state.version import State
 from toolway.identity import Authenticator, Caller
 from toolway.identity.sign_ins import ADMIN_AUDIENCE
@@ -25,8 +25,7 @@ class Callers:
         """
         state = self._config.state
         if self._authenticator is None or state is not self._state:
-            issuers = {name: for_verifiers(issuer, state) for name, issuer in state.tables["issuers"].items()}
-            snapshot = state.snapshot(issuers=issuers)
+            snapshot = state.snapshot(issuers=issuers_for_verifiers(state))
             self._authenticator = Authenticator(snapshot, ADMIN_AUDIENCE, self._authenticator)
             self._authenticator.ended = self._ended
             self._state = state

@@ -32,3 +32,7 @@ def for_verifiers(issuer: Issuer, state: State) -> Issuer:
     shown.login.client_id = issuer.login.client_id
     shown.login.token_keys.extend(key.public_key().public_bytes_raw() for key in signing_keys(issuer, state))
     return shown
+
+
+def issuers_for_verifiers(state: State) -> dict[str, Issuer]:
+    return {name: for_verifiers(issuer, state) for name, issuer in state.tables["issuers"].items()}

@@ -29,6 +29,7 @@ class Issuers(Authority):
     def __init__(self):
         super().__init__()
         self.groups, self.twist, self._grants = {}, {}, {}
+        self.user_info_status = 200
 
     def hire(self, *groups):
         user = f"user-{secrets.token_hex(4)}"
@@ -69,7 +70,9 @@ class Issuers(Authority):
         if rest == "userinfo":
             user, scope = headers["authorization"].split()[1].split(".")[:2]
             has_groups = kind == "okta" and "groups" in scope and self.groups[user]
-            return 200, {"sub": user} | ({"groups": self.groups[user]} if has_groups else {})
+            return self.user_info_status, {"sub": user} | (
+                {"groups": self.groups[user]} if has_groups else {}
+            )
         return self._tokens(kind, dict(parse_qsl(body)), headers.get("authorization", "Basic "))
 
     def _tokens(self, kind, form, basic):

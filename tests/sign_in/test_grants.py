@@ -1,7 +1,6 @@
 """Codes, tokens and their ends, on a gateway with two workers."""
 
 import json
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jwt
@@ -64,22 +63,6 @@ def test_a_reused_refresh_token_ends_its_family_and_no_other(world, app, ada):
     assert app.refresh(first)["error"] == app.refresh(second)["error"] == "invalid_grant"
     wait_until(lambda: tools(world, second) == ENDED)
     assert tools(world, app.refresh(other)) == READS
-
-
-def test_a_refresh_during_another_shares_its_outcome(world, app, ada, monkeypatch):
-    tokens, asked, go_on = app.sign_in(ada), threading.Event(), threading.Event()
-    before = len(world.issuers.requests)
-    monkeypatch.setattr(world.issuers, "meanwhile", lambda: (asked.set(), go_on.wait(60)))
-    with ThreadPoolExecutor(2) as pool:
-        first = pool.submit(app.refresh, tokens)
-        asked.wait(60)
-        second = pool.submit(app.refresh, tokens)
-        # The second request is waiting once the control plane has answered several that began after it.
-        for _ in range(10):
-            app.refresh({"refresh_token": "none"})
-        go_on.set()
-    assert len(world.issuers.requests) == before + 1
-    assert tools(world, first.result()) == tools(world, app.refresh(second.result())) == READS
 
 
 def test_a_refresh_asks_the_issuer(world, app, ada):

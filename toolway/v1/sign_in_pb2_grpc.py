@@ -118,7 +118,7 @@ class SignInsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def SignOut(self, request, context):
-        """Cluster token. Ends the sign-in that a refresh token, access token or cookie belongs to, if there is one.
+        """Cluster token. Ends the sign-in that a refresh token or access token belongs to, if there is one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

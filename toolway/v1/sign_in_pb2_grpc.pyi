@@ -28,7 +28,7 @@ class SignInsStub:
     ResumeSignIn: _aio.UnaryUnaryMultiCallable[_sign_in_pb2.SignInProof, _sign_in_pb2.GrantedTokens]
     """Cluster token. Gives a token for the user whose browser holds this cookie, or else FAILED_PRECONDITION."""
     SignOut: _aio.UnaryUnaryMultiCallable[_sign_in_pb2.SignInProof, _empty_pb2.Empty]
-    """Cluster token. Ends the sign-in that a refresh token, access token or cookie belongs to, if there is one."""
+    """Cluster token. Ends the sign-in that a refresh token or access token belongs to, if there is one."""
     GetConsoleClient: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _sign_in_pb2.ConsoleClient]
     """Cluster token. Says where the console takes its codes."""
     WatchEndedSignIns: _aio.UnaryStreamMultiCallable[_empty_pb2.Empty, _sign_in_pb2.EndedSignIns]
@@ -81,7 +81,7 @@ class SignInsServicer(metaclass=_abc_1.ABCMeta):
         request: _sign_in_pb2.SignInProof,
         context: _aio.ServicerContext[_sign_in_pb2.SignInProof, _abc.Awaitable[_empty_pb2.Empty]],
     ) -> _abc.Awaitable[_empty_pb2.Empty]:
-        """Cluster token. Ends the sign-in that a refresh token, access token or cookie belongs to, if there is one."""
+        """Cluster token. Ends the sign-in that a refresh token or access token belongs to, if there is one."""
 
     @_abc_1.abstractmethod
     def GetConsoleClient(

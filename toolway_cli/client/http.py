@@ -70,6 +70,7 @@ class McpClient:
         if ca:
             config.tls.ca.value = read_ca(ca)
         self._http, self._url, self._key, self._sign_in = HttpClient(config), url, key, sign_in
+        self._shown = url.partition("?")[0]
         self._receive, self._listens = receive, listens
         self._mirroring = Mirroring()
         self._session: dict[str, str] = {}
@@ -90,7 +91,7 @@ class McpClient:
                 reply = await self._post(line, message)
         if not reply and message.method and isinstance(message.id, str | int):
             raise Failure(
-                f"{self._url} did not answer {message.method}. The call may have run.", Exit.UNREACHABLE
+                f"{self._shown} did not answer {message.method}. The call may have run.", Exit.UNREACHABLE
             )
         return reply
 
@@ -109,13 +110,13 @@ class McpClient:
         try:
             yield
         except RpcError as error:
-            raise Failure(f"{self._url}: {error}", Exit.FAILED) from None
+            raise Failure(f"{self._shown}: {error}", Exit.FAILED) from None
         except BackendError as error:
             cause = _CAUSES.get(error.kind) or str(error)
             if error.sent:
-                text = f"Lost {self._url} ({cause}). The call may have run."
+                text = f"Lost {self._shown} ({cause}). The call may have run."
             else:
-                text = f"No gateway answers at {self._url} ({cause}). Start `toolway up`, or give --url."
+                text = f"No gateway answers at {self._shown} ({cause}). Start `toolway up`, or give --url."
             raise Failure(text, Exit.UNREACHABLE) from None
 
     async def _token(self) -> str | None:
@@ -174,7 +175,7 @@ class McpClient:
 
     def _refusal(self, status: int, detail: str) -> str:
         if status != 401:
-            return f"{self._url} answered {status}: {detail}"
+            return f"{self._shown} answered {status}: {detail.strip()}"
         if self._sign_in.is_offered:
             return f"The gateway does not accept your sign-in. {detail}"
         cause = "does not accept this key" if self._key else "needs a key"
@@ -206,7 +207,7 @@ class McpClient:
         """A stdio client cannot know that its session has expired, so its handshake is made again."""
         async with self._reopening:
             if self._session is expired:
-                note(f"{self._url}: The session has expired; starting a new one")
+                note(f"{self._shown}: The session has expired; starting a new one")
                 self._session = {}
                 try:
                     await self._post(self.handshake, Message(method="initialize"))

@@ -23,7 +23,7 @@ from controlplane.cluster.sign_in.records import LONGEST_TOKEN_SECONDS, Record, 
 from controlplane.errors import Denied, FailedPrecondition, NotFound, TimedOut
 from controlplane.state.repository import Repository
 from controlplane.state.secret_fields import opened
-from controlplane.state.token_keys import for_verifiers, signing_keys
+from controlplane.state.token_keys import issuers_for_verifiers, signing_keys
 from controlplane.state.version import State
 from controlplane.store import Conflict
 from toolway.audit import Audit
@@ -156,15 +156,15 @@ class Grants:
 
     async def sign_out(self, proof: pb.SignInProof) -> None:
         """Whoever holds any token of a sign-in may end it."""
-        state, found = self._config.state, []
-        if proof.token.startswith(TOKEN_PREFIX):
-            issuers = {name: for_verifiers(issuer, state) for name, issuer in state.tables["issuers"].items()}
-            with contextlib.suppress(Unauthenticated):
-                found.append(gateway_tokens.verify(proof.token, issuers).sign_in)
-        for kind in (_REFRESH, _COOKIE):
-            with contextlib.suppress(BadSeal):
-                found.append(open_token(state.ring, proof.token.encode(), kind, tuple[str, int])[0])
-        if found and (record := await self._records.get(found[0])):
+        state = self._config.state
+        try:
+            if proof.token.startswith(TOKEN_PREFIX):
+                sign_in = gateway_tokens.verify(proof.token, issuers_for_verifiers(state)).sign_in
+            else:
+                sign_in = self._opened(proof.token, _REFRESH)[0]
+        except (Unauthenticated, FailedPrecondition):
+            return
+        if record := await self._records.get(sign_in):
             await self._end(record.stored, "the user signed out")
 
     async def _refresh(self, record: Record, secrets: pb.SignInSecrets) -> pb.GrantedTokens:

@@ -1,5 +1,6 @@
 """The gateway as the OpenID Connect client of one issuer. Slow to import, so it loads on demand."""
 
+import logging
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -17,6 +18,8 @@ from toolway.oauth.http import OAuthHttp, Unreachable
 from toolway.v1.access_pb2 import Issuer
 from toolway.v1.credential_pb2 import OAuthClient
 from toolway.v1.sign_in_pb2 import IssuerRequest
+
+log = logging.getLogger(__name__)
 
 # Asked for by default, each if the issuer's metadata lists it.
 USUAL_SCOPES = ("email", "profile", "groups", "offline_access")
@@ -125,7 +128,7 @@ class Provider:
         return {name: value for name, value in claims.items() if name not in _TOKEN_CLAIMS}
 
     async def _user_info(self, tokens: Tokens, user: str) -> dict[str, Any]:
-        """Empty if the issuer has no such endpoint, or none that takes this access token."""
+        """Empty if the issuer has no such endpoint."""
         url = (await self._server.metadata()).get("userinfo_endpoint")
         if not url:
             return {}
@@ -134,5 +137,7 @@ class Provider:
         if status >= 500 or status == 429:
             raise Unreachable(f"{url} answers HTTP {status}")
         if status != 200 or claims.get("sub") != user:
-            return {}
+            log.warning("%s does not describe a user who has just signed in (HTTP %d)", url, status)
+            # Groups that are marked as withheld get nobody past a rule that holds a group back.
+            return {"_claim_names": {self.issuer.groups_claim or "groups": "userinfo"}}
         return {name: value for name, value in claims.items() if name not in _TOKEN_CLAIMS}
