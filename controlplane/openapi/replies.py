@@ -109,7 +109,8 @@ def _inspect(node: Node) -> str | ListOf[Node] | Mapping[str, Node]:
     # A field that is an id or else the whole object comes as the id unless the call asks for more.
     if not _may_be_scalar(node) and (fields := node.every_property()):
         return {name: use.node for name, use in fields.items()}
-    if 0 < len(node.values) <= MAX_SHOWN_VALUES:
+    # A lone value often tells one alternative from the others, whose fields are merged here.
+    if 1 < len(node.values) <= MAX_SHOWN_VALUES:
         return "|".join(msgspec.json.encode(value).decode() for value in node.values)
     return "|".join(dict.fromkeys(kind for each in alternatives for kind in each.types)) or "any"
 

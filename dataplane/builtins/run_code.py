@@ -57,6 +57,8 @@ class RunCode(Builtin[_Arguments]):
 
     async def run(self, invocation: Invocation, asked: _Arguments) -> Result:
         invocation.record.arguments = invocation.raw
+        if not asked.code.strip():
+            raise Refused("The script is empty.")
         if len(asked.code) > MAX_CODE_CHARACTERS:
             raise Refused(f"A script may have {MAX_CODE_CHARACTERS:,} characters at most.")
         calls, subject = ScriptCalls(self.services, invocation), invocation.call.view.caller.subject

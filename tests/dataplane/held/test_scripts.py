@@ -190,6 +190,7 @@ def test_a_running_script_is_held_to_a_new_policy(site, seen):
     [
         ("open('toolway.yaml').read()", "PermissionError"),
         ("import os\nos.environ", "not supported"),
+        (" ", "empty"),
         ("import socket", "No module"),
         ("call_tool('old__echo')", "lacks `await`"),
         ("async def main():\n    return 1\nmain()", "lacks `await`"),

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from controlplane.state import validation
 from dataplane.builtins import BUILT_IN_TOOLS
 from dataplane.builtins.scripts.values import to_json
 from dataplane.errors import Refused
@@ -17,7 +18,10 @@ from dataplane.held.store import HOLD_SECONDS, ResultStore, open_id
 from dataplane.peers import Peer
 from dataplane.protocol.results import Result
 from toolway.catalog.names import BUILT_IN_NAMES
+from toolway.errors import UserError
 from toolway.secrets.sealing import KeyRing
+from toolway.v1.access_pb2 import Policy
+from toolway.v1.backend_pb2 import Backend
 
 
 class Worker:
@@ -127,3 +131,18 @@ def test_any_python_value_becomes_json():
 
 def test_a_policy_can_name_each_built_in_tool():
     assert tuple(tool.name for tool in BUILT_IN_TOOLS) == BUILT_IN_NAMES
+
+
+@pytest.mark.parametrize(
+    ("resource", "cause"),
+    [
+        (Backend(urls=["http://a"], max_result=32), "max_result: it counts bytes"),
+        (Backend(urls=["http://a"], tools={"t": {"select": "items["}}), "tools.t.select: it is not JMESPath"),
+        (Policy(subjects=["anonymous"], built_ins={"deny": ["runcode"]}), "not a built-in tool"),
+        (Policy(subjects=["anonymous"], deny=["run_code"]), "with `built_ins`"),
+        (Policy(subjects=["anonymous"], built_ins={"deny": ["run_code"]}, when="args.a"), "only `caller`"),
+    ],
+)
+def test_a_setting_that_could_not_work_is_refused(resource, cause):
+    with pytest.raises(UserError, match=cause):
+        validation.check(resource)
