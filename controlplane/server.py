@@ -25,6 +25,7 @@ from controlplane.cluster.membership import Cluster
 from controlplane.cluster.publisher import Publisher
 from controlplane.cluster.sessions import Sessions
 from controlplane.cluster.sign_in.service import SignInsService
+from controlplane.state.callers import Callers
 from controlplane.state.repository import Repository
 from controlplane.state.vault import Vault
 from controlplane.store import Refused, Store, Unavailable
@@ -99,6 +100,7 @@ async def running(
         await _open(config, writer, audit, _mark(options))
 
         sign_ins = SignInsService(config, audit, options.console_url)
+        authorizer.callers = Callers(config, sign_ins.records.ended)
         publisher = Publisher(config, held=options.under_up)
         cluster = Cluster(store, publisher, starting=options.under_up)
         file = FollowedFile(config, publisher, cluster)

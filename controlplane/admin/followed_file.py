@@ -8,7 +8,8 @@ be a revocation. All of this is kept in memory, so that it can be told when the 
 from collections.abc import Collection, Iterator
 
 from controlplane.admin.writes import Key, named
-from controlplane.api.auth import ADMIN, Method, RpcCall
+from controlplane.api.auth import Method, RpcCall
+from controlplane.api.roles import OWNER
 from controlplane.cluster.membership import Cluster
 from controlplane.cluster.publisher import Publisher
 from controlplane.state.repository import Repository
@@ -27,7 +28,7 @@ class FollowedFile:
         self._etags: dict[Key, str] = {}
 
     def methods(self) -> dict[str, Method]:
-        return {"ReportFile": Method(self._receive, (ADMIN,))}
+        return {"ReportFile": Method(self._receive, [OWNER])}
 
     def applied(self, source: str, keys: Collection[Key], state: State) -> None:
         """Hears of every apply, since an admin may also apply the followed file by hand."""

@@ -8,7 +8,8 @@ import grpc
 
 from controlplane.admin.status import Overview
 from controlplane.admin.trials import Trials
-from controlplane.api.auth import ADMIN, READ_ONLY, Method, RpcCall
+from controlplane.api.auth import Method, RpcCall
+from controlplane.api.roles import EDITOR, OWNER, VIEWER
 from controlplane.errors import FailedPrecondition, NotFound
 from toolway.cluster.problems import problems
 from toolway.cluster.retrieval import RetrievalClient, RetrievalFailed, RetrievalRefused
@@ -27,18 +28,24 @@ class ConsoleMethods:
     retrieval_token: str = dataclasses.field(repr=False)
 
     def methods(self) -> dict[str, Method]:
-        readers = (ADMIN, READ_ONLY)
         return {
-            "GetOverview": Method(self._overview, readers),
-            "ExplainSearch": Method(lambda request, _: self._ask_retrieval("Search", request), readers),
-            "ExplainChain": Method(lambda request, _: self._ask_retrieval("Explain", request), readers),
-            "TryCall": Method(self.trials.try_call, (ADMIN,)),
+            "GetOverview": Method(self._overview, [VIEWER]),
+            "ExplainSearch": Method(lambda request, _: self._ask_retrieval("Search", request), [VIEWER]),
+            "ExplainChain": Method(lambda request, _: self._ask_retrieval("Explain", request), [VIEWER]),
+            "TryCall": Method(self.trials.try_call, [OWNER]),
         }
 
     async def _overview(self, _: pb.GetStatusRequest, call: RpcCall) -> pb.Overview:
         status = await self.overview.status()
         found = [pb.Problem(**dataclasses.asdict(each)) for each in problems(status)]
-        return pb.Overview(status=status, problems=found, read_only=call.role == READ_ONLY)
+        return pb.Overview(
+            status=status,
+            problems=found,
+            read_only=EDITOR not in call.roles.scopes,
+            subject=call.subject,
+            role=call.role,
+            scope=sorted(call.roles.scope(call.role).entries),
+        )
 
     async def _ask_retrieval(self, method: str, request: SearchRequest | ExplainRequest) -> Any:
         if not request.as_subject:

@@ -9,8 +9,9 @@ from google.protobuf.empty_pb2 import Empty
 from controlplane.admin.followed_file import FollowedFile
 from controlplane.admin.inspector import Inspector
 from controlplane.admin.writes import Key, Write, Writer, named
-from controlplane.api.auth import RpcCall
+from controlplane.api.auth import Method, RpcCall
 from controlplane.api.paging import page
+from controlplane.api.roles import OWNER, VIEWER
 from controlplane.errors import Aborted, AlreadyExists, FailedPrecondition, NotFound
 from controlplane.state import secret_fields
 from controlplane.state.repository import Repository
@@ -38,12 +39,15 @@ class ResourceMethods:
     def __init__(self, config: Repository, writer: Writer, inspector: Inspector, file: FollowedFile) -> None:
         self._config, self._writer, self._inspector, self._file = config, writer, inspector, file
 
-    def methods(self) -> Iterator[tuple[str, Any]]:
-        yield "Apply", self.apply
+    def methods(self) -> Iterator[tuple[str, Method]]:
+        yield "Apply", Method(self.apply, [OWNER])
         for kind, message in KINDS.items():
-            yield f"List{_plural(kind)}", functools.partial(self.list_, kind)
-            for verb in (self.get, self.create, self.update, self.delete):
-                yield verb.__name__.title() + message.DESCRIPTOR.name, functools.partial(verb, kind)
+            single = message.DESCRIPTOR.name
+            yield f"List{_plural(kind)}", Method(functools.partial(self.list_, kind), [VIEWER])
+            yield f"Get{single}", Method(functools.partial(self.get, kind), [VIEWER])
+            yield f"Create{single}", Method(functools.partial(self.create, kind), [OWNER])
+            yield f"Update{single}", Method(functools.partial(self.update, kind), [OWNER])
+            yield f"Delete{single}", Method(functools.partial(self.delete, kind), [OWNER])
 
     async def apply(self, request: ApplyRequest, call: RpcCall) -> ApplyResponse:
         source, dry_run = request.source, request.validate_only

@@ -2,7 +2,6 @@
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any
 
 from controlplane.admin import backup
 from controlplane.admin.followed_file import FollowedFile
@@ -10,7 +9,8 @@ from controlplane.admin.inspector import Inspector
 from controlplane.admin.resources import ResourceMethods, find
 from controlplane.admin.status import Overview
 from controlplane.admin.writes import Writer
-from controlplane.api.auth import ADMIN, READ_ONLY, Method, RpcCall
+from controlplane.api.auth import Method, RpcCall
+from controlplane.api.roles import EDITOR, OWNER, VIEWER
 from controlplane.catalogs.mounts import Mounts
 from controlplane.catalogs.refresher import Refresher
 from controlplane.errors import NotFound
@@ -21,7 +21,6 @@ from toolway.v1 import admin_pb2 as pb
 from toolway.v1.config_pb2 import CatalogBlob
 from toolway.v1.status_pb2 import BackendStatus
 
-READ_VERBS = ("Get", "List", "Explain", "Wait")
 # Under the 4 MiB that gRPC clients accept by default.
 BACKUP_CHUNK_BYTES = 1024 * 1024
 
@@ -37,24 +36,20 @@ class AdminService:
 
     def methods(self) -> dict[str, Method]:
         inspector = Inspector(self.config)
-        runs: dict[str, Any] = {
-            **dict(ResourceMethods(self.config, self.writer, inspector, self.file).methods()),
-            "GetStatus": lambda request, call: self.overview.status(),
-            "WaitForVersion": lambda request, call: self.overview.wait(request),
-            "ListTools": lambda request, call: inspector.list_tools(request),
-            "GetTool": lambda request, call: inspector.get_tool(request.name),
-            "GetCatalog": self._get_catalog,
-            "Explain": lambda request, call: self._explain(inspector, request),
-            "RefreshBackend": self._refresh,
-            "ListChanges": self._list_changes,
-            "AcceptChange": self._accept,
-            "RotateKeys": self._rotate_keys,
-            "Export": self._export,
-            "Restore": self._restore,
-        }
         return {
-            name: Method(run, (ADMIN, READ_ONLY) if name.startswith(READ_VERBS) else (ADMIN,))
-            for name, run in runs.items()
+            **dict(ResourceMethods(self.config, self.writer, inspector, self.file).methods()),
+            "GetStatus": Method(lambda request, call: self.overview.status(), [VIEWER]),
+            "WaitForVersion": Method(lambda request, call: self.overview.wait(request), [VIEWER]),
+            "ListTools": Method(lambda request, call: inspector.list_tools(request), [VIEWER]),
+            "GetTool": Method(lambda request, call: inspector.get_tool(request.name), [VIEWER]),
+            "GetCatalog": Method(self._get_catalog, [VIEWER]),
+            "Explain": Method(lambda request, call: self._explain(inspector, request), [VIEWER]),
+            "RefreshBackend": Method(self._refresh, [EDITOR]),
+            "ListChanges": Method(self._list_changes, [VIEWER]),
+            "AcceptChange": Method(self._accept, [OWNER]),
+            "RotateKeys": Method(self._rotate_keys, [OWNER]),
+            "Export": Method(self._export, [OWNER]),
+            "Restore": Method(self._restore, [OWNER]),
         }
 
     async def _status_of(self, name: str) -> BackendStatus:

@@ -2,25 +2,34 @@
 
 import hashlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
+from controlplane.api.roles import ADMIN_ROLES, OWNER, VIEWER, Roles, Scope
 from controlplane.errors import Denied, Refusal, Unauthenticated
 from controlplane.store import Full, Unavailable
+from toolway import identity
 from toolway.audit import Audit
 from toolway.errors import UserError
+from toolway.identity import Caller
 from toolway.net import rpc
 from toolway.secrets.cluster_tokens import VARIABLES, ClusterTokens, values
+from toolway.v1.access_pb2 import AdminRole
 
 log = logging.getLogger(__name__)
 
-ADMIN, READ_ONLY, CLUSTER, RETRIEVAL = ROLES = "admin", "read_only", "cluster", "retrieval"
+# The members of the cluster, by their tokens.
+CLUSTER, RETRIEVAL = "cluster", "retrieval"
+# Anyone with an identity's key or an admin's sign-in, whether or not `admins` gives them a role.
+CALLER = "caller"
+# The role of each of the cluster's own tokens.
+_TOKEN_ROLES = {"admin": OWNER, "read_only": VIEWER, "cluster": CLUSTER, "retrieval": RETRIEVAL}
 # What other gRPC clients accept in a status, once non-ASCII text is escaped.
 MAX_STATUS_CHARACTERS = 7500
 
@@ -29,8 +38,16 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 @dataclass(slots=True)
 class RpcCall:
-    role: str
     context: Context
+    # CLUSTER, RETRIEVAL, an admin's highest role, or else CALLER. Empty until the token is known.
+    role: str = ""
+    # Who calls, such as `identity:pat`, or `admin#1` for the first admin token.
+    subject: str = "unknown"
+    # None for one of the cluster's own tokens.
+    caller: Caller | None = None
+    roles: Roles = field(default_factory=Roles)
+    # The names over which the caller holds the admin role that the method asks for.
+    scope: Scope = field(default_factory=Scope)
     # For the audit log. A method that sets `name` is recorded, whether it then succeeds or not.
     name: str | None = None
     details: dict[str, Any] = field(default_factory=dict)
@@ -40,34 +57,78 @@ class RpcCall:
 class Method:
     # Takes the request, or None if requests are streamed, and the call. Gives the reply, or writes a stream.
     run: Callable[[Any, RpcCall], Awaitable[Any]]
+    # Who may call it. An admin role admits the higher ones too.
     roles: Collection[str]
+    # The method keeps to `call.scope` by itself. Otherwise an admin needs the role over everything.
+    scoped: bool = False
+
+    @property
+    def admin_role(self) -> str:
+        """The least role that admits an admin. Empty if none does."""
+        return next((role for role in ADMIN_ROLES if role in self.roles), "")
+
+    @property
+    def is_for_people(self) -> bool:
+        return bool(self.admin_role) or CALLER in self.roles
+
+
+class Callers(Protocol):
+    @property
+    def admins(self) -> Iterable[AdminRole]: ...
+
+    async def caller_of(self, token: str) -> Caller: ...
 
 
 class Authorizer:
     def __init__(self, tokens: ClusterTokens, audit: Audit) -> None:
         self._audit = audit
-        # By hash, so that the time a lookup takes says nothing about a token.
-        self._roles: dict[bytes, str] = {}
-        self._subjects: dict[bytes, str] = {}
-        for role in (*ROLES, "secret_key"):
-            for place, token in enumerate(values(getattr(tokens, role)), 1):
-                self._subjects[_hashed(token)] = f"{role}#{place}"
-                other = self._roles.setdefault(_hashed(token), role)
-                if other != role:
-                    raise UserError(f"{VARIABLES[other]} and {VARIABLES[role]} must differ.")
+        # Set once the store is open. Until then only the cluster's own tokens are known.
+        self.callers: Callers | None = None
+        # The kind and place of each token, by hash, so that the time a lookup takes says nothing about it.
+        self._tokens: dict[bytes, tuple[str, int]] = {}
+        for kind in (*_TOKEN_ROLES, "secret_key"):
+            for place, token in enumerate(values(getattr(tokens, kind)), 1):
+                other, _ = self._tokens.setdefault(_hashed(token), (kind, place))
+                if other != kind:
+                    raise UserError(f"{VARIABLES[other]} and {VARIABLES[kind]} must differ.")
 
     def knows(self, context: Context) -> bool:
-        return self._roles.get(_hashed(rpc.token_of(context) or "")) in ROLES
+        return self._tokens.get(_hashed(rpc.token_of(context) or ""), ("", 0))[0] in _TOKEN_ROLES
 
-    def admit(self, context: Context, roles: Collection[str]) -> str:
-        """The caller's role, if it is one of `roles`."""
-        role = self._roles.get(_hashed(rpc.token_of(context) or ""))
-        wanted = " or ".join(VARIABLES[role] for role in roles)
-        if role not in ROLES:
-            raise Unauthenticated(f"This needs `authorization: Bearer <token>` with the value of {wanted}.")
-        if role not in roles:
-            raise Denied(f"{VARIABLES[role]} does not allow this. It needs {wanted}.")
-        return role
+    async def _admit(self, call: RpcCall, method: Method) -> None:
+        """Fill in who calls, and refuse them unless the method is for them."""
+        who = await self._identify(call, method)
+        call.scope = call.roles.scope(method.admin_role)
+        if call.role in (CLUSTER, RETRIEVAL):
+            is_admitted = call.role in method.roles
+        else:
+            has_role = call.scope.is_everything or (method.scoped and bool(call.scope.entries))
+            is_admitted = has_role or (CALLER in method.roles and call.caller is not None)
+        if not is_admitted:
+            raise Denied(f"{who} does not allow this. It needs {_needs(method)}.")
+
+    async def _identify(self, call: RpcCall, method: Method) -> str:
+        """Gives the words by which a refusal names what the caller holds."""
+        token = rpc.token_of(call.context) or ""
+        kind, place = self._tokens.get(_hashed(token), ("", 0))
+        if kind in _TOKEN_ROLES:
+            call.role, call.subject = _TOKEN_ROLES[kind], f"{kind}#{place}"
+            if call.role in ADMIN_ROLES:
+                call.roles = Roles.of([(call.role, "*")])
+            return VARIABLES[kind]
+        needs = f"This needs `authorization: Bearer <token>` with {_needs(method)}."
+        if not (token and self.callers and method.is_for_people):
+            raise Unauthenticated(needs)
+        try:
+            call.caller = await self.callers.caller_of(token)
+        except identity.Unauthenticated as error:
+            raise Unauthenticated(f"{error} {needs}") from None
+        call.subject, call.roles = call.caller.subject, Roles.given(call.caller, self.callers.admins)
+        call.role = call.roles.highest or CALLER
+        if call.role == CALLER:
+            return f"{call.subject} has no role in `admins`, which"
+        scope = call.roles.scope(call.role)
+        return f"{call.subject} is {call.role}{'' if scope.is_everything else f' of {scope}'}, which"
 
     def handler(self, service: ServiceDescriptor, methods: Mapping[str, Method]) -> grpc.GenericRpcHandler:
         return grpc.method_handlers_generic_handler(
@@ -78,9 +139,11 @@ class Authorizer:
     def _wrap(self, descriptor: MethodDescriptor, method: Method) -> "grpc.RpcMethodHandler[Any, Any]":
         async def handle(requests: AsyncIterator[Any], context: Context) -> Any:
             # A caller that hangs up cancels this task, maybe after its change was stored.
-            call, code, reason, reply = RpcCall("", context), grpc.StatusCode.CANCELLED, "", None
+            call, code, reason, reply = RpcCall(context), grpc.StatusCode.CANCELLED, "", None
+            is_admitted = False
             try:
-                call.role = self.admit(context, method.roles)
+                await self._admit(call, method)
+                is_admitted = True
                 request = None if descriptor.client_streaming else await context.read()
                 if request is grpc.aio.EOF:
                     raise UserError("The call carries no request.")
@@ -90,7 +153,7 @@ class Authorizer:
                 code, reason = _status_of(error, descriptor.name, call.role)
             finally:
                 # A member with a wrong token tries twice a second, and would flood the log.
-                if call.name is not None or (not call.role and ADMIN in method.roles):
+                if call.name is not None or (not is_admitted and method.is_for_people):
                     self._record(descriptor.name, call, code)
             if reason:
                 await context.abort(code, reason[:MAX_STATUS_CHARACTERS])
@@ -106,10 +169,20 @@ class Authorizer:
         return make(handle, GetMessageClass(descriptor.input_type).FromString, _encode)
 
     def _record(self, method: str, call: RpcCall, code: grpc.StatusCode) -> None:
-        subject = self._subjects.get(_hashed(rpc.token_of(call.context) or ""), "unknown")
         self._audit.admin(
-            subject, method, call.name or "", code.name.lower(), peer=call.context.peer(), **call.details
+            call.subject, method, call.name or "", code.name.lower(), peer=call.context.peer(), **call.details
         )
+
+
+def _needs(method: Method) -> str:
+    ways = [VARIABLES[kind] for kind in (CLUSTER, RETRIEVAL) if kind in method.roles]
+    if role := method.admin_role:
+        ways += [VARIABLES["admin"], *[VARIABLES["read_only"]] * (role == VIEWER)]
+        unscoped = "" if method.scoped or role == OWNER else " without a `scope`"
+        ways.append(f"a key or sign-in that has the role {role}{unscoped}")
+    if CALLER in method.roles:
+        ways.append("an identity's key or a sign-in")
+    return " or ".join(ways)
 
 
 def _status_of(error: BaseException, method: str, role: str) -> tuple[grpc.StatusCode, str]:
@@ -121,7 +194,7 @@ def _status_of(error: BaseException, method: str, role: str) -> tuple[grpc.Statu
     if isinstance(error, UserError | DecodeError):
         return grpc.StatusCode.INVALID_ARGUMENT, text
     # A member goes on without the store, whereas an admin has something to do.
-    if isinstance(error, Full) and role == ADMIN:
+    if isinstance(error, Full) and role in ADMIN_ROLES:
         return grpc.StatusCode.RESOURCE_EXHAUSTED, text
     if isinstance(error, Unavailable):
         return grpc.StatusCode.UNAVAILABLE, f"The store is unavailable: {text}"

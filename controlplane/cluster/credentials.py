@@ -18,8 +18,9 @@ import anyio
 import msgspec
 from google.protobuf.empty_pb2 import Empty
 
-from controlplane.api.auth import ADMIN, CLUSTER, READ_ONLY, Method, RpcCall
+from controlplane.api.auth import CLUSTER, Method, RpcCall
 from controlplane.api.paging import page
+from controlplane.api.roles import OWNER, VIEWER
 from controlplane.errors import Aborted, FailedPrecondition, NotFound
 from controlplane.state.repository import Repository
 from controlplane.state.version import State
@@ -119,9 +120,9 @@ class CredentialsService:
             "GetUserCredential": Method(lambda name, _: self.get(name), [CLUSTER]),
             "PutUserCredential": Method(self._put, [CLUSTER]),
             "WatchUserCredentials": Method(self._watch, [CLUSTER]),
-            "ListUserCredentials": Method(self._list, [ADMIN, READ_ONLY]),
-            "SetUserSecret": Method(self._set_secret, [ADMIN]),
-            "RevokeUserCredentials": Method(self._revoke, [ADMIN]),
+            "ListUserCredentials": Method(self._list, [VIEWER]),
+            "SetUserSecret": Method(self._set_secret, [OWNER]),
+            "RevokeUserCredentials": Method(self._revoke, [OWNER]),
         }
 
     async def run(self) -> None:

@@ -1,12 +1,13 @@
 """Who is calling the control plane, other than with one of the cluster's own tokens."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from controlplane.state.repository import Repository
 from controlplane.state.token_keys import issuers_for_verifiers
 from controlplane.state.version import State
 from toolway.identity import Authenticator, Caller
 from toolway.identity.sign_ins import ADMIN_AUDIENCE
+from toolway.v1.access_pb2 import AdminRole
 
 
 class Callers:
@@ -16,6 +17,10 @@ class Callers:
         self._config, self._ended = config, ended
         self._state: State | None = None
         self._authenticator: Authenticator | None = None
+
+    @property
+    def admins(self) -> Iterable[AdminRole]:
+        return self._config.state.tables["admins"].values()
 
     async def caller_of(self, token: str) -> Caller:
         """The caller that an identity's key, or a token of the console or `toolway login`, stands for.

@@ -12,7 +12,15 @@ from toolway.identity.keys import keys_of
 Key = tuple[str, str]
 
 # Deleting one of these gives nobody anything. The same holds for a policy without a `deny`.
-_GRANTING_KINDS = ("backends", "identities", "issuers", "toolsets", "rewrite_rules", "prerequisites")
+_GRANTING_KINDS = (
+    "backends",
+    "identities",
+    "issuers",
+    "admins",
+    "toolsets",
+    "rewrite_rules",
+    "prerequisites",
+)
 # These only help search, so no change to them gives anybody anything.
 _ADVISORY_KINDS = ("rewrite_rules", "prerequisites")
 # Looking for a similar name takes time for each candidate.

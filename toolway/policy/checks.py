@@ -18,12 +18,13 @@ from toolway.policy.access import Access
 from toolway.policy.conditions import Condition
 from toolway.policy.patterns import PROMPT, RESOURCE, TOOL, Pattern, Patterns, Target
 from toolway.policy.rates import parse_rate
-from toolway.v1.access_pb2 import Identity, Issuer, Limit, Policy, Toolset
+from toolway.v1.access_pb2 import AdminRole, Identity, Issuer, Limit, Policy, Toolset
 
 # Keys are stored as plain hashes and can be tried without limit, so a shorter one could be guessed.
 MIN_KEY_CHARACTERS = 16
 _SUBJECT = re.compile(r"anonymous|authenticated|(identity|group|scope):[^*]+|jwt:[^/*]+/(\*|[^*]+)")
 _SCOPE = re.compile(r"[!#-\[\]-~]+")
+_ADMIN_SCOPE = re.compile(r"(?!.*__)[\w.@+-]+\*?|\*", re.ASCII)
 _SUBJECT_FORMS = (
     "identity:NAME, group:NAME, scope:NAME, jwt:ISSUER/SUB, jwt:ISSUER/*, authenticated or anonymous"
 )
@@ -44,6 +45,8 @@ def check(resource: Message) -> None:
             _check_subjects(resource.pinned_for)
         case Limit():
             _check_limit(resource)
+        case AdminRole():
+            _check_admin(resource)
 
 
 def _need(holds: object, problem: str) -> None:
@@ -142,6 +145,21 @@ def _check_limit(limit: Limit) -> None:
             parse_rate(limit.rate)
         except ValueError:
             raise UserError(f"`rate` is {limit.rate!r}; use the form 10/second or 600/minute") from None
+
+
+def _check_admin(admin: AdminRole) -> None:
+    _need(admin.subjects, "a role needs `subjects`, such as group:NAME or identity:NAME")
+    _check_subjects(admin.subjects)
+    _need("anonymous" not in admin.subjects, "`anonymous` cannot hold a role")
+    _need(
+        admin.role != "owner" or not admin.scope,
+        "an owner could widen any `scope`, and so has none; give a team the role editor",
+    )
+    for entry in admin.scope:
+        _need(
+            _ADMIN_SCOPE.fullmatch(entry),
+            f"`scope` has {entry!r}; give the name of a resource, or the start of names as in pay-*",
+        )
 
 
 def check_config(snapshot: Snapshot) -> None:

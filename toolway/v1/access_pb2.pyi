@@ -391,6 +391,50 @@ class BuiltIns(_message.Message):
 Global___BuiltIns: _TypeAlias = BuiltIns  # noqa: Y015
 
 @_typing.final
+class AdminRole(_message.Message):
+    """Gives callers a role in the admin API, the command line and the console."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ETAG_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    SUBJECTS_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    SCOPE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    etag: _builtins.str
+    role: _builtins.str
+    """A viewer reads, a planner also makes dry runs, an editor writes what teams may write, and an owner anything."""
+    @_builtins.property
+    def metadata(self) -> _common_pb2.Metadata: ...
+    @_builtins.property
+    def subjects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in a policy, except `anonymous`."""
+
+    @_builtins.property
+    def scope(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the resources over which the role holds, each whole or ending in `*`. Everything if empty."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        etag: _builtins.str = ...,
+        metadata: _common_pb2.Metadata | None = ...,
+        subjects: _abc.Iterable[_builtins.str] | None = ...,
+        role: _builtins.str = ...,
+        scope: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "metadata", b"metadata", "name", b"name", "role", b"role", "scope", b"scope", "subjects", b"subjects"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdminRole: _TypeAlias = AdminRole  # noqa: Y015
+
+@_typing.final
 class Toolset(_message.Message):
     """A named choice of tools, served at `/mcp/<name>`. It never widens a caller's rights."""
 

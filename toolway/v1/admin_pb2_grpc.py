@@ -34,8 +34,8 @@ if _version_not_supported:
 
 
 class AdminStub:
-    """Manages the gateway. Every call needs `authorization: Bearer <admin token>`.
-    A read-only token opens the calls whose names start with Get, List, Explain or Wait.
+    """Manages the gateway. Every call needs `authorization: Bearer <token>`, with the admin token, the read-only
+    token, or a key or sign-in to which `admins` gives a role. docs/admin-api.md says which role opens which call.
     """
 
     def __init__(self, channel):
@@ -229,6 +229,31 @@ class AdminStub:
                 request_serializer=toolway_dot_v1_dot_admin__pb2.DeleteRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.GetAdminRole = channel.unary_unary(
+                '/toolway.v1.Admin/GetAdminRole',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_access__pb2.AdminRole.FromString,
+                _registered_method=True)
+        self.ListAdmins = channel.unary_unary(
+                '/toolway.v1.Admin/ListAdmins',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.ListRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_admin__pb2.ListAdminsResponse.FromString,
+                _registered_method=True)
+        self.CreateAdminRole = channel.unary_unary(
+                '/toolway.v1.Admin/CreateAdminRole',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.WriteAdminRoleRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_access__pb2.AdminRole.FromString,
+                _registered_method=True)
+        self.UpdateAdminRole = channel.unary_unary(
+                '/toolway.v1.Admin/UpdateAdminRole',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.WriteAdminRoleRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_access__pb2.AdminRole.FromString,
+                _registered_method=True)
+        self.DeleteAdminRole = channel.unary_unary(
+                '/toolway.v1.Admin/DeleteAdminRole',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.DeleteRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
         self.GetToolset = channel.unary_unary(
                 '/toolway.v1.Admin/GetToolset',
                 request_serializer=toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
@@ -332,8 +357,8 @@ class AdminStub:
 
 
 class AdminServicer:
-    """Manages the gateway. Every call needs `authorization: Bearer <admin token>`.
-    A read-only token opens the calls whose names start with Get, List, Explain or Wait.
+    """Manages the gateway. Every call needs `authorization: Bearer <token>`, with the admin token, the read-only
+    token, or a key or sign-in to which `admins` gives a role. docs/admin-api.md says which role opens which call.
     """
 
     def Apply(self, request, context):
@@ -570,6 +595,36 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DeleteIssuer(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetAdminRole(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListAdmins(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateAdminRole(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateAdminRole(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteAdminRole(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -883,6 +938,31 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=toolway_dot_v1_dot_admin__pb2.DeleteRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
+            'GetAdminRole': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetAdminRole,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.GetRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_access__pb2.AdminRole.SerializeToString,
+            ),
+            'ListAdmins': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAdmins,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.ListRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_admin__pb2.ListAdminsResponse.SerializeToString,
+            ),
+            'CreateAdminRole': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateAdminRole,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.WriteAdminRoleRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_access__pb2.AdminRole.SerializeToString,
+            ),
+            'UpdateAdminRole': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateAdminRole,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.WriteAdminRoleRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_access__pb2.AdminRole.SerializeToString,
+            ),
+            'DeleteAdminRole': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteAdminRole,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.DeleteRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
             'GetToolset': grpc.unary_unary_rpc_method_handler(
                     servicer.GetToolset,
                     request_deserializer=toolway_dot_v1_dot_admin__pb2.GetRequest.FromString,
@@ -992,8 +1072,8 @@ def add_AdminServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Admin:
-    """Manages the gateway. Every call needs `authorization: Bearer <admin token>`.
-    A read-only token opens the calls whose names start with Get, List, Explain or Wait.
+    """Manages the gateway. Every call needs `authorization: Bearer <token>`, with the admin token, the read-only
+    token, or a key or sign-in to which `admins` gives a role. docs/admin-api.md says which role opens which call.
     """
 
     @staticmethod
@@ -1983,6 +2063,141 @@ class Admin:
             request,
             target,
             '/toolway.v1.Admin/DeleteIssuer',
+            toolway_dot_v1_dot_admin__pb2.DeleteRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetAdminRole(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/GetAdminRole',
+            toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
+            toolway_dot_v1_dot_access__pb2.AdminRole.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAdmins(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/ListAdmins',
+            toolway_dot_v1_dot_admin__pb2.ListRequest.SerializeToString,
+            toolway_dot_v1_dot_admin__pb2.ListAdminsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateAdminRole(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/CreateAdminRole',
+            toolway_dot_v1_dot_admin__pb2.WriteAdminRoleRequest.SerializeToString,
+            toolway_dot_v1_dot_access__pb2.AdminRole.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateAdminRole(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/UpdateAdminRole',
+            toolway_dot_v1_dot_admin__pb2.WriteAdminRoleRequest.SerializeToString,
+            toolway_dot_v1_dot_access__pb2.AdminRole.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteAdminRole(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/DeleteAdminRole',
             toolway_dot_v1_dot_admin__pb2.DeleteRequest.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,

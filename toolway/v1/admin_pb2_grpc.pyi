@@ -21,8 +21,8 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class AdminStub:
-    """Manages the gateway. Every call needs `authorization: Bearer <admin token>`.
-    A read-only token opens the calls whose names start with Get, List, Explain or Wait.
+    """Manages the gateway. Every call needs `authorization: Bearer <token>`, with the admin token, the read-only
+    token, or a key or sign-in to which `admins` gives a role. docs/admin-api.md says which role opens which call.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -80,6 +80,11 @@ class AdminStub:
     CreateIssuer: _aio.UnaryUnaryMultiCallable[_admin_pb2.WriteIssuerRequest, _access_pb2.Issuer]
     UpdateIssuer: _aio.UnaryUnaryMultiCallable[_admin_pb2.WriteIssuerRequest, _access_pb2.Issuer]
     DeleteIssuer: _aio.UnaryUnaryMultiCallable[_admin_pb2.DeleteRequest, _empty_pb2.Empty]
+    GetAdminRole: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _access_pb2.AdminRole]
+    ListAdmins: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListRequest, _admin_pb2.ListAdminsResponse]
+    CreateAdminRole: _aio.UnaryUnaryMultiCallable[_admin_pb2.WriteAdminRoleRequest, _access_pb2.AdminRole]
+    UpdateAdminRole: _aio.UnaryUnaryMultiCallable[_admin_pb2.WriteAdminRoleRequest, _access_pb2.AdminRole]
+    DeleteAdminRole: _aio.UnaryUnaryMultiCallable[_admin_pb2.DeleteRequest, _empty_pb2.Empty]
     GetToolset: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _access_pb2.Toolset]
     ListToolsets: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListRequest, _admin_pb2.ListToolsetsResponse]
     CreateToolset: _aio.UnaryUnaryMultiCallable[_admin_pb2.WriteToolsetRequest, _access_pb2.Toolset]
@@ -102,8 +107,8 @@ class AdminStub:
     DeletePrerequisite: _aio.UnaryUnaryMultiCallable[_admin_pb2.DeleteRequest, _empty_pb2.Empty]
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
-    """Manages the gateway. Every call needs `authorization: Bearer <admin token>`.
-    A read-only token opens the calls whose names start with Get, List, Explain or Wait.
+    """Manages the gateway. Every call needs `authorization: Bearer <token>`, with the admin token, the read-only
+    token, or a key or sign-in to which `admins` gives a role. docs/admin-api.md says which role opens which call.
     """
 
     @_abc_1.abstractmethod
@@ -377,6 +382,41 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
 
     @_abc_1.abstractmethod
     def DeleteIssuer(
+        self,
+        request: _admin_pb2.DeleteRequest,
+        context: _aio.ServicerContext[_admin_pb2.DeleteRequest, _abc.Awaitable[_empty_pb2.Empty]],
+    ) -> _abc.Awaitable[_empty_pb2.Empty]: ...
+
+    @_abc_1.abstractmethod
+    def GetAdminRole(
+        self,
+        request: _admin_pb2.GetRequest,
+        context: _aio.ServicerContext[_admin_pb2.GetRequest, _abc.Awaitable[_access_pb2.AdminRole]],
+    ) -> _abc.Awaitable[_access_pb2.AdminRole]: ...
+
+    @_abc_1.abstractmethod
+    def ListAdmins(
+        self,
+        request: _admin_pb2.ListRequest,
+        context: _aio.ServicerContext[_admin_pb2.ListRequest, _abc.Awaitable[_admin_pb2.ListAdminsResponse]],
+    ) -> _abc.Awaitable[_admin_pb2.ListAdminsResponse]: ...
+
+    @_abc_1.abstractmethod
+    def CreateAdminRole(
+        self,
+        request: _admin_pb2.WriteAdminRoleRequest,
+        context: _aio.ServicerContext[_admin_pb2.WriteAdminRoleRequest, _abc.Awaitable[_access_pb2.AdminRole]],
+    ) -> _abc.Awaitable[_access_pb2.AdminRole]: ...
+
+    @_abc_1.abstractmethod
+    def UpdateAdminRole(
+        self,
+        request: _admin_pb2.WriteAdminRoleRequest,
+        context: _aio.ServicerContext[_admin_pb2.WriteAdminRoleRequest, _abc.Awaitable[_access_pb2.AdminRole]],
+    ) -> _abc.Awaitable[_access_pb2.AdminRole]: ...
+
+    @_abc_1.abstractmethod
+    def DeleteAdminRole(
         self,
         request: _admin_pb2.DeleteRequest,
         context: _aio.ServicerContext[_admin_pb2.DeleteRequest, _abc.Awaitable[_empty_pb2.Empty]],

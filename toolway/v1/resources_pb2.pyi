@@ -35,6 +35,7 @@ class Resources(_message.Message):
     LIMITS_FIELD_NUMBER: _builtins.int
     REWRITE_RULES_FIELD_NUMBER: _builtins.int
     PREREQUISITES_FIELD_NUMBER: _builtins.int
+    ADMINS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def backends(self) -> _containers.RepeatedCompositeFieldContainer[_backend_pb2.Backend]: ...
     @_builtins.property
@@ -51,6 +52,8 @@ class Resources(_message.Message):
     def rewrite_rules(self) -> _containers.RepeatedCompositeFieldContainer[_knowledge_pb2.RewriteRule]: ...
     @_builtins.property
     def prerequisites(self) -> _containers.RepeatedCompositeFieldContainer[_knowledge_pb2.Prerequisite]: ...
+    @_builtins.property
+    def admins(self) -> _containers.RepeatedCompositeFieldContainer[_access_pb2.AdminRole]: ...
     def __init__(
         self,
         *,
@@ -62,10 +65,11 @@ class Resources(_message.Message):
         limits: _abc.Iterable[_access_pb2.Limit] | None = ...,
         rewrite_rules: _abc.Iterable[_knowledge_pb2.RewriteRule] | None = ...,
         prerequisites: _abc.Iterable[_knowledge_pb2.Prerequisite] | None = ...,
+        admins: _abc.Iterable[_access_pb2.AdminRole] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "identities", b"identities", "issuers", b"issuers", "limits", b"limits", "policies", b"policies", "prerequisites", b"prerequisites", "rewrite_rules", b"rewrite_rules", "toolsets", b"toolsets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admins", b"admins", "backends", b"backends", "identities", b"identities", "issuers", b"issuers", "limits", b"limits", "policies", b"policies", "prerequisites", b"prerequisites", "rewrite_rules", b"rewrite_rules", "toolsets", b"toolsets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

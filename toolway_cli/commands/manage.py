@@ -15,6 +15,7 @@ KINDS = (
     "identities",
     "policies",
     "issuers",
+    "admins",
     "toolsets",
     "limits",
     "rewrite-rules",

@@ -17,6 +17,7 @@ COLUMNS = {
     "identities": ("groups", "expires"),
     "policies": ("subjects", "allow", "deny", "when"),
     "issuers": ("url", "audiences"),
+    "admins": ("subjects", "role", "scope"),
     "toolsets": ("tools", "pinned_for"),
     "limits": ("subjects", "tools", "rate", "concurrency"),
     "rewrite_rules": ("pattern", "words"),

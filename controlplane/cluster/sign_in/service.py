@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from google.protobuf.empty_pb2 import Empty
 
-from controlplane.api.auth import ADMIN, CLUSTER, READ_ONLY, Method, RpcCall
+from controlplane.api.auth import CLUSTER, Method, RpcCall
 from controlplane.api.paging import page
+from controlplane.api.roles import OWNER, VIEWER
 from controlplane.cluster.sign_in.records import Records
 from controlplane.errors import NotFound
 from controlplane.state.repository import Repository
@@ -56,8 +57,8 @@ class SignInsService:
             "SignOut": of_grants("sign_out"),
             "GetConsoleClient": Method(self._console_client, [CLUSTER]),
             "WatchEndedSignIns": Method(self._watch_ended, [CLUSTER]),
-            "ListSignIns": Method(self._list, [ADMIN, READ_ONLY]),
-            "EndSignIns": Method(self._end, [ADMIN]),
+            "ListSignIns": Method(self._list, [VIEWER]),
+            "EndSignIns": Method(self._end, [OWNER]),
         }
 
     async def grants(self) -> "Grants":
