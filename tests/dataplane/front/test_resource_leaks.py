@@ -1,6 +1,7 @@
 """What a change of config, an ignored question or a client that stops reading leaves in a worker."""
 
 import json
+import select
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -133,8 +134,11 @@ def test_results_that_nobody_reads_stay_within_the_workers_budget(site):
         for _ in range(CAPACITY_BYTES // size):
             links.append(socket.create_connection(("127.0.0.1", site.gateway.port), 60))
             links[-1].sendall(f"POST /mcp HTTP/1.1\r\n{head}\r\n{body}".encode())
-            links[-1].recv(1)
+        # The first replies are sent as far as the sockets take them. The others wait for room.
+        wait_until(lambda: site.old.runs["large"] == len(links))
+        wait_until(lambda: len(select.select(links, [], [], 0)[0]) >= CAPACITY_BYTES // 8 // size)
         assert worker.memory_info().rss - before < 1.5 * (CAPACITY_BYTES / 2)
+        assert len(select.select(links, [], [], 0)[0]) < len(links)
     finally:
         for link in links:
             link.close()
