@@ -1,44 +1,28 @@
 """The title and visible text of an HTML error page, whose markup and styles tell a model nothing."""
 
-from html.parser import HTMLParser
+import html
+import re
+from itertools import islice
 
-# The parser runs on the worker's one thread, so it reads this much of a page at most, piece by piece.
-MAX_PAGE_CHARACTERS, PIECE_CHARACTERS = 512_000, 8_000
-MAX_TAGS = 3_000
+# The page is read on the worker's one thread, so only this much of it is.
+MAX_PAGE_CHARACTERS, MAX_TAGS = 512_000, 5_000
 # A page names its error at the start. What follows is navigation, or a debugger's dump of the settings.
 MAX_TEXT_CHARACTERS = 2_000
 
-_UNSEEN = {"script", "style", "svg", "template", "textarea", "nav"}
-_INLINE = {"a", "b", "code", "em", "font", "i", "small", "span", "strong", "sub", "sup", "u"}
-_CELLS = {"td", "th"}
-
-
-class _VisibleText(HTMLParser):
-    def __init__(self) -> None:
-        super().__init__()
-        self.parts: list[str] = []
-        self.tags = 0
-        self._unseen = ""
-
-    def handle_starttag(self, tag: str, attrs: object) -> None:
-        self.tags += 1
-        if tag in _UNSEEN and not self._unseen:
-            self._unseen = tag
-        self._break_at(tag)
-
-    def handle_endtag(self, tag: str) -> None:
-        self.tags += 1
-        if tag == self._unseen:
-            self._unseen = ""
-        self._break_at(tag)
-
-    def _break_at(self, tag: str) -> None:
-        if tag not in _INLINE:
-            self.parts.append(" " if tag in _CELLS else "\n")
-
-    def handle_data(self, data: str) -> None:
-        if not self._unseen:
-            self.parts.append(data.replace("\n", " "))
+# `html.parser` takes quadratic time on tags that never close. Here what never closes runs to the page's end.
+_TOKEN = re.compile(
+    r"(?P<text>[^<]+|<(?![/!?a-z]))|<!--.*?(?:-->|\Z)"
+    r"|<(?P<unseen>script|style|svg|template|textarea|nav)(?=[\s>]).*?(?:</(?P=unseen)[^>]*>?|\Z)"
+    r"|</?(?P<tag>\w*)[^>]*>?",
+    re.DOTALL | re.IGNORECASE,
+)
+# It names no character, and `html.unescape` raises on the longest.
+_LONG_NUMBER = re.compile(r"&#\d{8,};?")
+# What stands for each of these tags. Any other starts a new line.
+_JOINTS = {
+    **dict.fromkeys(("a", "b", "code", "em", "font", "i", "small", "span", "strong", "sub", "sup", "u"), ""),
+    **dict.fromkeys(("td", "th"), " "),
+}
 
 
 def is_page(text: str, media_type: str) -> bool:
@@ -48,13 +32,11 @@ def is_page(text: str, media_type: str) -> bool:
 
 
 def visible_text(page: str) -> str:
-    parser = _VisibleText()
-    for at in range(0, min(len(page), MAX_PAGE_CHARACTERS), PIECE_CHARACTERS):
-        parser.feed(page[at : at + PIECE_CHARACTERS])
-        if parser.tags > MAX_TAGS:
-            break
-    else:
-        parser.close()
-    lines = (" ".join(line.split()) for line in "".join(parser.parts).split("\n"))
+    tokens = islice(_TOKEN.finditer(page, 0, MAX_PAGE_CHARACTERS), 2 * MAX_TAGS)
+    text = "".join(
+        token["text"].replace("\n", " ") if token["text"] else _JOINTS.get((token["tag"] or "").lower(), "\n")
+        for token in tokens
+    )
+    lines = (" ".join(line.split()) for line in html.unescape(_LONG_NUMBER.sub("", text)).split("\n"))
     # The first heading usually repeats the title.
     return "\n".join(dict.fromkeys(filter(None, lines)))

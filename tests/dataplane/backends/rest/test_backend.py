@@ -199,6 +199,14 @@ async def test_an_html_error_page_gives_its_title_and_text(api):
     )
 
 
+@pytest.mark.parametrize(
+    "unit", ["<a ", "<!--", "<script ", "<", "&#" + "9" * 5000], ids=lambda unit: unit[:8]
+)
+async def test_an_error_page_of_broken_markup_still_gives_its_title(api, unit):
+    page = "<html><title>Down</title>" + unit * (500_000 // len(unit))
+    assert "\n\nDown" in text_of(await call(api, (500, {"Content-Type": "text/html"}, page.encode())))
+
+
 async def test_a_failure_gives_the_status_and_the_start_of_the_body(api):
     result = await call(api, (429, {"Retry-After": "7"}, b"slow down" * 9_000))
     assert result["isError"]
