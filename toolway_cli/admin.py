@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from typing import Any, TypeVar
 
 from toolway.errors import UserError
+from toolway.identity.sign_ins import TOKEN_PREFIX
 from toolway.net import rpc
 from toolway.net.ports import Address
 from toolway.options import Tls
@@ -48,6 +49,7 @@ class AdminClient:
         self.stub: Any = AdminStub(channel)
         self._stubs = self.stub, CredentialsStub(channel), FollowStub(channel), SignInsStub(channel)
         self.address = address
+        self._is_signed_in = token.startswith(TOKEN_PREFIX)
         self.metadata = rpc.bearer(token)
 
     async def call(self, method: str, request: Any) -> Any:
@@ -79,7 +81,12 @@ class AdminClient:
             yield
         except grpc.aio.AioRpcError as error:
             message = error.details() or error.code().name
-            if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+            if error.code() is grpc.StatusCode.UNAUTHENTICATED and self._is_signed_in:
+                message = (
+                    f"The control plane at {self.address} does not accept your sign-in. "
+                    "Run `toolway login` again, or `toolway logout` to use the admin token."
+                )
+            elif error.code() is grpc.StatusCode.UNAUTHENTICATED:
                 message = (
                     f"The control plane at {self.address} does not know this admin token. "
                     "Set TOOLWAY_ADMIN_TOKEN, or name its data folder with --data-dir."

@@ -4,14 +4,11 @@ The control plane is asked once for each, and then says when one changes. While 
 reached, those that are held go on working.
 """
 
-import asyncio
 import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
-import anyio
 import grpc
 import msgspec
 from google.protobuf.empty_pb2 import Empty
@@ -20,27 +17,18 @@ from dataplane.background import spawn
 from dataplane.credentials.base import Authorization
 from dataplane.errors import BackendError
 from toolway.caching import remember
+from toolway.cluster.link import ControlLink, watch
 from toolway.oauth.per_user import Grant
 from toolway.v1.credentials_pb2 import UserCredential, UserCredentialName
 from toolway.v1.credentials_pb2_grpc import CredentialsStub
 
 # A call is waiting, so a control plane that is frozen must fail soon.
 RPC_SECONDS = 3
-REWATCH_SECONDS = 0.2
 # Bounds memory. One that was dropped is fetched again.
 MAX_GRANTS = 100_000
 
 # A backend and a subject.
 Key = tuple[str, str]
-
-
-class ControlPlane(Protocol):
-    metadata: tuple[tuple[str, str], ...]
-
-    @property
-    def channel(self) -> grpc.aio.Channel: ...
-
-    async def link_ended(self) -> None: ...
 
 
 class Outdated(Exception):
@@ -71,7 +59,7 @@ class Held:
 class Grants:
     """Its methods raise BackendError if the control plane or its store does not answer."""
 
-    def __init__(self, control: ControlPlane, on_removed: Callable[[str, str], None]) -> None:
+    def __init__(self, control: ControlLink, on_removed: Callable[[str, str], None]) -> None:
         self.held: dict[Key, Held] = {}
         self._control, self._on_removed = control, on_removed
         # For each request in flight, the latest revision that its key was meanwhile said to have.
@@ -139,24 +127,12 @@ class Grants:
             self._on_removed(*key)
 
     async def watch(self) -> None:
-        while True:
-            stub = CredentialsStub(self._control.channel)
-            call = stub.WatchUserCredentials(Empty(), metadata=self._control.metadata)
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._end_with_stream, tasks.cancel_scope)
-                try:
-                    with contextlib.suppress(grpc.aio.AioRpcError):
-                        async for change in call:
-                            self._changed(change)
-                finally:
-                    call.cancel()
-                    tasks.cancel_scope.cancel()
-            await asyncio.sleep(REWATCH_SECONDS)
-
-    async def _end_with_stream(self, scope: anyio.CancelScope) -> None:
-        """The config stream notices a frozen control plane long before gRPC does."""
-        await self._control.link_ended()
-        scope.cancel()
+        link = self._control
+        await watch(
+            link,
+            lambda: CredentialsStub(link.channel).WatchUserCredentials(Empty(), metadata=link.metadata),
+            self._changed,
+        )
 
     def _changed(self, change: UserCredential) -> None:
         if not change.HasField("name"):

@@ -11,12 +11,13 @@ import anyio
 from dataplane.credentials.accounts import Accounts
 from dataplane.credentials.base import Authorization, CredentialSource, Flights, NeedsConnection, SourceConfig
 from dataplane.credentials.connecting import CALLBACKS, LINKS, Connecting
-from dataplane.credentials.grants import ControlPlane, Grants, Held
+from dataplane.credentials.grants import Grants, Held
 from dataplane.credentials.kinds import KINDS
 from dataplane.credentials.pages import Response
 from dataplane.http.asgi import Request
 from dataplane.http.oauth_resource import SERVER_METADATA, ServerMetadata
 from dataplane.http.pages import Page
+from toolway.cluster.link import ControlLink
 from toolway.cluster.snapshot import Snapshot
 from toolway.identity import Caller
 from toolway.oauth.client import AuthorizationServer
@@ -52,7 +53,7 @@ class WithDiscovery:
 
 class Credentials:
     def __init__(
-        self, control: ControlPlane, options: WorkerOptions, clock: Callable[[], float] = time.time
+        self, control: ControlLink, options: WorkerOptions, clock: Callable[[], float] = time.time
     ) -> None:
         # Told the backend and subject when a user's credential is revoked, or replaced by another account's.
         self.on_disconnect: Callable[[str, str], None] = lambda backend, subject: None

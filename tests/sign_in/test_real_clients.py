@@ -16,7 +16,16 @@ from mcp.client.streamable_http import streamable_http_client
 from playwright.async_api import async_playwright
 
 from tests.access.kit import Backends
-from tests.support.gateway import PATIENCE, TOOLWAY, Cluster, Process, environment, free_port, is_listening
+from tests.support.gateway import (
+    PATIENCE,
+    TOOLWAY,
+    Cluster,
+    Process,
+    environment,
+    free_port,
+    is_listening,
+    toolway,
+)
 from tests.support.needs import ROOT, missing, program
 from tests.support.servers.balancer import Balancer
 
@@ -41,6 +50,7 @@ def site(tmp_path_factory):
         config = {
             "backends": [backend.config("bank")],
             "issuers": [{"name": "corp", "url": f"http://localhost:{port}", "login": login}],
+            "admins": [{"name": "finance", "subjects": ["group:finance"], "role": "owner"}],
             "policies": [{"name": "finance", "subjects": ["group:finance"], "allow": ["bank__read_*"]}],
         }
         cluster = Cluster(config, {"SECRET": "the secret: of the gateway"}, retrievals=0)
@@ -167,5 +177,8 @@ async def test_toolway_login(site, chromium, tmp_path):
     async with running(tmp_path, *TOOLWAY, "login", site.base, "--control", site.cluster.control) as child:
         assert "manage this gateway" in await sign_in(chromium, await page_named_by(child))
         assert await child.wait() == 0
-    listed = site.cluster.run("sign-ins", "list", "--subject", "ada@example.com").stdout
-    assert re.search(r"jwt:corp/ada .* admin .* toolway login", listed)
+    listed = toolway("sign-ins", "list", "--subject", "ada@example.com", cwd=tmp_path)
+    assert re.search(r"jwt:corp/ada .* admin .* toolway login", listed.stdout), listed.stderr
+    assert toolway("sign-ins", "end", "jwt:corp/ada", cwd=tmp_path).returncode == 0
+    refused = toolway("get", "issuers", cwd=tmp_path)
+    assert refused.returncode == 4 and "toolway login" in refused.stderr, refused.stderr

@@ -1,37 +1,25 @@
 """The worker's calls to the control plane's SignIns service."""
 
-import asyncio
-import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
-import anyio
 import grpc
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 
+from toolway.cluster.link import ControlLink, watch
 from toolway.v1.sign_in_pb2_grpc import SignInsStub
 
 # The control plane may itself be waiting for a slow issuer. Clients give up after about a minute.
 RPC_SECONDS = 50
 # Anyone can cause these calls, so a worker has only so many in flight. Further ones get 503.
 MAX_IN_FLIGHT = 200
-REWATCH_SECONDS = 0.2
 
 _REFUSALS = (
     grpc.StatusCode.FAILED_PRECONDITION,
     grpc.StatusCode.PERMISSION_DENIED,
     grpc.StatusCode.NOT_FOUND,
 )
-
-
-class Link(Protocol):
-    metadata: tuple[tuple[str, str], ...]
-
-    @property
-    def channel(self) -> grpc.aio.Channel: ...
-
-    async def link_ended(self) -> None: ...
 
 
 class Refused(Exception):
@@ -43,7 +31,7 @@ class Unavailable(Exception):
 
 
 class Control:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: ControlLink) -> None:
         self._link, self._in_flight = link, 0
 
     async def call(self, method: str, request: Message) -> Any:
@@ -64,20 +52,9 @@ class Control:
 
     async def watch_ended(self, receive: Callable[[Mapping[str, int]], None]) -> None:
         """Forever passes on the sign-ins that end, each with the expiry of its last token."""
-        while True:
-            call = SignInsStub(self._link.channel).WatchEndedSignIns(Empty(), metadata=self._link.metadata)
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._end_with_link, tasks.cancel_scope)
-                try:
-                    with contextlib.suppress(grpc.aio.AioRpcError):
-                        async for ended in call:
-                            receive(ended.until)
-                finally:
-                    call.cancel()
-                    tasks.cancel_scope.cancel()
-            await asyncio.sleep(REWATCH_SECONDS)
-
-    async def _end_with_link(self, scope: anyio.CancelScope) -> None:
-        """The config stream notices a frozen control plane long before gRPC does."""
-        await self._link.link_ended()
-        scope.cancel()
+        link = self._link
+        await watch(
+            link,
+            lambda: SignInsStub(link.channel).WatchEndedSignIns(Empty(), metadata=link.metadata),
+            lambda ended: receive(ended.until),
+        )

@@ -9,7 +9,8 @@ from dataplane.http.asgi import Request
 from dataplane.http.oauth_resource import SERVER_METADATA
 from dataplane.http.pages import Page, PageHandler
 from dataplane.http.sign_in.browsers import Browsers
-from dataplane.http.sign_in.control import Control, Link
+from dataplane.http.sign_in.control import Control
+from toolway.cluster.link import ControlLink
 from toolway.cluster.snapshot import Snapshot
 from toolway.identity import Authenticator
 from toolway.oauth.http import base_url
@@ -20,7 +21,7 @@ class SignIn:
 
     def __init__(
         self,
-        link: Link,
+        link: ControlLink,
         public_url: str,
         on_ended: Callable[[], None],
         clock: Callable[[], float] = time.time,
