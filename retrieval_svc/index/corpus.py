@@ -26,6 +26,7 @@ MAX_UNUSED_TERMS = 200_000
 # Bounds the memory of tools that are read but not yet in columns.
 READ_SIZE = 256
 
+_VERSION = re.compile(r"v\d+$")
 _WORD = re.compile(r"\w+")
 
 
@@ -168,10 +169,12 @@ class Corpus:
         number = self.backend_numbers = {backend: index for index, backend in enumerate(self.backends)}
         self.backend_of = np.array([number[tool.backend] for tool in self.tools], np.intp)
         self.backend_sizes = np.bincount(self.backend_of, minlength=len(number))
-        # "route-53" is asked for as "Route 53" and as "route53".
+        # "route-53" is asked for as "Route 53" and as "route53", and "billing-v2" also as "billing".
         self.backends_spelled: dict[str, list[str]] = {}
         for backend in self.backends:
-            self.backends_spelled.setdefault("".join(words(backend)), []).append(backend)
+            name = "".join(words(backend))
+            for spelled in {name, _VERSION.sub("", name)}:
+                self.backends_spelled.setdefault(spelled, []).append(backend)
         # For each term, the backends whose tools speak of it, and the share of their tools that do.
         counts = self.entry_counts
         spoken = counts[:, Field.NAME] | counts[:, Field.BACKEND] | counts[:, Field.SUMMARY]

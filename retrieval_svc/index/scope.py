@@ -15,9 +15,10 @@ class Scope:
         self.mask = np.full(len(corpus), names is None)
         self.mask[[row for row in map(corpus.row_of.get, names or ()) if row is not None]] = True
         self.rows: Rows = np.flatnonzero(self.mask)
+        backends = corpus.backend_of[self.rows]
+        self.backends = {corpus.backends[index] for index in np.unique(backends)}
         self.filter: Filter | None = None
         if len(self.rows) < len(corpus):
-            backends = corpus.backend_of[self.rows]
             whole = np.bincount(backends, minlength=len(corpus.backends)) == corpus.backend_sizes
             self.filter = Filter(
                 backends=[corpus.backends[index] for index in np.flatnonzero(whole)],

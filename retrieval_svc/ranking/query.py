@@ -17,8 +17,9 @@ from retrieval_svc.text.values import without_quotations, without_values
 
 T = TypeVar("T")
 
-# A task may come with a whole document pasted into it. This bounds the time that reading it takes.
+# A task may come with a whole document pasted into it. Only a part of so long a query is read.
 MAX_QUERY_CHARS = 100_000
+MAX_READ_CHARS = 4000
 # Each task costs a run of the model and a search of each engine. Further ones are joined to their neighbours.
 MAX_TASKS = 8
 # Bounds the tables of tools by terms that one search builds.
@@ -62,8 +63,10 @@ class QueryReader:
 
     def tasks(self, text: str) -> list[Task]:
         """There is always at least one."""
-        text = in_english(without_quotations(text), self._is_topic, self._is_known)
-        text = _PLAIN_WORD.sub(self._corrected, text, MAX_KEYWORDS)
+        text = without_quotations(_shortened(text))
+        english = in_english(text, self._is_topic, self._is_known)
+        # What is left of another language is no typo.
+        text = _PLAIN_WORD.sub(self._corrected, text, MAX_KEYWORDS) if english == text else english
         tasks: list[Task] = []
         for sentence in sentences(text):
             # A clause of one word, as in "start and stop a server", is no task of its own.
@@ -139,6 +142,16 @@ class QueryReader:
         near = (edit for one in self._corpora for edit in one.spellings.keys() & edits)
         options = [(count, edit) for edit in near if (count := self._frequency(stem(edit)))]
         return max(options, default=(0, match[0]))[1]
+
+
+def _shortened(text: str) -> str:
+    """The start of each of a long text's equal parts, and its end, where a request often stands."""
+    if len(text) <= MAX_READ_CHARS:
+        return text
+    size, step = MAX_READ_CHARS // MAX_TASKS, len(text) // (MAX_TASKS - 1)
+    return "\n".join(
+        [*(text[part * step : part * step + size] for part in range(MAX_TASKS - 1)), text[-size:]]
+    )
 
 
 def _together(tasks: Sequence[Task], separator: str) -> Task:

@@ -32,9 +32,13 @@ PLAIN_SHARE = 0.8
 PLAIN_COVER = 0.7
 # The tools of a backend that the query names have at least this share between them.
 NAMED_SHARE = 0.15
-# Nothing fits if no tool's embedding is this close to the query's, and no tool holds this much of its words.
-DOUBT_COSINE = 0.4
-DOUBT_COVER = 0.7
+# Each backend with rewrite rules of its own costs a run of the model. Those that the query names come first.
+MAX_OWN_QUERIES = 4
+# Nothing seems to fit if the closest tool's cosine is less than this. Words that no tool has raise the bar, by
+# up to the second figure, and a backend's name lowers it by the third.
+DOUBT_COSINE = 0.42
+DOUBT_FOR_UNKNOWN = 0.3
+DOUBT_FOR_NAMED = 0.15
 
 _QUOTES = "\"'`.,:;()?! \t\r\n"
 
@@ -106,7 +110,7 @@ class Ranker:
         spare_model: bool = True,
     ) -> Scored | None:
         """The engines' candidates and the rows in `also`, or None if there are none."""
-        queries = self._read(text, additions, personal)
+        queries = self._read(text, additions, scope, personal)
         query = queries[""]
         depths = [max(QUERY_CANDIDATES, limit)] + [TASK_CANDIDATES] * (len(query.texts) - 1)
         # A backend with a query of its own, or one of several that are named, gets candidates of its own.
@@ -116,7 +120,7 @@ class Ranker:
         is_crowded = len(ids) >= QUERY_CANDIDATES
         for backend, within in filters.items():
             ids += self._by_words(queries.get(backend, query), [TASK_CANDIDATES], scope, within)
-        if self.vectors and spare_model and is_crowded and len(query.texts) == 1:
+        if self.vectors and spare_model and is_crowded and len(query.texts) == 1 and all(query.terms[0]):
             scored = self._scored(self._rows(ids, scope, also), queries, personal)
             if scored and _is_plain(scored):
                 return scored
@@ -132,16 +136,21 @@ class Ranker:
         return scored
 
     def _read(
-        self, text: str, additions: Sequence[Addition], personal: PersonalIndex | None
+        self, text: str, additions: Sequence[Addition], scope: Scope, personal: PersonalIndex | None
     ) -> dict[str, Query]:
         """The query for each backend that has additions of its own, and under "" that for all others."""
         knows = self.vectors.embeddings.model.knows if self.vectors else lambda word: False
         reader = QueryReader([self.corpus, *([personal.corpus] if personal else ())], knows)
         tasks = reader.tasks(text)
-        return {
-            backend: reader.query(tasks, [one for one in additions if one.backend in ("", backend)])
-            for backend in dict.fromkeys(["", *(one.backend for one in additions)])
-        }
+
+        def query_for(backend: str) -> Query:
+            return reader.query(tasks, [one for one in additions if one.backend in ("", backend)])
+
+        common = query_for("")
+        ruled = {one.backend for one in additions}
+        ruled = (ruled & scope.backends) | ruled.intersection(personal.corpus.backends if personal else ())
+        chosen = sorted(ruled, key=lambda backend: (backend not in common.backends[0], backend))
+        return {"": common} | {backend: query_for(backend) for backend in chosen[:MAX_OWN_QUERIES]}
 
     def _meanings(self, queries: dict[str, Query], personal: PersonalIndex | None) -> dict[str, Meaning]:
         """Empty if the model is not there. It also embeds the personal tools whose words fit best."""
@@ -231,7 +240,10 @@ def _of_named_backends(scored: Scored, by_text: Floats) -> Floats:
 
 
 def _is_doubtful(scored: Scored) -> bool:
-    features = scored.features
-    if "best_cosine" not in features:
-        return False
-    return bool(features["best_cosine"].max() < DOUBT_COSINE)
+    """Without the model, only a query that shares no word with any tool is in doubt."""
+    features, query = scored.features, scored.groups[-1].query
+    if not scored.embedded.all():
+        return not scored.embedded.any() and not features["bm25"].any()
+    unknown = query.terms[0].count("") / (len(query.terms[0]) or 1)
+    bar = DOUBT_COSINE + DOUBT_FOR_UNKNOWN * unknown - DOUBT_FOR_NAMED * bool(features["backend_named"].any())
+    return bool(features["best_cosine"].max() < bar)

@@ -37,7 +37,7 @@ class Scored:
         self.tools = [group.corpus.tools[row] for group in groups for row in group.rows.tolist()]
         self._matches = [Match(group.corpus, group.query, group.rows) for group in groups]
         self.features = _joined([match.lexical() for match in self._matches])
-        self._embedded = np.zeros(len(self.tools), bool)
+        self.embedded = np.zeros(len(self.tools), bool)
 
     def add_meanings(self, meanings: Sequence[Meaning]) -> None:
         """Takes the meaning of each group's query. Every group must have vectors."""
@@ -47,11 +47,11 @@ class Scored:
             embedded.append(group.vectors.embedded[group.rows])
             tables.append(match.dense(group.vectors, meaning))
         self.features |= _joined(tables)
-        self._embedded = np.concatenate(embedded)
+        self.embedded = np.concatenate(embedded)
 
     def shares(self) -> np.ndarray:
         """Texts by candidates."""
-        features, embedded = self.features, self._embedded
+        features, embedded = self.features, self.embedded
         if embedded.all():
             return shares(contributions(features, "hybrid")[1].sum(axis=0))
         # A tool without its vectors yet has the share that its words earn it. The others divide the rest.
@@ -63,7 +63,7 @@ class Scored:
         return by_text
 
     def reasons(self, place: int, text: int, exact_name: bool) -> Reasons:
-        names, table = contributions(self.features, "hybrid" if self._embedded[place] else "lexical")
+        names, table = contributions(self.features, "hybrid" if self.embedded[place] else "lexical")
         parts = dict(zip(names, table[:, text, place].tolist(), strict=True))
         group = 0
         while place >= len(self.groups[group].rows):

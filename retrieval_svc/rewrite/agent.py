@@ -1,7 +1,8 @@
 """Learns rewrite rules with a language model, and trusts the model with nothing but ideas.
 
-Labelled queries are split in two. The model sees the catalog and the misses of one half. A rule that it
-proposes is kept only if it helps a query of the other half and harms no query of either. Rules are tried
+The model sees each backend's nouns and, if there are labelled queries, the misses of half of them. A rule that
+it proposes counts for that backend alone, and is kept unless it does harm. It is tried on every labelled
+query that it matches, and on the tools' own summaries, each of which should find its tool. Rules are tried
 one at a time on top of those already kept, so that the promise holds for them together too.
 """
 
@@ -24,6 +25,8 @@ MAX_PATTERN_CHARS = 200
 MAX_WORDS = 8
 # The last few are enough to steer the next attempt.
 REMEMBERED_REFUSALS = 5
+# A rule is tried on at most this many of the summaries that it matches, which bounds the time of a run.
+TRIED_SUMMARIES = 12
 
 # The names that a query finds, best first, with these rules on top of those in force.
 Search = Callable[[str, Sequence[RewriteRule]], Sequence[str]]
@@ -46,13 +49,13 @@ class Score:
 
 @dataclass
 class Outcome:
-    # Each with the held-out queries that it helps.
+    # Each with the held-out queries that it helps, if any.
     kept: list[tuple[RewriteRule, list[str]]] = field(default_factory=list)
     # Each with the reason.
     dropped: list[tuple[Proposal, str]] = field(default_factory=list)
     questions: int = 0
     held_out: int = 0
-    # Mean recall of the held-out queries.
+    # Mean recall of the held-out queries, if there are any.
     before: float = 0
     after: float = 0
     interruption: str = ""
@@ -74,10 +77,11 @@ class Agent:
     ) -> None:
         self._profiles, self._search, self._ask, self._origin = profiles, search, ask, origin
         self._shown, self._held_out = split(cases)
-        if not self._held_out:
-            raise UserError("Learning takes at least two different queries: one to show and one to test on.")
+        self._summaries = [
+            Case(proposals.summary_of(one), frozenset([name])) for name, one in profiles.items()
+        ]
         self._found = {case: search(case.query, ()) for case in (*self._shown, *self._held_out)}
-        self._tried: set[Proposal] = set()
+        self._tried: set[tuple[str, Proposal]] = set()
         self._outcome = Outcome(held_out=len(self._held_out), before=self._recall())
 
     def learn(self, rounds: int, max_questions: int) -> Outcome:
@@ -97,74 +101,81 @@ class Agent:
         for number in range(rounds):
             for case in self._shown:
                 missed = sorted(case.relevant.difference(self._found[case]) & self._profiles.keys())
-                if missed and self._outcome.questions < max_questions:
-                    wanted = [self._profiles[name] for name in missed]
-                    recent = refused[case][-REMEMBERED_REFUSALS:]
-                    question = proposals.about_miss(case.query, wanted, self._found[case], recent)
-                    refused[case] += self._consult(question)
-            for question in self._catalog_questions() if number == 0 else ():
+                for backend, wanted in _by_backend(self._profiles[name] for name in missed).items():
+                    if self._outcome.questions < max_questions:
+                        recent = refused[case][-REMEMBERED_REFUSALS:]
+                        question = proposals.about_miss(case.query, wanted, self._found[case], recent)
+                        refused[case] += self._consult(backend, question)
+            for backend, question in self._catalog_questions() if number == 0 else ():
                 # A quarter of the questions is saved for the later rounds.
-                if self._outcome.questions < max_questions * (0.75 if rounds > 1 else 1):
-                    self._consult(question)
+                if self._outcome.questions < max_questions * (0.75 if rounds > 1 and self._shown else 1):
+                    self._consult(backend, question)
 
-    def _catalog_questions(self) -> Iterable[str]:
+    def _catalog_questions(self) -> Iterable[tuple[str, str]]:
         """The backends that the shown queries ask for most come first."""
-        members: dict[str, list[Profile]] = defaultdict(list)
-        for profile in self._profiles.values():
-            members[profile.tool.backend].append(profile)
+        members = _by_backend(self._profiles.values())
         asked: dict[str, int] = defaultdict(int)
         for name in (name for case in self._shown for name in case.relevant if name in self._profiles):
             asked[self._profiles[name].tool.backend] += 1
         for backend in sorted(members, key=lambda backend: (-asked[backend], backend)):
-            yield from proposals.about_catalog(backend, members[backend])
+            yield from ((backend, one) for one in proposals.about_catalog(backend, members[backend]))
 
-    def _consult(self, question: str) -> list[str]:
+    def _consult(self, backend: str, question: str) -> list[str]:
         """Tries each rule in the answer. The refusals go back to the model, so they quote no query."""
         self._outcome.questions += 1
         refusals = []
         for proposal in proposals.read_answer(self._ask(proposals.INSTRUCTIONS, question)):
-            if proposal not in self._tried:
-                self._tried.add(proposal)
-                if reason := _fault(proposal) or self._try(proposal):
+            if (backend, proposal) not in self._tried:
+                self._tried.add((backend, proposal))
+                if reason := _fault(proposal) or self._try(self._rule(backend, proposal)):
                     self._outcome.dropped.append((proposal, reason))
                     refusals.append(f"{proposal.pattern[:MAX_PATTERN_CHARS]}: it {reason}")
         return refusals
 
-    def _try(self, proposal: Proposal) -> str:
+    def _try(self, rule: RewriteRule) -> str:
         """Keeps the rule, or says why not."""
-        rule = self._rule(proposal)
+        if any(kept.name == rule.name for kept, _ in self._outcome.kept):
+            return "repeats another rule"
         matcher = RuleSet([rule])
-        if not any(matcher.matching(case.query) for case in self._held_out):
-            return "matches no held-out query"
-        rules = [*(kept for kept, _ in self._outcome.kept), rule]
-        found = {}
-        for case in self._found:
-            if matcher.matching(case.query):
-                found[case] = self._search(case.query, rules)
-                old, new = _score(case, self._found[case]), _score(case, found[case])
-                if new.recall < old.recall or new.first < old.first:
-                    return "harms another query"
+        kept = [one for one, _ in self._outcome.kept]
+        summaries = [case for case in self._summaries if matcher.matching(case.query)]
+        summaries = summaries[:: -(-len(summaries) // TRIED_SUMMARIES) or 1]
+        before = {case: found for case, found in self._found.items() if matcher.matching(case.query)}
+        before |= {case: self._search(case.query, kept) for case in summaries}
+        after = {}
+        for case, found in before.items():
+            after[case] = self._search(case.query, [*kept, rule])
+            old, new = _score(case, found), _score(case, after[case])
+            if new.recall < old.recall or new.first < old.first:
+                return (
+                    "harms a labelled query" if case in self._found else "hides a tool from its own summary"
+                )
         helped = [
             case.query
             for case in self._held_out
-            if case in found and _score(case, found[case]) > _score(case, self._found[case])
+            if case in after and _score(case, after[case]) > _score(case, before[case])
         ]
-        if not helped:
-            return "helps no held-out query"
-        self._found.update(found)
+        self._found |= {case: found for case, found in after.items() if case in self._found}
         self._outcome.kept.append((rule, helped))
         return ""
 
-    def _rule(self, proposal: Proposal) -> RewriteRule:
+    def _rule(self, backend: str, proposal: Proposal) -> RewriteRule:
         pattern = "(?i)" + proposal.pattern.removeprefix("(?i)")
         words = " ".join(proposal.words.split())
         slug = "-".join(re.findall("[a-z0-9]+", words.lower()))[:16].strip("-")
-        digest = hashlib.sha256(f"{pattern} {words}".encode()).hexdigest()[:6]
+        digest = hashlib.sha256(f"{backend} {pattern} {words}".encode()).hexdigest()[:6]
         name = "-".join(filter(None, ("learned", slug, digest)))
-        return RewriteRule(name=name, pattern=pattern, words=words, origin=self._origin)
+        return RewriteRule(name=name, pattern=pattern, words=words, origin=self._origin, backend=backend)
 
     def _recall(self) -> float:
-        return fmean(_score(case, self._found[case]).recall for case in self._held_out)
+        return fmean([_score(case, self._found[case]).recall for case in self._held_out] or [0])
+
+
+def _by_backend(profiles: Iterable[Profile]) -> dict[str, list[Profile]]:
+    members: dict[str, list[Profile]] = {}
+    for profile in profiles:
+        members.setdefault(profile.tool.backend, []).append(profile)
+    return members
 
 
 def _score(case: Case, found: Sequence[str]) -> Score:

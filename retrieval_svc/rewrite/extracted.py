@@ -18,6 +18,7 @@ from retrieval_svc.rewrite.lexicon import SAME_VERB, Lexicon, Meanings, Phrase
 from retrieval_svc.rewrite.shortening import Shortenings
 from retrieval_svc.text.addition import Addition
 from retrieval_svc.text.grammar import FILLERS, ID, VERBS, singular, words_of
+from retrieval_svc.text.values import without_quotations
 
 # These bound the time of one query, and the memory of the short forms that queries have brought.
 MAX_TOKENS = 200
@@ -40,6 +41,7 @@ Form = Literal["id", "capitals", "lower"]
 _LATIN = "A-Za-z\u00c0-\u024f\u0300-\u036f\u1e00-\u1eff"
 _TOKEN = re.compile(rf"(?<![{_LATIN}0-9_-])[{_LATIN}][{_LATIN}0-9_-]{{0,80}}")
 _CAPITALS = re.compile(r"([A-Z][a-z]?[A-Z0-9][A-Z0-9]{0,7})(?:e?s)?")
+_WORDLIKE = re.compile(r"[^aeiou\d]+[aeiou]+[^aeiou\d]+")
 _SEPARATOR = re.compile(r"[-_]")
 
 
@@ -59,7 +61,7 @@ class Extracted:
         self._best = lru_cache(CACHED_SHORT_FORMS)(lambda *key: self._find_candidates(*key)[:CANDIDATES])
 
     def additions(self, query: str, sees: Sees) -> Iterator[Addition]:
-        tokens = _TOKEN.findall(query)[:MAX_TOKENS]
+        tokens = _TOKEN.findall(without_quotations(query))[:MAX_TOKENS]
         context: set[str] = set()
         terse, tried = len(tokens) <= TERSE_WORDS, 0
         for token in dict.fromkeys(tokens):
@@ -128,6 +130,8 @@ class Extracted:
         for cost, phrase in (fit for one in spellings for fit in self._fits(one, form)):
             if (common and form == "lower") or (written > 2 and cost and form == "capitals"):
                 continue
+            if not _is_plausible(short, form, terse, cost, phrase):
+                continue
             # An id's prefix that is a word of the catalog's names may still be short for a commoner one.
             if lexicon.named[singular(short)] and (not own or phrase.weight < 4 * own.weight or cost > 1):
                 continue
@@ -138,8 +142,6 @@ class Extracted:
                 score += 2 + (phrase.ids > 0)
             if phrase.words not in best or score > best[phrase.words].score:
                 doubtful = (form == "lower" and short.isalpha()) or cost >= SPARE_LETTER_COST
-                # In running text, capitals are as often a name from outside the catalog.
-                doubtful |= form == "capitals" and not terse and (cost > 0 or len(short) < 3)
                 best[phrase.words] = Candidate(score, phrase, phrase.company, needs_company=doubtful)
         if not lexicon.named[singular(short)] and not (common and form == "lower" and len(short) < 3):
             for phrase in (phrase for one in spellings for phrase in lexicon.defined.get(one, {}).values()):
@@ -156,6 +158,16 @@ class Extracted:
                 for cost, phrase in self._shortenings.matches(part) if len(part) > 1 else ():
                     if len(phrase.words) > 1:
                         yield cost + SPARE_LETTER_COST, phrase
+
+
+def _is_plausible(short: str, form: Form, terse: bool, cost: float, phrase: Phrase) -> bool:
+    """Keeps ordinary words, and names from outside the catalog, from being read as short forms."""
+    if form == "capitals":
+        is_initials = not cost and len(short) > 2
+        return is_initials or (terse and not _WORDLIKE.fullmatch(short))
+    if form == "lower" and _WORDLIKE.fullmatch(short):
+        return len(short) > 3 and phrase.text.startswith(short)
+    return True
 
 
 def _context(tokens: list[str]) -> set[str]:

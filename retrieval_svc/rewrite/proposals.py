@@ -14,7 +14,7 @@ from retrieval_svc.text import analysis
 NOUNS_PER_PROMPT = 60
 MAX_SUMMARY_CHARS = 160
 # These bound the work that one answer can cause.
-MAX_RULES_PER_ANSWER = 20
+MAX_RULES_PER_ANSWER = 40
 MAX_ANSWER_CHARS = 20_000
 
 INSTRUCTIONS = """\
@@ -46,11 +46,14 @@ def about_catalog(backend: str, profiles: Sequence[Profile]) -> Iterator[str]:
         )
 
 
+def summary_of(profile: Profile) -> str:
+    first = "".join(analysis.sentences(profile.description)[:1])[:MAX_SUMMARY_CHARS]
+    return first or " ".join(profile.words)
+
+
 def about_miss(query: str, wanted: Sequence[Profile], found: Sequence[str], refused: Sequence[str]) -> str:
     lines = [f"Query: {query}", "The search missed:"]
-    for profile in wanted:
-        summary = "".join(analysis.sentences(profile.description)[:1])[:MAX_SUMMARY_CHARS]
-        lines.append(f"- {profile.tool.listed}: {summary}")
+    lines += [f"- {profile.tool.listed}: {summary_of(profile)}" for profile in wanted]
     lines.append(f"It found instead: {', '.join(found[:3]) or 'nothing'}")
     if refused:
         lines += ["These rules were tried and dropped:", *(f"- {reason}" for reason in refused)]

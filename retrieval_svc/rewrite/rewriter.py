@@ -6,19 +6,20 @@ from retrieval_svc.chains.graph import Sees, sees_all
 from retrieval_svc.chains.profile import Profile, read_profiles, same_objects
 from retrieval_svc.rewrite.extracted import Extracted
 from retrieval_svc.rewrite.lexicon import Lexicon, Reading, read_tool
-from retrieval_svc.rewrite.rules import RuleSet
+from retrieval_svc.rewrite.rules import RuleSet, matched
 from retrieval_svc.text.addition import Addition
 from toolway.catalog import Catalog, Tool
 from toolway.v1.knowledge_pb2 import RewriteRule
 
-# More would drown the query's own words.
+# More would drown the query's own words. The rules of each backend have as many places of their own.
 MAX_ADDITIONS = 12
+# Bounds the time that a query which matches very many rules takes.
+MAX_MATCHED_RULES = 100
 
 
-def _addition(rule: RewriteRule) -> Addition:
-    return Addition(
-        rule.pattern, rule.words, f"the rule {rule.name}" + (f": {rule.origin}" if rule.origin else "")
-    )
+def _addition(rule: RewriteRule, token: str) -> Addition:
+    origin = f"the rule {rule.name}" + (f": {rule.origin}" if rule.origin else "")
+    return Addition(token, rule.words, origin, rule.backend)
 
 
 class Rewriter:
@@ -47,12 +48,15 @@ class Rewriter:
 
     def listing(self) -> list[Addition]:
         """Every rule that can be written down. The short forms of the catalog's nouns are too many."""
-        return [*map(_addition, self._rules.rules), *self.extracted.stated()]
+        return [*(_addition(rule, rule.pattern) for rule in self._rules.rules), *self.extracted.stated()]
 
     def additions(self, query: str, sees: Sees = sees_all) -> list[Addition]:
-        ruled = map(_addition, self._rules.matching(query))
-        return [*ruled, *self.extracted.additions(query, sees)][:MAX_ADDITIONS]
-
-    def expand(self, query: str, sees: Sees = sees_all) -> str:
-        """The words to add. What is extracted comes only from tools that the caller sees."""
-        return " ".join(dict.fromkeys(addition.words for addition in self.additions(query, sees)))
+        """What is extracted comes only from tools that the caller sees."""
+        rules = self._rules.matching(query)[:MAX_MATCHED_RULES]
+        by_backend: dict[str, list[Addition]] = {}
+        for one in (
+            *(_addition(rule, matched(rule, query)) for rule in rules),
+            *self.extracted.additions(query, sees),
+        ):
+            by_backend.setdefault(one.backend, []).append(one)
+        return [one for some in by_backend.values() for one in some[:MAX_ADDITIONS]]

@@ -29,6 +29,12 @@ def compiles(pattern: str) -> bool:
     return True
 
 
+def matched(rule: RewriteRule, query: str) -> str:
+    """The first part of the query that the rule matches."""
+    match = re2.search(rule.pattern, query, _options())
+    return str(match[0]) if match else ""
+
+
 def _automata(rules: list[RewriteRule]) -> list[tuple[re2.Set, list[RewriteRule]]]:
     """As few as there is memory for: patterns that each compile may still be too large together."""
     if len(rules) <= RULES_PER_SET:

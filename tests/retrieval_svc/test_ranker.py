@@ -12,6 +12,7 @@ from retrieval_svc.index.scope import Scope
 from retrieval_svc.indexing.builder import Index
 from retrieval_svc.ranking.ranker import SMALL_SCOPE
 from retrieval_svc.ranking.scoring import WEIGHTS
+from retrieval_svc.text.addition import Addition
 from tests.support.search import TOOLS, fillers, real_model, tool
 
 CATALOG = TOOLS + fillers(SMALL_SCOPE + 50)
@@ -179,3 +180,37 @@ def test_the_model_is_spared_only_where_the_words_leave_no_doubt(embeddings):
 
     assert best("cancel an order") == ("shop__cancelOrder", 15, False)
     assert best("call off my order")[1:] == (15, True)
+
+
+def test_a_deprecated_or_prerelease_twin_ranks_lower_unless_its_version_is_asked_for(embeddings):
+    twins = [
+        tool("zoo__a_list_V1_pets", "Deprecated. Lists pets."),
+        tool("zoo__listV1beta1Pets", "Lists pets."),
+        tool("zoo__listV1Pets", "Lists pets."),
+    ]
+    ranker = Index.of([*TOOLS, *twins], {}, embeddings).ranker
+    for query in ("list pets", "list all pets, then count those pets"):
+        assert ranker.rank(query).names[0] == "zoo__listV1Pets"
+    assert ranker.rank("list v1beta1 pets").names[0] == "zoo__listV1beta1Pets"
+
+
+def test_a_question_favours_a_tool_that_reads(ranker):
+    assert ranker.rank("Which draft invoice is Ann's?").names[0] == "billing__listInvoices"
+
+
+def test_each_backend_that_is_named_gets_one_of_the_first_places(ranker):
+    names = ranker.rank("inspect a ledger for garage or media", 5).names
+    assert {"garage__book_repair", "media__convert"} <= set(names)
+
+
+def test_the_words_of_a_backends_rule_count_for_its_tools_alone(ranker):
+    def first(backend):
+        added = [Addition("zork", "refund payment forecast city", backend=backend)]
+        return ranker.rank("zork", additions=added).names[0]
+
+    assert (first("billing"), first("weather")) == ("billing__refund", "weather__get_forecast")
+
+
+def test_doubts_only_a_query_that_no_tool_serves(ranker):
+    assert ranker.rank("play jazz on Spotify").doubtful
+    assert not ranker.rank("refund a payment").doubtful

@@ -334,3 +334,15 @@ async def test_replicas_share_milvus_go_on_without_it_and_refill_it(tmp_path, en
             await anyio.to_thread.run_sync(milvus.start)
             await first.whole()
             assert await first.first_when_whole("a car") == "garage__book_repair"
+
+
+async def test_takes_phrases_and_personal_tools_up_to_their_limits(service):
+    own = {"name": "crm__feed", "backend": "crm", "description": "Feeds penguins."}
+    assert await service.names("refund", queries=["penguins"]) == ["billing__refund"]
+    both = await service.names("refund", queries=["penguins"], personal_tools=[own])
+    assert both == ["billing__refund", "crm__feed"]
+    assert await service.names("penguins", personal_tools=[own], backend="mail") == []
+    with refused("INVALID_ARGUMENT", "9 phrases"):
+        await service.search("", queries=["mail"] * 9)
+    with refused("INVALID_ARGUMENT", "1,001 personal tools"):
+        await service.search("mail", personal_tools=[own] * 1001)

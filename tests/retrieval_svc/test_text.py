@@ -131,3 +131,52 @@ def test_a_long_run_of_accents_is_never_normalized_at_once(read, monkeypatch):
 def test_a_huge_name_gives_texts_that_an_endpoint_takes():
     huge = msgspec.structs.replace(TOOLS[0], name="x" * 100_000)
     assert max(map(len, [*texts_to_embed(huge), *read(huge, "").name_words])) <= MAX_EMBEDDED_CHARS
+
+
+@pytest.mark.parametrize(
+    ("text", "topic"),
+    [
+        ('refund the "Storm and rail, 2" payment', "refund the payment"),
+        ("refund ann@mail.example $49.50 on Friday", "refund email amount on"),
+        ("post in #storm-alerts, @ann", "post in channel, user"),
+        ("call +1 415 555 0100", "call phone"),
+        ("convert forecast-2.pdf", "convert pdf file"),
+        ("delete invoice INV-20931", "delete invoice"),
+        ("open https://mail.example/invoices/17?storm=1", "open invoices"),
+        ("don't refund Ann's payment", "don't refund Ann's payment"),
+        ('"storm warnings"', '"storm warnings"'),
+        ("20931", "20931"),
+    ],
+)
+def test_names_and_values_are_not_the_topic(text, topic):
+    assert parsed(text).texts == [topic]
+
+
+@pytest.mark.parametrize(
+    ("text", "english"),
+    [
+        ("Lösche die Rechnungen", "delete invoice"),
+        ("Kundenrechnung stornieren", "customer invoice cancel"),
+        ("supprimer la facture de Ann", "delete invoice Ann"),
+        ("Удалить счёт", "delete invoice"),
+        ("請求書削除", "invoice delete"),
+        ("send the red card to Ann", "send the red card to Ann"),
+        ("Konto invoice", "Konto invoice"),
+    ],
+)
+def test_another_language_is_put_into_english_and_english_is_left_alone(text, english):
+    assert parsed(text).texts == [english]
+
+
+@pytest.mark.parametrize(
+    ("description", "deprecated"),
+    [
+        ("Deprecated. Lists pets.", True),
+        ("Watches pets. deprecated: use list instead.", True),
+        ("Lists pets.\nThis endpoint is **deprecated**.", True),
+        ("Lists pets. The `kind` filter is deprecated.", False),
+        ("Lists deprecated pets.", False),
+    ],
+)
+def test_knows_a_deprecated_tool_from_one_that_only_uses_the_word(description, deprecated):
+    assert read(tool("a__pets", description), "").traits.deprecated == deprecated

@@ -122,6 +122,8 @@ def test_workers_fail_over_between_retrieval_services():
         ("q.json", '[{"query": "pay, back", "relevant": ["refund", "mail__search"]}]'),
         ("q.yaml", "- query: pay, back\n  relevant: refund, mail__search\n"),
         ("q.csv", '\ufeffQuery,Relevant\r\n"pay, back",refund,mail__search\r\n,\r\n'),
+        ("q.csv", "sep=;\nChecks, May;\n;\nquery;relevant\n  \npay, back;refund;mail__search\n"),
+        ("q.tsv", "\tquery\trelevant\n0\tpay, back\trefund mail__search\n"),
         ("q.csv", "query;relevant\npay, back;refund mail__search\n"),
     ],
 )

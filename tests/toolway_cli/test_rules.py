@@ -111,7 +111,12 @@ def test_explain_draws_the_chain_with_its_evidence(gateway):
 def test_extracted_rules_can_be_listed_and_tried(gateway):
     assert "local forecast office" in run(gateway, "rules", "list").stdout
     assert json.loads(run(gateway, "rules", "try", "ask", "the", "LFO", "--json").stdout) == [
-        {"for": "LFO", "words": "local forecast office", "origin": "spelled out in farm__getWeather"}
+        {
+            "for": "LFO",
+            "words": "local forecast office",
+            "backend": "",
+            "origin": "spelled out in farm__getWeather",
+        }
     ]
 
 

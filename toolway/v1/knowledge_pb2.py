@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from toolway.v1 import common_pb2 as toolway_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atoolway/v1/knowledge.proto\x12\ntoolway.v1\x1a\x17toolway/v1/common.proto\"\x87\x01\n\x0bRewriteRule\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\x0f\n\x07pattern\x18\x04 \x01(\t\x12\r\n\x05words\x18\x05 \x01(\t\x12\x0e\n\x06origin\x18\x06 \x01(\t\"\x9a\x01\n\x0cPrerequisite\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\x0c\n\x04tool\x18\x04 \x01(\t\x12\x10\n\x08requires\x18\x05 \x01(\t\x12\x10\n\x08\x61rgument\x18\x06 \x01(\t\x12\x0e\n\x06remove\x18\x07 \x01(\x08\"H\n\x0e\x45xplainRequest\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12\x12\n\nas_subject\x18\x02 \x01(\t\x12\x14\n\x0c\x66rom_scratch\x18\x03 \x01(\x08\"T\n\x0f\x45xplainResponse\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12\r\n\x05order\x18\x02 \x03(\t\x12$\n\x05\x65\x64ges\x18\x03 \x03(\x0b\x32\x15.toolway.v1.ChainEdge\"\x84\x01\n\tChainEdge\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12\x10\n\x08requires\x18\x02 \x01(\t\x12\x10\n\x08\x61rgument\x18\x03 \x01(\t\x12\x0c\n\x04kind\x18\x04 \x01(\t\x12\x10\n\x08\x65vidence\x18\x05 \x01(\t\x12\x10\n\x08optional\x18\x06 \x01(\x08\x12\x13\n\x0b\x61lternative\x18\x07 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atoolway/v1/knowledge.proto\x12\ntoolway.v1\x1a\x17toolway/v1/common.proto\"\x98\x01\n\x0bRewriteRule\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\x0f\n\x07pattern\x18\x04 \x01(\t\x12\r\n\x05words\x18\x05 \x01(\t\x12\x0e\n\x06origin\x18\x06 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x07 \x01(\t\"\x9a\x01\n\x0cPrerequisite\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\x0c\n\x04tool\x18\x04 \x01(\t\x12\x10\n\x08requires\x18\x05 \x01(\t\x12\x10\n\x08\x61rgument\x18\x06 \x01(\t\x12\x0e\n\x06remove\x18\x07 \x01(\x08\"H\n\x0e\x45xplainRequest\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12\x12\n\nas_subject\x18\x02 \x01(\t\x12\x14\n\x0c\x66rom_scratch\x18\x03 \x01(\x08\"T\n\x0f\x45xplainResponse\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12\r\n\x05order\x18\x02 \x03(\t\x12$\n\x05\x65\x64ges\x18\x03 \x03(\x0b\x32\x15.toolway.v1.ChainEdge\"\x84\x01\n\tChainEdge\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12\x10\n\x08requires\x18\x02 \x01(\t\x12\x10\n\x08\x61rgument\x18\x03 \x01(\t\x12\x0c\n\x04kind\x18\x04 \x01(\t\x12\x10\n\x08\x65vidence\x18\x05 \x01(\t\x12\x10\n\x08optional\x18\x06 \x01(\x08\x12\x13\n\x0b\x61lternative\x18\x07 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,13 +37,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PREREQUISITE'].fields_by_name['metadata']._loaded_options = None
   _globals['_PREREQUISITE'].fields_by_name['metadata']._serialized_options = b'\320\363\030\001'
   _globals['_REWRITERULE']._serialized_start=68
-  _globals['_REWRITERULE']._serialized_end=203
-  _globals['_PREREQUISITE']._serialized_start=206
-  _globals['_PREREQUISITE']._serialized_end=360
-  _globals['_EXPLAINREQUEST']._serialized_start=362
-  _globals['_EXPLAINREQUEST']._serialized_end=434
-  _globals['_EXPLAINRESPONSE']._serialized_start=436
-  _globals['_EXPLAINRESPONSE']._serialized_end=520
-  _globals['_CHAINEDGE']._serialized_start=523
-  _globals['_CHAINEDGE']._serialized_end=655
+  _globals['_REWRITERULE']._serialized_end=220
+  _globals['_PREREQUISITE']._serialized_start=223
+  _globals['_PREREQUISITE']._serialized_end=377
+  _globals['_EXPLAINREQUEST']._serialized_start=379
+  _globals['_EXPLAINREQUEST']._serialized_end=451
+  _globals['_EXPLAINRESPONSE']._serialized_start=453
+  _globals['_EXPLAINRESPONSE']._serialized_end=537
+  _globals['_CHAINEDGE']._serialized_start=540
+  _globals['_CHAINEDGE']._serialized_end=672
 # @@protoc_insertion_point(module_scope)

@@ -31,6 +31,7 @@ class RewriteRule(_message.Message):
     PATTERN_FIELD_NUMBER: _builtins.int
     WORDS_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
+    BACKEND_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     etag: _builtins.str
     pattern: _builtins.str
@@ -38,6 +39,8 @@ class RewriteRule(_message.Message):
     words: _builtins.str
     origin: _builtins.str
     """Where the rule came from."""
+    backend: _builtins.str
+    """The words count only for this backend's tools. If it is unset, they count for every tool."""
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...
     def __init__(
@@ -49,10 +52,11 @@ class RewriteRule(_message.Message):
         pattern: _builtins.str = ...,
         words: _builtins.str = ...,
         origin: _builtins.str = ...,
+        backend: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "metadata", b"metadata", "name", b"name", "origin", b"origin", "pattern", b"pattern", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "etag", b"etag", "metadata", b"metadata", "name", b"name", "origin", b"origin", "pattern", b"pattern", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

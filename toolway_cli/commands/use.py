@@ -20,10 +20,22 @@ Arguments = Annotated[
 
 
 def search(
-    query: Annotated[list[str], typer.Argument(help="The task, in plain words.", metavar="WORDS")],
+    query: Annotated[
+        list[str] | None, typer.Argument(help="The task, in plain words.", metavar="WORDS")
+    ] = None,
     *,
-    limit: Annotated[int, typer.Option(help="The most tools to show.", metavar="N", min=1)] = 15,
-    backend: Annotated[str | None, flag("Search this backend alone.", "NAME")] = None,
+    phrases: Annotated[
+        list[str] | None, flag("One step of the task. Give it up to 8 times.", "PHRASE", "--query", "-q")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(help="How many tools to show, clear or not.", metavar="N", min=1)
+    ] = None,
+    backend: Annotated[
+        str | None, flag("Search this backend alone. With no words, give an overview of it.", "NAME")
+    ] = None,
+    from_scratch: Annotated[
+        bool, flag("Name the tools that create the inputs, not those that find them.", None, "--from-scratch")
+    ] = False,
     explain: Annotated[
         bool, flag("Ask the local retrieval service for the scores.", None, "--explain")
     ] = False,
@@ -34,7 +46,16 @@ def search(
     from toolway_cli import output
     from toolway_cli.client import caller
 
-    arguments = {"query": " ".join(query), "limit": limit} | ({"backend": backend} if backend else {})
+    given = {
+        "query": " ".join(query or ()),
+        "queries": phrases,
+        "limit": limit,
+        "backend": backend,
+        "from_scratch": from_scratch,
+    }
+    arguments = {name: value for name, value in given.items() if value}
+    if not (query or phrases or backend):
+        raise UserError("Say what to search for, or give --backend for an overview.")
     if explain:
         from toolway_cli.views.explaining import show_scores
 
@@ -49,9 +70,13 @@ def search(
         output.say_json(found)
     elif found["tools"]:
         output.table(("tool", "description"), [(tool["name"], _about(tool)) for tool in found["tools"]])
+    elif "groups" in found:
+        output.table(("group", "tools"), [(name, str(count)) for name, count in found["groups"].items()])
     if "degraded" in found:
         output.note(f"Search is not at its best: {found['degraded']}")
-    if not found["tools"]:
+    if "doubt" in found and found["tools"]:
+        output.note(found["doubt"])
+    if not found["tools"] and "groups" not in found:
         raise Failure("No tool that this caller may use matches.", Exit.NOT_FOUND)
 
 

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from toolway.errors import UserError, nearest
 
 # Several hundred thousand queries, which would take hours. A larger file is most likely the wrong one.
 MAX_FILE_BYTES = 64 << 20
+# The headings of a table are looked for in this many rows.
+MAX_HEADING_ROW = 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,21 +71,7 @@ def resolve(queries: Sequence[Labelled], tools: Mapping[str, Tool]) -> list[Labe
 
 def _rows(text: str, path: Path) -> Iterator[tuple[str, Any]]:
     if path.suffix.lower() in (".csv", ".tsv"):
-        # Spreadsheets separate with semicolons in many countries.
-        delimiter = max(",;\t", key=text.partition("\n")[0].count)
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
-        try:
-            header = [name.strip().lower() for name in next(reader, [])]
-            for cells in filter(any, reader):
-                # Further tools may spill into columns without a heading.
-                row = dict(zip(header, cells, strict=False))
-                spilled = [cell for at, cell in enumerate(cells) if at >= len(header) or not header[at]]
-                yield (
-                    f"{path}:{reader.line_num}",
-                    row | {"relevant": " ".join([row.get("relevant", ""), *spilled])},
-                )
-        except csv.Error as error:
-            raise UserError(f"{path}:{reader.line_num}: {error}.") from None
+        yield from _table_rows(text, path)
     elif text.lstrip().startswith("{"):
         for number, line in enumerate(text.split("\n"), 1):
             try:
@@ -94,6 +83,32 @@ def _rows(text: str, path: Path) -> Iterator[tuple[str, Any]]:
         if not isinstance(rows, list):
             raise UserError(f"{path} must be a list of queries.")
         yield from ((f"{path}, entry {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _table_rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, str]]]:
+    """Whatever stands above the row of headings, such as a title or Excel's `sep=` line, is passed over."""
+    # Spreadsheets separate with semicolons in many countries.
+    for delimiter in ",;\t":
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+        try:
+            headings = ([name.strip().lower() for name in cells] for cells in islice(reader, MAX_HEADING_ROW))
+            header = next((names for names in headings if {"query", "relevant"} <= set(names)), None)
+            if not header:
+                continue
+            if header.count("query") > 1:
+                raise UserError(f"{path}:{reader.line_num}: two columns have the heading `query`.")
+            for cells in reader:
+                if "".join(cells).strip():
+                    # Further tools may spill into later columns without a heading.
+                    named = list(zip_longest(header, cells, fillvalue=""))
+                    later = named[header.index("relevant") :]
+                    tools = " ".join(cell for name, cell in later if name in ("relevant", ""))
+                    yield f"{path}:{reader.line_num}", dict(named) | {"relevant": tools}
+            return
+        except csv.Error as error:
+            raise UserError(f"{path}:{reader.line_num}: {error}.") from None
+    if text.strip():
+        raise UserError(f"{path} needs a row of headings with the columns `query` and `relevant`.")
 
 
 def _labelled(row: Any, place: str) -> Labelled:

@@ -32,7 +32,9 @@ def try_(
 
 
 def learn(
-    queries: Annotated[Path, typer.Argument(help="Labelled queries, as for `toolway eval`.")],
+    queries: Annotated[
+        Path | None, typer.Argument(help="Labelled queries, as for `toolway eval`, if you have any.")
+    ] = None,
     *,
     rounds: Annotated[int, typer.Option(help="How often to ask about a miss.", metavar="N", min=1)] = 2,
     questions: Annotated[int, typer.Option(help="The most chat requests to send.", metavar="N", min=1)] = 100,
@@ -42,7 +44,7 @@ def learn(
     models: ModelFlags,
     target: Target,
 ) -> None:
-    """Have a chat model propose rules, and review those that help queries it did not see."""
+    """Have a chat model propose rules, and review those that harm no search."""
     from toolway.errors import UserError
     from toolway_cli.evaluate import catalog, rules_learning
     from toolway_cli.evaluate.chat import Chat
@@ -53,7 +55,7 @@ def learn(
         raise UserError("Learning needs a chat model: give --chat-url and --chat-model.")
     if out and (out.exists() or not out.parent.is_dir()):
         raise UserError(f"--out must name a new file in a folder that exists, and {out} does not.")
-    written = read_queries(queries)
+    written = read_queries(queries) if queries else []
     snapshot = catalog.mounted(target)
     labelled = resolve(written, snapshot.tools)
     agent = rules_learning.agent_of(catalog.bench_of(snapshot, models, target), labelled, model)
@@ -75,11 +77,13 @@ def _rewriter(target: Target) -> "Rewriter":
 
 
 def _show(additions: "list[Addition]", heading: str, if_none: str, as_json: bool) -> None:
-    rows = [(one.token, one.words, one.origin) for one in additions]
+    rows = [(one.token, one.words, one.backend, one.origin) for one in additions]
     if as_json:
-        output.say_json([dict(zip((heading, "words", "origin"), row, strict=True)) for row in rows])
+        output.say_json(
+            [dict(zip((heading, "words", "backend", "origin"), row, strict=True)) for row in rows]
+        )
     elif rows:
-        output.table((heading, "adds", "from"), rows)
+        output.table((heading, "adds", "only on", "from"), rows)
     else:
         output.note(if_none)
 

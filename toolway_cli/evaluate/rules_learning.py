@@ -9,8 +9,9 @@ from pathlib import Path
 
 import typer
 
+from retrieval_svc.rewrite import Rewriter
 from retrieval_svc.rewrite.agent import Agent, Case, Outcome
-from retrieval_svc.search import DEFAULT_LIMIT, Knowledge
+from retrieval_svc.search import DEFAULT_LIMIT
 from toolway.errors import UserError
 from toolway.v1.admin_pb2 import WriteRewriteRuleRequest
 from toolway.v1.knowledge_pb2 import RewriteRule
@@ -31,9 +32,13 @@ def agent_of(bench: Bench, labelled: Sequence[Labelled], model: Chat) -> Agent:
         names = tuple(rule.name for rule in rules)
         if names not in benches:
             together = {**snapshot.rewrite_rules, **dict(zip(names, rules, strict=True))}
-            knowledge = Knowledge.of(replace(snapshot, rewrite_rules=together), bench.knowledge)
+            known = bench.knowledge
+            tools = list(snapshot.tools.values())
+            rewriter = Rewriter(
+                tools, snapshot.catalogs, together.values(), known.rewriter, known.graph.profiles
+            )
             benches.clear()
-            benches[names] = Bench(bench.ranker, knowledge)
+            benches[names] = Bench(bench.ranker, replace(known, rewriter=rewriter))
         return benches[names].search(query)
 
     cases = [Case(one.query, frozenset(one.relevant)) for one in labelled]
@@ -49,8 +54,9 @@ def show(outcome: Outcome, stored: Iterable[RewriteRule]) -> None:
     output.note(f"{asked} gave {output.count(proposed, 'rule')}: {len(outcome.kept)} kept.")
     for reason, number in Counter(reason for _, reason in outcome.dropped).most_common():
         output.note(f"  {number} dropped: {reason}")
-    change = f"{outcome.before:.1%} → {outcome.after:.1%}"
-    output.note(f"Recall@{DEFAULT_LIMIT} on the {outcome.held_out:,} held-out queries: {change}")
+    if outcome.held_out:
+        change = f"{outcome.before:.1%} → {outcome.after:.1%}"
+        output.note(f"Recall@{DEFAULT_LIMIT} on the {outcome.held_out:,} held-out queries: {change}")
     before = ["rewrite_rules:", *(line for rule in stored for line in _lines(rule))]
     for line in difflib.unified_diff(before, before + _learned(outcome), "stored", "proposed", lineterm=""):
         output.say(line)
@@ -68,7 +74,9 @@ def store(outcome: Outcome, target: Target, ask: bool) -> None:
     if ask and not sys.stdin.isatty():
         output.note("Nothing was stored. Give --yes to store the rules, or --out FILE to keep them.")
         return
-    rules = [rule for rule, _ in outcome.kept if not ask or typer.confirm(f"Store {rule.name}?", err=True)]
+    rules = [rule for rule, _ in outcome.kept]
+    if ask and not typer.confirm("Store them all? If not, you are asked for each", err=True):
+        rules = [rule for rule in rules if typer.confirm(f"Store {rule.name}?", err=True)]
 
     async def create(api: admin.AdminClient) -> None:
         for rule in rules:
@@ -82,12 +90,12 @@ def _learned(outcome: Outcome) -> list[str]:
     lines = []
     for rule, helped in outcome.kept:
         examples = "; ".join(output.plain(" ".join(query.split())) for query in helped[:EXAMPLES])
-        lines += [f"  # helps {len(helped)} held out: {examples}", *_lines(rule)]
+        lines += [f"  # helps {len(helped)} held out: {examples}"] * bool(helped) + _lines(rule)
     return lines
 
 
 def _lines(rule: RewriteRule) -> list[str]:
     """YAML in single quotes, where a pattern's backslashes stay as they are."""
-    values = {"pattern": rule.pattern, "words": rule.words, "origin": rule.origin}
+    values = {"pattern": rule.pattern, "words": rule.words, "backend": rule.backend, "origin": rule.origin}
     quoted = {key: value.replace("'", "''") for key, value in values.items() if value}
     return [f"  - name: {rule.name}", *(f"    {key}: '{value}'" for key, value in quoted.items())]

@@ -142,6 +142,8 @@ def show_scores(who: caller.GatewayAccess, search: dict[str, Any], as_json: bool
             for hit in found.tools
         ]
         output.table(("tool", "score", "shared words", "strongest features"), rows)
+        if found.doubt:
+            output.note(found.doubt)
 
 
 def _features(hit: Hit) -> str:

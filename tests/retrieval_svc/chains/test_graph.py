@@ -298,7 +298,7 @@ def test_a_malformed_definition_costs_the_other_tools_nothing(name, schema, othe
         for at, one in enumerate((schema, wrapped))
     ]
     assert order([*FARM, *odd], "farm__CreateBarn") == ["CreateField"]
-    assert Rewriter([*FARM, *odd], {}).expand("attach the GS") == "grain silo"
+    assert Rewriter([*FARM, *odd], {}).additions("attach the GS")[0].words == "grain silo"
 
 
 def test_only_the_first_fields_of_a_huge_schema_are_read():

@@ -21,20 +21,20 @@ def search(query, rules):
     return [name for word, name in (("weather", WEATHER), ("barn", BARNS)) if word in said][:1]
 
 
-def learn(*answers, rounds=2, max_questions=50):
+def learn(*answers, cases=CASES, rounds=2, max_questions=50):
     asked, answers = [], iter(answers)
 
     def ask(_instructions, question):
         asked.append(question)
         return json.dumps({"rules": [{"pattern": one, "words": words} for one, words in next(answers, [])]})
 
-    return Agent(Graph(FARM).profiles, CASES, search, ask, "a test").learn(rounds, max_questions), asked
+    return Agent(Graph(FARM).profiles, cases, search, ask, "a test").learn(rounds, max_questions), asked
 
 
 def test_a_rule_that_helps_unseen_queries_is_kept():
     outcome, _ = learn([(r"\bDrizzle\b", "weather")])
     ((rule, helped),) = outcome.kept
-    assert (rule.pattern, rule.words, rule.origin) == (r"(?i)\bDrizzle\b", "weather", "a test")
+    assert (rule.pattern, rule.words, rule.backend) == (r"(?i)\bDrizzle\b", "weather", "farm")
     assert set(helped) == {case.query for case in HELD_OUT if WEATHER in case.relevant}
     assert outcome.before < outcome.after == 1
 
@@ -42,9 +42,7 @@ def test_a_rule_that_helps_unseen_queries_is_kept():
 @pytest.mark.parametrize(
     ("pattern", "words", "reason"),
     [
-        (next(case.query for case in SHOWN if WEATHER in case.relevant), "weather", "matches no held-out"),
-        ("day", "weather", "harms"),
-        ("drizzle", "umbrella", "helps no held-out"),
+        ("day", "weather", "harms a labelled query"),
         ("(?=drizzle)", "weather", "not an RE2 pattern"),
         ("(drizzle)?", "weather", "matches every query"),
         ("drizzle", " ", "does not add"),
@@ -56,15 +54,24 @@ def test_any_other_rule_is_dropped_with_its_reason(pattern, words, reason):
     assert [reason in why for _, why in outcome.dropped] == [True]
 
 
+def test_without_labels_a_rule_is_kept_unless_it_hides_a_tool_from_its_own_summary():
+    outcome, _ = learn([("drizzle", "weather"), ("barn", "weather"), ("(?i)drizzle", "weather")], cases=[])
+    assert [(rule.pattern, helped) for rule, helped in outcome.kept] == [("(?i)drizzle", [])]
+    assert [why for _, why in outcome.dropped] == [
+        "hides a tool from its own summary",
+        "repeats another rule",
+    ]
+
+
 def test_a_rule_is_judged_on_top_of_those_already_kept():
     outcome, _ = learn([("drizzle", "weather"), ("drizz", "weather")])
-    assert [rule.pattern for rule, _ in outcome.kept] == ["(?i)drizzle"]
+    assert [bool(helped) for _, helped in outcome.kept] == [True, False]
 
 
 def test_the_model_sees_the_catalog_and_its_own_failures_but_no_held_out_query():
     _, asked = learn([("day", "weather")])
     said = "\n".join(asked)
-    assert "grain silo" in said and "day: it harms another query" in said
+    assert "grain silo" in said and "day: it harms a labelled query" in said
     assert all(case.query in said for case in SHOWN if WEATHER in case.relevant)
     assert not any(case.query in said for case in HELD_OUT)
 
@@ -76,8 +83,7 @@ def test_the_number_of_questions_is_bounded():
 
 def test_a_repeated_query_is_never_both_shown_and_held_out():
     twice = [Case("List barns", frozenset([BARNS])), Case("list  barns", frozenset([BARNS]))]
-    with pytest.raises(UserError, match="two different queries"):
-        Agent({}, twice, search, str, "")
+    assert sum(map(len, split(twice))) == 1
 
 
 @pytest.mark.parametrize(

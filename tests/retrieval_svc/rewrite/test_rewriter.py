@@ -29,6 +29,10 @@ TOOLS = [
 REWRITER = Rewriter(TOOLS, {"route66": Catalog(description="The Mother Road Atlas (MRA).")})
 
 
+def added(rewriter, *query):
+    return " ".join(dict.fromkeys(one.words for one in rewriter.additions(*query)))
+
+
 @pytest.mark.parametrize(
     ("query", "words"),
     [
@@ -51,12 +55,12 @@ REWRITER = Rewriter(TOOLS, {"route66": Catalog(description="The Mother Road Atla
     ],
 )
 def test_ids_and_short_forms_get_the_catalogs_words(query, words):
-    assert REWRITER.expand(query).split()[: len(words.split()) or None] == words.split()
+    assert added(REWRITER, query).split()[: len(words.split()) or None] == words.split()
 
 
 def test_the_rest_of_the_query_decides_between_two_meanings():
-    assert REWRITER.expand("attach gs-0a1b2c3d4e").startswith("grain silo")
-    assert REWRITER.expand("paint gs-0a1b2c3d4e").startswith("green shed")
+    assert added(REWRITER, "attach gs-0a1b2c3d4e").startswith("grain silo")
+    assert added(REWRITER, "paint gs-0a1b2c3d4e").startswith("green shed")
 
 
 @pytest.mark.parametrize(
@@ -66,48 +70,52 @@ def test_the_rest_of_the_query_decides_between_two_meanings():
         "LIST THE BARNS",
         "what is the weather like on the far side of the big fie today",
         "a bar in town",
+        "list FER",
+        "list fer",
+        "please list what the IG has said about it so far",
+        'rename it to "PTO"',
         "weigh W98765",
         "トラクターを売る",
         "",
     ],
 )
 def test_plain_words_are_left_alone(query):
-    assert REWRITER.expand(query) == ""
+    assert added(REWRITER, query) == ""
 
 
 @pytest.mark.parametrize(
     "query", ["list PTOs", "scrap zq-0a1b2c3d", "sell trctr", "list IGs", "open the MRA"]
 )
 def test_nothing_is_added_from_tools_that_the_caller_cannot_see(query):
-    assert REWRITER.expand(query)
-    assert REWRITER.expand(query, lambda name: name == "farm__GetWeather") == ""
+    assert added(REWRITER, query)
+    assert added(REWRITER, query, lambda name: name == "farm__GetWeather") == ""
 
 
 def test_an_admins_rule_adds_its_words_beside_the_extracted_ones():
     rules = [RewriteRule(name="rain", pattern=r"(?i)\bwill it rain\b", words="weather forecast")]
     rewriter = Rewriter(TOOLS, {}, rules, previous=REWRITER)
-    assert rewriter.expand("Will it rain on the PTO") == "weather forecast power take off"
-    assert rewriter.expand("will it rainbow") == ""
+    assert added(rewriter, "Will it rain on the PTO") == "weather forecast power take off"
+    assert added(rewriter, "will it rainbow") == ""
 
 
 def test_every_one_of_many_rules_applies():
     rules = [RewriteRule(name=f"r{n}", pattern=rf"\bx{n}\b", words=f"w{n}") for n in range(3 * RULES_PER_SET)]
     rewriter = Rewriter([], {}, rules)
-    assert all(rewriter.expand(f"see x{n}") == f"w{n}" for n in range(len(rules)))
-    assert len(rewriter.expand(" ".join(f"x{n}" for n in range(99))).split()) == MAX_ADDITIONS
+    assert all(added(rewriter, f"see x{n}") == f"w{n}" for n in range(len(rules)))
+    assert len(added(rewriter, " ".join(f"x{n}" for n in range(99))).split()) == MAX_ADDITIONS
 
 
 def test_a_pattern_that_would_backtrack_for_ever_still_ends():
     rewriter = Rewriter([], {}, [RewriteRule(name="r", pattern="^(a+)+$", words="all")])
-    assert rewriter.expand("a" * 50_000 + "!") == ""
-    assert rewriter.expand("a" * 50_000) == "all"
+    assert added(rewriter, "a" * 50_000 + "!") == ""
+    assert added(rewriter, "a" * 50_000) == "all"
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.lists(st.text("gsiwfGSIW0169-_é", min_size=1, max_size=14), max_size=8).map(" ".join))
 def test_any_query_gets_only_words_from_the_catalog(query):
     catalog = " ".join(f"{one.listed} {one.definition}" for one in TOOLS).lower()
-    assert all(word in catalog for word in REWRITER.expand(query).split())
+    assert all(word in catalog for word in added(REWRITER, query).split())
 
 
 def test_hidden_meanings_do_not_crowd_out_the_one_that_a_caller_sees():
@@ -115,16 +123,16 @@ def test_hidden_meanings_do_not_crowd_out_the_one_that_a_caller_sees():
         tool(f"big__{verb}Gr{a}S{b}") for verb in ("Get", "Put", "List") for a in "abcdef" for b in "ghijk"
     ]
     rewriter = Rewriter([*others, tool("farm__PaintGreenShed")], {})
-    assert rewriter.expand("paint the GS", lambda name: name.startswith("farm__")) == "green shed"
+    assert added(rewriter, "paint the GS", lambda name: name.startswith("farm__")) == "green shed"
 
 
 @pytest.mark.parametrize("query", ["sell tracé", "sell étrac", "sell trac\u0327a"])
 def test_a_part_of_an_accented_word_is_no_short_form(query):
-    assert REWRITER.expand(query) == ""
+    assert added(REWRITER, query) == ""
 
 
 def test_a_short_form_is_read_inside_text_without_spaces():
-    assert REWRITER.expand("すべてのPTOを表示") == "power take off"
+    assert added(REWRITER, "すべてのPTOを表示") == "power take off"
 
 
 @pytest.mark.parametrize("nouns", list(permutations(["Goat", "Hen", "Pig"])))
@@ -134,4 +142,4 @@ def test_an_id_shape_of_several_fields_gets_the_same_meaning_in_every_process(no
         tool("a__Swap", *((f"{noun}Id", shape) for noun in nouns)),
         *(tool(f"a__List{n}s") for n in nouns),
     ]
-    assert Rewriter(tools, {}).expand("zq-0a1b2c3d") == nouns[-1].lower()
+    assert added(Rewriter(tools, {}), "zq-0a1b2c3d") == nouns[-1].lower()
