@@ -1,6 +1,6 @@
 """Recall on labelled data sets, recall against the size of the catalog, and tokens saved.
 
-    python -m benchmarks.search.accuracy DATA_FOLDER [recall] [size] [tokens]
+    python -m benchmarks.search.accuracy DATA_FOLDER [company] [recall] [size] [tokens]
 
 It searches in this process, with the retrieval service's code. `size` writes docs/search-size.svg.
 """
@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.search.datasets import DataSet, bench_of, load
-from retrieval_svc.search import DEFAULT_LIMIT
+from retrieval_svc.search import DEFAULT_LIMIT, Search
 from toolway_cli.evaluate.queries import Labelled
 from toolway_cli.evaluate.recall import Estimate
 from toolway_cli.evaluate.tokens import measure_tokens
@@ -30,6 +30,26 @@ PLOT = Path(__file__).parents[2] / "docs" / "search-size.svg"
 
 def labelled(data: DataSet, key: str = "query") -> list[Labelled]:
     return [Labelled(row[key], tuple(row["relevant"])) for row in data.queries]
+
+
+def company(root: Path) -> None:
+    """By the style of the request. It sets no limit, so search decides how many hits to give."""
+    data = load(root / "company")
+    bench = bench_of(data.tools, data.catalogs)
+    print("| Sent | Style | Queries | Recall@15 | Every step | First hit | Hits |\n" + "| --- " * 7 + "|")
+    for sent in ("query", "phrases"):
+        styles: dict[str, list[tuple[float, bool, bool, int]]] = {"all": []}
+        for row in data.queries:
+            phrases = row[sent] if sent == "phrases" else [row[sent]]
+            hits = Search(bench.ranker, bench.knowledge, bench.scope, phrases).response().tools
+            found = [any(hit.name in step for hit in hits) for step in row["steps"]]
+            figures = (statistics.fmean(found), all(found), hits[0].name in row["relevant"], len(hits))
+            for style in ("all", row["style"]):
+                styles.setdefault(style, []).append(figures)
+        for style, rows in styles.items():
+            *shares, sizes = zip(*rows, strict=True)
+            cells = [sent, style, len(rows), *map(Estimate.of, shares), statistics.median(sizes)]
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def recall(root: Path) -> None:
@@ -114,6 +134,6 @@ def tokens(root: Path) -> None:
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
-    for part in (recall, size, tokens):
+    for part in (company, recall, size, tokens):
         if part.__name__ in sys.argv[2:] or not sys.argv[2:]:
             part(Path(sys.argv[1]))

@@ -2,9 +2,10 @@
 
     python -m benchmarks.search.cost DATA_FOLDER [CASE ...]
 
-The cases are fastmcp, 3616, 20838, 100000 and engines (3,616 tools on Milvus Lite and Lucene). All that are
-chosen run together, and take turns at the same queries. `uv` fetches FastMCP. The catalog of 100,000 holds
-each of the 20,838 tools five times, under names that embed alike.
+The cases are fastmcp, 3616, phrases (six in each search of 3,616 tools), 20838, 100000 and engines (3,616
+tools on Milvus Lite and Lucene). All that are chosen run together, and take turns at the same queries. `uv`
+fetches FastMCP. The catalog of 100,000 holds each of the 20,838 tools five times, under names that embed
+alike.
 """
 
 import contextlib
@@ -26,10 +27,11 @@ from benchmarks.search.datasets import CACHE, load
 from tests.support.gateway import OPEN_TO_ALL, Gateway, Process, free_port, is_listening
 from toolway.catalog import Tool
 
-CASES = ("fastmcp", "3616", "20838", "100000", "engines")
+CASES = ("fastmcp", "3616", "phrases", "20838", "100000", "engines")
 ROUNDS = 5
 # FastMCP takes so long that fewer give as steady a figure.
 QUERIES, FASTMCP_QUERIES = 200, 20
+PHRASES = 6
 REVISION = "2025-11-25"
 
 FASTMCP = """
@@ -59,8 +61,9 @@ class Client:
     def reconnect(self) -> None:
         self._link = http.client.HTTPConnection("127.0.0.1", self._port, timeout=300)
 
-    def search(self, query: str) -> dict:
-        result = self._post("tools/call", {"name": "search_tools", "arguments": {"query": query}})
+    def search(self, query: str | list[str]) -> dict:
+        arguments = {"query" if isinstance(query, str) else "queries": query}
+        result = self._post("tools/call", {"name": "search_tools", "arguments": arguments})
         assert not result.get("isError"), result
         return result
 
@@ -156,6 +159,8 @@ def main(root: Path, cases: list[str]) -> None:
         for turn in range(ROUNDS):
             for case, client in clients.items():
                 asked = queries[turn::ROUNDS][: FASTMCP_QUERIES if case == "fastmcp" else QUERIES]
+                if case == "phrases":
+                    asked = [asked[at : at + PHRASES] for at in range(0, len(asked) - PHRASES, PHRASES)]
                 client.reconnect()
                 before = client.cpu_seconds()
                 for query in asked:

@@ -1,4 +1,8 @@
-"""Loads a labelled data set: a folder with `tools.jsonl.gz` and `queries.jsonl`."""
+"""Loads a labelled data set: a folder with `queries.jsonl`, and `tools.jsonl.gz` or `documents.json`.
+
+`documents.json` lists OpenAPI documents, which lie in `../openapi/documents` beside the folder of data sets.
+Its queries have `steps`, each a list of the operations that would do, as "backend METHOD path".
+"""
 
 import functools
 import gzip
@@ -6,18 +10,20 @@ import hashlib
 import json
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from controlplane.openapi import compile_document
 from retrieval_svc.embedding.cache import Embeddings
 from retrieval_svc.embedding.download import open_model
 from retrieval_svc.indexing.builder import Index
-from retrieval_svc.search import Knowledge
-from toolway.catalog import Tool
+from retrieval_svc.search import Knowledge, about_backends
+from toolway.catalog import Catalog, Outline, Tool
 from toolway.cluster.snapshot import Snapshot
+from toolway.v1.backend_pb2 import Backend
 from toolway_cli.evaluate.recall import Bench
 
 # Embedding the data sets takes minutes, so all benchmarks share the vectors in this folder.
@@ -27,14 +33,18 @@ CACHE = Path(os.environ.get("TOOLWAY_BENCHMARK_CACHE", ".toolway/embeddings"))
 @dataclass(frozen=True)
 class DataSet:
     tools: list[Tool]
-    # Each has `query`, and `relevant` by listed name.
+    # Each has `query`, and by listed name `relevant` and `steps`, each a list of the tools that would do.
     queries: list[dict[str, Any]]
     # The data set's name of a tool -> its listed name.
     listed: dict[str, str]
+    catalogs: dict[str, Catalog] = field(default_factory=dict)
 
 
 def load(folder: Path, queries: str = "queries.jsonl", *, hashed: bool = False) -> DataSet:
     """Names the tools as the gateway would. With `hashed`, a tool's name says nothing of it."""
+    rows = [json.loads(line) for line in (folder / queries).read_bytes().splitlines()]
+    if (folder / "documents.json").is_file():
+        return _of_documents(folder, rows)
     tools: dict[str, Tool] = {}
     listed = {}
     for line in gzip.decompress((folder / "tools.jsonl.gz").read_bytes()).splitlines():
@@ -49,14 +59,36 @@ def load(folder: Path, queries: str = "queries.jsonl", *, hashed: bool = False) 
         full = listed[label] = f"{backend}__{name}"
         encoded = msgspec.json.encode(definition)
         tools[full] = Tool(backend=backend, name=name, source=name, listed=full, definition=encoded)
-    rows = [json.loads(line) for line in (folder / queries).read_bytes().splitlines()]
-    rows = [row | {"relevant": [listed[name] for name in row["relevant"]]} for row in rows]
+    rows = [_labelled(row, [[name] for name in dict.fromkeys(row["relevant"])], listed) for row in rows]
     return DataSet(sorted(tools.values(), key=lambda tool: tool.backend), rows, listed)
 
 
-def half_of(query: dict[str, Any]) -> int:
-    """0 or 1. Queries for the same tools fall in the same half, in whichever set they are."""
-    return int(_hash(" ".join(sorted(query["relevant"])), 8), 16) % 2
+def _of_documents(folder: Path, rows: list[dict[str, Any]]) -> DataSet:
+    """Leaves out the queries that no tool serves."""
+    catalogs, listed = {}, {}
+    for entry in json.loads((folder / "documents.json").read_bytes()):
+        backend, name = entry["name"], entry["file"].removesuffix(".gz")
+        data = gzip.decompress((folder.parents[1] / "openapi" / "documents" / entry["file"]).read_bytes())
+        settings = Backend(name=backend, openapi=name, urls=["http://127.0.0.1:9"])
+        catalogs[backend] = compile_document(settings, name, {name: data})
+        for tool in catalogs[backend].tools:
+            outline = msgspec.msgpack.decode(tool.outline, type=Outline)
+            tool.listed = listed[f"{backend} {outline.method} {outline.path}"] = f"{backend}__{tool.name}"
+    tools = [tool for catalog in catalogs.values() for tool in catalog.tools]
+    rows = [_labelled(row, row["steps"], listed) for row in rows if row["steps"]]
+    return DataSet(tools, rows, listed, catalogs)
+
+
+def _labelled(row: dict[str, Any], steps: list[list[str]], listed: dict[str, str]) -> dict[str, Any]:
+    steps = [[listed[name] for name in step] for step in steps]
+    return row | {"steps": steps, "relevant": [name for step in steps for name in step]}
+
+
+def halves_of(data: DataSet, query: dict[str, Any]) -> set[int]:
+    """0, 1 or both. A set of documents is split by service, and any other by the tools that a query needs."""
+    if data.catalogs:
+        return {list(data.catalogs).index(name.partition("__")[0]) % 2 for name in query["relevant"]}
+    return {int(_hash(" ".join(sorted(query["relevant"])), 8), 16) % 2}
 
 
 def _cut(name: str, room: int) -> str:
@@ -73,9 +105,9 @@ def index_of(tools: list[Tool]) -> Index:
 
 @functools.cache
 def embeddings() -> Embeddings:
-    return Embeddings(open_model(), CACHE)
+    return Embeddings(open_model(os.environ.get("TOOLWAY_MODEL")), CACHE)
 
 
-def bench_of(tools: list[Tool]) -> Bench:
-    snapshot = Snapshot(tools={tool.listed: tool for tool in tools})
-    return Bench(index_of(tools).ranker, Knowledge.of(snapshot))
+def bench_of(tools: list[Tool], catalogs: dict[str, Catalog] | None = None) -> Bench:
+    snapshot = Snapshot(tools={tool.listed: tool for tool in tools}, catalogs=catalogs or {})
+    return Bench(Index.of(tools, about_backends(snapshot), embeddings()).ranker, Knowledge.of(snapshot))

@@ -9,7 +9,7 @@ from retrieval_svc.embedding.models import Meaning, unit
 from retrieval_svc.index.corpus import Corpus, Floats, Rows
 from retrieval_svc.index.vectors import CorpusVectors
 from retrieval_svc.ranking.query import Query
-from retrieval_svc.text.actions import DELETE, READ, UPDATE
+from retrieval_svc.text.actions import DELETE, READ
 from retrieval_svc.text.document import Field, is_prerelease
 
 Features = dict[str, Floats]
@@ -89,25 +89,26 @@ class Match:
         cosines = (asked @ packed.reshape(-1, vectors.width).T).reshape(len(asked), -1, 2) * scales
         name, text = cosines[:, :, 0], cosines[:, :, 1]
         starts = np.cumsum([0, *map(len, meaning.words[:-1])])
-        best = np.maximum(name[:texts], text[:texts])
-        typical = np.einsum("ij,ij->i", packed[:, 1], vectors.centres[self._backends]) * scales[:, 1]
+        best, centres = np.maximum(name[:texts], text[:texts]), vectors.centres[self._backends]
+        sizes = np.array([len(words) for words in meaning.words])[:, None]
+        by_word = np.maximum(name[texts:], text[texts:])
         return {
             "name_cosine": name[:texts],
             "text_cosine": text[:texts],
             "best_cosine": best,
-            "resource_cosine": _best_of(self._corpus.resource_of[rows], best),
-            "centre_cosine": asked[:texts] @ vectors.centres[self._backends].T,
-            "word_cosine": np.maximum.reduceat(name[texts:] + text[texts:], starts) / 2,
-            "word_mean": np.add.reduceat(np.maximum(name[texts:], text[texts:]), starts)
-            / np.array(list(map(len, meaning.words)))[:, None],
-            "relative": np.broadcast_to(
-                (typical / ((vectors.centres**2).sum(1)[self._backends] + 1e-3) - 1)
-                * np.log10(self._corpus.backend_sizes[self._backends]),
-                best.shape,
-            ),
             "best_squared": best**2,
-            "typical": np.broadcast_to(typical, (texts, len(rows))),
+            "resource_cosine": _best_of(self._corpus.resource_of[rows], best),
+            "backend_cosine": asked[:texts] @ centres.T,
+            "word_cosine": np.maximum.reduceat(name[texts:] + text[texts:], starts) / 2,
+            "mean_word_cosine": np.add.reduceat(by_word, starts) / sizes,
+            "typical": np.broadcast_to(self._typical(packed[:, 1] * scales[:, 1:], centres), best.shape),
         }
+
+    def _typical(self, texts: Floats, centres: Floats) -> Floats:
+        """Each tool's closeness to its backend's centre, against that of the backend's average tool."""
+        closeness = np.einsum("ij,ij->i", texts, centres) / (np.einsum("ij,ij->i", centres, centres) + 1e-3)
+        result: Floats = (closeness - 1) * np.log10(self._corpus.backend_sizes[self._backends])
+        return result
 
     def _standing(self) -> Features:
         """What does not depend on the query."""
@@ -163,7 +164,6 @@ class Match:
             "question_reads": question & reads,
             "other_reads": (wanted == 0) & reads,
             "write_reads": (wanted > READ) & reads,
-            "general_update": (offered & UPDATE > 0) & (wanted & READ == 0),
             "unasked_delete": (offered == DELETE) & (wanted & DELETE == 0),
         }
 

@@ -34,7 +34,7 @@ PLAIN_COVER = 0.7
 NAMED_SHARE = 0.15
 # Each backend with rewrite rules of its own costs a run of the model. Those that the query names come first.
 MAX_OWN_QUERIES = 4
-# Nothing seems to fit if the closest tool's cosine is less than this. Words that no tool has raise the bar, by
+# Nothing seems to fit if the closest tool's cosine is less than this. Words that no tool has raise the bar by
 # up to the second figure, and a backend's name lowers it by the third.
 DOUBT_COSINE = 0.42
 DOUBT_FOR_UNKNOWN = 0.3

@@ -1,7 +1,7 @@
 """Learns rewrite rules with a language model, and trusts the model with nothing but ideas.
 
-The model sees each backend's nouns and, if there are labelled queries, the misses of half of them. A rule that
-it proposes counts for that backend alone, and is kept unless it does harm. It is tried on every labelled
+The model sees each backend's nouns and, if there are labelled queries, the misses of half of them. A rule
+that it proposes counts for that backend alone, and is kept unless it does harm. It is tried on every labelled
 query that it matches, and on the tools' own summaries, each of which should find its tool. Rules are tried
 one at a time on top of those already kept, so that the promise holds for them together too.
 """

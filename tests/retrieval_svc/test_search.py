@@ -61,7 +61,7 @@ def test_personal_tools_are_ranked_like_the_others(search):
 
 
 def test_a_personal_tool_with_a_hidden_tools_name_does_not_get_its_chain(search):
-    (real,) = (hit for hit in search("farm__DeleteBarn", limit=1).tools)
+    (real,) = search("farm__AttachGrainSilo", limit=1).tools
     assert real.requires
     visible = [one.listed for one in CATALOG if one.listed != real.name]
     found = search(
