@@ -39,6 +39,7 @@ from dataplane.reloading import Reloader
 from dataplane.revocation import Revocation
 from dataplane.routing.rate_limits import Shard
 from dataplane.routing.state import ServingState
+from dataplane.routing.user_catalogs import retry_user_catalog
 from dataplane.sessions.directory import Directory
 from dataplane.sessions.records import Records
 from dataplane.sessions.streams import Streams
@@ -50,6 +51,7 @@ from toolway.cluster.retrieval import RetrievalClient
 from toolway.cluster.snapshot import Snapshot
 from toolway.cluster.subscriber import Subscriber
 from toolway.cooperative import paced
+from toolway.identity import Caller
 from toolway.options import WorkerOptions
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.sessions_pb2 import SessionMoved
@@ -76,7 +78,7 @@ class Gateway:
         self._retrieval = RetrievalClient(lambda: subscriber.members, options.tls)
         self.sign_in = SignIn(subscriber, base_url, state.changed.set)
         self._credentials = credentials = Credentials(subscriber, options)
-        credentials.on_disconnect = self._forget_user
+        credentials.on_disconnect, credentials.on_stored = self._forget_user, self._user_connected
         self._audit = Audit(options.audit_log)
         self._reloader = Reloader(state, self.calls, credentials, base_url, self._shard, subscriber.stale)
 
@@ -109,7 +111,7 @@ class Gateway:
             "mcp": streamable.serve,
             "sse": HttpSse(legacy, directory, subscriptions, base_url).serve,
         }
-        pages = [self.sign_in.serve, credentials.serve]
+        pages = [self.sign_in.serve, *credentials.pages(self.sign_in.browsers, self._reaches)]
         self.app = App(
             options,
             state,
@@ -184,6 +186,15 @@ class Gateway:
         ids = sorted({me, *(member.id for member in self.subscriber.members if member.role == "worker")})
         lenders = [partial(self.peers.borrow, other) for other in self.directory.others()]
         return Shard(ids.index(me), len(ids), lenders)
+
+    def _reaches(self, caller: Caller, backend: str) -> bool:
+        return self.state.config is not None and self.state.config.access.rights(caller).reaches(backend)
+
+    def _user_connected(self, backend: str, subject: str) -> None:
+        """A user may connect in a browser alone, so their clients are told of the tools that this brings."""
+        if self.state.config and (mount := self.state.config.mounts.get(backend)):
+            views = (feed.view for feed in self.streams.feeds)
+            retry_user_catalog(mount, subject, views, self.state.changed.set)
 
     def _forget_user(self, backend: str, subject: str) -> None:
         """A user's credential for a backend has changed, so what was opened under the old one ends."""

@@ -10,6 +10,7 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 from jmespath.exceptions import JMESPathError
 
+from controlplane.state.credential_checks import check_aws, check_google, check_oauth_client, check_variable
 from controlplane.state.secret_fields import children, secrets_in
 from toolway import policy
 from toolway.cluster.backend_fields import APPLIES_TO
@@ -129,9 +130,10 @@ def _check_backend(backend: Backend) -> None:
     if 0 < backend.max_result < MIN_RESULT_BYTES:
         raise UserError(f"max_result: it counts bytes, and must be at least {MIN_RESULT_BYTES}.")
     _check_tls(backend.tls)
+    check_variable(backend)
     for field_name in ("credential", "discovery_credential", "openapi_credential"):
         if backend.HasField(field_name):
-            _check_credential(field_name, getattr(backend, field_name))
+            _check_credential(field_name, getattr(backend, field_name), backend)
     if backend.isolation == "shared" and backend.credential.WhichOneof("kind") in PER_USER_KINDS:
         raise UserError("isolation: users who have credentials of their own cannot share one session.")
     for label, value in backend.workers.items():
@@ -244,7 +246,7 @@ def _certificates(path: str, pem: str) -> list[Any]:
         raise UserError(f"{path}: this holds no PEM certificate.") from None
 
 
-def _check_credential(path: str, credential: Credential) -> None:
+def _check_credential(path: str, credential: Credential, backend: Backend) -> None:
     kind = credential.WhichOneof("kind")
     if kind is None:
         raise UserError(
@@ -253,8 +255,11 @@ def _check_credential(path: str, credential: Credential) -> None:
     if kind in PER_USER_KINDS and path != "credential":
         raise UserError(f"{path}: `{kind}` needs a caller, and here there is none.")
     for where, secret in secrets_in(credential).items():
-        if where.endswith(".ca"):
+        if where.endswith((".ca", ".certificate")):
             _certificates(f"{path}.{where}", secret.value)
+        elif where.endswith((".private_key", ".key")):
+            # The kind's own check reads it.
+            continue
         elif secret.value or where == "basic.password":
             _check_header_value(f"{path}.{where}", secret.value)
         else:
@@ -267,21 +272,21 @@ def _check_credential(path: str, credential: Credential) -> None:
         raise UserError(f"{path}.basic.username: it cannot hold a colon.")
     elif kind == "user_secret" and credential.user_secret.header:
         _check_header_name(f"{path}.user_secret.header", credential.user_secret.header)
+    elif kind == "aws":
+        check_aws(f"{path}.aws", credential.aws)
+    elif kind == "google_service_account":
+        check_google(f"{path}.{kind}", credential.google_service_account)
     elif isinstance(client := getattr(credential, kind), OAuthClient):
-        _check_oauth_client(f"{path}.{kind}", client, interactive=kind == "oauth")
+        _check_oauth_urls(f"{path}.{kind}", client)
+        check_oauth_client(f"{path}.{kind}", client, backend, interactive=kind == "oauth")
 
 
-def _check_oauth_client(path: str, client: OAuthClient, interactive: bool) -> None:
-    for field in ("issuer", "token_url", "authorization_url", "revocation_url"):
+def _check_oauth_urls(path: str, client: OAuthClient) -> None:
+    for field in ("issuer", "token_url", "authorization_url", "revocation_url", "registration_url"):
         if url := getattr(client, field):
             _check_url(f"{path}.{field}", url)
             if not is_secure(url):
                 raise UserError(f"{path}.{field}: tokens travel only over HTTPS, or on loopback.")
-    if not client.issuer and not (client.token_url and (client.authorization_url or not interactive)):
-        also = " and `authorization_url`" if interactive else ""
-        raise UserError(f"{path}: it needs `issuer`, or `token_url`{also}.")
-    if not client.client_id and not (interactive and client.issuer):
-        raise UserError(f"{path}: it needs a `client_id`.")
 
 
 def _check_rule(rule: RewriteRule) -> None:

@@ -29,7 +29,7 @@ from dataplane.backends.transport.errors import TimedOut, Unreachable
 from dataplane.backends.transport.http import NO_HEADERS, BackendResponse, HttpClient
 from dataplane.backends.transport.replicas import HEALTHY, RETRIES_PER_CALL, Replica, Replicas, ReplicaState
 from dataplane.credentials import Authorization, CredentialSource
-from dataplane.errors import BackendError
+from dataplane.errors import BackendError, Refused
 from toolway.identity import Caller
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.status_pb2 import ERROR_KIND_UNAVAILABLE
@@ -155,10 +155,17 @@ class OutboundClient:
             if cookies:
                 cookies.take(response.headers)
             if response.status != 401 or renewed or not self.credentials.rejected(caller, authorization):
-                response.redact = redact
-                return response
+                break
             response.discard()
             renewed = True
+        response.redact = redact
+        if authorization.on_reply:
+            try:
+                authorization.on_reply(caller, response.status, response.headers)
+            except Refused:
+                response.discard()
+                raise
+        return response
 
     async def _probe(self, url: str) -> bool:
         try:

@@ -6,7 +6,7 @@ the request itself gives its `Authorization` a `sign` function, which sees each 
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, Protocol, TypeVar
@@ -15,9 +15,9 @@ from dataplane.credentials.redaction import Redactor, secrets_in_headers
 from dataplane.errors import Refused
 from toolway.identity import Caller
 from toolway.net.headers import Sign, basic_authorization
-from toolway.oauth.client import AuthorizationServer
+from toolway.oauth.discovery import ServerFinder
 from toolway.v1.backend_pb2 import Backend
-from toolway.v1.credential_pb2 import Credential, OAuthClient
+from toolway.v1.credential_pb2 import Credential
 
 T = TypeVar("T")
 
@@ -34,6 +34,10 @@ class Authorization:
     secret_header: str = field(default="", repr=False)
     # Called last, when `headers` and the API keys are in place, for every attempt and redirect.
     sign: Sign | None = field(default=None, repr=False)
+    # For the process of a `command`, which has no headers.
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    # Told the caller, status and headers of each final reply. It raises `Refused` if the user must act.
+    on_reply: Callable[[Caller | None, int, Mapping[str, str]], None] | None = field(default=None, repr=False)
 
     @cached_property
     def redactor(self) -> Redactor:
@@ -64,12 +68,13 @@ class SourceConfig:
     # Seconds since the epoch.
     clock: Callable[[], float]
     # Makes a source from what users have stored: tokens of the given server, or else their own secrets.
-    stored_accounts: Callable[[AuthorizationServer | None], CredentialSource]
+    stored_accounts: Callable[[ServerFinder | None], CredentialSource]
 
-    def server(self, client: OAuthClient) -> AuthorizationServer:
+    @property
+    def resource(self) -> str:
         """An MCP server's first URL is the resource that its tokens are asked for."""
         backend = self.backend
-        return AuthorizationServer(client, backend.urls[0] if backend.urls and not backend.openapi else "")
+        return backend.urls[0] if backend.urls and not backend.openapi else ""
 
 
 class NeedsConnection(Refused):

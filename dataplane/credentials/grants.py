@@ -5,6 +5,7 @@ reached, those that are held go on working.
 """
 
 import contextlib
+import enum
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -35,6 +36,15 @@ class Outdated(Exception):
     """Someone else wrote first."""
 
 
+class Standing(enum.Enum):
+    """Each value tells a model of it."""
+
+    CONNECTED = ""
+    ABSENT = "The user must connect their {name} account first."
+    ENDED = "The user's sign-in at {name} has expired or was revoked, so they must connect again."
+    REJECTED = "{name} rejected the user's {what} (HTTP status 401), so they must connect again."
+
+
 @dataclass(slots=True, eq=False)
 class Held:
     grant: Grant | None
@@ -51,6 +61,11 @@ class Held:
     trusted_until: float = 0
     # Until then a renewal that is due is not tried again.
     rest_until: float = 0
+    # The server refused the last renewal with this. It is repeated until `refused_until`.
+    refusal: BackendError | None = None
+    refused_until: float = 0
+    # Without a grant: why the user must connect.
+    standing: Standing = Standing.ABSENT
     # What a source made of it, and that source.
     authorization: Authorization | None = None
     source: object = None
@@ -59,9 +74,14 @@ class Held:
 class Grants:
     """Its methods raise BackendError if the control plane or its store does not answer."""
 
-    def __init__(self, control: ControlLink, on_removed: Callable[[str, str], None]) -> None:
+    def __init__(
+        self,
+        control: ControlLink,
+        on_removed: Callable[[str, str], None],
+        on_stored: Callable[[str, str], None],
+    ) -> None:
         self.held: dict[Key, Held] = {}
-        self._control, self._on_removed = control, on_removed
+        self._control, self._on_removed, self._on_stored = control, on_removed, on_stored
         # For each request in flight, the latest revision that its key was meanwhile said to have.
         self._heard: dict[Key, list[list[float]]] = {}
 
@@ -116,6 +136,7 @@ class Grants:
             held = old
         elif old and old.grant and old.grant.token == grant.token:
             held.rejected, held.rest_until = old.rejected, old.rest_until
+            held.trusted_until = old.trusted_until
         elif old and old.grant and old.grant.id != grant.id:
             self._on_removed(*key)
         held.check = 0 if heard[0] > held.revision else math.inf
@@ -151,6 +172,8 @@ class Grants:
                 spawn(self._reload(key))
             else:
                 self._drop(key)
+        if change.update_time:
+            self._on_stored(*key)
 
     async def _reload(self, key: Key) -> None:
         """At once, so that sessions under a replaced account end now and not during the next call."""

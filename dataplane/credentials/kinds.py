@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from dataplane.credentials import accounts, static, tokens
+from dataplane.credentials import accounts, aws, google, static, tokens
 from dataplane.credentials.base import CredentialSource, SourceConfig
 
 KINDS: dict[str | None, Callable[[SourceConfig], CredentialSource]] = {
@@ -15,4 +15,7 @@ KINDS: dict[str | None, Callable[[SourceConfig], CredentialSource]] = {
     "token_exchange": tokens.token_exchange,
     "user_secret": accounts.user_secret,
     "oauth": accounts.oauth,
+    "on_behalf_of": tokens.on_behalf_of,
+    "google_service_account": google.service_account,
+    "aws": aws.aws,
 }

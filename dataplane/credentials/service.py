@@ -3,24 +3,28 @@
 import asyncio
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import anyio
 
 from dataplane.credentials.accounts import Accounts
 from dataplane.credentials.base import Authorization, CredentialSource, Flights, NeedsConnection, SourceConfig
-from dataplane.credentials.connecting import CALLBACKS, LINKS, Connecting
+from dataplane.credentials.connect.browser import ConnectPages
+from dataplane.credentials.connect.handover import Handover
+from dataplane.credentials.connect.links import Links
+from dataplane.credentials.connect.overview import Overview
+from dataplane.credentials.connect.tool import run_tool
 from dataplane.credentials.grants import Grants, Held
 from dataplane.credentials.kinds import KINDS
-from dataplane.credentials.pages import Response
 from dataplane.http.asgi import Request
 from dataplane.http.oauth_resource import SERVER_METADATA, ServerMetadata
-from dataplane.http.pages import Page
+from dataplane.http.pages import Page, PageHandler
+from dataplane.http.sign_in.browsers import Browsers
 from toolway.cluster.link import ControlLink
 from toolway.cluster.snapshot import Snapshot
 from toolway.identity import Caller
-from toolway.oauth.client import AuthorizationServer
+from toolway.oauth.discovery import ServerFinder
 from toolway.oauth.http import TIMEOUT_SECONDS, base_url
 from toolway.oauth.per_user import STORED_KINDS, kind_of, origins_of
 from toolway.options import WorkerOptions
@@ -30,11 +34,6 @@ from toolway.v1.credential_pb2 import Credential
 
 KEY_SET = "/.well-known/jwks.json"
 _PUBLIC_JSON = ((b"content-type", b"application/json"), (b"access-control-allow-origin", b"*"))
-
-
-def serves(path: str) -> bool:
-    """Whether `Credentials.route` answers for this path. These take no bearer token."""
-    return path in (KEY_SET, SERVER_METADATA) or path.startswith((LINKS, CALLBACKS))
 
 
 class WithDiscovery:
@@ -57,12 +56,17 @@ class Credentials:
     ) -> None:
         # Told the backend and subject when a user's credential is revoked, or replaced by another account's.
         self.on_disconnect: Callable[[str, str], None] = lambda backend, subject: None
+        # Told the same when a user's credential is stored or renewed, on whichever worker.
+        self.on_stored: Callable[[str, str], None] = lambda backend, subject: None
         self._base_url = base_url(options.base_url)
         self._clock = clock
         self._snapshot = Snapshot()
-        self._grants = Grants(control, lambda backend, subject: self.on_disconnect(backend, subject))
+        self._grants = Grants(
+            control, lambda *key: self.on_disconnect(*key), lambda *key: self.on_stored(*key)
+        )
         self._flights: Flights[Held] = Flights()
-        self._connecting = Connecting(self._base_url, self._grants, self._accounts_of, clock)
+        self._links = Links(self._base_url, clock)
+        self._handover = Handover(self._grants, self._links)
         self._sources: dict[str, tuple[Backend, CredentialSource]] = {}
         self._accounts: dict[str, Accounts] = {}
         self._server_metadata = ServerMetadata(clock)
@@ -70,7 +74,7 @@ class Credentials:
 
     def apply(self, snapshot: Snapshot) -> None:
         if snapshot.sealing_keys != self._snapshot.sealing_keys:
-            self._connecting.ring = KeyRing(snapshot.sealing_keys)
+            self._links.ring = KeyRing(snapshot.sealing_keys)
         for name in self._sources.keys() - snapshot.backends.keys():
             del self._sources[name]
             self._accounts.pop(name, None)
@@ -99,26 +103,29 @@ class Credentials:
     ) -> tuple[bool, str]:
         """Answers `<backend>__connect`: whether the caller is connected now, and the text of the result."""
         if accounts := self._accounts_of(config.name):
-            return await self._connecting.run_tool(accounts, caller, arguments)
+            return await run_tool(accounts, self._links, self._handover, caller, arguments)
         await self.source(config).authorization(caller)
         return True, f"{config.name} is connected, under the account that the user signed in with."
 
-    async def serve(self, request: Request) -> Page | None:
-        query = request.query.decode("latin-1")
-        answer = await self.route(request.method, request.path, query, {}, request.body)
-        return Page(*answer) if answer else None
+    def pages(self, browsers: Browsers, reaches: Callable[[Caller, str], bool]) -> list[PageHandler]:
+        """`reaches` says whether a user may use a backend."""
+        return [
+            self._serve_published,
+            ConnectPages(self._links, self._handover, self._accounts_of, browsers).serve,
+            Overview(self._links, self._all_accounts, browsers, reaches).serve,
+        ]
 
-    async def route(
-        self, method: str, path: str, query: str, headers: Mapping[str, str], body: bytes
-    ) -> Response | None:
-        if path == KEY_SET:
+    async def _serve_published(self, request: Request) -> Page | None:
+        if request.path == KEY_SET:
             from dataplane.credentials.assertions import key_set
 
-            return 200, list(_PUBLIC_JSON), key_set(self._snapshot.sealing_keys)
-        if path == SERVER_METADATA:
-            copy = await self._server_metadata.of(self._snapshot)
-            return (200, list(_PUBLIC_JSON), copy) if copy else None
-        return await self._connecting.serve(method, path, query, body) if serves(path) else None
+            return Page(200, list(_PUBLIC_JSON), key_set(self._snapshot.sealing_keys))
+        if request.path == SERVER_METADATA and (copy := await self._server_metadata.of(self._snapshot)):
+            return Page(200, list(_PUBLIC_JSON), copy)
+        return None
+
+    def _all_accounts(self) -> list[Accounts]:
+        return [found for name in sorted(self._snapshot.backends) if (found := self._accounts_of(name))]
 
     def _accounts_of(self, backend: str) -> Accounts | None:
         config = self._snapshot.backends.get(backend)
@@ -148,21 +155,21 @@ class Credentials:
         return build(SourceConfig(config, credential, headers, self._clock, stored))
 
     def _stored_accounts(
-        self, config: Backend, headers: dict[str, str], server: AuthorizationServer | None
+        self, config: Backend, headers: dict[str, str], servers: ServerFinder | None
     ) -> Accounts:
         name = config.name
 
         def origins() -> list[str]:
             return origins_of(config, self._snapshot.catalogs.get(name))
 
-        def invite(subject: str) -> NeedsConnection:
+        def invite(caller: Caller, reason: str, scopes: Sequence[str]) -> NeedsConnection:
             catalog = self._snapshot.catalogs.get(name)
             tools = (tool.listed for tool in (reversed(catalog.tools) if catalog else ()) if tool.connects)
-            return self._connecting.invite(name, subject, next(tools, f"{name}__connect"))
+            return self._links.invite(name, next(tools, f"{name}__connect"), caller, reason, scopes)
 
         self._needed.set()
         accounts = Accounts(
-            config, server, headers, self._grants, self._flights, origins, invite, self._clock
+            config, servers, headers, self._grants, self._flights, origins, invite, self._clock
         )
         self._accounts[name] = accounts
         return accounts

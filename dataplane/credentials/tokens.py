@@ -1,20 +1,15 @@
-"""OAuth tokens that need no stored state, because the gateway can ask for another at any time."""
+"""Tokens that need no stored state, because the gateway can ask for another at any time."""
 
 import logging
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from dataplane.credentials.base import (
-    Authorization,
-    Flights,
-    SourceConfig,
-    in_form,
-)
+from dataplane.credentials.base import Authorization, Flights, SourceConfig, in_form
 from dataplane.errors import BackendError, Refused
 from toolway.caching import remember
 from toolway.identity import Caller
-from toolway.oauth.client import Declined
-from toolway.oauth.http import Unreachable
-from toolway.v1.credential_pb2 import OAuthClient
+from toolway.oauth.client import AuthorizationServer, Declined, Tokens, renew_after
+from toolway.oauth.http import OtherIssuer, Unreachable, Unusable
 from toolway.v1.status_pb2 import ERROR_KIND_AUTHORIZATION_SERVER
 
 log = logging.getLogger(__name__)
@@ -27,14 +22,28 @@ DEFAULT_TOKEN_SECONDS = 3600
 RETRY_SECONDS = 5
 
 
-def server_failure(backend: str, error: Unreachable | Declined) -> BackendError:
+# Gives a new authorization, and the seconds for which it holds or else 0. The caller is None if all share it.
+Fetch = Callable[[Caller | None], Awaitable[tuple[Authorization, float]]]
+
+
+def cause_of(error: Unreachable | Declined) -> str:
+    """For an admin."""
+    if isinstance(error, OtherIssuer):
+        return f"{error}. If that is the same server, set that name as `metadata_issuer`"
+    return f"it answered with {error}" if isinstance(error, Declined) else str(error)
+
+
+def server_failure(backend: str, error: Unreachable | Declined, advice: str = "") -> BackendError:
     """Logs the cause for an admin, and gives the error for the caller."""
-    cause = f"it answered with {error}" if isinstance(error, Declined) else error
-    log.warning("The authorization server of the backend %s gave no token: %s", backend, cause)
-    problem = f"answered with {error}" if isinstance(error, Declined) else "cannot be reached"
-    return BackendError(
-        f"The authorization server of {backend} {problem}.", sent=False, kind=ERROR_KIND_AUTHORIZATION_SERVER
-    )
+    log.warning("The authorization server of the backend %s gave no token: %s", backend, cause_of(error))
+    if isinstance(error, Declined):
+        problem = f"answered with {error}"
+    elif isinstance(error, Unusable):
+        problem = "does not fit the gateway's settings for it. An admin finds the cause in the worker's log"
+    else:
+        problem = "cannot be reached"
+    message = f"The authorization server of {backend} {problem}. {advice}".rstrip()
+    return BackendError(message, sent=False, kind=ERROR_KIND_AUTHORIZATION_SERVER)
 
 
 @dataclass(slots=True)
@@ -47,12 +56,11 @@ class _Token:
 
 
 class TokenSource:
-    """One token for everyone by client credentials, or with `exchange` one for each caller's JWT."""
+    """Keeps what `fetch` gives, for everyone or for each caller, and renews it in the background."""
 
-    def __init__(self, config: SourceConfig, client: OAuthClient, *, exchange: bool) -> None:
-        self.per_user = exchange
-        self._backend, self._server = config.backend.name, config.server(client)
-        self._headers, self._clock = config.headers, config.clock
+    def __init__(self, config: SourceConfig, fetch: Fetch, *, per_user: bool = False) -> None:
+        self.per_user = per_user
+        self._backend, self._clock, self._new = config.backend.name, config.clock, fetch
         self._tokens: dict[Caller | None, _Token] = {}
         self._flights: Flights[Authorization] = Flights()
 
@@ -77,28 +85,53 @@ class TokenSource:
     async def _fetch(self, caller: Caller | None) -> Authorization:
         now, old = self._clock(), self._tokens.get(caller)
         try:
-            if not self.per_user:
-                tokens = await self._server.client_credentials()
-            elif caller and caller.issuer and caller.token:
-                tokens = await self._server.exchange(caller.token)
-            else:
-                raise Refused(
-                    f"{self._backend} acts for a signed-in user, so it needs a JWT and not an API key."
-                )
+            authorization, seconds = await self._new(caller)
         except (Unreachable, Declined) as error:
             raise server_failure(self._backend, error) from None
+        seconds = seconds or DEFAULT_TOKEN_SECONDS
         token = _Token(
-            in_form("bearer", tokens.access, self._headers),
-            renew=now + (tokens.renew_after or DEFAULT_TOKEN_SECONDS),
-            expires=now + (tokens.seconds or DEFAULT_TOKEN_SECONDS),
+            authorization,
+            renew=now + renew_after(seconds),
+            expires=now + seconds,
             trusted_until=now + RETRY_SECONDS if old and not old.expires else 0,
         )
         return remember(self._tokens, caller, token, MAX_TOKENS).authorization
 
 
+def as_bearer(tokens: Tokens, config: SourceConfig) -> tuple[Authorization, float]:
+    return in_form("bearer", tokens.access, config.headers), tokens.seconds
+
+
 def client_credentials(config: SourceConfig) -> TokenSource:
-    return TokenSource(config, config.credential.client_credentials, exchange=False)
+    server = AuthorizationServer(config.credential.client_credentials, config.resource, clock=config.clock)
+
+    async def fetch(_: Caller | None) -> tuple[Authorization, float]:
+        return as_bearer(await server.client_credentials(), config)
+
+    return TokenSource(config, fetch)
 
 
 def token_exchange(config: SourceConfig) -> TokenSource:
-    return TokenSource(config, config.credential.token_exchange, exchange=True)
+    server = AuthorizationServer(config.credential.token_exchange, config.resource, clock=config.clock)
+    return _for_callers_token(config, server.exchange)
+
+
+def on_behalf_of(config: SourceConfig) -> TokenSource:
+    server = AuthorizationServer(config.credential.on_behalf_of, clock=config.clock)
+    return _for_callers_token(config, server.on_behalf_of)
+
+
+def _for_callers_token(config: SourceConfig, exchange: Callable[[str], Awaitable[Tokens]]) -> TokenSource:
+    async def fetch(caller: Caller | None) -> tuple[Authorization, float]:
+        name = config.backend.name
+        if not (caller and caller.issuer and caller.token):
+            raise Refused(f"{name} acts for a signed-in user, so it needs a JWT and not an API key.")
+        if caller.sign_in:
+            # The provider could do nothing with this token but replay it at the gateway.
+            raise Refused(
+                f"{name} needs a token of the identity provider, and this client has one of the gateway. "
+                "An admin can give the backend an `oauth` credential instead."
+            )
+        return as_bearer(await exchange(caller.token), config)
+
+    return TokenSource(config, fetch, per_user=True)

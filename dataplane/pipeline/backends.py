@@ -89,9 +89,19 @@ class ConnectTool(Backend):
         self._mount, self._credentials, self._state = mount, credentials, state
 
     async def call(self, invocation: Invocation) -> None:
-        view = invocation.call.view
-        _, text = await self._credentials.connect(self._mount.config, view.caller, invocation.arguments or {})
-        if self._mount.user_catalogs.pop(view.caller.subject, None):
+        view, config, catalogs = invocation.call.view, self._mount.config, self._mount.user_catalogs
+        is_connected, text = await self._credentials.connect(config, view.caller, invocation.arguments or {})
+        # The tools of an account that has stopped working stay, so that a call of one gives the new link.
+        if is_connected and self._mount.catalog and self._mount.catalog.per_user:
+            catalogs.pop(view.caller.subject, None)
             await load_user_catalogs(view)
-            self._state.changed.set()
+            if (own := catalogs.get(view.caller.subject)) and not (own.catalog.tools or own.loading):
+                # The listing was the account's first use, and may have shown that it does not work.
+                is_connected, why = await self._credentials.connect(config, view.caller, {})
+                text = (
+                    f"{config.name} lists no tools: it is down, or refuses the account. {why}"
+                    if is_connected
+                    else why
+                )
+        self._state.changed.set()
         invocation.result = Result(text_result(text))

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable, Iterable
 
 from dataplane.backends.mount import Mount, UserCatalog
 from dataplane.background import spawn
@@ -50,6 +51,19 @@ async def find_tool(view: View, name: str) -> Tool | None:
     """For a name that `View.tool` does not know: it may be in a catalog of the caller's own."""
     await load_user_catalogs(view)
     return view.tool(name)
+
+
+def retry_user_catalog(
+    mount: Mount, subject: str, views: Iterable[View], on_loaded: Callable[[], None]
+) -> None:
+    """The user has a new credential. If they had no tools, those are loaded now for one who has a view."""
+    own = mount.user_catalogs.get(subject)
+    if own is None or own.catalog.tools:
+        return
+    own = mount.user_catalogs[subject] = UserCatalog(Catalog(), 0)
+    if caller := next((view.caller for view in views if view.caller.subject == subject), None):
+        own.loading = spawn(_load(mount, caller, own))
+        own.loading.add_done_callback(lambda _: on_loaded())
 
 
 async def _load(mount: Mount, caller: Caller, old: UserCatalog) -> None:

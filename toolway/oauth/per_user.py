@@ -7,12 +7,15 @@ import msgspec
 from toolway.catalog import Catalog, Tool
 from toolway.errors import UserError
 from toolway.net.addresses import origin_of
+from toolway.oauth.client import Client
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.credential_pb2 import UserSecret
 
 # Kinds of credential that a user hands in once, and the control plane keeps.
 STORED_KINDS = ("user_secret", "oauth")
-PER_USER_KINDS = (*STORED_KINDS, "token_exchange")
+# Kinds that send the caller's own token to an authorization server.
+CALLER_TOKEN_KINDS = ("token_exchange", "on_behalf_of")
+PER_USER_KINDS = (*STORED_KINDS, *CALLER_TOKEN_KINDS)
 # How long a link to connect an account works, and then the code that confirms it.
 CONNECT_SECONDS = 600
 # Servers refuse longer headers.
@@ -41,8 +44,21 @@ class Grant(msgspec.Struct, kw_only=True, omit_defaults=True):
     # The client that it was given to, if the gateway registered one by itself.
     client_id: str = ""
     client_secret: str = ""
-    # While it is pending: the hash of the code that confirms it.
+    client_auth: str = ""
+    # The scopes that were granted or, if the server did not say, asked for.
+    scopes: list[str] = []
+    # What the server calls the account, such as its email address. It is only shown.
+    account: str = ""
+    # The backend answered 401 to it, and has accepted it for no call since.
+    is_rejected: bool = False
+    # In a pending record: the hash of the code that confirms it. Once confirmed, the record has no `token`.
     code: bytes = b""
+    # In a pending record: the links that were used, each with the time until which it must be refused.
+    used_links: dict[str, int] = {}
+
+    @property
+    def client(self) -> Client:
+        return Client(self.client_id, self.client_secret, self.client_auth)
 
     def __repr__(self) -> str:
         return "Grant(...)"
@@ -50,6 +66,14 @@ class Grant(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 def kind_of(backend: Backend) -> str | None:
     return backend.credential.WhichOneof("kind")
+
+
+def lists_only_to_users(backend: Backend) -> bool:
+    """Whether nothing but a user's own credential can list an MCP server's tools."""
+    has_own = (
+        backend.HasField("discovery_credential") or backend.credential.user_secret.variable in backend.env
+    )
+    return kind_of(backend) in PER_USER_KINDS and not has_own
 
 
 def clean_secret(text: str, config: UserSecret) -> str:
@@ -67,6 +91,8 @@ def clean_secret(text: str, config: UserSecret) -> str:
 
 def origins_of(backend: Backend, catalog: Catalog | None) -> list[str]:
     """A grant serves a backend only while they share an origin, so a name that is reused inherits nothing."""
+    if backend.command:
+        return [f"env:{backend.credential.user_secret.variable}"]
     urls: Iterable[str] = backend.urls or (catalog.urls if catalog else ())
     return sorted(set(map(origin_of, urls)))
 
@@ -80,8 +106,8 @@ def with_connect_tool(backend: Backend, catalog: Catalog) -> Catalog:
             name += "_account"
         definition = {
             "description": f"Connect the user's own {backend.name} account (sign in, authorize), which "
-            f"the other {backend.name} tools need. Without arguments it gives a link for the user to open. "
-            "That page ends with a code: call this again with the code.",
+            f"the other {backend.name} tools need. Without arguments it says whether one is connected, and "
+            "gives a link for the user to open. If that page ends with a code, call this again with it.",
             "inputSchema": {
                 "type": "object",
                 "properties": {

@@ -274,7 +274,9 @@ class Backend(_message.Message):
         """The environment of `command`, beside a minimal base."""
 
     @_builtins.property
-    def credential(self) -> _credential_pb2.Credential: ...
+    def credential(self) -> _credential_pb2.Credential:
+        """What the gateway shows the backend. A `command` takes only `user_secret`."""
+
     @_builtins.property
     def discovery_credential(self) -> _credential_pb2.Credential:
         """Lists the tools of a backend whose `credential` differs by user."""

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from toolway.v1 import common_pb2 as toolway_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btoolway/v1/credential.proto\x12\ntoolway.v1\x1a\x17toolway/v1/common.proto\"\x82\x03\n\nCredential\x12$\n\x06\x62\x65\x61rer\x18\x01 \x01(\x0b\x32\x12.toolway.v1.SecretH\x00\x12,\n\x05\x62\x61sic\x18\x02 \x01(\x0b\x32\x1b.toolway.v1.BasicCredentialH\x00\x12%\n\x07\x61pi_key\x18\x03 \x01(\x0b\x32\x12.toolway.v1.SecretH\x00\x12.\n\x06header\x18\x04 \x01(\x0b\x32\x1c.toolway.v1.HeaderCredentialH\x00\x12\x35\n\x12\x63lient_credentials\x18\x05 \x01(\x0b\x32\x17.toolway.v1.OAuthClientH\x00\x12\x31\n\x0etoken_exchange\x18\x06 \x01(\x0b\x32\x17.toolway.v1.OAuthClientH\x00\x12-\n\x0buser_secret\x18\x07 \x01(\x0b\x32\x16.toolway.v1.UserSecretH\x00\x12(\n\x05oauth\x18\x08 \x01(\x0b\x32\x17.toolway.v1.OAuthClientH\x00\x42\x06\n\x04kind\"I\n\x0f\x42\x61sicCredential\x12\x10\n\x08username\x18\x01 \x01(\t\x12$\n\x08password\x18\x02 \x01(\x0b\x32\x12.toolway.v1.Secret\"C\n\x10HeaderCredential\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.toolway.v1.Secret\"\x81\x03\n\x0bOAuthClient\x12\x0e\n\x06issuer\x18\x01 \x01(\t\x12\x11\n\ttoken_url\x18\x02 \x01(\t\x12\x19\n\x11\x61uthorization_url\x18\x03 \x01(\t\x12\x16\n\x0erevocation_url\x18\x04 \x01(\t\x12\x11\n\tclient_id\x18\x05 \x01(\t\x12)\n\rclient_secret\x18\x06 \x01(\x0b\x32\x12.toolway.v1.Secret\x12&\n\x0b\x63lient_auth\x18\x07 \x01(\tB\x11\xca\xf3\x18\x05\x62\x61sic\xca\xf3\x18\x04post\x12\x0e\n\x06scopes\x18\x08 \x03(\t\x12\x10\n\x08resource\x18\t \x01(\t\x12\x10\n\x08\x61udience\x18\n \x01(\t\x12\x33\n\x06params\x18\x0b \x03(\x0b\x32#.toolway.v1.OAuthClient.ParamsEntry\x12\x1e\n\x02\x63\x61\x18\x0c \x01(\x0b\x32\x12.toolway.v1.Secret\x1a-\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"c\n\nUserSecret\x12/\n\x07send_as\x18\x01 \x01(\tB\x1e\xca\xf3\x18\x06\x62\x65\x61rer\xca\xf3\x18\x05\x62\x61sic\xca\xf3\x18\x07\x61pi_key\x12\x0e\n\x06header\x18\x02 \x01(\t\x12\x14\n\x0cinstructions\x18\x03 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btoolway/v1/credential.proto\x12\ntoolway.v1\x1a\x17toolway/v1/common.proto\"\xa1\x04\n\nCredential\x12$\n\x06\x62\x65\x61rer\x18\x01 \x01(\x0b\x32\x12.toolway.v1.SecretH\x00\x12,\n\x05\x62\x61sic\x18\x02 \x01(\x0b\x32\x1b.toolway.v1.BasicCredentialH\x00\x12%\n\x07\x61pi_key\x18\x03 \x01(\x0b\x32\x12.toolway.v1.SecretH\x00\x12.\n\x06header\x18\x04 \x01(\x0b\x32\x1c.toolway.v1.HeaderCredentialH\x00\x12\x35\n\x12\x63lient_credentials\x18\x05 \x01(\x0b\x32\x17.toolway.v1.OAuthClientH\x00\x12\x31\n\x0etoken_exchange\x18\x06 \x01(\x0b\x32\x17.toolway.v1.OAuthClientH\x00\x12-\n\x0buser_secret\x18\x07 \x01(\x0b\x32\x16.toolway.v1.UserSecretH\x00\x12(\n\x05oauth\x18\x08 \x01(\x0b\x32\x17.toolway.v1.OAuthClientH\x00\x12/\n\x0con_behalf_of\x18\t \x01(\x0b\x32\x17.toolway.v1.OAuthClientH\x00\x12\x42\n\x16google_service_account\x18\n \x01(\x0b\x32 .toolway.v1.GoogleServiceAccountH\x00\x12(\n\x03\x61ws\x18\x0b \x01(\x0b\x32\x19.toolway.v1.AwsCredentialH\x00\x42\x06\n\x04kind\"I\n\x0f\x42\x61sicCredential\x12\x10\n\x08username\x18\x01 \x01(\t\x12$\n\x08password\x18\x02 \x01(\x0b\x32\x12.toolway.v1.Secret\"C\n\x10HeaderCredential\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.toolway.v1.Secret\"\x96\x04\n\x0bOAuthClient\x12\x0e\n\x06issuer\x18\x01 \x01(\t\x12\x11\n\ttoken_url\x18\x02 \x01(\t\x12\x19\n\x11\x61uthorization_url\x18\x03 \x01(\t\x12\x16\n\x0erevocation_url\x18\x04 \x01(\t\x12\x11\n\tclient_id\x18\x05 \x01(\t\x12)\n\rclient_secret\x18\x06 \x01(\x0b\x32\x12.toolway.v1.Secret\x12&\n\x0b\x63lient_auth\x18\x07 \x01(\tB\x11\xca\xf3\x18\x05\x62\x61sic\xca\xf3\x18\x04post\x12\x0e\n\x06scopes\x18\x08 \x03(\t\x12\x10\n\x08resource\x18\t \x01(\t\x12\x10\n\x08\x61udience\x18\n \x01(\t\x12\x33\n\x06params\x18\x0b \x03(\x0b\x32#.toolway.v1.OAuthClient.ParamsEntry\x12\x1e\n\x02\x63\x61\x18\x0c \x01(\x0b\x32\x12.toolway.v1.Secret\x12\x18\n\x10registration_url\x18\r \x01(\t\x12\x17\n\x0fmetadata_issuer\x18\x0e \x01(\t\x12\'\n\x0bprivate_key\x18\x0f \x01(\x0b\x32\x12.toolway.v1.Secret\x12\x0e\n\x06key_id\x18\x10 \x01(\t\x12\'\n\x0b\x63\x65rtificate\x18\x11 \x01(\x0b\x32\x12.toolway.v1.Secret\x1a-\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"j\n\x14GoogleServiceAccount\x12\x1f\n\x03key\x18\x01 \x01(\x0b\x32\x12.toolway.v1.Secret\x12\x0e\n\x06scopes\x18\x02 \x03(\t\x12\x0f\n\x07subject\x18\x03 \x01(\t\x12\x10\n\x08\x61udience\x18\x04 \x01(\t\"\xed\x01\n\rAwsCredential\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x0e\n\x06region\x18\x02 \x01(\t\x12\x10\n\x08role_arn\x18\x03 \x01(\t\x12\x13\n\x0b\x65xternal_id\x18\x04 \x01(\t\x12\x0f\n\x07profile\x18\x05 \x01(\t\x12)\n\raccess_key_id\x18\x06 \x01(\x0b\x32\x12.toolway.v1.Secret\x12-\n\x11secret_access_key\x18\x07 \x01(\x0b\x32\x12.toolway.v1.Secret\x12)\n\rsession_token\x18\x08 \x01(\x0b\x32\x12.toolway.v1.Secret\"u\n\nUserSecret\x12/\n\x07send_as\x18\x01 \x01(\tB\x1e\xca\xf3\x18\x06\x62\x65\x61rer\xca\xf3\x18\x05\x62\x61sic\xca\xf3\x18\x07\x61pi_key\x12\x0e\n\x06header\x18\x02 \x01(\t\x12\x14\n\x0cinstructions\x18\x03 \x01(\t\x12\x10\n\x08variable\x18\x04 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,15 +39,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_USERSECRET'].fields_by_name['send_as']._loaded_options = None
   _globals['_USERSECRET'].fields_by_name['send_as']._serialized_options = b'\312\363\030\006bearer\312\363\030\005basic\312\363\030\007api_key'
   _globals['_CREDENTIAL']._serialized_start=69
-  _globals['_CREDENTIAL']._serialized_end=455
-  _globals['_BASICCREDENTIAL']._serialized_start=457
-  _globals['_BASICCREDENTIAL']._serialized_end=530
-  _globals['_HEADERCREDENTIAL']._serialized_start=532
-  _globals['_HEADERCREDENTIAL']._serialized_end=599
-  _globals['_OAUTHCLIENT']._serialized_start=602
-  _globals['_OAUTHCLIENT']._serialized_end=987
-  _globals['_OAUTHCLIENT_PARAMSENTRY']._serialized_start=942
-  _globals['_OAUTHCLIENT_PARAMSENTRY']._serialized_end=987
-  _globals['_USERSECRET']._serialized_start=989
-  _globals['_USERSECRET']._serialized_end=1088
+  _globals['_CREDENTIAL']._serialized_end=614
+  _globals['_BASICCREDENTIAL']._serialized_start=616
+  _globals['_BASICCREDENTIAL']._serialized_end=689
+  _globals['_HEADERCREDENTIAL']._serialized_start=691
+  _globals['_HEADERCREDENTIAL']._serialized_end=758
+  _globals['_OAUTHCLIENT']._serialized_start=761
+  _globals['_OAUTHCLIENT']._serialized_end=1295
+  _globals['_OAUTHCLIENT_PARAMSENTRY']._serialized_start=1250
+  _globals['_OAUTHCLIENT_PARAMSENTRY']._serialized_end=1295
+  _globals['_GOOGLESERVICEACCOUNT']._serialized_start=1297
+  _globals['_GOOGLESERVICEACCOUNT']._serialized_end=1403
+  _globals['_AWSCREDENTIAL']._serialized_start=1406
+  _globals['_AWSCREDENTIAL']._serialized_end=1643
+  _globals['_USERSECRET']._serialized_start=1645
+  _globals['_USERSECRET']._serialized_end=1762
 # @@protoc_insertion_point(module_scope)

@@ -33,6 +33,9 @@ class Credential(_message.Message):
     TOKEN_EXCHANGE_FIELD_NUMBER: _builtins.int
     USER_SECRET_FIELD_NUMBER: _builtins.int
     OAUTH_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
+    GOOGLE_SERVICE_ACCOUNT_FIELD_NUMBER: _builtins.int
+    AWS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def bearer(self) -> _common_pb2.Secret:
         """Sent as `Authorization: Bearer`."""
@@ -55,7 +58,9 @@ class Credential(_message.Message):
 
     @_builtins.property
     def token_exchange(self) -> Global___OAuthClient:
-        """A token for each caller, in exchange for the caller's JWT (RFC 8693)."""
+        """A token for each caller, in exchange for the caller's JWT (RFC 8693).
+        Owners only: it sends callers' tokens to the authorization server.
+        """
 
     @_builtins.property
     def user_secret(self) -> Global___UserSecret:
@@ -63,7 +68,23 @@ class Credential(_message.Message):
 
     @_builtins.property
     def oauth(self) -> Global___OAuthClient:
-        """A token for each caller, who connects an account in a browser."""
+        """A token for each caller, who connects an account in a browser. For an MCP server, `{}` is enough."""
+
+    @_builtins.property
+    def on_behalf_of(self) -> Global___OAuthClient:
+        """A token for each caller, in exchange for the caller's JWT, by Entra ID's on-behalf-of flow.
+        Owners only: it sends callers' tokens to the authorization server.
+        """
+
+    @_builtins.property
+    def google_service_account(self) -> Global___GoogleServiceAccount:
+        """One token for all callers, as a service account of Google Cloud."""
+
+    @_builtins.property
+    def aws(self) -> Global___AwsCredential:
+        """Each request is signed with AWS Signature Version 4.
+        Owners only: it can use the workers' own cloud identity.
+        """
 
     def __init__(
         self,
@@ -76,12 +97,15 @@ class Credential(_message.Message):
         token_exchange: Global___OAuthClient | None = ...,
         user_secret: Global___UserSecret | None = ...,
         oauth: Global___OAuthClient | None = ...,
+        on_behalf_of: Global___OAuthClient | None = ...,
+        google_service_account: Global___GoogleServiceAccount | None = ...,
+        aws: Global___AwsCredential | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["api_key", b"api_key", "basic", b"basic", "bearer", b"bearer", "client_credentials", b"client_credentials", "header", b"header", "kind", b"kind", "oauth", b"oauth", "token_exchange", b"token_exchange", "user_secret", b"user_secret"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["api_key", b"api_key", "aws", b"aws", "basic", b"basic", "bearer", b"bearer", "client_credentials", b"client_credentials", "google_service_account", b"google_service_account", "header", b"header", "kind", b"kind", "oauth", b"oauth", "on_behalf_of", b"on_behalf_of", "token_exchange", b"token_exchange", "user_secret", b"user_secret"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_key", b"api_key", "basic", b"basic", "bearer", b"bearer", "client_credentials", b"client_credentials", "header", b"header", "kind", b"kind", "oauth", b"oauth", "token_exchange", b"token_exchange", "user_secret", b"user_secret"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_key", b"api_key", "aws", b"aws", "basic", b"basic", "bearer", b"bearer", "client_credentials", b"client_credentials", "google_service_account", b"google_service_account", "header", b"header", "kind", b"kind", "oauth", b"oauth", "on_behalf_of", b"on_behalf_of", "token_exchange", b"token_exchange", "user_secret", b"user_secret"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["bearer", "basic", "api_key", "header", "client_credentials", "token_exchange", "user_secret", "oauth"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["bearer", "basic", "api_key", "header", "client_credentials", "token_exchange", "user_secret", "oauth", "on_behalf_of", "google_service_account", "aws"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -171,18 +195,35 @@ class OAuthClient(_message.Message):
     AUDIENCE_FIELD_NUMBER: _builtins.int
     PARAMS_FIELD_NUMBER: _builtins.int
     CA_FIELD_NUMBER: _builtins.int
+    REGISTRATION_URL_FIELD_NUMBER: _builtins.int
+    METADATA_ISSUER_FIELD_NUMBER: _builtins.int
+    PRIVATE_KEY_FIELD_NUMBER: _builtins.int
+    KEY_ID_FIELD_NUMBER: _builtins.int
+    CERTIFICATE_FIELD_NUMBER: _builtins.int
     issuer: _builtins.str
-    """The server, whose metadata gives the URLs that are not set here."""
+    """The server, whose metadata gives the URLs that are not set here. Without this and `token_url`, `oauth`
+    asks the MCP server for it (RFC 9728).
+    """
     token_url: _builtins.str
     authorization_url: _builtins.str
     revocation_url: _builtins.str
     client_id: _builtins.str
-    """With `oauth` and an `issuer`, leave this out to register a client on first use (RFC 7591)."""
+    """With `oauth`, leave this out to register a client on first use (RFC 7591)."""
     client_auth: _builtins.str
-    """Where the client secret goes: in `Authorization: Basic`, or in the form."""
+    """Where the client secret goes: in `Authorization: Basic`, or in the form. A client that the gateway
+    registered follows its registration by default.
+    """
     resource: _builtins.str
-    """The RFC 8707 resource. For an MCP server it defaults to the first URL; `none` sends none."""
+    """The RFC 8707 resource. For an MCP server it defaults to the first URL, except at Entra ID; `none` sends none."""
     audience: _builtins.str
+    registration_url: _builtins.str
+    """Where `oauth` registers its client. By default the server's metadata says."""
+    metadata_issuer: _builtins.str
+    """The issuer that the server's metadata names, where that is not the URL at which it is published.
+    By default such metadata is refused.
+    """
+    key_id: _builtins.str
+    """The `kid` by which the server knows `private_key`. By default none is sent."""
     @_builtins.property
     def client_secret(self) -> _common_pb2.Secret: ...
     @_builtins.property
@@ -194,6 +235,14 @@ class OAuthClient(_message.Message):
     @_builtins.property
     def ca(self) -> _common_pb2.Secret:
         """PEM certificates to trust for the server, in place of the system's."""
+
+    @_builtins.property
+    def private_key(self) -> _common_pb2.Secret:
+        """A PEM key, RSA or EC, with which the client proves itself in place of a secret (RFC 7523)."""
+
+    @_builtins.property
+    def certificate(self) -> _common_pb2.Secret:
+        """The PEM certificate of `private_key`, for servers that know a key by its thumbprint, such as Entra ID."""
 
     def __init__(
         self,
@@ -210,14 +259,113 @@ class OAuthClient(_message.Message):
         audience: _builtins.str = ...,
         params: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         ca: _common_pb2.Secret | None = ...,
+        registration_url: _builtins.str = ...,
+        metadata_issuer: _builtins.str = ...,
+        private_key: _common_pb2.Secret | None = ...,
+        key_id: _builtins.str = ...,
+        certificate: _common_pb2.Secret | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ca", b"ca", "client_secret", b"client_secret"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ca", b"ca", "certificate", b"certificate", "client_secret", b"client_secret", "private_key", b"private_key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audience", b"audience", "authorization_url", b"authorization_url", "ca", b"ca", "client_auth", b"client_auth", "client_id", b"client_id", "client_secret", b"client_secret", "issuer", b"issuer", "params", b"params", "resource", b"resource", "revocation_url", b"revocation_url", "scopes", b"scopes", "token_url", b"token_url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audience", b"audience", "authorization_url", b"authorization_url", "ca", b"ca", "certificate", b"certificate", "client_auth", b"client_auth", "client_id", b"client_id", "client_secret", b"client_secret", "issuer", b"issuer", "key_id", b"key_id", "metadata_issuer", b"metadata_issuer", "params", b"params", "private_key", b"private_key", "registration_url", b"registration_url", "resource", b"resource", "revocation_url", b"revocation_url", "scopes", b"scopes", "token_url", b"token_url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___OAuthClient: _TypeAlias = OAuthClient  # noqa: Y015
+
+@_typing.final
+class GoogleServiceAccount(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    SCOPES_FIELD_NUMBER: _builtins.int
+    SUBJECT_FIELD_NUMBER: _builtins.int
+    AUDIENCE_FIELD_NUMBER: _builtins.int
+    subject: _builtins.str
+    """The Workspace user to act as, by domain-wide delegation. By default the account acts as itself."""
+    audience: _builtins.str
+    """Sends an ID token for this audience in place of an access token, as Cloud Run wants."""
+    @_builtins.property
+    def key(self) -> _common_pb2.Secret:
+        """The account's JSON key file."""
+
+    @_builtins.property
+    def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The scopes of its access token. The default is https://www.googleapis.com/auth/cloud-platform."""
+
+    def __init__(
+        self,
+        *,
+        key: _common_pb2.Secret | None = ...,
+        scopes: _abc.Iterable[_builtins.str] | None = ...,
+        subject: _builtins.str = ...,
+        audience: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audience", b"audience", "key", b"key", "scopes", b"scopes", "subject", b"subject"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GoogleServiceAccount: _TypeAlias = GoogleServiceAccount  # noqa: Y015
+
+@_typing.final
+class AwsCredential(_message.Message):
+    """Without `access_key_id`, the keys come from each worker's own chain: its environment, web identity,
+    shared files, container or instance.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SERVICE_FIELD_NUMBER: _builtins.int
+    REGION_FIELD_NUMBER: _builtins.int
+    ROLE_ARN_FIELD_NUMBER: _builtins.int
+    EXTERNAL_ID_FIELD_NUMBER: _builtins.int
+    PROFILE_FIELD_NUMBER: _builtins.int
+    ACCESS_KEY_ID_FIELD_NUMBER: _builtins.int
+    SECRET_ACCESS_KEY_FIELD_NUMBER: _builtins.int
+    SESSION_TOKEN_FIELD_NUMBER: _builtins.int
+    service: _builtins.str
+    """The service's signing name, such as `execute-api`, `lambda` or `s3`."""
+    region: _builtins.str
+    """Such as `eu-west-1`."""
+    role_arn: _builtins.str
+    """A role to assume with those keys. By default the keys sign the requests themselves."""
+    external_id: _builtins.str
+    """The external ID that the role's trust policy asks for, if any."""
+    profile: _builtins.str
+    """A profile of the workers' shared AWS files. By default AWS_PROFILE says."""
+    @_builtins.property
+    def access_key_id(self) -> _common_pb2.Secret:
+        """Keys to use in place of the chain."""
+
+    @_builtins.property
+    def secret_access_key(self) -> _common_pb2.Secret:
+        """The secret of `access_key_id`."""
+
+    @_builtins.property
+    def session_token(self) -> _common_pb2.Secret:
+        """Goes with an `access_key_id` that is temporary."""
+
+    def __init__(
+        self,
+        *,
+        service: _builtins.str = ...,
+        region: _builtins.str = ...,
+        role_arn: _builtins.str = ...,
+        external_id: _builtins.str = ...,
+        profile: _builtins.str = ...,
+        access_key_id: _common_pb2.Secret | None = ...,
+        secret_access_key: _common_pb2.Secret | None = ...,
+        session_token: _common_pb2.Secret | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["access_key_id", b"access_key_id", "secret_access_key", b"secret_access_key", "session_token", b"session_token"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_key_id", b"access_key_id", "external_id", b"external_id", "profile", b"profile", "region", b"region", "role_arn", b"role_arn", "secret_access_key", b"secret_access_key", "service", b"service", "session_token", b"session_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AwsCredential: _TypeAlias = AwsCredential  # noqa: Y015
 
 @_typing.final
 class UserSecret(_message.Message):
@@ -226,22 +374,26 @@ class UserSecret(_message.Message):
     SEND_AS_FIELD_NUMBER: _builtins.int
     HEADER_FIELD_NUMBER: _builtins.int
     INSTRUCTIONS_FIELD_NUMBER: _builtins.int
+    VARIABLE_FIELD_NUMBER: _builtins.int
     send_as: _builtins.str
     """How it is sent. For `basic` the secret is `username:password`."""
     header: _builtins.str
     """Send it as the whole value of this header instead."""
     instructions: _builtins.str
     """Shown on the page that asks for it, such as where to make a token."""
+    variable: _builtins.str
+    """For a `command`: the environment variable in which each user's own process gets it."""
     def __init__(
         self,
         *,
         send_as: _builtins.str = ...,
         header: _builtins.str = ...,
         instructions: _builtins.str = ...,
+        variable: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["header", b"header", "instructions", b"instructions", "send_as", b"send_as"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["header", b"header", "instructions", b"instructions", "send_as", b"send_as", "variable", b"variable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -20,7 +20,7 @@ import msgspec
 
 from toolway.errors import UserError
 from toolway.identity.sign_ins import CLI_CLIENT, SIGNED_IN_PATH
-from toolway.oauth.client import AuthorizationServer, Declined, Tokens
+from toolway.oauth.client import AuthorizationServer, Client, Declined, Tokens, renew_after
 from toolway.oauth.http import OAuthHttp, Unreachable, loopback_aliases
 from toolway.secrets.secret_files import state_home
 from toolway.v1.credential_pb2 import OAuthClient
@@ -108,7 +108,7 @@ class SignInFile:
         with _reaching(saved.gateway), contextlib.suppress(Declined):
             if saved.refresh_token:
                 return self._keep(
-                    saved, await _server(saved).refresh(saved.refresh_token, (saved.client_id, ""))
+                    saved, await _server(saved).refresh(saved.refresh_token, Client(saved.client_id))
                 )
         self._path.unlink(missing_ok=True)
         return None
@@ -134,13 +134,13 @@ class SignInFile:
     async def sign_out(self) -> Saved | None:
         """Ends the sign-in at the gateway, if that answers, and forgets it. Call this under the lock."""
         if saved := self.read():
-            await _server(saved).revoke(saved.refresh_token or saved.access_token, (saved.client_id, ""))
+            await _server(saved).revoke(saved.refresh_token or saved.access_token, Client(saved.client_id))
             self._path.unlink(missing_ok=True)
         return saved
 
     def _keep(self, saved: Saved, tokens: Tokens) -> Saved:
         saved.access_token, saved.refresh_token = tokens.access, tokens.refresh
-        saved.renew = time.time() + tokens.renew_after
+        saved.renew = time.time() + renew_after(tokens.seconds)
         write_private(self._path, msgspec.json.encode(saved))
         return saved
 

@@ -13,7 +13,7 @@ from joserfc.errors import JoseError
 from toolway.identity import IssuerUnavailable, Unauthenticated
 from toolway.identity.claims import CLOCK_SKEW_SECONDS, tells_groups
 from toolway.identity.issuers import Verifier
-from toolway.oauth.client import AuthorizationServer, Tokens
+from toolway.oauth.client import AuthorizationServer, Client, Tokens
 from toolway.oauth.http import OAuthHttp, Unreachable
 from toolway.v1.access_pb2 import Issuer
 from toolway.v1.credential_pb2 import OAuthClient
@@ -64,7 +64,7 @@ class Provider:
         )
         config.ca.value = issuer.ca
         self._server = AuthorizationServer(config)
-        self._client = login.client_id, login.client_secret.value
+        self._client = Client(login.client_id, login.client_secret.value)
         self._verifier = Verifier(issuer, None, time.time)
 
     async def authorization_url(self, request: IssuerRequest, scopes: Iterable[str], *, lasting: bool) -> str:

@@ -24,6 +24,7 @@ from dataplane.protocol.exchange import Binding, ClientProfile, Listener, Params
 from dataplane.protocol.revisions import LATEST_LEGACY, MODERN, is_modern
 from toolway.catalog import Catalog, Listing
 from toolway.identity import Caller
+from toolway.oauth.per_user import lists_only_to_users
 from toolway.v1.backend_pb2 import Backend
 
 __all__ = ["BackendSession", "McpServer", "Reply"]
@@ -39,7 +40,7 @@ class McpServer:
     def __init__(self, config: Backend, outbound: OutboundClient, on_stale: Callable[[], None]) -> None:
         self._group = SessionGroup(config, outbound, on_stale)
         self._connector = self._group.connector
-        self._per_user = outbound.credentials.per_user and not config.HasField("discovery_credential")
+        self._per_user = lists_only_to_users(config)
         self._probes: dict[bool, asyncio.Task[BackendError | None]] = {}
 
     def session(

@@ -1,6 +1,9 @@
 """The failures of a backend that its own client code tells apart."""
 
+from collections.abc import Mapping
+
 from dataplane.errors import BackendError, RpcError
+from toolway.oauth.challenge import scopes_among
 from toolway.v1.status_pb2 import (
     ERROR_KIND_CREDENTIAL,
     ERROR_KIND_PROTOCOL,
@@ -27,8 +30,15 @@ class TooLarge(BackendError):
 
 
 class Unauthorized(BackendError):
-    def __init__(self, status: int) -> None:
+    """`challenge` holds the parameters of the backend's `Bearer` challenge."""
+
+    def __init__(self, status: int, challenge: Mapping[str, str] | None = None) -> None:
         message = f"The backend refused the credential that the gateway holds for it (HTTP status {status})"
+        if challenge and challenge.get("error") == "insufficient_scope":
+            scopes = ", ".join(scopes_among(challenge.get("scope", "").split()))
+            message += f". It wants the scopes {scopes}" if scopes else ". It wants a further scope"
+        elif challenge and "resource_metadata" in challenge and status == 401:
+            message += ". It takes OAuth tokens: with `credential: {oauth: {}}`, each user can sign in there"
         super().__init__(message, sent=False, kind=ERROR_KIND_CREDENTIAL)
 
 

@@ -1,145 +1,32 @@
 """Two workers' credentials, against a real control plane."""
 
 import asyncio
-import contextlib
 import dataclasses
-import html
 import re
 import threading
 import time
-from types import SimpleNamespace
-from urllib.parse import urlencode, urlsplit
 
-import anyio
 import grpc
 import pytest
-from google.protobuf.json_format import ParseDict
 
 from controlplane.cluster import credentials as stored
-from controlplane.server import running
-from controlplane.store import Unavailable
-from dataplane.credentials import Credentials, NeedsConnection
 from dataplane.credentials.accounts import CLAIM_SECONDS
 from dataplane.errors import BackendError, Refused
-from tests.support.servers.authority import Authority
+from tests.dataplane.credentials.world import ADA, ADMIN, BOB, DAY, TOKENS, eventually, opened
 from tests.support.servers.raw_http import until
-from tests.support.snapshots import Clock, snapshot
-from toolway.identity import ANONYMOUS, Caller
+from tests.support.snapshots import Clock
+from toolway.identity import ANONYMOUS
 from toolway.net import rpc
-from toolway.options import ControlOptions, Tls, WorkerOptions
-from toolway.secrets.cluster_tokens import ClusterTokens
 from toolway.v1 import credentials_pb2 as pb
-from toolway.v1.admin_pb2 import ApplyRequest, RotateKeysRequest
-from toolway.v1.admin_pb2_grpc import AdminStub
-from toolway.v1.credentials_pb2_grpc import CredentialsStub
+from toolway.v1.admin_pb2 import RotateKeysRequest
 
 pytestmark = pytest.mark.anyio
-ADA, BOB = Caller("identity:ada"), Caller("identity:bob")
-TOKENS = ClusterTokens(
-    admin="a" * 32, cluster="c" * 32, retrieval="r" * 32, secret_key="s" * 32, read_only="o" * 32
-)
-ADMIN = rpc.bearer(TOKENS.admin)
-OPTIONS = WorkerOptions(listen="127.0.0.1:1", control=(), token="", public_url="https://tools.example.com")
-DAY = 24 * 3600
-
-
-class World:
-    def __init__(self, plane, channel, authority, folder):
-        self.plane, self.authority, self.folder, self.clock = plane, authority, folder, Clock(time.time())
-        self.admin, self.service = AdminStub(channel), CredentialsStub(channel)
-        link = SimpleNamespace(
-            channel=channel, metadata=rpc.bearer(TOKENS.cluster), link_ended=anyio.sleep_forever
-        )
-        self.workers = [Credentials(link, OPTIONS, self.clock) for _ in range(2)]
-        self.oauth = {"issuer": authority.url, "client_id": "gateway", "client_secret": {"value": "hush"}}
-
-    async def mount(self, credential=None, url="http://127.0.0.1:1/mcp", names=("mail", "other")):
-        credential = credential or {"oauth": self.oauth}
-        backends = [{"name": name, "urls": [url], "credential": credential} for name in names]
-        people = [{"name": name, "api_key": {"value": name * 10}} for name in ("ada", "bob")]
-        request = {"resources": {"backends": backends, "identities": people}, "source": "file", "prune": True}
-        await self.admin.Apply(ParseDict(request, ApplyRequest()), metadata=ADMIN)
-        self.config = snapshot(backends=backends)
-        for worker in self.workers:
-            worker.apply(self.config)
-
-    def source(self, worker=0):
-        return self.workers[worker].source(self.config.backends["mail"])
-
-    async def token(self, caller, worker=0):
-        return (
-            (await self.source(worker).authorization(caller)).headers["authorization"].removeprefix("Bearer ")
-        )
-
-    async def link(self, caller, worker=0):
-        """The link that a call gives, or None if the caller is connected."""
-        try:
-            await self.token(caller, worker)
-        except NeedsConnection as needed:
-            return needed.url
-
-    async def visit(self, url, form=None):
-        parts, body = urlsplit(url), urlencode(form or {}).encode()
-        status, _, page = await self.workers[1].route(
-            "POST" if form else "GET", parts.path, parts.query, {}, body
-        )
-        return status, page.decode()
-
-    async def callback(self, link, user):
-        _, page = await self.visit(link)
-        return self.authority.approve(html.unescape(re.search('href="(.*?)"', page)[1]), user)
-
-    async def code(self, url, form=None):
-        return re.search('id="code">(.*?)<', (await self.visit(url, form))[1])[1]
-
-    async def tool(self, caller, **arguments):
-        return await self.workers[0].connect(self.config.backends["mail"], caller, arguments)
-
-    async def connect(self, caller):
-        code = await self.code(await self.callback(await self.link(caller), caller.name))
-        assert (await self.tool(caller, code=f" {code.lower()}\n"))[0]
-
-    async def listed(self):
-        found = await self.service.ListUserCredentials(pb.ListUserCredentialsRequest(), metadata=ADMIN)
-        return [one.name.subject for one in found.credentials]
-
-    def cut_store(self):
-        """Gives the function that mends it."""
-        store = self.plane.config.store
-
-        async def fail(*_):
-            raise Unavailable("cut")
-
-        store.get = store.commit = fail
-        return lambda: (delattr(store, "get"), delattr(store, "commit"))
-
-
-@contextlib.asynccontextmanager
-async def opened(folder):
-    with Authority() as authority:
-        async with (
-            running(ControlOptions(listen="127.0.0.1:0", data_dir=folder), TOKENS) as plane,
-            rpc.channel(f"127.0.0.1:{plane.port}", Tls()) as channel,
-            anyio.create_task_group() as tasks,
-        ):
-            world = World(plane, channel, authority, folder)
-            for worker in world.workers:
-                tasks.start_soon(worker.run)
-            await world.mount()
-            yield world
-            tasks.cancel_scope.cancel()
 
 
 @pytest.fixture
 async def world(tmp_path):
     async with opened(tmp_path) as made:
         yield made
-
-
-async def eventually(condition):
-    async with asyncio.timeout(60):
-        while not await condition():
-            await asyncio.sleep(0.01)
 
 
 async def test_each_user_connects_once_and_every_worker_uses_their_own_token(world):
@@ -195,7 +82,8 @@ async def test_altered_misplaced_and_late_callbacks_redeem_nothing(world):
 async def test_a_code_stolen_from_one_sign_in_is_useless_in_another(world):
     adas, bobs = [await world.callback(await world.link(caller), caller.name) for caller in (ADA, BOB)]
     status, page = await world.visit(re.sub("code=[^&]*", re.search("code=[^&]*", adas)[0], bobs))
-    assert (status, "invalid_grant" in page, "code_verifier" in page) == (400, True, False)
+    assert (status, "invalid_grant" in page, "code_verifier" in page) == (400, False, False)
+    assert not (await world.tool(BOB))[0]
 
 
 async def test_workers_that_all_need_a_refresh_spend_the_refresh_token_once(world):
@@ -232,7 +120,7 @@ async def test_a_server_that_is_down_costs_no_account_but_an_ended_grant_asks_ag
     world.authority.end_grants()
     world.clock.now += 601
     assert await world.link(ADA)
-    assert await world.listed() == []
+    assert "has expired or was revoked" in (await world.tool(ADA))[1]
 
 
 async def test_held_tokens_outlast_the_store_and_a_refresh_that_it_missed_is_stored_later(world):
@@ -364,14 +252,14 @@ async def test_accounts_move_to_a_rotated_key(world):
     await world.admin.RotateKeys(RotateKeysRequest(), metadata=ADMIN)
     config = world.plane.config
     await stored.CredentialsService(config).sweep()
-    (entry,) = (await config.store.scan(stored.PREFIX))[1]
+    entry, _pending = (await config.store.scan(stored.PREFIX))[1]
     assert config.state.ring.is_current(pb.UserCredential.FromString(entry.value).grant)
     assert await world.token(ADA, 1)
 
 
 async def test_a_record_copied_to_another_user_does_not_open(world):
     await world.connect(ADA)
-    (entry,) = (await world.plane.config.store.scan(stored.PREFIX))[1]
+    entry, _pending = (await world.plane.config.store.scan(stored.PREFIX))[1]
     await world.plane.config.store.commit({}, {entry.key.replace("ada", "bob"): entry.value})
     assert await world.link(BOB)
 

@@ -8,6 +8,7 @@ import pytest
 
 from dataplane.credentials import Credentials
 from dataplane.errors import BackendError, Refused
+from tests.dataplane.credentials.world import serve
 from tests.support.servers.authority import Authority
 from tests.support.snapshots import Clock, snapshot
 from toolway.identity import ANONYMOUS, Caller
@@ -122,7 +123,7 @@ async def test_a_backend_can_verify_who_is_calling_with_the_published_keys():
     clock.now += 200
     token = (await source.authorization(ADA)).headers["x-toolway-identity"]
     assert token != old.headers["x-toolway-identity"]
-    _, _, body = await credentials.route("GET", "/.well-known/jwks.json", "", {}, b"")
+    _, _, body = await serve(credentials, "/.well-known/jwks.json")
     (key,) = json.loads(body)["keys"]
     assert "d" not in key
     claims = jwt.decode(token, jwt.PyJWK(key), ["ES256"], audience="mail", issuer="https://tools.example.com")

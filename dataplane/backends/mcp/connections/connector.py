@@ -1,7 +1,9 @@
 """Opens connections to a backend: finds the transport and revision of each replica, and remembers them."""
 
 import asyncio
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 from dataplane.backends.mcp.connections.base import Connection, ConnectionOwner
 from dataplane.backends.mcp.connections.negotiation import (
@@ -20,9 +22,11 @@ from dataplane.backends.transport.cookies import CookieJar
 from dataplane.backends.transport.deadline import Deadline
 from dataplane.backends.transport.errors import Unauthorized, Unreachable
 from dataplane.background import spawn
+from dataplane.credentials import Authorization
 from dataplane.errors import INVALID_PARAMS, BackendError, RpcError
 from dataplane.protocol.exchange import Binding, ClientProfile
 from dataplane.protocol.revisions import MODERN, is_modern
+from toolway.backoff import Backoff
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.status_pb2 import ERROR_KIND_PROTOCOL
 
@@ -39,11 +43,21 @@ class Finding(NamedTuple):
     stateful: bool
 
 
+@dataclass
+class _Starts:
+    """How children have fared that get the same environment. One user's bad secret must hold up no other."""
+
+    backoff: Backoff
+    users_env: dict[str, str] = field(default_factory=dict, repr=False)
+    last_failure: BackendError = field(default_factory=lambda: BackendError("", sent=False))
+
+
 class Connector:
     def __init__(self, config: Backend, outbound: OutboundClient) -> None:
         self._config, self._outbound = config, outbound
         self.children = ProcessPool(config, outbound.clock) if config.command else None
-        self._last_failure = BackendError("", sent=False)
+        self._starts = _Starts(Backoff(outbound.clock.now))
+        self._users_starts: WeakKeyDictionary[Authorization, _Starts] = WeakKeyDictionary()
         # By replica, and by whether the caller is modern.
         self._findings: dict[tuple[str, bool], Finding] = {}
         # For a replica that refuses newer revisions, the one that it took.
@@ -68,8 +82,9 @@ class Connector:
         return connection
 
     async def open(self, owner: Opener, replica: str, deadline: Deadline) -> Connection:
+        starts = await self._starts_for(owner)
         if self.children:
-            await self.children.wait_out(self.children.backoff, self._last_failure)
+            await self.children.wait_out(starts.backoff, starts.last_failure)
         modern = is_modern(owner.client.revision)
         known = self._findings.get((replica, modern))
         order = routes(self._config, owner.client, known.route if known else None)
@@ -77,7 +92,7 @@ class Connector:
         for at, route in enumerate(order):
             hurried = route is Route.MODERN and route in order[at + 1 :] and not known
             try:
-                connection = await self._greeted(owner, route, replica, hurried, deadline)
+                connection = await self._greeted(owner, route, replica, hurried, deadline, starts)
             except (BackendError, RpcError, TimeoutError) as error:
                 if isinstance(error, Unreachable | Unauthorized):
                     # Old servers refuse a probe in every possible way, but these say nothing of the route.
@@ -86,12 +101,19 @@ class Connector:
                     raise
                 refusals[route] = error
             else:
+                starts.backoff.reset()
                 self._learn(replica, modern, connection)
                 return connection
-        raise self._give_up(refusals)
+        raise self._give_up(refusals, starts)
+
+    async def _starts_for(self, owner: Opener) -> _Starts:
+        if not (self.children and owner.caller and self._outbound.credentials.per_user):
+            return self._starts
+        own = await self._outbound.credentials.authorization(owner.caller)
+        return self._users_starts.setdefault(own, _Starts(Backoff(self._outbound.clock.now), own.env))
 
     async def _greeted(
-        self, owner: Opener, route: Route, replica: str, hurried: bool, deadline: Deadline
+        self, owner: Opener, route: Route, replica: str, hurried: bool, deadline: Deadline, starts: _Starts
     ) -> Connection:
         """A legacy server that refuses the newest revision is asked for each older one in turn."""
         pinned, newest = self._config.revision, self._newest.get(replica, MODERN)
@@ -99,7 +121,7 @@ class Connector:
         revisions = [each for each in revisions if each <= newest] or revisions
         refusal: BaseException | None = None
         for revision in revisions:
-            connection = await self._new(owner, route, replica, deadline)
+            connection = await self._new(owner, route, replica, deadline, starts)
             try:
                 async with self._outbound.clock.timeout(SILENT_PROBE_SECONDS if hurried else None):
                     await connection.greet(pinned, revision)
@@ -118,18 +140,18 @@ class Connector:
         self._newest.pop(replica, None)
         raise refusal
 
-    async def _new(self, owner: Opener, route: Route, replica: str, deadline: Deadline) -> Connection:
+    async def _new(
+        self, owner: Opener, route: Route, replica: str, deadline: Deadline, starts: _Starts
+    ) -> Connection:
         if self.children:
             return await self.children.start(
-                owner, lambda: StdioConnection(owner, route, self._config), deadline
+                owner, lambda: StdioConnection(owner, route, self._config, starts.users_env), deadline
             )
         if route is Route.SSE:
             return SseConnection(owner, replica, self._outbound)
         return StreamableConnection(owner, route, replica, self._outbound)
 
     def _learn(self, replica: str, modern: bool, connection: Connection) -> None:
-        if self.children:
-            self.children.backoff.reset()
         # A replica that does not speak the caller's era speaks only the other, to callers of both.
         # One that knows no revision as new as the caller's does not know the modern one either.
         outdated = connection.greeting.revision < connection.owner.client.revision
@@ -139,19 +161,22 @@ class Connector:
                 found.stateful for key, found in self._findings.items() if key[1] == era
             )
 
-    def _give_up(self, refusals: dict[Route, BaseException]) -> BackendError:
+    def _give_up(self, refusals: dict[Route, BaseException], starts: _Starts) -> BackendError:
         texts = {route: str(error) or "No answer" for route, error in refusals.items()}
         reason, *others = set(texts.values())
         if others:
             tried = "; ".join(f"{route.value}: {text}" for route, text in texts.items())
             reason = f"The backend does not answer as an MCP server. {tried}"
-        if self.children:
-            self.children.backoff.fail()
+        starts.backoff.fail()
         # A wrong route is refused in the protocol. A refusal of any other kind is the likelier cause.
         kinds = (error.kind for error in refusals.values() if isinstance(error, BackendError))
         kind = next((kind for kind in kinds if kind != ERROR_KIND_PROTOCOL), ERROR_KIND_PROTOCOL)
-        self._last_failure = Unreachable(reason, sent=False, kind=kind)
-        return self._last_failure
+        if starts.users_env:
+            reason += ". It runs with the user's own secret, and its connect tool gives a link to change that"
+        starts.last_failure = (BackendError if starts.users_env else Unreachable)(
+            reason, sent=False, kind=kind
+        )
+        return starts.last_failure
 
 
 def _may_blame_caller(error: BaseException, owner: Opener) -> bool:

@@ -49,7 +49,6 @@ class ProcessPool:
         self._tenants: dict[StdioConnection, tuple[Tenant, str]] = {}
         self._evicted: set[StdioConnection] = set()
         self._timer: Timer | None = None
-        self.backoff = Backoff(clock.now)
         self.latest: StdioConnection | None = None
         self.set_limits(config)
 

@@ -12,6 +12,7 @@ from dataplane.errors import (
     RpcError,
 )
 from dataplane.protocol.jsonrpc import Message, parse
+from toolway.oauth.challenge import bearer_challenge
 from toolway.v1.status_pb2 import ERROR_KIND_UNAVAILABLE
 
 # These refuse a request for its form or address. Any other, such as a proxy's 408 or 499, can follow a run.
@@ -32,6 +33,8 @@ async def read_failure(
     except BackendError:
         body = b""
     response.discard()
+    if response.status in (401, 403):
+        return Unauthorized(response.status, bearer_challenge(response.headers))
     wait = response.headers.get("retry-after", "")
     return failure_of(
         response.status, body, wait, request_id=request_id, modern=modern, in_session=in_session

@@ -86,11 +86,14 @@ async def _last_word(reaper: asyncio.StreamReader) -> str:
 class StdioConnection(Connection):
     has_headers = False
 
-    def __init__(self, owner: ConnectionOwner, route: Route, config: Backend) -> None:
+    def __init__(
+        self, owner: ConnectionOwner, route: Route, config: Backend, users_env: dict[str, str]
+    ) -> None:
+        """`users_env` holds the secret of the user whose process this is, if it takes one."""
         super().__init__(owner, route, "")
         self._config = config
-        env = {name: secret.value for name, secret in config.env.items()}
-        self.redact = Redactor.for_messages(secrets_in_environment(env)).redact
+        env = self._env = {name: secret.value for name, secret in config.env.items()} | users_env
+        self.redact = Redactor.for_messages([*secrets_in_environment(env), *users_env.values()]).redact
         self._stdin: asyncio.WriteTransport | None = None
         self._stop = asyncio.Event()
         self._started = asyncio.Event()
@@ -116,7 +119,7 @@ class StdioConnection(Connection):
         """Gives whether the program was started at all, and how it ended."""
         loop, config = asyncio.get_running_loop(), self._config
         env = {name: os.environ[name] for name in BASE_ENVIRONMENT if name in os.environ}
-        env |= {name: secret.value for name, secret in config.env.items()}
+        env |= self._env
         ours, theirs = socket.socketpair()
         with theirs, contextlib.ExitStack() as opened:
             opened.enter_context(ours)
@@ -177,8 +180,8 @@ class StdioConnection(Connection):
 
     def _log(self, line: bytes | None) -> None:
         text = "(a very long line)" if line is None else line[:MAX_LOG_LINE_BYTES].decode(errors="replace")
-        for secret in self._config.env.values():
-            for part in secret.value.splitlines():
+        for secret in self._env.values():
+            for part in secret.splitlines():
                 # Shorter values are settings such as "1", whose removal would garble the line.
                 if len(part) >= 8:
                     text = text.replace(part, "***")
