@@ -86,6 +86,7 @@ class ApplyResponse(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     ORPHANED_FIELD_NUMBER: _builtins.int
     ACCESS_CHANGES_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The config version that holds the result."""
     @_builtins.property
@@ -108,6 +109,10 @@ class ApplyResponse(_message.Message):
     def access_changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___AccessChange]:
         """Who would gain or lose which tools. Only in a dry run."""
 
+    @_builtins.property
+    def changes(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.ResourceChange]:
+        """Each resource that is created, updated or deleted, with the fields that change."""
+
     def __init__(
         self,
         *,
@@ -119,10 +124,11 @@ class ApplyResponse(_message.Message):
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         orphaned: _abc.Iterable[_resources_pb2.ResourceName] | None = ...,
         access_changes: _abc.Iterable[Global___AccessChange] | None = ...,
+        changes: _abc.Iterable[_resources_pb2.ResourceChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_changes", b"access_changes", "created", b"created", "deleted", b"deleted", "orphaned", b"orphaned", "unchanged", b"unchanged", "updated", b"updated", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_changes", b"access_changes", "changes", b"changes", "created", b"created", "deleted", b"deleted", "orphaned", b"orphaned", "unchanged", b"unchanged", "updated", b"updated", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

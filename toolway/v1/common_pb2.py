@@ -26,7 +26,7 @@ from google.protobuf import descriptor_pb2 as google_dot_protobuf_dot_descriptor
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolway/v1/common.proto\x12\ntoolway.v1\x1a google/protobuf/descriptor.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"n\n\x06Secret\x12\x0f\n\x05value\x18\x01 \x01(\tH\x00\x12\r\n\x03\x65nv\x18\x02 \x01(\tH\x00\x12\x0e\n\x04\x66ile\x18\x03 \x01(\tH\x00\x12\x16\n\x06sealed\x18\x04 \x01(\x0c\x42\x04\xd0\xf3\x18\x01H\x00\x12\x12\n\x08redacted\x18\x05 \x01(\tH\x00\x42\x08\n\x06source\"|\n\x08Metadata\x12\x0e\n\x06source\x18\x01 \x01(\t\x12/\n\x0b\x63reate_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0bupdate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp:0\n\x07\x63hoices\x12\x1d.google.protobuf.FieldOptions\x18\xb9\x8e\x03 \x03(\t:4\n\x0boutput_only\x12\x1d.google.protobuf.FieldOptions\x18\xba\x8e\x03 \x01(\x08:3\n\napplies_to\x12\x1d.google.protobuf.FieldOptions\x18\xbb\x8e\x03 \x03(\t:6\n\rkeeps_catalog\x12\x1d.google.protobuf.FieldOptions\x18\xbc\x8e\x03 \x01(\x08::\n\x11keeps_connections\x12\x1d.google.protobuf.FieldOptions\x18\xbd\x8e\x03 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolway/v1/common.proto\x12\ntoolway.v1\x1a google/protobuf/descriptor.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"n\n\x06Secret\x12\x0f\n\x05value\x18\x01 \x01(\tH\x00\x12\r\n\x03\x65nv\x18\x02 \x01(\tH\x00\x12\x0e\n\x04\x66ile\x18\x03 \x01(\tH\x00\x12\x16\n\x06sealed\x18\x04 \x01(\x0c\x42\x04\xd0\xf3\x18\x01H\x00\x12\x12\n\x08redacted\x18\x05 \x01(\tH\x00\x42\x08\n\x06source\"\x8f\x01\n\x08Metadata\x12\x0e\n\x06source\x18\x01 \x01(\t\x12/\n\x0b\x63reate_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0bupdate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tdelegated\x18\x04 \x01(\x08:0\n\x07\x63hoices\x12\x1d.google.protobuf.FieldOptions\x18\xb9\x8e\x03 \x03(\t:4\n\x0boutput_only\x12\x1d.google.protobuf.FieldOptions\x18\xba\x8e\x03 \x01(\x08:3\n\napplies_to\x12\x1d.google.protobuf.FieldOptions\x18\xbb\x8e\x03 \x03(\t:6\n\rkeeps_catalog\x12\x1d.google.protobuf.FieldOptions\x18\xbc\x8e\x03 \x01(\x08::\n\x11keeps_connections\x12\x1d.google.protobuf.FieldOptions\x18\xbd\x8e\x03 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,6 +37,6 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SECRET'].fields_by_name['sealed']._serialized_options = b'\320\363\030\001'
   _globals['_SECRET']._serialized_start=106
   _globals['_SECRET']._serialized_end=216
-  _globals['_METADATA']._serialized_start=218
-  _globals['_METADATA']._serialized_end=342
+  _globals['_METADATA']._serialized_start=219
+  _globals['_METADATA']._serialized_end=362
 # @@protoc_insertion_point(module_scope)
