@@ -32,7 +32,7 @@ def check(kind, **fields):
         ({"openapi": "https://a.test/doc", "command": ["x"]}, "not both"),
         (URLS | {"command": ["x"]}, "urls: this does not apply"),
         (URLS | {"env": {"A": {"value": "b"}}}, "env: this does not apply"),
-        ({"command": ["x"], "credential": {"bearer": {"value": SECRET}}}, "credential: this does not apply"),
+        ({"command": ["x"], "credential": {"bearer": {"value": SECRET}}}, "a shared secret in `env`"),
         ({"command": [" "]}, "the program"),
         ({"command": ["x"], "env": {f"A={SECRET}": {"value": ""}}}, "'A' is not a usable"),
         ({"urls": ["docs.test/mcp"]}, r"urls\[0\]: 'docs.test/mcp' is not a URL"),
