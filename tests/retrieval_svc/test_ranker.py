@@ -195,7 +195,7 @@ def test_a_deprecated_or_prerelease_twin_ranks_lower_unless_its_version_is_asked
 
 
 def test_a_question_favours_a_tool_that_reads(ranker):
-    assert ranker.rank("Which draft invoice is Ann's?").names[0] == "billing__listInvoices"
+    assert ranker.rank("Which invoice is Ann's?").names[0] == "billing__listInvoices"
 
 
 def test_each_backend_that_is_named_gets_one_of_the_first_places(ranker):

@@ -20,7 +20,7 @@ OPERATIONS = [
 ANSWER = {
     "rules": [
         {"pattern": r"\bdrizzl(e|in')", "words": "weather"},
-        {"pattern": r"\bday\b", "words": "weather"},
+        {"pattern": r"\bday\b", "words": "get weather local forecast office"},
         {"pattern": "(unclosed", "words": "barn"},
     ]
 }
@@ -132,6 +132,19 @@ def test_learned_rules_are_shown_as_a_diff_and_stored_only_when_accepted(gateway
 
     run(gateway, "rules", "learn", "queries.jsonl", *chat, "--yes")
     wait_until(lambda: "farm__getWeather" in search(gateway, "drizzle"))
+
+
+def test_rules_are_learned_without_labelled_queries(gateway, chat):
+    learned = run(gateway, "rules", "learn", *chat)
+    assert "backend: 'farm'" in learned.stdout and "held-out" not in learned.stderr
+
+
+def test_search_takes_phrases_or_gives_an_overview(gateway):
+    who = ("--key", KEYS["visitor"])
+    found = run(gateway, "search", "-q", "get weather", "-q", "list fields", "--json", *who).stdout
+    assert [one["name"] for one in json.loads(found)["tools"][:2]] == ["farm__getWeather", "farm__listFields"]
+    assert "farm__paintBarn" in run(gateway, "search", "--backend", "farm", *who).stdout
+    assert "Say what to search for" in gateway.run("search", *who).stderr
 
 
 def test_learning_never_overwrites_a_file(gateway, chat):
