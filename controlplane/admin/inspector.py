@@ -7,7 +7,9 @@ from typing import Any
 
 import msgspec
 
+from controlplane.admin.teams import views
 from controlplane.api.paging import page
+from controlplane.api.roles import Scope
 from controlplane.errors import NotFound
 from controlplane.state.repository import Repository
 from controlplane.state.version import State
@@ -52,23 +54,24 @@ class Inspector:
                 self._hashes, self._catalogs, self._tools = hashes, catalogs, await index_tools(catalogs)
             return state.snapshot(catalogs=self._catalogs, tools=self._tools)
 
-    async def warnings(self, state: State) -> list[str]:
-        snapshot = await self.snapshot(state)
-        return [*await asyncio.to_thread(policy.warnings, snapshot), *_idle_prerequisites(snapshot)]
+    async def warnings(self, state: State, scope: Scope) -> list[str]:
+        snapshot = views.snapshot(await self.snapshot(state), scope, deciding=False)
+        found = await asyncio.to_thread(policy.warnings, snapshot, of_keys=scope.is_everything)
+        return [*found, *_idle_prerequisites(snapshot)]
 
-    async def access_changes(self, before: State, after: State) -> list[pb.AccessChange]:
-        return await asyncio.to_thread(
-            policy.changes, await self.snapshot(before), await self.snapshot(after)
-        )
+    async def access_changes(self, before: State, after: State, scope: Scope) -> list[pb.AccessChange]:
+        old, new = [views.snapshot(await self.snapshot(state), scope) for state in (before, after)]
+        return await asyncio.to_thread(policy.changes, old, new)
 
-    async def explain(self, request: pb.ExplainAccessRequest) -> pb.ExplainAccessResponse:
-        return await asyncio.to_thread(policy.explain, await self._latest(), request)
+    async def explain(self, request: pb.ExplainAccessRequest, scope: Scope) -> pb.ExplainAccessResponse:
+        snapshot = await self._latest(scope)
+        return views.verdicts(await asyncio.to_thread(policy.explain, snapshot, request), snapshot, scope)
 
-    async def list_tools(self, request: pb.ListToolsRequest) -> pb.ListToolsResponse:
-        return await asyncio.to_thread(_list_tools, await self._latest(), request)
+    async def list_tools(self, request: pb.ListToolsRequest, scope: Scope) -> pb.ListToolsResponse:
+        return await asyncio.to_thread(_list_tools, await self._latest(scope), request)
 
-    async def get_tool(self, name: str) -> pb.ToolInfo:
-        snapshot = await self._latest()
+    async def get_tool(self, name: str, scope: Scope) -> pb.ToolInfo:
+        snapshot = await self._latest(scope)
         tool = _find_tool(snapshot, name)
         if tool is None:
             hint = await asyncio.to_thread(nearest, name[:100], snapshot.tools)
@@ -78,8 +81,8 @@ class Inspector:
         info.definition = whole.named(tool.listed).decode()
         return info
 
-    async def _latest(self) -> Snapshot:
-        return await self.snapshot(await self._config.latest())
+    async def _latest(self, scope: Scope) -> Snapshot:
+        return views.snapshot(await self.snapshot(await self._config.latest()), scope)
 
 
 def _find_tool(snapshot: Snapshot, name: str) -> Tool | None:

@@ -7,17 +7,18 @@ from typing import Any
 import grpc
 
 from controlplane.admin.status import Overview
+from controlplane.admin.teams import views
 from controlplane.admin.trials import Trials
 from controlplane.api.auth import Method, RpcCall
-from controlplane.api.roles import EDITOR, OWNER, VIEWER
-from controlplane.errors import FailedPrecondition, NotFound
+from controlplane.api.roles import EDITOR, VIEWER
+from controlplane.errors import Denied, FailedPrecondition, NotFound
 from toolway.cluster.problems import problems
 from toolway.cluster.retrieval import RetrievalClient, RetrievalFailed, RetrievalRefused
 from toolway.errors import UserError
 from toolway.net import rpc
 from toolway.v1 import admin_pb2 as pb
-from toolway.v1.knowledge_pb2 import ExplainRequest
-from toolway.v1.retrieval_pb2 import SearchRequest
+from toolway.v1.knowledge_pb2 import ExplainRequest, ExplainResponse
+from toolway.v1.retrieval_pb2 import SearchRequest, SearchResponse
 
 
 @dataclass
@@ -29,14 +30,31 @@ class ConsoleMethods:
 
     def methods(self) -> dict[str, Method]:
         return {
-            "GetOverview": Method(self._overview, [VIEWER]),
-            "ExplainSearch": Method(lambda request, _: self._ask_retrieval("Search", request), [VIEWER]),
-            "ExplainChain": Method(lambda request, _: self._ask_retrieval("Explain", request), [VIEWER]),
-            "TryCall": Method(self.trials.try_call, [OWNER]),
+            "GetOverview": Method(self._overview, [VIEWER], scoped=True),
+            "ExplainSearch": Method(self._search, [VIEWER], scoped=True),
+            "ExplainChain": Method(self._chain, [VIEWER], scoped=True),
+            "TryCall": Method(self.trials.try_call, [EDITOR], scoped=True),
         }
 
+    async def _search(self, request: SearchRequest, call: RpcCall) -> SearchResponse:
+        if not call.scope.is_everything:
+            if request.toolset or not request.backend:
+                raise Denied(f"Name one `backend` of your scope, which is {call.scope}, and no `toolset`.")
+            views.require(call.scope, "backends", request.backend)
+        return views.hits(await self._ask_retrieval("Search", request), call.scope)
+
+    async def _chain(self, request: ExplainRequest, call: RpcCall) -> ExplainResponse:
+        views.require(call.scope, "tools", request.tool)
+        try:
+            return views.chain(await self._ask_retrieval("Explain", request), call.scope)
+        except NotFound:
+            if call.scope.is_everything:
+                raise
+            # The retrieval service suggests similar names from any backend.
+            raise NotFound(f"{request.as_subject[:100]} sees no tool {request.tool[:100]}.") from None
+
     async def _overview(self, _: pb.GetStatusRequest, call: RpcCall) -> pb.Overview:
-        status = await self.overview.status()
+        status = await self.overview.status(call.scope)
         found = [pb.Problem(**dataclasses.asdict(each)) for each in problems(status)]
         return pb.Overview(
             status=status,

@@ -8,15 +8,20 @@ from google.protobuf.empty_pb2 import Empty
 
 from controlplane.admin.followed_file import FollowedFile
 from controlplane.admin.inspector import Inspector
-from controlplane.admin.writes import Key, Write, Writer, named
+from controlplane.admin.teams import views
+from controlplane.admin.teams.allowed import is_within
+from controlplane.admin.teams.edits import Author
+from controlplane.admin.writes import Key, Outcome, Plan, Write, Writer, named
 from controlplane.api.auth import Method, RpcCall
 from controlplane.api.paging import page
-from controlplane.api.roles import OWNER, VIEWER
-from controlplane.errors import Aborted, AlreadyExists, FailedPrecondition, NotFound
+from controlplane.api.roles import PLANNER, VIEWER, Scope
+from controlplane.errors import Aborted, AlreadyExists, Denied, FailedPrecondition, NotFound
 from controlplane.state import secret_fields
+from controlplane.state.changes import changes_of
 from controlplane.state.repository import Repository
 from controlplane.state.slips import MAX_NAMES_COMPARED
 from controlplane.state.version import KINDS, State
+from toolway.cluster.members import DEFAULT_IDENTITY_SOURCE
 from toolway.errors import UserError, nearest
 from toolway.v1 import admin_pb2
 from toolway.v1.admin_pb2 import ApplyRequest, ApplyResponse, DeleteRequest, GetRequest, ListRequest
@@ -24,10 +29,11 @@ from toolway.v1.admin_pb2 import ApplyRequest, ApplyResponse, DeleteRequest, Get
 MAX_SOURCE_CHARACTERS = 4096
 
 
-def find(state: State, kind: str, name: str, etag: str = "") -> Any:
+def find(state: State, scope: Scope, kind: str, name: str, etag: str = "") -> Any:
+    views.require(scope, kind, name)
     resource = state.tables[kind].get(name)
     if resource is None:
-        names = state.tables[kind]
+        names = _names(state, scope, kind)
         hint = nearest(name[:100], names) if len(names) <= MAX_NAMES_COMPARED else ""
         raise NotFound(f"{kind}/{name[:100]} does not exist.{hint}")
     if etag and etag != resource.etag:
@@ -40,18 +46,22 @@ class ResourceMethods:
         self._config, self._writer, self._inspector, self._file = config, writer, inspector, file
 
     def methods(self) -> Iterator[tuple[str, Method]]:
-        yield "Apply", Method(self.apply, [OWNER])
+        # A planner gets no further than a dry run: see `Author.of`.
+        yield "Apply", Method(self.apply, [PLANNER], scoped=True)
         for kind, message in KINDS.items():
             single = message.DESCRIPTOR.name
-            yield f"List{_plural(kind)}", Method(functools.partial(self.list_, kind), [VIEWER])
-            yield f"Get{single}", Method(functools.partial(self.get, kind), [VIEWER])
-            yield f"Create{single}", Method(functools.partial(self.create, kind), [OWNER])
-            yield f"Update{single}", Method(functools.partial(self.update, kind), [OWNER])
-            yield f"Delete{single}", Method(functools.partial(self.delete, kind), [OWNER])
+            yield f"List{_plural(kind)}", Method(functools.partial(self.list_, kind), [VIEWER], scoped=True)
+            yield f"Get{single}", Method(functools.partial(self.get, kind), [VIEWER], scoped=True)
+            yield f"Create{single}", Method(functools.partial(self.create, kind), [PLANNER], scoped=True)
+            yield f"Update{single}", Method(functools.partial(self.update, kind), [PLANNER], scoped=True)
+            yield f"Delete{single}", Method(functools.partial(self.delete, kind), [PLANNER], scoped=True)
 
     async def apply(self, request: ApplyRequest, call: RpcCall) -> ApplyResponse:
         source, dry_run = request.source, request.validate_only
         call.name = None if dry_run else source
+        author = Author.of(call, dry_run)
+        if request.follow and not author.is_owner:
+            raise Denied("Only an owner may set `follow`.")
         if request.prune and request.keep:
             raise UserError("Give `prune` or `keep`, not both.")
         if len(source) > MAX_SOURCE_CHARACTERS or (request.prune and not source):
@@ -63,7 +73,12 @@ class ResourceMethods:
         orphans: list[Key] = []
 
         def plan(state: State) -> list[Key]:
-            orphans[:] = [key for key in state.made_by(write.own_sources(state)) if key not in given]
+            made = state.made_by(write.own_sources(state))
+            # Otherwise the other file's next apply would find these resources among its own, and prune them.
+            is_followed = source and source in (state.root.followed_source, DEFAULT_IDENTITY_SOURCE)
+            if author.is_limited and (is_followed or not all(is_within(author.scope, *key) for key in made)):
+                raise Denied(f"The source {source} is an owner's or another team's. Give another --source.")
+            orphans[:] = [key for key in made if key not in given]
             if orphans and not (request.prune or request.keep or dry_run):
                 raise FailedPrecondition(
                     f"{source} no longer holds {', '.join(named(orphans))}. "
@@ -72,6 +87,7 @@ class ResourceMethods:
             return list(orphans) if request.prune else []
 
         write = Write(
+            author,
             resources,
             plan,
             source,
@@ -81,33 +97,41 @@ class ResourceMethods:
             only_narrow=request.only_narrow,
         )
         outcome, state = await self._writer.write(write)
-        if not dry_run:
+        if author.is_owner and not dry_run:
             self._file.applied(source, given, state)
+        response = await self.report(write, outcome, state, call)
+        for kind, name in [] if request.prune else orphans:
+            response.orphaned.add(kind=kind, name=name)
+        return response
+
+    async def report(self, write: Write, outcome: Outcome, state: State, call: RpcCall) -> ApplyResponse:
+        """What a write did or would do, for the reply and for the audit log."""
+        draft, scope = outcome.draft, write.author.scope
         response = ApplyResponse(
-            version=(outcome.draft.base if dry_run else state).version, warnings=outcome.warnings
+            version=(draft.base if write.dry_run else state).version,
+            warnings=outcome.warnings,
+            changes=changes_of(draft, draft.base),
         )
         lists = {field: getattr(outcome, field) for field in ("created", "updated", "deleted")}
-        call.details = {"version": str(state.version)} | {
+        call.details |= {"version": str(state.version)} | {
             field: named(keys) for field, keys in lists.items() if keys
         }
-        for field, keys in (
-            lists | {"unchanged": outcome.unchanged, "orphaned": [] if request.prune else orphans}
-        ).items():
+        for field, keys in (lists | {"unchanged": outcome.unchanged}).items():
             add = getattr(response, field).add
             for kind, name in keys:
                 add(kind=kind, name=name)
-        response.warnings.extend(await self._inspector.warnings(state))
-        if dry_run and outcome.draft.records:
-            response.access_changes.extend(await self._inspector.access_changes(outcome.draft.base, state))
+        response.warnings.extend(await self._inspector.warnings(state, scope))
+        if write.dry_run and draft.records:
+            response.access_changes.extend(await self._inspector.access_changes(draft.base, state, scope))
         return response
 
     async def get(self, kind: str, request: GetRequest, call: RpcCall) -> Any:
         state = await self._config.latest()
-        return secret_fields.redacted(find(state, kind, request.name), state)
+        return secret_fields.redacted(find(state, call.scope, kind, request.name), state)
 
     async def list_(self, kind: str, request: ListRequest, call: RpcCall) -> Any:
         state = await self._config.latest()
-        names, token = page(sorted(state.tables[kind]), request.page_size, request.page_token)
+        names, token = page(sorted(_names(state, call.scope, kind)), request.page_size, request.page_token)
         resources = [secret_fields.redacted(state.tables[kind][name], state) for name in names]
         return getattr(admin_pb2, f"List{_plural(kind)}Response")(**{kind: resources}, next_page_token=token)
 
@@ -119,32 +143,36 @@ class ResourceMethods:
                 raise AlreadyExists(f"{kind}/{resource.name} exists already.")
             return []
 
-        return await self._write(
-            kind, resource.name, Write([(kind, resource)], plan, dry_run=request.validate_only), call
-        )
+        return await self._write(kind, resource.name, [resource], plan, request.validate_only, call)
 
     async def update(self, kind: str, request: Any, call: RpcCall) -> Any:
         resource = _carried(request)
 
         def plan(state: State) -> list[Key]:
-            find(state, kind, resource.name, resource.etag)
+            find(state, call.scope, kind, resource.name, resource.etag)
             return []
 
-        return await self._write(
-            kind, resource.name, Write([(kind, resource)], plan, dry_run=request.validate_only), call
-        )
+        return await self._write(kind, resource.name, [resource], plan, request.validate_only, call)
 
     async def delete(self, kind: str, request: DeleteRequest, call: RpcCall) -> Any:
         def plan(state: State) -> list[Key]:
-            return [(kind, find(state, kind, request.name, request.etag).name)]
+            return [(kind, find(state, call.scope, kind, request.name, request.etag).name)]
 
-        return await self._write(kind, request.name, Write([], plan, dry_run=request.validate_only), call)
+        return await self._write(kind, request.name, [], plan, request.validate_only, call)
 
-    async def _write(self, kind: str, name: str, write: Write, call: RpcCall) -> Any:
-        call.name = None if write.dry_run else f"{kind}/{name}"
+    async def _write(
+        self, kind: str, name: str, given: list[Any], plan: Plan, dry_run: bool, call: RpcCall
+    ) -> Any:
+        call.name = None if dry_run else f"{kind}/{name}"
+        write = Write(Author.of(call, dry_run), [(kind, each) for each in given], plan, dry_run=dry_run)
+        views.require(write.author.scope, kind, name)
         _, state = await self._writer.write(write)
         call.details["version"] = str(state.version)
         return secret_fields.redacted(state.tables[kind][name], state) if write.resources else Empty()
+
+
+def _names(state: State, scope: Scope, kind: str) -> list[str]:
+    return [name for name in state.tables[kind] if is_within(scope, kind, name)]
 
 
 def _carried(request: Any) -> Any:

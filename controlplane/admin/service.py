@@ -1,16 +1,20 @@
 """The Admin service: its methods beyond those of resources, and who may call each."""
 
 import contextlib
+import functools
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any
 
 from controlplane.admin import backup
 from controlplane.admin.followed_file import FollowedFile
 from controlplane.admin.inspector import Inspector
 from controlplane.admin.resources import ResourceMethods, find
 from controlplane.admin.status import Overview
+from controlplane.admin.teams.edits import Author
 from controlplane.admin.writes import Writer
 from controlplane.api.auth import Method, RpcCall
-from controlplane.api.roles import EDITOR, OWNER, VIEWER
+from controlplane.api.roles import EDITOR, OWNER, VIEWER, Scope
 from controlplane.catalogs.mounts import Mounts
 from controlplane.catalogs.refresher import Refresher
 from controlplane.errors import NotFound
@@ -36,55 +40,62 @@ class AdminService:
 
     def methods(self) -> dict[str, Method]:
         inspector = Inspector(self.config)
+
+        def in_scope(run: Callable[[Any, Scope], Awaitable[Any]]) -> Method:
+            return Method(lambda request, call: run(request, call.scope), [VIEWER], scoped=True)
+
         return {
             **dict(ResourceMethods(self.config, self.writer, inspector, self.file).methods()),
-            "GetStatus": Method(lambda request, call: self.overview.status(), [VIEWER]),
-            "WaitForVersion": Method(lambda request, call: self.overview.wait(request), [VIEWER]),
-            "ListTools": Method(lambda request, call: inspector.list_tools(request), [VIEWER]),
-            "GetTool": Method(lambda request, call: inspector.get_tool(request.name), [VIEWER]),
-            "GetCatalog": Method(self._get_catalog, [VIEWER]),
-            "Explain": Method(lambda request, call: self._explain(inspector, request), [VIEWER]),
-            "RefreshBackend": Method(self._refresh, [EDITOR]),
-            "ListChanges": Method(self._list_changes, [VIEWER]),
-            "AcceptChange": Method(self._accept, [OWNER]),
+            "GetStatus": in_scope(lambda request, scope: self.overview.status(scope)),
+            "WaitForVersion": in_scope(self.overview.wait),
+            "ListTools": in_scope(inspector.list_tools),
+            "GetTool": in_scope(lambda request, scope: inspector.get_tool(request.name, scope)),
+            "GetCatalog": in_scope(self._get_catalog),
+            "Explain": in_scope(functools.partial(self._explain, inspector)),
+            "ListChanges": in_scope(self._list_changes),
+            "RefreshBackend": Method(self._refresh, [EDITOR], scoped=True),
+            "AcceptChange": Method(self._accept, [EDITOR], scoped=True),
             "RotateKeys": Method(self._rotate_keys, [OWNER]),
             "Export": Method(self._export, [OWNER]),
             "Restore": Method(self._restore, [OWNER]),
         }
 
-    async def _status_of(self, name: str) -> BackendStatus:
-        return self.refresher.status(find(await self.config.latest(), "backends", name))
+    async def _status_of(self, name: str, scope: Scope) -> BackendStatus:
+        return self.refresher.status(find(await self.config.latest(), scope, "backends", name))
 
     async def _explain(
-        self, inspector: Inspector, request: pb.ExplainAccessRequest
+        self, inspector: Inspector, request: pb.ExplainAccessRequest, scope: Scope
     ) -> pb.ExplainAccessResponse:
-        answer = await inspector.explain(request)
+        answer = await inspector.explain(request, scope)
         # The request may name a prompt or a resource.
         with contextlib.suppress(NotFound):
-            tool = await inspector.get_tool(answer.tool)
-            answer.unavailable = why_unavailable(await self._status_of(tool.backend))
+            tool = await inspector.get_tool(answer.tool, scope)
+            answer.unavailable = why_unavailable(await self._status_of(tool.backend, scope))
         return answer
 
-    async def _get_catalog(self, request: pb.GetRequest, call: RpcCall) -> CatalogBlob:
+    async def _get_catalog(self, request: pb.GetRequest, scope: Scope) -> CatalogBlob:
         state = await self.config.latest()
-        digest = state.mount(find(state, "backends", request.name).name).catalog
+        digest = state.mount(find(state, scope, "backends", request.name).name).catalog
         return CatalogBlob(hash=digest, data=state.catalogs.get(digest, b""))
 
     async def _refresh(self, request: pb.GetRequest, call: RpcCall) -> BackendStatus:
         call.name = f"backends/{request.name}"
-        await self.refresher.refresh_now(find(await self.config.latest(), "backends", request.name))
-        return await self._status_of(request.name)
+        await self.refresher.refresh_now(
+            find(await self.config.latest(), call.scope, "backends", request.name)
+        )
+        return await self._status_of(request.name, call.scope)
 
-    async def _list_changes(self, request: pb.GetRequest, call: RpcCall) -> pb.ListChangesResponse:
+    async def _list_changes(self, request: pb.GetRequest, scope: Scope) -> pb.ListChangesResponse:
         state = await self.config.latest()
-        mount = state.mount(find(state, "backends", request.name).name)
+        mount = state.mount(find(state, scope, "backends", request.name).name)
         return pb.ListChangesResponse(changes=await self.mounts.changes(mount))
 
     async def _accept(self, request: pb.AcceptChangeRequest, call: RpcCall) -> BackendStatus:
         call.name = f"backends/{request.name}"
-        call.details["change"] = (await self._status_of(request.name)).pending_change
-        await self.mounts.accept(request.name, request.id or call.details["change"])
-        return await self._status_of(request.name)
+        call.details["change"] = (await self._status_of(request.name, call.scope)).pending_change
+        check = functools.partial(self.writer.check_backends, author=Author.of(call, dry_run=False))
+        await self.mounts.accept(request.name, request.id or call.details["change"], check)
+        return await self._status_of(request.name, call.scope)
 
     async def _rotate_keys(self, request: pb.RotateKeysRequest, call: RpcCall) -> pb.RotateKeysResponse:
         call.name = "keys"

@@ -5,6 +5,8 @@ import contextlib
 import anyio
 
 from controlplane.admin.followed_file import FollowedFile
+from controlplane.admin.teams import views
+from controlplane.api.roles import Scope
 from controlplane.catalogs.refresher import Refresher
 from controlplane.cluster.membership import Cluster
 from controlplane.cluster.publisher import Publisher
@@ -40,7 +42,7 @@ class Overview:
         self._audit, self._file = audit, file
         self._config, self._publisher, self._cluster, self._refresher = config, publisher, cluster, refresher
 
-    async def status(self) -> Status:
+    async def status(self, scope: Scope) -> Status:
         degraded, store = "", self._config.store
         try:
             with anyio.fail_after(STORE_SECONDS):
@@ -54,7 +56,7 @@ class Overview:
         if unheard and not degraded:
             degraded = f"{unheard} of the other control planes did not report on their members"
         state = self._config.state
-        return Status(
+        whole = Status(
             version=state.version,
             backends=[self._refresher.status(state.backends[name]) for name in sorted(state.backends)],
             members=members,
@@ -65,8 +67,9 @@ class Overview:
             file_faults=self._file.faults(),
             audit_fault=self._audit.fault,
         )
+        return views.status(whole, scope)
 
-    async def wait(self, request: WaitForVersionRequest) -> Status:
+    async def wait(self, request: WaitForVersionRequest, scope: Scope) -> Status:
         seconds = request.timeout.ToNanoseconds() / 1e9 or DEFAULT_WAIT_SECONDS
         if seconds < 0:
             raise UserError("timeout must not be negative.")
@@ -78,7 +81,7 @@ class Overview:
         untried = request.backends_tried
         while True:
             heard = self._publisher.heard.next()
-            status = await self.status()
+            status = await self.status(scope)
             missing = [
                 f"backend {backend.name}" for backend in status.backends if untried and not backend.tried
             ]

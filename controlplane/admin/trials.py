@@ -14,9 +14,10 @@ import anyio
 
 from controlplane.admin.resources import find
 from controlplane.api.auth import CLUSTER, Method, RpcCall
+from controlplane.api.roles import OWNER, Scope
 from controlplane.cluster.deltas import Entitlement
 from controlplane.cluster.membership import Cluster
-from controlplane.errors import FailedPrecondition, TimedOut
+from controlplane.errors import Denied, FailedPrecondition, TimedOut
 from controlplane.signals import Signal
 from controlplane.state.repository import Repository
 from controlplane.store import Unavailable
@@ -49,9 +50,13 @@ class Trials:
         call.name = f"tools/{request.tool}"
         if not (request.subject or request.key):
             raise UserError("Say who calls: give a subject such as identity:NAME, or a key.")
+        # A subject alone has the same groups as its bearer only where it is an identity.
+        is_own = request.subject == call.subject and request.subject.startswith("identity:")
+        if request.subject and not is_own and call.role != OWNER:
+            raise Denied("Only an owner may try a call as someone else. Give a key of your own.")
         if request.ByteSize() > MAX_TRIAL_BYTES:
             raise UserError(f"A trial call may have {MAX_TRIAL_BYTES:,} bytes. Send larger ones over MCP.")
-        worker = await self._worker_for(request.tool)
+        worker = await self._worker_for(request.tool, call.scope)
         trial = Trial(id=secrets.token_hex(8), worker=worker.id, call=request)
         call.details |= {"caller": request.subject[:200], "worker": worker.id}
         self._results[trial.id] = TrialResult()
@@ -69,8 +74,8 @@ class Trials:
         call.details |= {"caller": result.subject, "call_outcome": result.outcome}
         return result
 
-    async def _worker_for(self, tool: str) -> Member:
-        backend = find(await self._config.latest(), "backends", tool.partition("__")[0])
+    async def _worker_for(self, tool: str, scope: Scope) -> Member:
+        backend = find(await self._config.latest(), scope, "backends", tool.partition("__")[0])
         able = [
             member
             for member in self._cluster.members.values()

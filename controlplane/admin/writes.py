@@ -4,14 +4,17 @@ import asyncio
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
 
+from controlplane.admin.teams import origins
+from controlplane.admin.teams.edits import Author, BackendChecks
 from controlplane.catalogs.mounts import Memo, Mounts
-from controlplane.errors import FailedPrecondition
+from controlplane.cluster import credentials
+from controlplane.errors import Denied, FailedPrecondition
 from controlplane.state import secret_fields, slips, validation
 from controlplane.state.repository import INLINE_RECORDS, Repository
 from controlplane.state.vault import rotated
@@ -23,6 +26,8 @@ from toolway.v1.backend_pb2 import Backend
 
 # A kind and a name.
 Key = tuple[str, str]
+# Raises if a write does not suit the state. Gives the resources to delete.
+Plan = Callable[[State], list[Key]]
 
 # The message travels as gRPC metadata, of which other clients take 8 KiB or so.
 MAX_FAULTS_SHOWN = 15
@@ -41,13 +46,17 @@ class Outcome:
     unchanged: list[Key] = field(default_factory=list)
     deleted: list[Key] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # The backends that keep a stored secret which the author did not give.
+    with_secrets: set[str] = field(default_factory=set)
+    # In a dry run, the backends whose document cannot be fetched without a secret that was left out.
+    unfetchable: set[str] = field(default_factory=set)
 
 
 @dataclass
 class Write:
+    author: Author
     resources: list[tuple[str, Any]] = field(default_factory=list)
-    # Raises if the write does not suit this state. Gives the resources to delete.
-    plan: Callable[[State], list[Key]] = lambda state: []
+    plan: Plan = lambda state: []
     # The file that makes the resources its own. None leaves each with the source that it has.
     source: str | None = None
     dry_run: bool = False
@@ -73,6 +82,8 @@ class Writer:
 
     async def write(self, write: Write) -> tuple[Outcome, State]:
         keys = Counter((kind, resource.name) for kind, resource in write.resources)
+        author = write.author
+        _refuse(author.name_faults(keys), Denied)
         _refuse(
             [(key, "two resources have this name.") for key, count in keys.items() if count > 1 and key[1]]
         )
@@ -84,17 +95,22 @@ class Writer:
                 if table == MOUNTS:
                     # A first listing that arrives meanwhile was shaped by the settings that this replaces.
                     return ("backends", name) in draft.records and not draft.base.mount(name).source
+                # What an editor may do depends on other teams' backends and on the wider rules.
+                if author.is_limited and table != "identities":
+                    return True
                 return (table, name) in keys or record.metadata.source in own
 
             own = write.own_sources(draft.base)
             outcome = Outcome(draft, deleted=write.plan(draft.base))
             outcomes[:] = [outcome]
+            held = ((key, draft.base.tables[key[0]][key[1]]) for key in outcome.deleted)
+            _refuse([(key, author.why_not(draft.base, key[0], old, None)) for key, old in held], Denied)
             # The former source is remembered for as long as any of its resources is kept.
             if write.follow and write.source and write.source != draft.base.root.followed_source:
                 kept = set(draft.base.made_by(own - {write.source})) - keys.keys() - set(outcome.deleted)
                 draft.followed_source = "" if kept else write.source
             draft.reads = reads
-            draft.check = lambda state: _check_together(state, draft)
+            draft.check = lambda state: _check_together(state, draft, author)
             if len(write.resources) > INLINE_RECORDS:
                 backends = await asyncio.to_thread(_stage, write, outcome)
             else:
@@ -109,9 +125,26 @@ class Writer:
                     f"short, and its change to {', '.join(named(widened))} could widen someone's access."
                 )
             await self._mount(backends, outcome, memo)
+            await self.check_backends(draft, author, outcome.with_secrets)
 
         _, state = await self._config.change(edit, write.dry_run)
         return outcomes[0], state
+
+    async def check_backends(self, draft: Draft, author: Author, with_secrets: Collection[str] = ()) -> None:
+        """Refuses what an editor may not do to backends. The draft holds their new catalogs."""
+        names = sorted({name for table, name in draft.records if table in ("backends", MOUNTS)})
+        if not (author.is_limited and names):
+            return
+        store, base = self._config.store, draft.base
+        with_users = [
+            name for name in names if (await store.scan(f"{credentials.PREFIX}{name}/", keys_only=True))[1]
+        ]
+        checks = BackendChecks(draft, author.scope, with_secrets, with_users)
+        faults = [
+            (("backends", n), author.why_not(base, "backends", base.backends.get(n), None)) for n in names
+        ]
+        _refuse(faults, Denied)
+        _refuse(await asyncio.to_thread(list, checks.faults(names)), Denied)
 
     async def rotate_keys(self) -> State:
         """Seal every secret under a new key, and that key under the first TOOLWAY_SECRET_KEY."""
@@ -141,7 +174,10 @@ class Writer:
                 async with turns:
                     mounted = await self._mounts.apply(draft, backend, files, memo)
             except UserError as error:
-                faults.append((key, str(error)))
+                if name in outcome.unfetchable:
+                    outcome.warnings.append(f"backends/{name}: not checked without its secrets: {error}")
+                else:
+                    faults.append((key, str(error)))
                 return
             outcome.warnings += (f"backends/{name}: skipped {reason}" for reason in mounted.skipped)
             if key not in draft.records and mounted.source != draft.base.mount(name).source:
@@ -158,7 +194,7 @@ class Writer:
 
 def _stage(write: Write, outcome: Outcome) -> list[tuple[Backend, dict[str, bytes]]]:
     """Check and seal each resource, and draft those that differ. Gives the backends, with their files."""
-    draft, faults, backends = outcome.draft, [], []
+    draft, author, faults, refusals, backends = outcome.draft, write.author, [], [], []
     own = write.own_sources(draft.base)
     for kind, given in write.resources:
         key = kind, given.name
@@ -166,8 +202,12 @@ def _stage(write: Write, outcome: Outcome) -> list[tuple[Backend, dict[str, byte
         resource = secret_fields.copy_of(given)
         try:
             validation.check_name(kind, resource.name)
-            secret_fields.fill_in(resource, stored, draft.base)
+            by_path = kind == "backends" and not author.is_owner
+            kept = secret_fields.fill_in(resource, stored, draft.base, by_path=by_path)
+            if not write.dry_run and (missing := secret_fields.stand_ins(resource)):
+                raise UserError(f"{next(iter(missing))}: only a dry run may leave a secret out.")
             validation.check(resource)
+            _assume_stored_secrets(resource, stored, outcome)
         except UserError as error:
             faults.append((key, str(error)))
             continue
@@ -183,6 +223,12 @@ def _stage(write: Write, outcome: Outcome) -> list[tuple[Backend, dict[str, byte
         if stored:
             resource.etag = stored.etag
             resource.metadata.CopyFrom(stored.metadata)
+        refusal = author.why_not(draft.base, kind, stored, resource, kept)
+        if refusal and not (resource == stored and write.source in (None, "", stored.metadata.source)):
+            refusals.append((key, refusal))
+            continue
+        if kept and kind == "backends":
+            outcome.with_secrets.add(resource.name)
         if stored and (owner := _other_owner(write, own, resource, stored)):
             if not write.take_over:
                 faults.append(
@@ -197,11 +243,27 @@ def _stage(write: Write, outcome: Outcome) -> list[tuple[Backend, dict[str, byte
             outcome.unchanged.append(key)
         else:
             (outcome.updated if stored else outcome.created).append(key)
+            resource.metadata.delegated |= kind == "backends" and author.is_limited
             draft.records[key] = _stamped(resource, stored)
         if kind == "backends":
             backends.append((resource, files))
+    _refuse(refusals, Denied)
     _refuse(faults)
     return backends
+
+
+def _assume_stored_secrets(resource: Any, stored: Any, outcome: Outcome) -> None:
+    """A dry run takes a secret that it lacks to be the stored one, unless that would go to a new host."""
+    missing = secret_fields.stand_ins(resource)
+    held = secret_fields.secrets_in(stored) if missing else {}
+    for path, secret in missing.items():
+        is_moved = (
+            path in held and origins.is_for_document(path) and origins.is_redirected(path, stored, resource)
+        )
+        if path in held and not is_moved:
+            secret_fields.take_over(secret, held[path], resource, outcome.draft.base.ring)
+        elif path.startswith(("openapi_credential.", "tls.")) and validation.has_document_url(resource):
+            outcome.unfetchable.add(resource.name)
 
 
 def _other_owner(write: Write, own: set[str], resource: Any, stored: Any) -> str:
@@ -226,18 +288,18 @@ def _stamped(resource: Any, stored: Any) -> Any:
     return resource
 
 
-def _check_together(state: State, draft: Draft) -> None:
+def _check_together(state: State, draft: Draft, author: Author) -> None:
     # Comparing every API key takes a while, which a revocation should not have to wait for.
     has_new_keys = any(kind == "identities" and record for (kind, _), record in draft.records.items())
     policy.check_config(state.snapshot() if has_new_keys else state.snapshot(identities={}))
-    _refuse(list(slips.unknown_subjects(draft, state)))
+    _refuse(list(slips.unknown_subjects(draft, state, hints=author.scope.is_everything)))
 
 
-def _refuse(faults: list[tuple[Key, str]]) -> None:
-    if faults:
+def _refuse(faults: list[tuple[Key, str]], error: type[UserError] = UserError) -> None:
+    if faults := [fault for fault in faults if fault[1]]:
         lines = [f"{kind}/{name[:100]}: {fault}" for (kind, name), fault in faults[:MAX_FAULTS_SHOWN]]
         if len(faults) > 1:
             lines = [line[:MAX_FAULT_CHARACTERS] for line in lines]
         if len(faults) > MAX_FAULTS_SHOWN:
             lines.append(f"and {len(faults) - MAX_FAULTS_SHOWN} more faults")
-        raise UserError("\n".join(lines))
+        raise error("\n".join(lines))

@@ -1,36 +1,65 @@
-"""Finds a change of a backend's own hints that would lift a rule, such as `deny` when `tool.destructive`."""
+"""Finds a change to what is said of a tool that would lift a rule, such as `deny` when `tool.destructive`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import msgspec
-
 from toolway.catalog import Tool
 from toolway.cluster.restrictions import resources
 from toolway.cluster.snapshot import Snapshot
-from toolway.policy.conditions import Condition, target_facts
+from toolway.policy.conditions import Condition, route_of, target_facts
 from toolway.policy.patterns import Patterns, Target
 from toolway.v1.access_pb2 import Policy
 
+Facts = Mapping[str, Any]
+
 
 class Hints(NamedTuple):
+    """What a backend says of a tool, beside its name, that a condition can read."""
+
     read_only: bool
     destructive: bool
     idempotent: bool
+    method: str = ""
+    path: str = ""
+    tags: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, tool: Tool) -> "Hints":
-        return cls(tool.read_only, tool.destructive, tool.idempotent)
+        route = route_of(tool)
+        return cls(tool.read_only, tool.destructive, tool.idempotent, route.method, route.path, route.tags)
 
 
 # What a tool that says nothing has. Any other value claims that the tool is safer.
-_CAUTIOUS = Hints(read_only=False, destructive=True, idempotent=False)
+_CAUTIOUS = {"read_only": False, "destructive": True, "idempotent": False}
+
+
+class Restriction:
+    """The side of a rule that holds callers back: a policy's `deny`, or the `tools` of any other rule."""
+
+    def __init__(self, rule: Any) -> None:
+        self.patterns = Patterns(rule.deny if isinstance(rule, Policy) else rule.tools or ["*"], loose=True)
+        self._condition = Condition(when) if (when := getattr(rule, "when", "")) else None
+
+    def touches(self, backend: str) -> bool:
+        return any(pattern.touches(backend) for pattern in self.patterns.all)
+
+    def lifted(self, was: Tool, now: Tool) -> bool:
+        """Whether the rule could stop a call of the first tool and let the same call of the second pass."""
+        old, new, condition = Target.of(was), Target.of(now), self._condition
+        if not self.patterns.match(old):
+            return False
+        if self.patterns.match(new):
+            return condition is not None and _lifts(condition, True, target_facts(old), target_facts(new))
+        is_settled = condition and not (condition.on_caller or condition.on_args)
+        return not (condition and is_settled and condition.evaluate({"tool": target_facts(old)}) is False)
 
 
 def changed(tools: Sequence[Tool], known: Mapping[str, Hints]) -> list[tuple[Tool, Hints]]:
     """Each tool whose hints differ from those that its listed name last had, with those."""
     return [
-        (tool, known[tool.listed]) for tool in tools if known.get(tool.listed) not in (None, Hints.of(tool))
+        (tool, known[tool.listed])
+        for tool in tools
+        if tool.listed in known and known[tool.listed] != Hints.of(tool)
     ]
 
 
@@ -39,32 +68,25 @@ def lifted(snapshot: Snapshot, changes: Sequence[tuple[Tool, Hints]]) -> Iterato
     for name, rule in resources(snapshot) if changes else ():
         if not (when := getattr(rule, "when", "")):
             continue
-        condition = Condition(when)
-        for patterns, holds_back in _sides(rule):
+        condition, sides = Condition(when), [(Restriction(rule).patterns, True)]
+        if isinstance(rule, Policy):
+            sides.append((Patterns(rule.allow), False))
+        for patterns, holds_back in sides:
             for tool, before in changes:
-                if patterns.match(Target.of(tool)) and _lifts(condition, holds_back, tool, before):
-                    yield f"the new hints of {tool.name} would lift {name}"
-                    break
+                if patterns.match(target := Target.of(tool)):
+                    facts = target_facts(target)
+                    if _lifts(condition, holds_back, facts | before._asdict(), facts):
+                        yield f"the new hints of {tool.name} would lift {name}"
+                        break
 
 
-def _sides(rule: Any) -> list[tuple[Patterns, bool]]:
-    """The tools that a rule is about, and whether a condition that holds then holds a caller back."""
-    if isinstance(rule, Policy):
-        return [(Patterns(rule.deny, loose=True), True), (Patterns(rule.allow), False)]
-    return [(Patterns(rule.tools or ["*"], loose=True), True)]
-
-
-def _lifts(condition: Condition, holds_back: bool, tool: Tool, before: Hints) -> bool:
-    if not condition.on_tool:
+def _lifts(condition: Condition, holds_back: bool, old: Facts, new: Facts) -> bool:
+    """`holds_back` says whether a condition that holds then holds a caller back."""
+    if not condition.on_tool or old == new:
         return False
-    old, new = (
-        target_facts(Target.of(one)) for one in (msgspec.structs.replace(tool, **before._asdict()), tool)
-    )
     if not (condition.on_caller or condition.on_args):
         was, now = (condition.evaluate({"tool": facts}) for facts in (old, new))
         return (was is not False and now is False) if holds_back else (was is not True and now is True)
-    # The outcome depends on the call, so any claim to be safer counts if the condition reads it.
+    # The outcome depends on the call, so any change that the condition reads counts, but to a cautious hint.
     read = condition.reads_of("tool", new)
-    return any(
-        hint in read and old[hint] == cautious != new[hint] for hint, cautious in _CAUTIOUS._asdict().items()
-    )
+    return any(old[fact] != new[fact] != _CAUTIOUS.get(fact) for fact in read)

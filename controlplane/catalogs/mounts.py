@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
 from controlplane.catalogs import hints
@@ -108,7 +109,8 @@ class Mounts:
             self.budget.spend(backend.name, sum(map(len, draft.new_blobs().values())))
         return change
 
-    async def accept(self, name: str, change_id: str) -> None:
+    async def accept(self, name: str, change_id: str, check: Callable[[Draft], Awaitable[None]]) -> None:
+        """`check` gets the draft that would serve the change, and raises to refuse it."""
         memo = Memo()
 
         async def edit(draft: Draft) -> None:
@@ -121,6 +123,7 @@ class Mounts:
                 )
             source = await self._read(mount.pending_source)
             await self._take(draft, draft.base.backends[name], source, memo, approved=True)
+            await check(draft)
 
         await self._config.change(edit)
 

@@ -13,6 +13,7 @@ from controlplane.state.version import State
 from toolway.errors import UserError
 from toolway.identity import hash_key
 from toolway.secrets.sealing import KeyRing
+from toolway.secrets.stand_ins import is_stand_in
 from toolway.v1.access_pb2 import Identity
 from toolway.v1.common_pb2 import Secret
 
@@ -86,8 +87,12 @@ def scrub(text: str, plain: Message) -> str:
     return text
 
 
-def fill_in(resource: Message, stored: Message | None, state: State) -> None:
-    """Replace each secret that was sent back redacted, and refuse the forms that only a file may use."""
+def fill_in(resource: Message, stored: Message | None, state: State, *, by_path: bool = False) -> list[str]:
+    """Replace each secret that was sent back redacted, and refuse the forms that only a file may use.
+
+    Gives the paths of those that were replaced. With `by_path`, no secret moves to another field.
+    """
+    replaced = []
     for path, secret in secrets_in(resource).items():
         source = secret.WhichOneof("source")
         if source in ("env", "file"):
@@ -99,16 +104,28 @@ def fill_in(resource: Message, stored: Message | None, state: State) -> None:
                 raise UserError(f"{path}: a secret may have at most {MAX_SECRET_BYTES} bytes.")
             continue
         held = secrets_in(stored)
-        kept = next((old for old in held.values() if _reference(old, state) == secret.redacted), None)
+        same = (old for old in held.values() if not by_path and _reference(old, state) == secret.redacted)
+        kept = next(same, None)
         # Items of a list shift when one is removed, so their place does not say which secret is meant.
         if kept is None and "[" not in path:
             kept = held.get(path)
         if kept is None:
             raise UserError(f"{path}: there is no stored secret to keep. Give its value.")
-        if isinstance(resource, Identity):
-            secret.sealed = kept.sealed
-        else:
-            secret.value = state.ring.open(kept.sealed, _purpose(resource)).decode()
+        take_over(secret, kept, resource, state.ring)
+        replaced.append(path)
+    return replaced
+
+
+def take_over(secret: Secret, stored: Secret, resource: Message, ring: KeyRing) -> None:
+    """Give one of a resource's secrets the value of one that is stored for it."""
+    if isinstance(resource, Identity):
+        secret.sealed = stored.sealed
+    else:
+        secret.value = ring.open(stored.sealed, _purpose(resource)).decode()
+
+
+def stand_ins(resource: Message) -> dict[str, Secret]:
+    return {path: secret for path, secret in secrets_in(resource).items() if is_stand_in(secret.value)}
 
 
 def seal(resource: Message, ring: KeyRing, stored: Message | None = None) -> None:

@@ -27,10 +27,11 @@ _ADVISORY_KINDS = ("rewrite_rules", "prerequisites")
 MAX_NAMES_COMPARED = 2000
 
 
-def unknown_subjects(draft: Draft, after: State) -> Iterator[tuple[Key, str]]:
+def unknown_subjects(draft: Draft, after: State, *, hints: bool) -> Iterator[tuple[Key, str]]:
     """A rule that holds back an identity or issuer that does not exist holds back nobody.
 
     Only a subject that the change adds counts, so that a rule never stands in the way of a revocation.
+    With `hints`, a fault names the most similar identity or issuer.
     """
     for (kind, name), resource in draft.records.items():
         if kind in KINDS and resource is not None and restricts(resource):
@@ -44,7 +45,7 @@ def unknown_subjects(draft: Draft, after: State) -> Iterator[tuple[Key, str]]:
                         after.tables[table],
                     )
                     if wanted not in known:
-                        hint = nearest(wanted, known) if len(known) <= MAX_NAMES_COMPARED else ""
+                        hint = nearest(wanted, known) if hints and len(known) <= MAX_NAMES_COMPARED else ""
                         yield (kind, name), f"it names {subject}, but there is no such {what}.{hint}"
     if renamed := _renamed_identities(draft):
         for title, rule in resources(after.snapshot()):

@@ -67,7 +67,7 @@ class _Section:
         kinds = list(tools.hints)
         for place, mark in marks.items():
             kinds[place] += mark * HINT_KINDS
-        if any(rule.condition and not rule.on_args and rule.condition.on_tool_name for rule in self.rules):
+        if any(rule.condition and not rule.on_args and rule.condition.on_single_tools for rule in self.rules):
             kinds = list(range(len(tools)))
         samples = dict(zip(kinds, tools, strict=True))
         shown = {kind for kind, tool in samples.items() if self.rule_on(Target.of(tool)).visible}

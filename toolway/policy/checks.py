@@ -179,8 +179,8 @@ def check_config(snapshot: Snapshot) -> None:
         _need(name not in snapshot.backends, f"The toolset {name} has the name of a backend.")
 
 
-def warnings(snapshot: Snapshot) -> list[str]:
-    """Patterns and subjects that match nothing, and keys that no longer work."""
+def warnings(snapshot: Snapshot, *, of_keys: bool = True) -> list[str]:
+    """Patterns and subjects that match nothing and, with `of_keys`, keys that no longer work."""
     shelves = Access(snapshot).tools_by_backend
     groups = {group for identity in snapshot.identities.values() for group in identity.groups}
 
@@ -222,7 +222,7 @@ def warnings(snapshot: Snapshot) -> list[str]:
     for name, limit in snapshot.limits.items():
         found += idle(f"limit {name}", limit.subjects, (), limit.tools)
     now = time.time()
-    for name, identity in snapshot.identities.items():
+    for name, identity in snapshot.identities.items() if of_keys else ():
         ends = [min(expiry(identity.expires), expiry(expires)) for _, expires in keys_of(identity)]
         if ends and max(ends) <= now:
             found.append(f"Every API key of the identity {name} has expired.")

@@ -15,6 +15,8 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
+import msgspec
+
 from toolway.catalog import Tool
 from toolway.identity import Caller
 from toolway.policy.ambiguities import PRESENCE, SIZE, WHOLE, Reads, other_case, other_type
@@ -29,7 +31,7 @@ MAX_FIELD_DEPTH = 100
 MAX_LIGHT_STEPS, CHARACTERS_PER_ITEM = 100_000, 256
 FIELDS = {
     "caller": ("subject", "name", "issuer", "groups", "scopes", "claims"),
-    "tool": ("kind", "backend", "name", "read_only", "destructive", "idempotent"),
+    "tool": ("kind", "backend", "name", "read_only", "destructive", "idempotent", "method", "path", "tags"),
     "args": None,
 }
 # Functions of CEL's string extension, which the evaluator has only in Python.
@@ -132,9 +134,28 @@ def caller_facts(caller: Caller) -> dict[str, Any]:
     return {field: getattr(caller, field) for field in FIELDS["caller"] or ()}
 
 
+class Route(msgspec.Struct, frozen=True):
+    """The part of a REST tool's `Outline` that conditions read. It is empty for anything else."""
+
+    method: str = ""
+    path: str = ""
+    tags: tuple[str, ...] = ()
+
+
+_NO_ROUTE = Route()
+_decode_route = msgspec.msgpack.Decoder(Route).decode
+
+
+def route_of(tool: Tool | None) -> Route:
+    if not (tool and tool.outline):
+        return _NO_ROUTE
+    route = _decode_route(tool.outline)
+    return Route(route.method.upper(), route.path, route.tags)
+
+
 def target_facts(target: Target) -> dict[str, Any]:
     """Prompts and resources count as read-only, so a rule against destructive tools spares them."""
-    tool = target.tool
+    tool, route = target.tool, route_of(target.tool)
     return {
         "kind": target.kind,
         "backend": target.backend,
@@ -142,6 +163,9 @@ def target_facts(target: Target) -> dict[str, Any]:
         "read_only": tool.read_only if tool else True,
         "destructive": tool.destructive if tool else False,
         "idempotent": tool.idempotent if tool else True,
+        "method": route.method,
+        "path": route.path,
+        "tags": route.tags,
     }
 
 
@@ -192,9 +216,10 @@ class Condition:
         return ""
 
     @property
-    def on_tool_name(self) -> bool:
+    def on_single_tools(self) -> bool:
+        """It can tell apart two tools of a backend that have the same hints."""
         reads = self._reads.get("tool", {})
-        return not isinstance(reads, dict) or "name" in reads
+        return not isinstance(reads, dict) or not reads.keys().isdisjoint(("name", *Route.__struct_fields__))
 
     @property
     def on_backend_alone(self) -> bool:

@@ -45,7 +45,7 @@ def basic_auth(url: URL) -> str:
 
 def _link_local() -> BackendError:
     return Unreachable(
-        "The backend's document leads to a link-local address, which is refused",
+        "The backend leads to a link-local address, which is refused",
         sent=False,
         kind=ERROR_KIND_FORBIDDEN_ADDRESS,
     )
@@ -80,8 +80,8 @@ class Dialer:
         self._tls = config.tls
         self._closed = False
         self._connector: aiohttp.TCPConnector | None = None
-        # The addresses then come from the document, which must not lead to a cloud's metadata service.
-        self._guarded = bool(config.openapi) and not config.urls
+        # Addresses that come from a document or an editor must not lead to a cloud's metadata service.
+        self._guarded = config.metadata.delegated or (bool(config.openapi) and not config.urls)
 
     def _new_connector(self) -> aiohttp.TCPConnector:
         if self._closed:
