@@ -20,6 +20,7 @@ from controlplane.api.auth import CLUSTER, RETRIEVAL, Authorizer, Method
 from controlplane.catalogs import collector
 from controlplane.catalogs.mounts import Mounts
 from controlplane.catalogs.refresher import Refresher
+from controlplane.cluster.approvals.service import ApprovalsService
 from controlplane.cluster.credentials import CredentialsService
 from controlplane.cluster.membership import Cluster
 from controlplane.cluster.publisher import Publisher
@@ -41,6 +42,7 @@ from toolway.secrets.cluster_tokens import DATABASE, REQUIRED, VARIABLES, Cluste
 from toolway.telemetry import metrics
 from toolway.v1 import (
     admin_pb2,
+    approvals_pb2,
     config_pb2,
     credentials_pb2,
     follow_pb2,
@@ -52,7 +54,8 @@ from toolway.v1 import (
 log = logging.getLogger(__name__)
 
 SERVICES = tuple(
-    f"toolway.v1.{name}" for name in ("Admin", "Config", "Sessions", "Credentials", "SignIns", "Trials")
+    f"toolway.v1.{name}"
+    for name in ("Admin", "Approvals", "Config", "Sessions", "Credentials", "SignIns", "Trials")
 )
 # An etcd that starts at the same time, as in a compose file, is up well within this.
 STORE_WAIT_SECONDS = 20
@@ -113,8 +116,10 @@ async def running(
         retrieval = RetrievalClient(lambda: cluster.members.values(), options.tls)
         stack.push_async_callback(_shielded, retrieval.close)
         console = ConsoleMethods(admin.overview, trials, retrieval, tokens.retrieval)
+        approvals = ApprovalsService(config)
         admin_handler = authorizer.handler(
-            admin_pb2.DESCRIPTOR.services_by_name["Admin"], admin.methods() | console.methods()
+            admin_pb2.DESCRIPTOR.services_by_name["Admin"],
+            admin.methods() | console.methods() | approvals.admin_methods(),
         )
         if options.console_listen:
             from controlplane.console.web import serving
@@ -131,6 +136,9 @@ async def running(
         server.add_generic_rpc_handlers(
             [
                 admin_handler,
+                authorizer.handler(
+                    approvals_pb2.DESCRIPTOR.services_by_name["Approvals"], approvals.methods()
+                ),
                 authorizer.handler(follow_pb2.DESCRIPTOR.services_by_name["Follow"], file.methods()),
                 authorizer.handler(sign_in_pb2.DESCRIPTOR.services_by_name["SignIns"], sign_ins.methods()),
                 authorizer.handler(trial_pb2.DESCRIPTOR.services_by_name["Trials"], trials.methods()),
@@ -146,7 +154,16 @@ async def running(
         stack.push_async_callback(_shielded, cluster.leave)
         try:
             async with anyio.create_task_group() as tasks:
-                for part in (config, publisher, cluster, refresher, sessions, sign_ins, credentials):
+                for part in (
+                    config,
+                    publisher,
+                    cluster,
+                    refresher,
+                    sessions,
+                    sign_ins,
+                    credentials,
+                    approvals,
+                ):
                     tasks.start_soon(part.run)
                 tasks.start_soon(collector.run, config)
                 await server.start()

@@ -8,6 +8,7 @@ from toolway.cluster.config_version import ConfigVersion
 from toolway.v1.access_pb2 import AdminRole, Identity, Issuer, Limit, Policy, Toolset
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.knowledge_pb2 import Prerequisite, RewriteRule
+from toolway.v1.oversight_pb2 import Approval, Guard
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -28,6 +29,8 @@ class Snapshot:
     rewrite_rules: Mapping[str, RewriteRule] = field(default_factory=dict)
     prerequisites: Mapping[str, Prerequisite] = field(default_factory=dict)
     admins: Mapping[str, AdminRole] = field(default_factory=dict)
+    approvals: Mapping[str, Approval] = field(default_factory=dict)
+    guards: Mapping[str, Guard] = field(default_factory=dict)
     # By backend. One that was never discovered, or whose catalog failed to load, has none.
     catalogs: Mapping[str, Catalog] = field(default_factory=dict)
     # Every tool by its listed name, ordered by backend name and then as in its catalog.

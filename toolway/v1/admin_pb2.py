@@ -27,110 +27,120 @@ from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from toolway.v1 import access_pb2 as toolway_dot_v1_dot_access__pb2
+from toolway.v1 import approvals_pb2 as toolway_dot_v1_dot_approvals__pb2
 from toolway.v1 import backend_pb2 as toolway_dot_v1_dot_backend__pb2
 from toolway.v1 import config_pb2 as toolway_dot_v1_dot_config__pb2
 from toolway.v1 import knowledge_pb2 as toolway_dot_v1_dot_knowledge__pb2
+from toolway.v1 import oversight_pb2 as toolway_dot_v1_dot_oversight__pb2
 from toolway.v1 import resources_pb2 as toolway_dot_v1_dot_resources__pb2
 from toolway.v1 import retrieval_pb2 as toolway_dot_v1_dot_retrieval__pb2
 from toolway.v1 import status_pb2 as toolway_dot_v1_dot_status__pb2
 from toolway.v1 import trial_pb2 as toolway_dot_v1_dot_trial__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16toolway/v1/admin.proto\x12\ntoolway.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17toolway/v1/access.proto\x1a\x18toolway/v1/backend.proto\x1a\x17toolway/v1/config.proto\x1a\x1atoolway/v1/knowledge.proto\x1a\x1atoolway/v1/resources.proto\x1a\x1atoolway/v1/retrieval.proto\x1a\x17toolway/v1/status.proto\x1a\x16toolway/v1/trial.proto\"\xb4\x01\n\x0c\x41pplyRequest\x12(\n\tresources\x18\x01 \x01(\x0b\x32\x15.toolway.v1.Resources\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x15\n\rvalidate_only\x18\x03 \x01(\x08\x12\r\n\x05prune\x18\x04 \x01(\x08\x12\x0c\n\x04keep\x18\x05 \x01(\x08\x12\x11\n\ttake_over\x18\x06 \x01(\x08\x12\x0e\n\x06\x66ollow\x18\x07 \x01(\x08\x12\x13\n\x0bonly_narrow\x18\x08 \x01(\x08\"\xeb\x02\n\rApplyResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12)\n\x07\x63reated\x18\x02 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12)\n\x07updated\x18\x03 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12)\n\x07\x64\x65leted\x18\x04 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12+\n\tunchanged\x18\x05 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12\x10\n\x08warnings\x18\x06 \x03(\t\x12*\n\x08orphaned\x18\x07 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12\x30\n\x0e\x61\x63\x63\x65ss_changes\x18\x08 \x03(\x0b\x32\x18.toolway.v1.AccessChange\x12+\n\x07\x63hanges\x18\t \x03(\x0b\x32\x1a.toolway.v1.ResourceChange\"Z\n\x0c\x41\x63\x63\x65ssChange\x12\x10\n\x08subjects\x18\x01 \x03(\t\x12\x0e\n\x06gained\x18\x02 \x03(\t\x12\x0c\n\x04lost\x18\x03 \x03(\t\x12\x1a\n\x12\x63onditions_changed\x18\x04 \x03(\t\"\x96\x01\n\x08Overview\x12\"\n\x06status\x18\x01 \x01(\x0b\x32\x12.toolway.v1.Status\x12%\n\x08problems\x18\x02 \x03(\x0b\x32\x13.toolway.v1.Problem\x12\x11\n\tread_only\x18\x03 \x01(\x08\x12\x0f\n\x07subject\x18\x04 \x01(\t\x12\x0c\n\x04role\x18\x05 \x01(\t\x12\r\n\x05scope\x18\x06 \x03(\t\"J\n\x07Problem\x12\r\n\x05\x61\x62out\x18\x01 \x01(\t\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12\x0e\n\x06\x61\x64vice\x18\x03 \x01(\t\x12\x0f\n\x07serious\x18\x04 \x01(\x08\"\xaa\x01\n\x15WaitForVersionRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0f\n\x07workers\x18\x02 \x01(\r\x12\x1a\n\x12retrieval_services\x18\x03 \x01(\r\x12\x16\n\x0e\x62\x61\x63kends_tried\x18\x04 \x01(\x08\x12\x0f\n\x07indexed\x18\x05 \x01(\x08\x12*\n\x07timeout\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\"k\n\x10ListToolsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x0e\n\x06\x66ilter\x18\x04 \x01(\t\x12\x0f\n\x07subject\x18\x05 \x01(\t\"e\n\x11ListToolsResponse\x12#\n\x05tools\x18\x01 \x03(\x0b\x32\x14.toolway.v1.ToolInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x12\n\ntotal_size\x18\x03 \x01(\r\"\xd3\x01\n\x08ToolInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x10\n\x08own_name\x18\x03 \x01(\t\x12\x13\n\x0bsource_name\x18\x04 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x05 \x01(\t\x12\x11\n\tread_only\x18\x06 \x01(\x08\x12\x13\n\x0b\x64\x65structive\x18\x07 \x01(\x08\x12\x12\n\nidempotent\x18\x08 \x01(\x08\x12\x0e\n\x06method\x18\t \x01(\t\x12\x0c\n\x04path\x18\n \x01(\t\x12\x12\n\ndefinition\x18\x0b \x01(\t\"\x81\x01\n\x14\x45xplainAccessRequest\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x0e\n\x06groups\x18\x03 \x03(\t\x12\'\n\x06\x63laims\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x11\n\targuments\x18\x05 \x01(\t\"a\n\x15\x45xplainAccessResponse\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12%\n\x08verdicts\x18\x02 \x03(\x0b\x32\x13.toolway.v1.Verdict\x12\x13\n\x0bunavailable\x18\x03 \x01(\t\"z\n\x07Verdict\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0f\n\x07visible\x18\x02 \x01(\x08\x12\x0f\n\x07\x61llowed\x18\x03 \x01(\x08\x12\x0e\n\x06policy\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x1c\n\x14\x64\x65pends_on_arguments\x18\x06 \x01(\x08\"A\n\x13ListChangesResponse\x12*\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x19.toolway.v1.CatalogChange\"\x89\x01\n\rCatalogChange\x12\n\n\x02id\x18\x01 \x01(\t\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07pending\x18\x03 \x01(\x08\x12\x31\n\x0b\x64\x65\x66initions\x18\x04 \x03(\x0b\x32\x1c.toolway.v1.DefinitionChange\"<\n\x10\x44\x65\x66initionChange\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0c\n\x04\x64iff\x18\x03 \x01(\t\"/\n\x13\x41\x63\x63\x65ptChangeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"\x13\n\x11RotateKeysRequest\"%\n\x12RotateKeysResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\"\x0f\n\rExportRequest\"\x1b\n\x0b\x42\x61\x63kupChunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"V\n\x0eRestoreRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0f\n\x07replace\x18\x02 \x01(\x08\x12\x15\n\rvalidate_only\x18\x03 \x01(\x08\x12\x0e\n\x06revive\x18\x04 \x01(\x08\"\xdb\x01\n\x0fRestoreResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x11\n\tresources\x18\x02 \x01(\r\x12)\n\x07\x63reated\x18\x03 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12)\n\x07updated\x18\x04 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12)\n\x07\x64\x65leted\x18\x05 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12\x0f\n\x07revived\x18\x06 \x03(\t\x12\x12\n\noverwrites\x18\x07 \x01(\x08\"\x12\n\x10GetStatusRequest\"\x1a\n\nGetRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"4\n\x0bListRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"B\n\rDeleteRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12\x15\n\rvalidate_only\x18\x03 \x01(\x08\"V\n\x14ListBackendsResponse\x12%\n\x08\x62\x61\x63kends\x18\x01 \x03(\x0b\x32\x13.toolway.v1.Backend\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"R\n\x13WriteBackendRequest\x12$\n\x07\x62\x61\x63kend\x18\x01 \x01(\x0b\x32\x13.toolway.v1.Backend\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"[\n\x16ListIdentitiesResponse\x12(\n\nidentities\x18\x01 \x03(\x0b\x32\x14.toolway.v1.Identity\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"U\n\x14WriteIdentityRequest\x12&\n\x08identity\x18\x01 \x01(\x0b\x32\x14.toolway.v1.Identity\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"U\n\x14ListPoliciesResponse\x12$\n\x08policies\x18\x01 \x03(\x0b\x32\x12.toolway.v1.Policy\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"O\n\x12WritePolicyRequest\x12\"\n\x06policy\x18\x01 \x01(\x0b\x32\x12.toolway.v1.Policy\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"S\n\x13ListIssuersResponse\x12#\n\x07issuers\x18\x01 \x03(\x0b\x32\x12.toolway.v1.Issuer\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"O\n\x12WriteIssuerRequest\x12\"\n\x06issuer\x18\x01 \x01(\x0b\x32\x12.toolway.v1.Issuer\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"T\n\x12ListAdminsResponse\x12%\n\x06\x61\x64mins\x18\x01 \x03(\x0b\x32\x15.toolway.v1.AdminRole\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"T\n\x15WriteAdminRoleRequest\x12$\n\x05\x61\x64min\x18\x01 \x01(\x0b\x32\x15.toolway.v1.AdminRole\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"V\n\x14ListToolsetsResponse\x12%\n\x08toolsets\x18\x01 \x03(\x0b\x32\x13.toolway.v1.Toolset\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"R\n\x13WriteToolsetRequest\x12$\n\x07toolset\x18\x01 \x01(\x0b\x32\x13.toolway.v1.Toolset\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"P\n\x12ListLimitsResponse\x12!\n\x06limits\x18\x01 \x03(\x0b\x32\x11.toolway.v1.Limit\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"L\n\x11WriteLimitRequest\x12 \n\x05limit\x18\x01 \x01(\x0b\x32\x11.toolway.v1.Limit\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"c\n\x18ListRewriteRulesResponse\x12.\n\rrewrite_rules\x18\x01 \x03(\x0b\x32\x17.toolway.v1.RewriteRule\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"_\n\x17WriteRewriteRuleRequest\x12-\n\x0crewrite_rule\x18\x01 \x01(\x0b\x32\x17.toolway.v1.RewriteRule\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"e\n\x19ListPrerequisitesResponse\x12/\n\rprerequisites\x18\x01 \x03(\x0b\x32\x18.toolway.v1.Prerequisite\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"a\n\x18WritePrerequisiteRequest\x12.\n\x0cprerequisite\x18\x01 \x01(\x0b\x32\x18.toolway.v1.Prerequisite\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\x32\x8b\"\n\x05\x41\x64min\x12<\n\x05\x41pply\x12\x18.toolway.v1.ApplyRequest\x1a\x19.toolway.v1.ApplyResponse\x12=\n\tGetStatus\x12\x1c.toolway.v1.GetStatusRequest\x1a\x12.toolway.v1.Status\x12\x41\n\x0bGetOverview\x12\x1c.toolway.v1.GetStatusRequest\x1a\x14.toolway.v1.Overview\x12G\n\x0eWaitForVersion\x12!.toolway.v1.WaitForVersionRequest\x1a\x12.toolway.v1.Status\x12H\n\tListTools\x12\x1c.toolway.v1.ListToolsRequest\x1a\x1d.toolway.v1.ListToolsResponse\x12\x37\n\x07GetTool\x12\x16.toolway.v1.GetRequest\x1a\x14.toolway.v1.ToolInfo\x12=\n\nGetCatalog\x12\x16.toolway.v1.GetRequest\x1a\x17.toolway.v1.CatalogBlob\x12N\n\x07\x45xplain\x12 .toolway.v1.ExplainAccessRequest\x1a!.toolway.v1.ExplainAccessResponse\x12\x46\n\rExplainSearch\x12\x19.toolway.v1.SearchRequest\x1a\x1a.toolway.v1.SearchResponse\x12G\n\x0c\x45xplainChain\x12\x1a.toolway.v1.ExplainRequest\x1a\x1b.toolway.v1.ExplainResponse\x12>\n\x07TryCall\x12\x1a.toolway.v1.TryCallRequest\x1a\x17.toolway.v1.TrialResult\x12\x43\n\x0eRefreshBackend\x12\x16.toolway.v1.GetRequest\x1a\x19.toolway.v1.BackendStatus\x12\x46\n\x0bListChanges\x12\x16.toolway.v1.GetRequest\x1a\x1f.toolway.v1.ListChangesResponse\x12J\n\x0c\x41\x63\x63\x65ptChange\x12\x1f.toolway.v1.AcceptChangeRequest\x1a\x19.toolway.v1.BackendStatus\x12K\n\nRotateKeys\x12\x1d.toolway.v1.RotateKeysRequest\x1a\x1e.toolway.v1.RotateKeysResponse\x12>\n\x06\x45xport\x12\x19.toolway.v1.ExportRequest\x1a\x17.toolway.v1.BackupChunk0\x01\x12\x44\n\x07Restore\x12\x1a.toolway.v1.RestoreRequest\x1a\x1b.toolway.v1.RestoreResponse(\x01\x12\x39\n\nGetBackend\x12\x16.toolway.v1.GetRequest\x1a\x13.toolway.v1.Backend\x12I\n\x0cListBackends\x12\x17.toolway.v1.ListRequest\x1a .toolway.v1.ListBackendsResponse\x12\x45\n\rCreateBackend\x12\x1f.toolway.v1.WriteBackendRequest\x1a\x13.toolway.v1.Backend\x12\x45\n\rUpdateBackend\x12\x1f.toolway.v1.WriteBackendRequest\x1a\x13.toolway.v1.Backend\x12\x42\n\rDeleteBackend\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12;\n\x0bGetIdentity\x12\x16.toolway.v1.GetRequest\x1a\x14.toolway.v1.Identity\x12M\n\x0eListIdentities\x12\x17.toolway.v1.ListRequest\x1a\".toolway.v1.ListIdentitiesResponse\x12H\n\x0e\x43reateIdentity\x12 .toolway.v1.WriteIdentityRequest\x1a\x14.toolway.v1.Identity\x12H\n\x0eUpdateIdentity\x12 .toolway.v1.WriteIdentityRequest\x1a\x14.toolway.v1.Identity\x12\x43\n\x0e\x44\x65leteIdentity\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x37\n\tGetPolicy\x12\x16.toolway.v1.GetRequest\x1a\x12.toolway.v1.Policy\x12I\n\x0cListPolicies\x12\x17.toolway.v1.ListRequest\x1a .toolway.v1.ListPoliciesResponse\x12\x42\n\x0c\x43reatePolicy\x12\x1e.toolway.v1.WritePolicyRequest\x1a\x12.toolway.v1.Policy\x12\x42\n\x0cUpdatePolicy\x12\x1e.toolway.v1.WritePolicyRequest\x1a\x12.toolway.v1.Policy\x12\x41\n\x0c\x44\x65letePolicy\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x37\n\tGetIssuer\x12\x16.toolway.v1.GetRequest\x1a\x12.toolway.v1.Issuer\x12G\n\x0bListIssuers\x12\x17.toolway.v1.ListRequest\x1a\x1f.toolway.v1.ListIssuersResponse\x12\x42\n\x0c\x43reateIssuer\x12\x1e.toolway.v1.WriteIssuerRequest\x1a\x12.toolway.v1.Issuer\x12\x42\n\x0cUpdateIssuer\x12\x1e.toolway.v1.WriteIssuerRequest\x1a\x12.toolway.v1.Issuer\x12\x41\n\x0c\x44\x65leteIssuer\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12=\n\x0cGetAdminRole\x12\x16.toolway.v1.GetRequest\x1a\x15.toolway.v1.AdminRole\x12\x45\n\nListAdmins\x12\x17.toolway.v1.ListRequest\x1a\x1e.toolway.v1.ListAdminsResponse\x12K\n\x0f\x43reateAdminRole\x12!.toolway.v1.WriteAdminRoleRequest\x1a\x15.toolway.v1.AdminRole\x12K\n\x0fUpdateAdminRole\x12!.toolway.v1.WriteAdminRoleRequest\x1a\x15.toolway.v1.AdminRole\x12\x44\n\x0f\x44\x65leteAdminRole\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x39\n\nGetToolset\x12\x16.toolway.v1.GetRequest\x1a\x13.toolway.v1.Toolset\x12I\n\x0cListToolsets\x12\x17.toolway.v1.ListRequest\x1a .toolway.v1.ListToolsetsResponse\x12\x45\n\rCreateToolset\x12\x1f.toolway.v1.WriteToolsetRequest\x1a\x13.toolway.v1.Toolset\x12\x45\n\rUpdateToolset\x12\x1f.toolway.v1.WriteToolsetRequest\x1a\x13.toolway.v1.Toolset\x12\x42\n\rDeleteToolset\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x35\n\x08GetLimit\x12\x16.toolway.v1.GetRequest\x1a\x11.toolway.v1.Limit\x12\x45\n\nListLimits\x12\x17.toolway.v1.ListRequest\x1a\x1e.toolway.v1.ListLimitsResponse\x12?\n\x0b\x43reateLimit\x12\x1d.toolway.v1.WriteLimitRequest\x1a\x11.toolway.v1.Limit\x12?\n\x0bUpdateLimit\x12\x1d.toolway.v1.WriteLimitRequest\x1a\x11.toolway.v1.Limit\x12@\n\x0b\x44\x65leteLimit\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x41\n\x0eGetRewriteRule\x12\x16.toolway.v1.GetRequest\x1a\x17.toolway.v1.RewriteRule\x12Q\n\x10ListRewriteRules\x12\x17.toolway.v1.ListRequest\x1a$.toolway.v1.ListRewriteRulesResponse\x12Q\n\x11\x43reateRewriteRule\x12#.toolway.v1.WriteRewriteRuleRequest\x1a\x17.toolway.v1.RewriteRule\x12Q\n\x11UpdateRewriteRule\x12#.toolway.v1.WriteRewriteRuleRequest\x1a\x17.toolway.v1.RewriteRule\x12\x46\n\x11\x44\x65leteRewriteRule\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x43\n\x0fGetPrerequisite\x12\x16.toolway.v1.GetRequest\x1a\x18.toolway.v1.Prerequisite\x12S\n\x11ListPrerequisites\x12\x17.toolway.v1.ListRequest\x1a%.toolway.v1.ListPrerequisitesResponse\x12T\n\x12\x43reatePrerequisite\x12$.toolway.v1.WritePrerequisiteRequest\x1a\x18.toolway.v1.Prerequisite\x12T\n\x12UpdatePrerequisite\x12$.toolway.v1.WritePrerequisiteRequest\x1a\x18.toolway.v1.Prerequisite\x12G\n\x12\x44\x65letePrerequisite\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16toolway/v1/admin.proto\x12\ntoolway.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17toolway/v1/access.proto\x1a\x1atoolway/v1/approvals.proto\x1a\x18toolway/v1/backend.proto\x1a\x17toolway/v1/config.proto\x1a\x1atoolway/v1/knowledge.proto\x1a\x1atoolway/v1/oversight.proto\x1a\x1atoolway/v1/resources.proto\x1a\x1atoolway/v1/retrieval.proto\x1a\x17toolway/v1/status.proto\x1a\x16toolway/v1/trial.proto\"\xb4\x01\n\x0c\x41pplyRequest\x12(\n\tresources\x18\x01 \x01(\x0b\x32\x15.toolway.v1.Resources\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x15\n\rvalidate_only\x18\x03 \x01(\x08\x12\r\n\x05prune\x18\x04 \x01(\x08\x12\x0c\n\x04keep\x18\x05 \x01(\x08\x12\x11\n\ttake_over\x18\x06 \x01(\x08\x12\x0e\n\x06\x66ollow\x18\x07 \x01(\x08\x12\x13\n\x0bonly_narrow\x18\x08 \x01(\x08\"\xeb\x02\n\rApplyResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12)\n\x07\x63reated\x18\x02 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12)\n\x07updated\x18\x03 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12)\n\x07\x64\x65leted\x18\x04 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12+\n\tunchanged\x18\x05 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12\x10\n\x08warnings\x18\x06 \x03(\t\x12*\n\x08orphaned\x18\x07 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12\x30\n\x0e\x61\x63\x63\x65ss_changes\x18\x08 \x03(\x0b\x32\x18.toolway.v1.AccessChange\x12+\n\x07\x63hanges\x18\t \x03(\x0b\x32\x1a.toolway.v1.ResourceChange\"Z\n\x0c\x41\x63\x63\x65ssChange\x12\x10\n\x08subjects\x18\x01 \x03(\t\x12\x0e\n\x06gained\x18\x02 \x03(\t\x12\x0c\n\x04lost\x18\x03 \x03(\t\x12\x1a\n\x12\x63onditions_changed\x18\x04 \x03(\t\"\x96\x01\n\x08Overview\x12\"\n\x06status\x18\x01 \x01(\x0b\x32\x12.toolway.v1.Status\x12%\n\x08problems\x18\x02 \x03(\x0b\x32\x13.toolway.v1.Problem\x12\x11\n\tread_only\x18\x03 \x01(\x08\x12\x0f\n\x07subject\x18\x04 \x01(\t\x12\x0c\n\x04role\x18\x05 \x01(\t\x12\r\n\x05scope\x18\x06 \x03(\t\"J\n\x07Problem\x12\r\n\x05\x61\x62out\x18\x01 \x01(\t\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12\x0e\n\x06\x61\x64vice\x18\x03 \x01(\t\x12\x0f\n\x07serious\x18\x04 \x01(\x08\"\xaa\x01\n\x15WaitForVersionRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0f\n\x07workers\x18\x02 \x01(\r\x12\x1a\n\x12retrieval_services\x18\x03 \x01(\r\x12\x16\n\x0e\x62\x61\x63kends_tried\x18\x04 \x01(\x08\x12\x0f\n\x07indexed\x18\x05 \x01(\x08\x12*\n\x07timeout\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\"k\n\x10ListToolsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x0e\n\x06\x66ilter\x18\x04 \x01(\t\x12\x0f\n\x07subject\x18\x05 \x01(\t\"e\n\x11ListToolsResponse\x12#\n\x05tools\x18\x01 \x03(\x0b\x32\x14.toolway.v1.ToolInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x12\n\ntotal_size\x18\x03 \x01(\r\"\xd3\x01\n\x08ToolInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x10\n\x08own_name\x18\x03 \x01(\t\x12\x13\n\x0bsource_name\x18\x04 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x05 \x01(\t\x12\x11\n\tread_only\x18\x06 \x01(\x08\x12\x13\n\x0b\x64\x65structive\x18\x07 \x01(\x08\x12\x12\n\nidempotent\x18\x08 \x01(\x08\x12\x0e\n\x06method\x18\t \x01(\t\x12\x0c\n\x04path\x18\n \x01(\t\x12\x12\n\ndefinition\x18\x0b \x01(\t\"\x81\x01\n\x14\x45xplainAccessRequest\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x0e\n\x06groups\x18\x03 \x03(\t\x12\'\n\x06\x63laims\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x11\n\targuments\x18\x05 \x01(\t\"a\n\x15\x45xplainAccessResponse\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12%\n\x08verdicts\x18\x02 \x03(\x0b\x32\x13.toolway.v1.Verdict\x12\x13\n\x0bunavailable\x18\x03 \x01(\t\"z\n\x07Verdict\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0f\n\x07visible\x18\x02 \x01(\x08\x12\x0f\n\x07\x61llowed\x18\x03 \x01(\x08\x12\x0e\n\x06policy\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x1c\n\x14\x64\x65pends_on_arguments\x18\x06 \x01(\x08\"A\n\x13ListChangesResponse\x12*\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x19.toolway.v1.CatalogChange\"\x89\x01\n\rCatalogChange\x12\n\n\x02id\x18\x01 \x01(\t\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07pending\x18\x03 \x01(\x08\x12\x31\n\x0b\x64\x65\x66initions\x18\x04 \x03(\x0b\x32\x1c.toolway.v1.DefinitionChange\"<\n\x10\x44\x65\x66initionChange\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0c\n\x04\x64iff\x18\x03 \x01(\t\"/\n\x13\x41\x63\x63\x65ptChangeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"\x13\n\x11RotateKeysRequest\"%\n\x12RotateKeysResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\"\x0f\n\rExportRequest\"\x1b\n\x0b\x42\x61\x63kupChunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"V\n\x0eRestoreRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0f\n\x07replace\x18\x02 \x01(\x08\x12\x15\n\rvalidate_only\x18\x03 \x01(\x08\x12\x0e\n\x06revive\x18\x04 \x01(\x08\"\xdb\x01\n\x0fRestoreResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x11\n\tresources\x18\x02 \x01(\r\x12)\n\x07\x63reated\x18\x03 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12)\n\x07updated\x18\x04 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12)\n\x07\x64\x65leted\x18\x05 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12\x0f\n\x07revived\x18\x06 \x03(\t\x12\x12\n\noverwrites\x18\x07 \x01(\x08\"\x12\n\x10GetStatusRequest\"\x1a\n\nGetRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"4\n\x0bListRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"B\n\rDeleteRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12\x15\n\rvalidate_only\x18\x03 \x01(\x08\"V\n\x14ListBackendsResponse\x12%\n\x08\x62\x61\x63kends\x18\x01 \x03(\x0b\x32\x13.toolway.v1.Backend\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"R\n\x13WriteBackendRequest\x12$\n\x07\x62\x61\x63kend\x18\x01 \x01(\x0b\x32\x13.toolway.v1.Backend\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"[\n\x16ListIdentitiesResponse\x12(\n\nidentities\x18\x01 \x03(\x0b\x32\x14.toolway.v1.Identity\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"U\n\x14WriteIdentityRequest\x12&\n\x08identity\x18\x01 \x01(\x0b\x32\x14.toolway.v1.Identity\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"U\n\x14ListPoliciesResponse\x12$\n\x08policies\x18\x01 \x03(\x0b\x32\x12.toolway.v1.Policy\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"O\n\x12WritePolicyRequest\x12\"\n\x06policy\x18\x01 \x01(\x0b\x32\x12.toolway.v1.Policy\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"S\n\x13ListIssuersResponse\x12#\n\x07issuers\x18\x01 \x03(\x0b\x32\x12.toolway.v1.Issuer\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"O\n\x12WriteIssuerRequest\x12\"\n\x06issuer\x18\x01 \x01(\x0b\x32\x12.toolway.v1.Issuer\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"T\n\x12ListAdminsResponse\x12%\n\x06\x61\x64mins\x18\x01 \x03(\x0b\x32\x15.toolway.v1.AdminRole\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"T\n\x15WriteAdminRoleRequest\x12$\n\x05\x61\x64min\x18\x01 \x01(\x0b\x32\x15.toolway.v1.AdminRole\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"V\n\x14ListToolsetsResponse\x12%\n\x08toolsets\x18\x01 \x03(\x0b\x32\x13.toolway.v1.Toolset\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"R\n\x13WriteToolsetRequest\x12$\n\x07toolset\x18\x01 \x01(\x0b\x32\x13.toolway.v1.Toolset\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"P\n\x12ListLimitsResponse\x12!\n\x06limits\x18\x01 \x03(\x0b\x32\x11.toolway.v1.Limit\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"L\n\x11WriteLimitRequest\x12 \n\x05limit\x18\x01 \x01(\x0b\x32\x11.toolway.v1.Limit\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"Y\n\x15ListApprovalsResponse\x12\'\n\tapprovals\x18\x01 \x03(\x0b\x32\x14.toolway.v1.Approval\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"U\n\x14WriteApprovalRequest\x12&\n\x08\x61pproval\x18\x01 \x01(\x0b\x32\x14.toolway.v1.Approval\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"P\n\x12ListGuardsResponse\x12!\n\x06guards\x18\x01 \x03(\x0b\x32\x11.toolway.v1.Guard\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"L\n\x11WriteGuardRequest\x12 \n\x05guard\x18\x01 \x01(\x0b\x32\x11.toolway.v1.Guard\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"c\n\x18ListRewriteRulesResponse\x12.\n\rrewrite_rules\x18\x01 \x03(\x0b\x32\x17.toolway.v1.RewriteRule\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"_\n\x17WriteRewriteRuleRequest\x12-\n\x0crewrite_rule\x18\x01 \x01(\x0b\x32\x17.toolway.v1.RewriteRule\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\"e\n\x19ListPrerequisitesResponse\x12/\n\rprerequisites\x18\x01 \x03(\x0b\x32\x18.toolway.v1.Prerequisite\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"a\n\x18WritePrerequisiteRequest\x12.\n\x0cprerequisite\x18\x01 \x01(\x0b\x32\x18.toolway.v1.Prerequisite\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\x32\xfb(\n\x05\x41\x64min\x12<\n\x05\x41pply\x12\x18.toolway.v1.ApplyRequest\x1a\x19.toolway.v1.ApplyResponse\x12=\n\tGetStatus\x12\x1c.toolway.v1.GetStatusRequest\x1a\x12.toolway.v1.Status\x12\x41\n\x0bGetOverview\x12\x1c.toolway.v1.GetStatusRequest\x1a\x14.toolway.v1.Overview\x12G\n\x0eWaitForVersion\x12!.toolway.v1.WaitForVersionRequest\x1a\x12.toolway.v1.Status\x12H\n\tListTools\x12\x1c.toolway.v1.ListToolsRequest\x1a\x1d.toolway.v1.ListToolsResponse\x12\x37\n\x07GetTool\x12\x16.toolway.v1.GetRequest\x1a\x14.toolway.v1.ToolInfo\x12=\n\nGetCatalog\x12\x16.toolway.v1.GetRequest\x1a\x17.toolway.v1.CatalogBlob\x12N\n\x07\x45xplain\x12 .toolway.v1.ExplainAccessRequest\x1a!.toolway.v1.ExplainAccessResponse\x12\x46\n\rExplainSearch\x12\x19.toolway.v1.SearchRequest\x1a\x1a.toolway.v1.SearchResponse\x12G\n\x0c\x45xplainChain\x12\x1a.toolway.v1.ExplainRequest\x1a\x1b.toolway.v1.ExplainResponse\x12>\n\x07TryCall\x12\x1a.toolway.v1.TryCallRequest\x1a\x17.toolway.v1.TrialResult\x12\x43\n\x0eRefreshBackend\x12\x16.toolway.v1.GetRequest\x1a\x19.toolway.v1.BackendStatus\x12\x46\n\x0bListChanges\x12\x16.toolway.v1.GetRequest\x1a\x1f.toolway.v1.ListChangesResponse\x12J\n\x0c\x41\x63\x63\x65ptChange\x12\x1f.toolway.v1.AcceptChangeRequest\x1a\x19.toolway.v1.BackendStatus\x12i\n\x14ListApprovalRequests\x12\'.toolway.v1.ListApprovalRequestsRequest\x1a(.toolway.v1.ListApprovalRequestsResponse\x12^\n\x15\x44\x65\x63ideApprovalRequest\x12(.toolway.v1.DecideApprovalRequestRequest\x1a\x1b.toolway.v1.ApprovalRequest\x12K\n\nRotateKeys\x12\x1d.toolway.v1.RotateKeysRequest\x1a\x1e.toolway.v1.RotateKeysResponse\x12>\n\x06\x45xport\x12\x19.toolway.v1.ExportRequest\x1a\x17.toolway.v1.BackupChunk0\x01\x12\x44\n\x07Restore\x12\x1a.toolway.v1.RestoreRequest\x1a\x1b.toolway.v1.RestoreResponse(\x01\x12\x39\n\nGetBackend\x12\x16.toolway.v1.GetRequest\x1a\x13.toolway.v1.Backend\x12I\n\x0cListBackends\x12\x17.toolway.v1.ListRequest\x1a .toolway.v1.ListBackendsResponse\x12\x45\n\rCreateBackend\x12\x1f.toolway.v1.WriteBackendRequest\x1a\x13.toolway.v1.Backend\x12\x45\n\rUpdateBackend\x12\x1f.toolway.v1.WriteBackendRequest\x1a\x13.toolway.v1.Backend\x12\x42\n\rDeleteBackend\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12;\n\x0bGetIdentity\x12\x16.toolway.v1.GetRequest\x1a\x14.toolway.v1.Identity\x12M\n\x0eListIdentities\x12\x17.toolway.v1.ListRequest\x1a\".toolway.v1.ListIdentitiesResponse\x12H\n\x0e\x43reateIdentity\x12 .toolway.v1.WriteIdentityRequest\x1a\x14.toolway.v1.Identity\x12H\n\x0eUpdateIdentity\x12 .toolway.v1.WriteIdentityRequest\x1a\x14.toolway.v1.Identity\x12\x43\n\x0e\x44\x65leteIdentity\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x37\n\tGetPolicy\x12\x16.toolway.v1.GetRequest\x1a\x12.toolway.v1.Policy\x12I\n\x0cListPolicies\x12\x17.toolway.v1.ListRequest\x1a .toolway.v1.ListPoliciesResponse\x12\x42\n\x0c\x43reatePolicy\x12\x1e.toolway.v1.WritePolicyRequest\x1a\x12.toolway.v1.Policy\x12\x42\n\x0cUpdatePolicy\x12\x1e.toolway.v1.WritePolicyRequest\x1a\x12.toolway.v1.Policy\x12\x41\n\x0c\x44\x65letePolicy\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x37\n\tGetIssuer\x12\x16.toolway.v1.GetRequest\x1a\x12.toolway.v1.Issuer\x12G\n\x0bListIssuers\x12\x17.toolway.v1.ListRequest\x1a\x1f.toolway.v1.ListIssuersResponse\x12\x42\n\x0c\x43reateIssuer\x12\x1e.toolway.v1.WriteIssuerRequest\x1a\x12.toolway.v1.Issuer\x12\x42\n\x0cUpdateIssuer\x12\x1e.toolway.v1.WriteIssuerRequest\x1a\x12.toolway.v1.Issuer\x12\x41\n\x0c\x44\x65leteIssuer\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12=\n\x0cGetAdminRole\x12\x16.toolway.v1.GetRequest\x1a\x15.toolway.v1.AdminRole\x12\x45\n\nListAdmins\x12\x17.toolway.v1.ListRequest\x1a\x1e.toolway.v1.ListAdminsResponse\x12K\n\x0f\x43reateAdminRole\x12!.toolway.v1.WriteAdminRoleRequest\x1a\x15.toolway.v1.AdminRole\x12K\n\x0fUpdateAdminRole\x12!.toolway.v1.WriteAdminRoleRequest\x1a\x15.toolway.v1.AdminRole\x12\x44\n\x0f\x44\x65leteAdminRole\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x39\n\nGetToolset\x12\x16.toolway.v1.GetRequest\x1a\x13.toolway.v1.Toolset\x12I\n\x0cListToolsets\x12\x17.toolway.v1.ListRequest\x1a .toolway.v1.ListToolsetsResponse\x12\x45\n\rCreateToolset\x12\x1f.toolway.v1.WriteToolsetRequest\x1a\x13.toolway.v1.Toolset\x12\x45\n\rUpdateToolset\x12\x1f.toolway.v1.WriteToolsetRequest\x1a\x13.toolway.v1.Toolset\x12\x42\n\rDeleteToolset\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x35\n\x08GetLimit\x12\x16.toolway.v1.GetRequest\x1a\x11.toolway.v1.Limit\x12\x45\n\nListLimits\x12\x17.toolway.v1.ListRequest\x1a\x1e.toolway.v1.ListLimitsResponse\x12?\n\x0b\x43reateLimit\x12\x1d.toolway.v1.WriteLimitRequest\x1a\x11.toolway.v1.Limit\x12?\n\x0bUpdateLimit\x12\x1d.toolway.v1.WriteLimitRequest\x1a\x11.toolway.v1.Limit\x12@\n\x0b\x44\x65leteLimit\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12;\n\x0bGetApproval\x12\x16.toolway.v1.GetRequest\x1a\x14.toolway.v1.Approval\x12K\n\rListApprovals\x12\x17.toolway.v1.ListRequest\x1a!.toolway.v1.ListApprovalsResponse\x12H\n\x0e\x43reateApproval\x12 .toolway.v1.WriteApprovalRequest\x1a\x14.toolway.v1.Approval\x12H\n\x0eUpdateApproval\x12 .toolway.v1.WriteApprovalRequest\x1a\x14.toolway.v1.Approval\x12\x43\n\x0e\x44\x65leteApproval\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x35\n\x08GetGuard\x12\x16.toolway.v1.GetRequest\x1a\x11.toolway.v1.Guard\x12\x45\n\nListGuards\x12\x17.toolway.v1.ListRequest\x1a\x1e.toolway.v1.ListGuardsResponse\x12?\n\x0b\x43reateGuard\x12\x1d.toolway.v1.WriteGuardRequest\x1a\x11.toolway.v1.Guard\x12?\n\x0bUpdateGuard\x12\x1d.toolway.v1.WriteGuardRequest\x1a\x11.toolway.v1.Guard\x12@\n\x0b\x44\x65leteGuard\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x41\n\x0eGetRewriteRule\x12\x16.toolway.v1.GetRequest\x1a\x17.toolway.v1.RewriteRule\x12Q\n\x10ListRewriteRules\x12\x17.toolway.v1.ListRequest\x1a$.toolway.v1.ListRewriteRulesResponse\x12Q\n\x11\x43reateRewriteRule\x12#.toolway.v1.WriteRewriteRuleRequest\x1a\x17.toolway.v1.RewriteRule\x12Q\n\x11UpdateRewriteRule\x12#.toolway.v1.WriteRewriteRuleRequest\x1a\x17.toolway.v1.RewriteRule\x12\x46\n\x11\x44\x65leteRewriteRule\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Empty\x12\x43\n\x0fGetPrerequisite\x12\x16.toolway.v1.GetRequest\x1a\x18.toolway.v1.Prerequisite\x12S\n\x11ListPrerequisites\x12\x17.toolway.v1.ListRequest\x1a%.toolway.v1.ListPrerequisitesResponse\x12T\n\x12\x43reatePrerequisite\x12$.toolway.v1.WritePrerequisiteRequest\x1a\x18.toolway.v1.Prerequisite\x12T\n\x12UpdatePrerequisite\x12$.toolway.v1.WritePrerequisiteRequest\x1a\x18.toolway.v1.Prerequisite\x12G\n\x12\x44\x65letePrerequisite\x12\x19.toolway.v1.DeleteRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'toolway.v1.admin_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_APPLYREQUEST']._serialized_start=372
-  _globals['_APPLYREQUEST']._serialized_end=552
-  _globals['_APPLYRESPONSE']._serialized_start=555
-  _globals['_APPLYRESPONSE']._serialized_end=918
-  _globals['_ACCESSCHANGE']._serialized_start=920
-  _globals['_ACCESSCHANGE']._serialized_end=1010
-  _globals['_OVERVIEW']._serialized_start=1013
-  _globals['_OVERVIEW']._serialized_end=1163
-  _globals['_PROBLEM']._serialized_start=1165
-  _globals['_PROBLEM']._serialized_end=1239
-  _globals['_WAITFORVERSIONREQUEST']._serialized_start=1242
-  _globals['_WAITFORVERSIONREQUEST']._serialized_end=1412
-  _globals['_LISTTOOLSREQUEST']._serialized_start=1414
-  _globals['_LISTTOOLSREQUEST']._serialized_end=1521
-  _globals['_LISTTOOLSRESPONSE']._serialized_start=1523
-  _globals['_LISTTOOLSRESPONSE']._serialized_end=1624
-  _globals['_TOOLINFO']._serialized_start=1627
-  _globals['_TOOLINFO']._serialized_end=1838
-  _globals['_EXPLAINACCESSREQUEST']._serialized_start=1841
-  _globals['_EXPLAINACCESSREQUEST']._serialized_end=1970
-  _globals['_EXPLAINACCESSRESPONSE']._serialized_start=1972
-  _globals['_EXPLAINACCESSRESPONSE']._serialized_end=2069
-  _globals['_VERDICT']._serialized_start=2071
-  _globals['_VERDICT']._serialized_end=2193
-  _globals['_LISTCHANGESRESPONSE']._serialized_start=2195
-  _globals['_LISTCHANGESRESPONSE']._serialized_end=2260
-  _globals['_CATALOGCHANGE']._serialized_start=2263
-  _globals['_CATALOGCHANGE']._serialized_end=2400
-  _globals['_DEFINITIONCHANGE']._serialized_start=2402
-  _globals['_DEFINITIONCHANGE']._serialized_end=2462
-  _globals['_ACCEPTCHANGEREQUEST']._serialized_start=2464
-  _globals['_ACCEPTCHANGEREQUEST']._serialized_end=2511
-  _globals['_ROTATEKEYSREQUEST']._serialized_start=2513
-  _globals['_ROTATEKEYSREQUEST']._serialized_end=2532
-  _globals['_ROTATEKEYSRESPONSE']._serialized_start=2534
-  _globals['_ROTATEKEYSRESPONSE']._serialized_end=2571
-  _globals['_EXPORTREQUEST']._serialized_start=2573
-  _globals['_EXPORTREQUEST']._serialized_end=2588
-  _globals['_BACKUPCHUNK']._serialized_start=2590
-  _globals['_BACKUPCHUNK']._serialized_end=2617
-  _globals['_RESTOREREQUEST']._serialized_start=2619
-  _globals['_RESTOREREQUEST']._serialized_end=2705
-  _globals['_RESTORERESPONSE']._serialized_start=2708
-  _globals['_RESTORERESPONSE']._serialized_end=2927
-  _globals['_GETSTATUSREQUEST']._serialized_start=2929
-  _globals['_GETSTATUSREQUEST']._serialized_end=2947
-  _globals['_GETREQUEST']._serialized_start=2949
-  _globals['_GETREQUEST']._serialized_end=2975
-  _globals['_LISTREQUEST']._serialized_start=2977
-  _globals['_LISTREQUEST']._serialized_end=3029
-  _globals['_DELETEREQUEST']._serialized_start=3031
-  _globals['_DELETEREQUEST']._serialized_end=3097
-  _globals['_LISTBACKENDSRESPONSE']._serialized_start=3099
-  _globals['_LISTBACKENDSRESPONSE']._serialized_end=3185
-  _globals['_WRITEBACKENDREQUEST']._serialized_start=3187
-  _globals['_WRITEBACKENDREQUEST']._serialized_end=3269
-  _globals['_LISTIDENTITIESRESPONSE']._serialized_start=3271
-  _globals['_LISTIDENTITIESRESPONSE']._serialized_end=3362
-  _globals['_WRITEIDENTITYREQUEST']._serialized_start=3364
-  _globals['_WRITEIDENTITYREQUEST']._serialized_end=3449
-  _globals['_LISTPOLICIESRESPONSE']._serialized_start=3451
-  _globals['_LISTPOLICIESRESPONSE']._serialized_end=3536
-  _globals['_WRITEPOLICYREQUEST']._serialized_start=3538
-  _globals['_WRITEPOLICYREQUEST']._serialized_end=3617
-  _globals['_LISTISSUERSRESPONSE']._serialized_start=3619
-  _globals['_LISTISSUERSRESPONSE']._serialized_end=3702
-  _globals['_WRITEISSUERREQUEST']._serialized_start=3704
-  _globals['_WRITEISSUERREQUEST']._serialized_end=3783
-  _globals['_LISTADMINSRESPONSE']._serialized_start=3785
-  _globals['_LISTADMINSRESPONSE']._serialized_end=3869
-  _globals['_WRITEADMINROLEREQUEST']._serialized_start=3871
-  _globals['_WRITEADMINROLEREQUEST']._serialized_end=3955
-  _globals['_LISTTOOLSETSRESPONSE']._serialized_start=3957
-  _globals['_LISTTOOLSETSRESPONSE']._serialized_end=4043
-  _globals['_WRITETOOLSETREQUEST']._serialized_start=4045
-  _globals['_WRITETOOLSETREQUEST']._serialized_end=4127
-  _globals['_LISTLIMITSRESPONSE']._serialized_start=4129
-  _globals['_LISTLIMITSRESPONSE']._serialized_end=4209
-  _globals['_WRITELIMITREQUEST']._serialized_start=4211
-  _globals['_WRITELIMITREQUEST']._serialized_end=4287
-  _globals['_LISTREWRITERULESRESPONSE']._serialized_start=4289
-  _globals['_LISTREWRITERULESRESPONSE']._serialized_end=4388
-  _globals['_WRITEREWRITERULEREQUEST']._serialized_start=4390
-  _globals['_WRITEREWRITERULEREQUEST']._serialized_end=4485
-  _globals['_LISTPREREQUISITESRESPONSE']._serialized_start=4487
-  _globals['_LISTPREREQUISITESRESPONSE']._serialized_end=4588
-  _globals['_WRITEPREREQUISITEREQUEST']._serialized_start=4590
-  _globals['_WRITEPREREQUISITEREQUEST']._serialized_end=4687
-  _globals['_ADMIN']._serialized_start=4690
-  _globals['_ADMIN']._serialized_end=9053
+  _globals['_APPLYREQUEST']._serialized_start=428
+  _globals['_APPLYREQUEST']._serialized_end=608
+  _globals['_APPLYRESPONSE']._serialized_start=611
+  _globals['_APPLYRESPONSE']._serialized_end=974
+  _globals['_ACCESSCHANGE']._serialized_start=976
+  _globals['_ACCESSCHANGE']._serialized_end=1066
+  _globals['_OVERVIEW']._serialized_start=1069
+  _globals['_OVERVIEW']._serialized_end=1219
+  _globals['_PROBLEM']._serialized_start=1221
+  _globals['_PROBLEM']._serialized_end=1295
+  _globals['_WAITFORVERSIONREQUEST']._serialized_start=1298
+  _globals['_WAITFORVERSIONREQUEST']._serialized_end=1468
+  _globals['_LISTTOOLSREQUEST']._serialized_start=1470
+  _globals['_LISTTOOLSREQUEST']._serialized_end=1577
+  _globals['_LISTTOOLSRESPONSE']._serialized_start=1579
+  _globals['_LISTTOOLSRESPONSE']._serialized_end=1680
+  _globals['_TOOLINFO']._serialized_start=1683
+  _globals['_TOOLINFO']._serialized_end=1894
+  _globals['_EXPLAINACCESSREQUEST']._serialized_start=1897
+  _globals['_EXPLAINACCESSREQUEST']._serialized_end=2026
+  _globals['_EXPLAINACCESSRESPONSE']._serialized_start=2028
+  _globals['_EXPLAINACCESSRESPONSE']._serialized_end=2125
+  _globals['_VERDICT']._serialized_start=2127
+  _globals['_VERDICT']._serialized_end=2249
+  _globals['_LISTCHANGESRESPONSE']._serialized_start=2251
+  _globals['_LISTCHANGESRESPONSE']._serialized_end=2316
+  _globals['_CATALOGCHANGE']._serialized_start=2319
+  _globals['_CATALOGCHANGE']._serialized_end=2456
+  _globals['_DEFINITIONCHANGE']._serialized_start=2458
+  _globals['_DEFINITIONCHANGE']._serialized_end=2518
+  _globals['_ACCEPTCHANGEREQUEST']._serialized_start=2520
+  _globals['_ACCEPTCHANGEREQUEST']._serialized_end=2567
+  _globals['_ROTATEKEYSREQUEST']._serialized_start=2569
+  _globals['_ROTATEKEYSREQUEST']._serialized_end=2588
+  _globals['_ROTATEKEYSRESPONSE']._serialized_start=2590
+  _globals['_ROTATEKEYSRESPONSE']._serialized_end=2627
+  _globals['_EXPORTREQUEST']._serialized_start=2629
+  _globals['_EXPORTREQUEST']._serialized_end=2644
+  _globals['_BACKUPCHUNK']._serialized_start=2646
+  _globals['_BACKUPCHUNK']._serialized_end=2673
+  _globals['_RESTOREREQUEST']._serialized_start=2675
+  _globals['_RESTOREREQUEST']._serialized_end=2761
+  _globals['_RESTORERESPONSE']._serialized_start=2764
+  _globals['_RESTORERESPONSE']._serialized_end=2983
+  _globals['_GETSTATUSREQUEST']._serialized_start=2985
+  _globals['_GETSTATUSREQUEST']._serialized_end=3003
+  _globals['_GETREQUEST']._serialized_start=3005
+  _globals['_GETREQUEST']._serialized_end=3031
+  _globals['_LISTREQUEST']._serialized_start=3033
+  _globals['_LISTREQUEST']._serialized_end=3085
+  _globals['_DELETEREQUEST']._serialized_start=3087
+  _globals['_DELETEREQUEST']._serialized_end=3153
+  _globals['_LISTBACKENDSRESPONSE']._serialized_start=3155
+  _globals['_LISTBACKENDSRESPONSE']._serialized_end=3241
+  _globals['_WRITEBACKENDREQUEST']._serialized_start=3243
+  _globals['_WRITEBACKENDREQUEST']._serialized_end=3325
+  _globals['_LISTIDENTITIESRESPONSE']._serialized_start=3327
+  _globals['_LISTIDENTITIESRESPONSE']._serialized_end=3418
+  _globals['_WRITEIDENTITYREQUEST']._serialized_start=3420
+  _globals['_WRITEIDENTITYREQUEST']._serialized_end=3505
+  _globals['_LISTPOLICIESRESPONSE']._serialized_start=3507
+  _globals['_LISTPOLICIESRESPONSE']._serialized_end=3592
+  _globals['_WRITEPOLICYREQUEST']._serialized_start=3594
+  _globals['_WRITEPOLICYREQUEST']._serialized_end=3673
+  _globals['_LISTISSUERSRESPONSE']._serialized_start=3675
+  _globals['_LISTISSUERSRESPONSE']._serialized_end=3758
+  _globals['_WRITEISSUERREQUEST']._serialized_start=3760
+  _globals['_WRITEISSUERREQUEST']._serialized_end=3839
+  _globals['_LISTADMINSRESPONSE']._serialized_start=3841
+  _globals['_LISTADMINSRESPONSE']._serialized_end=3925
+  _globals['_WRITEADMINROLEREQUEST']._serialized_start=3927
+  _globals['_WRITEADMINROLEREQUEST']._serialized_end=4011
+  _globals['_LISTTOOLSETSRESPONSE']._serialized_start=4013
+  _globals['_LISTTOOLSETSRESPONSE']._serialized_end=4099
+  _globals['_WRITETOOLSETREQUEST']._serialized_start=4101
+  _globals['_WRITETOOLSETREQUEST']._serialized_end=4183
+  _globals['_LISTLIMITSRESPONSE']._serialized_start=4185
+  _globals['_LISTLIMITSRESPONSE']._serialized_end=4265
+  _globals['_WRITELIMITREQUEST']._serialized_start=4267
+  _globals['_WRITELIMITREQUEST']._serialized_end=4343
+  _globals['_LISTAPPROVALSRESPONSE']._serialized_start=4345
+  _globals['_LISTAPPROVALSRESPONSE']._serialized_end=4434
+  _globals['_WRITEAPPROVALREQUEST']._serialized_start=4436
+  _globals['_WRITEAPPROVALREQUEST']._serialized_end=4521
+  _globals['_LISTGUARDSRESPONSE']._serialized_start=4523
+  _globals['_LISTGUARDSRESPONSE']._serialized_end=4603
+  _globals['_WRITEGUARDREQUEST']._serialized_start=4605
+  _globals['_WRITEGUARDREQUEST']._serialized_end=4681
+  _globals['_LISTREWRITERULESRESPONSE']._serialized_start=4683
+  _globals['_LISTREWRITERULESRESPONSE']._serialized_end=4782
+  _globals['_WRITEREWRITERULEREQUEST']._serialized_start=4784
+  _globals['_WRITEREWRITERULEREQUEST']._serialized_end=4879
+  _globals['_LISTPREREQUISITESRESPONSE']._serialized_start=4881
+  _globals['_LISTPREREQUISITESRESPONSE']._serialized_end=4982
+  _globals['_WRITEPREREQUISITEREQUEST']._serialized_start=4984
+  _globals['_WRITEPREREQUISITEREQUEST']._serialized_end=5081
+  _globals['_ADMIN']._serialized_start=5084
+  _globals['_ADMIN']._serialized_end=10327
 # @@protoc_insertion_point(module_scope)

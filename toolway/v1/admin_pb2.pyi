@@ -13,6 +13,7 @@ from google.protobuf.internal import containers as _containers
 from toolway.v1 import access_pb2 as _access_pb2
 from toolway.v1 import backend_pb2 as _backend_pb2
 from toolway.v1 import knowledge_pb2 as _knowledge_pb2
+from toolway.v1 import oversight_pb2 as _oversight_pb2
 from toolway.v1 import resources_pb2 as _resources_pb2
 from toolway.v1 import status_pb2 as _status_pb2
 import builtins as _builtins
@@ -1154,6 +1155,98 @@ class WriteLimitRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WriteLimitRequest: _TypeAlias = WriteLimitRequest  # noqa: Y015
+
+@_typing.final
+class ListApprovalsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    APPROVALS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    @_builtins.property
+    def approvals(self) -> _containers.RepeatedCompositeFieldContainer[_oversight_pb2.Approval]: ...
+    def __init__(
+        self,
+        *,
+        approvals: _abc.Iterable[_oversight_pb2.Approval] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvals", b"approvals", "next_page_token", b"next_page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListApprovalsResponse: _TypeAlias = ListApprovalsResponse  # noqa: Y015
+
+@_typing.final
+class WriteApprovalRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    APPROVAL_FIELD_NUMBER: _builtins.int
+    VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
+    validate_only: _builtins.bool
+    @_builtins.property
+    def approval(self) -> _oversight_pb2.Approval: ...
+    def __init__(
+        self,
+        *,
+        approval: _oversight_pb2.Approval | None = ...,
+        validate_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "validate_only", b"validate_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WriteApprovalRequest: _TypeAlias = WriteApprovalRequest  # noqa: Y015
+
+@_typing.final
+class ListGuardsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GUARDS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    @_builtins.property
+    def guards(self) -> _containers.RepeatedCompositeFieldContainer[_oversight_pb2.Guard]: ...
+    def __init__(
+        self,
+        *,
+        guards: _abc.Iterable[_oversight_pb2.Guard] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["guards", b"guards", "next_page_token", b"next_page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListGuardsResponse: _TypeAlias = ListGuardsResponse  # noqa: Y015
+
+@_typing.final
+class WriteGuardRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GUARD_FIELD_NUMBER: _builtins.int
+    VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
+    validate_only: _builtins.bool
+    @_builtins.property
+    def guard(self) -> _oversight_pb2.Guard: ...
+    def __init__(
+        self,
+        *,
+        guard: _oversight_pb2.Guard | None = ...,
+        validate_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["guard", b"guard"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["guard", b"guard", "validate_only", b"validate_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WriteGuardRequest: _TypeAlias = WriteGuardRequest  # noqa: Y015
 
 @_typing.final
 class ListRewriteRulesResponse(_message.Message):

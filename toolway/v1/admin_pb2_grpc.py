@@ -6,9 +6,11 @@ import warnings
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from toolway.v1 import access_pb2 as toolway_dot_v1_dot_access__pb2
 from toolway.v1 import admin_pb2 as toolway_dot_v1_dot_admin__pb2
+from toolway.v1 import approvals_pb2 as toolway_dot_v1_dot_approvals__pb2
 from toolway.v1 import backend_pb2 as toolway_dot_v1_dot_backend__pb2
 from toolway.v1 import config_pb2 as toolway_dot_v1_dot_config__pb2
 from toolway.v1 import knowledge_pb2 as toolway_dot_v1_dot_knowledge__pb2
+from toolway.v1 import oversight_pb2 as toolway_dot_v1_dot_oversight__pb2
 from toolway.v1 import retrieval_pb2 as toolway_dot_v1_dot_retrieval__pb2
 from toolway.v1 import status_pb2 as toolway_dot_v1_dot_status__pb2
 from toolway.v1 import trial_pb2 as toolway_dot_v1_dot_trial__pb2
@@ -113,6 +115,16 @@ class AdminStub:
                 '/toolway.v1.Admin/AcceptChange',
                 request_serializer=toolway_dot_v1_dot_admin__pb2.AcceptChangeRequest.SerializeToString,
                 response_deserializer=toolway_dot_v1_dot_status__pb2.BackendStatus.FromString,
+                _registered_method=True)
+        self.ListApprovalRequests = channel.unary_unary(
+                '/toolway.v1.Admin/ListApprovalRequests',
+                request_serializer=toolway_dot_v1_dot_approvals__pb2.ListApprovalRequestsRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_approvals__pb2.ListApprovalRequestsResponse.FromString,
+                _registered_method=True)
+        self.DecideApprovalRequest = channel.unary_unary(
+                '/toolway.v1.Admin/DecideApprovalRequest',
+                request_serializer=toolway_dot_v1_dot_approvals__pb2.DecideApprovalRequestRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_approvals__pb2.ApprovalRequest.FromString,
                 _registered_method=True)
         self.RotateKeys = channel.unary_unary(
                 '/toolway.v1.Admin/RotateKeys',
@@ -304,6 +316,56 @@ class AdminStub:
                 request_serializer=toolway_dot_v1_dot_admin__pb2.DeleteRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.GetApproval = channel.unary_unary(
+                '/toolway.v1.Admin/GetApproval',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_oversight__pb2.Approval.FromString,
+                _registered_method=True)
+        self.ListApprovals = channel.unary_unary(
+                '/toolway.v1.Admin/ListApprovals',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.ListRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_admin__pb2.ListApprovalsResponse.FromString,
+                _registered_method=True)
+        self.CreateApproval = channel.unary_unary(
+                '/toolway.v1.Admin/CreateApproval',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.WriteApprovalRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_oversight__pb2.Approval.FromString,
+                _registered_method=True)
+        self.UpdateApproval = channel.unary_unary(
+                '/toolway.v1.Admin/UpdateApproval',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.WriteApprovalRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_oversight__pb2.Approval.FromString,
+                _registered_method=True)
+        self.DeleteApproval = channel.unary_unary(
+                '/toolway.v1.Admin/DeleteApproval',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.DeleteRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.GetGuard = channel.unary_unary(
+                '/toolway.v1.Admin/GetGuard',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_oversight__pb2.Guard.FromString,
+                _registered_method=True)
+        self.ListGuards = channel.unary_unary(
+                '/toolway.v1.Admin/ListGuards',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.ListRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_admin__pb2.ListGuardsResponse.FromString,
+                _registered_method=True)
+        self.CreateGuard = channel.unary_unary(
+                '/toolway.v1.Admin/CreateGuard',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.WriteGuardRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_oversight__pb2.Guard.FromString,
+                _registered_method=True)
+        self.UpdateGuard = channel.unary_unary(
+                '/toolway.v1.Admin/UpdateGuard',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.WriteGuardRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_oversight__pb2.Guard.FromString,
+                _registered_method=True)
+        self.DeleteGuard = channel.unary_unary(
+                '/toolway.v1.Admin/DeleteGuard',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.DeleteRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
         self.GetRewriteRule = channel.unary_unary(
                 '/toolway.v1.Admin/GetRewriteRule',
                 request_serializer=toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
@@ -454,6 +516,20 @@ class AdminServicer:
 
     def AcceptChange(self, request, context):
         """Serves the definitions that wait for review.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListApprovalRequests(self, request, context):
+        """The calls that wait for this approver, who needs no role. An owner sees all that wait.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DecideApprovalRequest(self, request, context):
+        """Approves or denies a call under each rule whose `by` names the approver. The admin token cannot.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -690,6 +766,66 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetApproval(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListApprovals(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateApproval(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateApproval(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteApproval(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetGuard(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListGuards(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateGuard(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateGuard(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteGuard(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetRewriteRule(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -822,6 +958,16 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.AcceptChange,
                     request_deserializer=toolway_dot_v1_dot_admin__pb2.AcceptChangeRequest.FromString,
                     response_serializer=toolway_dot_v1_dot_status__pb2.BackendStatus.SerializeToString,
+            ),
+            'ListApprovalRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListApprovalRequests,
+                    request_deserializer=toolway_dot_v1_dot_approvals__pb2.ListApprovalRequestsRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_approvals__pb2.ListApprovalRequestsResponse.SerializeToString,
+            ),
+            'DecideApprovalRequest': grpc.unary_unary_rpc_method_handler(
+                    servicer.DecideApprovalRequest,
+                    request_deserializer=toolway_dot_v1_dot_approvals__pb2.DecideApprovalRequestRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_approvals__pb2.ApprovalRequest.SerializeToString,
             ),
             'RotateKeys': grpc.unary_unary_rpc_method_handler(
                     servicer.RotateKeys,
@@ -1010,6 +1156,56 @@ def add_AdminServicer_to_server(servicer, server):
             ),
             'DeleteLimit': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteLimit,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.DeleteRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'GetApproval': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetApproval,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.GetRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_oversight__pb2.Approval.SerializeToString,
+            ),
+            'ListApprovals': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListApprovals,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.ListRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_admin__pb2.ListApprovalsResponse.SerializeToString,
+            ),
+            'CreateApproval': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateApproval,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.WriteApprovalRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_oversight__pb2.Approval.SerializeToString,
+            ),
+            'UpdateApproval': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateApproval,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.WriteApprovalRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_oversight__pb2.Approval.SerializeToString,
+            ),
+            'DeleteApproval': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteApproval,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.DeleteRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'GetGuard': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetGuard,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.GetRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_oversight__pb2.Guard.SerializeToString,
+            ),
+            'ListGuards': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListGuards,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.ListRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_admin__pb2.ListGuardsResponse.SerializeToString,
+            ),
+            'CreateGuard': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateGuard,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.WriteGuardRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_oversight__pb2.Guard.SerializeToString,
+            ),
+            'UpdateGuard': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateGuard,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.WriteGuardRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_oversight__pb2.Guard.SerializeToString,
+            ),
+            'DeleteGuard': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteGuard,
                     request_deserializer=toolway_dot_v1_dot_admin__pb2.DeleteRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
@@ -1444,6 +1640,60 @@ class Admin:
             '/toolway.v1.Admin/AcceptChange',
             toolway_dot_v1_dot_admin__pb2.AcceptChangeRequest.SerializeToString,
             toolway_dot_v1_dot_status__pb2.BackendStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListApprovalRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/ListApprovalRequests',
+            toolway_dot_v1_dot_approvals__pb2.ListApprovalRequestsRequest.SerializeToString,
+            toolway_dot_v1_dot_approvals__pb2.ListApprovalRequestsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DecideApprovalRequest(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/DecideApprovalRequest',
+            toolway_dot_v1_dot_approvals__pb2.DecideApprovalRequestRequest.SerializeToString,
+            toolway_dot_v1_dot_approvals__pb2.ApprovalRequest.FromString,
             options,
             channel_credentials,
             insecure,
@@ -2468,6 +2718,276 @@ class Admin:
             request,
             target,
             '/toolway.v1.Admin/DeleteLimit',
+            toolway_dot_v1_dot_admin__pb2.DeleteRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetApproval(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/GetApproval',
+            toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
+            toolway_dot_v1_dot_oversight__pb2.Approval.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListApprovals(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/ListApprovals',
+            toolway_dot_v1_dot_admin__pb2.ListRequest.SerializeToString,
+            toolway_dot_v1_dot_admin__pb2.ListApprovalsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateApproval(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/CreateApproval',
+            toolway_dot_v1_dot_admin__pb2.WriteApprovalRequest.SerializeToString,
+            toolway_dot_v1_dot_oversight__pb2.Approval.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateApproval(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/UpdateApproval',
+            toolway_dot_v1_dot_admin__pb2.WriteApprovalRequest.SerializeToString,
+            toolway_dot_v1_dot_oversight__pb2.Approval.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteApproval(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/DeleteApproval',
+            toolway_dot_v1_dot_admin__pb2.DeleteRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetGuard(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/GetGuard',
+            toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
+            toolway_dot_v1_dot_oversight__pb2.Guard.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListGuards(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/ListGuards',
+            toolway_dot_v1_dot_admin__pb2.ListRequest.SerializeToString,
+            toolway_dot_v1_dot_admin__pb2.ListGuardsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateGuard(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/CreateGuard',
+            toolway_dot_v1_dot_admin__pb2.WriteGuardRequest.SerializeToString,
+            toolway_dot_v1_dot_oversight__pb2.Guard.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateGuard(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/UpdateGuard',
+            toolway_dot_v1_dot_admin__pb2.WriteGuardRequest.SerializeToString,
+            toolway_dot_v1_dot_oversight__pb2.Guard.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteGuard(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/DeleteGuard',
             toolway_dot_v1_dot_admin__pb2.DeleteRequest.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,

@@ -8,9 +8,11 @@ from google.protobuf import empty_pb2 as _empty_pb2
 from grpc import aio as _aio
 from toolway.v1 import access_pb2 as _access_pb2
 from toolway.v1 import admin_pb2 as _admin_pb2
+from toolway.v1 import approvals_pb2 as _approvals_pb2
 from toolway.v1 import backend_pb2 as _backend_pb2
 from toolway.v1 import config_pb2 as _config_pb2
 from toolway.v1 import knowledge_pb2 as _knowledge_pb2
+from toolway.v1 import oversight_pb2 as _oversight_pb2
 from toolway.v1 import retrieval_pb2 as _retrieval_pb2
 from toolway.v1 import status_pb2 as _status_pb2
 from toolway.v1 import trial_pb2 as _trial_pb2
@@ -54,6 +56,10 @@ class AdminStub:
     """The latest changes that a backend made to its definitions, newest first."""
     AcceptChange: _aio.UnaryUnaryMultiCallable[_admin_pb2.AcceptChangeRequest, _status_pb2.BackendStatus]
     """Serves the definitions that wait for review."""
+    ListApprovalRequests: _aio.UnaryUnaryMultiCallable[_approvals_pb2.ListApprovalRequestsRequest, _approvals_pb2.ListApprovalRequestsResponse]
+    """The calls that wait for this approver, who needs no role. An owner sees all that wait."""
+    DecideApprovalRequest: _aio.UnaryUnaryMultiCallable[_approvals_pb2.DecideApprovalRequestRequest, _approvals_pb2.ApprovalRequest]
+    """Approves or denies a call under each rule whose `by` names the approver. The admin token cannot."""
     RotateKeys: _aio.UnaryUnaryMultiCallable[_admin_pb2.RotateKeysRequest, _admin_pb2.RotateKeysResponse]
     """Replaces the keys that encrypt stored secrets and seal session ids. Open sessions carry on."""
     Export: _aio.UnaryStreamMultiCallable[_admin_pb2.ExportRequest, _admin_pb2.BackupChunk]
@@ -95,6 +101,16 @@ class AdminStub:
     CreateLimit: _aio.UnaryUnaryMultiCallable[_admin_pb2.WriteLimitRequest, _access_pb2.Limit]
     UpdateLimit: _aio.UnaryUnaryMultiCallable[_admin_pb2.WriteLimitRequest, _access_pb2.Limit]
     DeleteLimit: _aio.UnaryUnaryMultiCallable[_admin_pb2.DeleteRequest, _empty_pb2.Empty]
+    GetApproval: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _oversight_pb2.Approval]
+    ListApprovals: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListRequest, _admin_pb2.ListApprovalsResponse]
+    CreateApproval: _aio.UnaryUnaryMultiCallable[_admin_pb2.WriteApprovalRequest, _oversight_pb2.Approval]
+    UpdateApproval: _aio.UnaryUnaryMultiCallable[_admin_pb2.WriteApprovalRequest, _oversight_pb2.Approval]
+    DeleteApproval: _aio.UnaryUnaryMultiCallable[_admin_pb2.DeleteRequest, _empty_pb2.Empty]
+    GetGuard: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _oversight_pb2.Guard]
+    ListGuards: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListRequest, _admin_pb2.ListGuardsResponse]
+    CreateGuard: _aio.UnaryUnaryMultiCallable[_admin_pb2.WriteGuardRequest, _oversight_pb2.Guard]
+    UpdateGuard: _aio.UnaryUnaryMultiCallable[_admin_pb2.WriteGuardRequest, _oversight_pb2.Guard]
+    DeleteGuard: _aio.UnaryUnaryMultiCallable[_admin_pb2.DeleteRequest, _empty_pb2.Empty]
     GetRewriteRule: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _knowledge_pb2.RewriteRule]
     ListRewriteRules: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListRequest, _admin_pb2.ListRewriteRulesResponse]
     CreateRewriteRule: _aio.UnaryUnaryMultiCallable[_admin_pb2.WriteRewriteRuleRequest, _knowledge_pb2.RewriteRule]
@@ -222,6 +238,22 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_admin_pb2.AcceptChangeRequest, _abc.Awaitable[_status_pb2.BackendStatus]],
     ) -> _abc.Awaitable[_status_pb2.BackendStatus]:
         """Serves the definitions that wait for review."""
+
+    @_abc_1.abstractmethod
+    def ListApprovalRequests(
+        self,
+        request: _approvals_pb2.ListApprovalRequestsRequest,
+        context: _aio.ServicerContext[_approvals_pb2.ListApprovalRequestsRequest, _abc.Awaitable[_approvals_pb2.ListApprovalRequestsResponse]],
+    ) -> _abc.Awaitable[_approvals_pb2.ListApprovalRequestsResponse]:
+        """The calls that wait for this approver, who needs no role. An owner sees all that wait."""
+
+    @_abc_1.abstractmethod
+    def DecideApprovalRequest(
+        self,
+        request: _approvals_pb2.DecideApprovalRequestRequest,
+        context: _aio.ServicerContext[_approvals_pb2.DecideApprovalRequestRequest, _abc.Awaitable[_approvals_pb2.ApprovalRequest]],
+    ) -> _abc.Awaitable[_approvals_pb2.ApprovalRequest]:
+        """Approves or denies a call under each rule whose `by` names the approver. The admin token cannot."""
 
     @_abc_1.abstractmethod
     def RotateKeys(
@@ -487,6 +519,76 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
 
     @_abc_1.abstractmethod
     def DeleteLimit(
+        self,
+        request: _admin_pb2.DeleteRequest,
+        context: _aio.ServicerContext[_admin_pb2.DeleteRequest, _abc.Awaitable[_empty_pb2.Empty]],
+    ) -> _abc.Awaitable[_empty_pb2.Empty]: ...
+
+    @_abc_1.abstractmethod
+    def GetApproval(
+        self,
+        request: _admin_pb2.GetRequest,
+        context: _aio.ServicerContext[_admin_pb2.GetRequest, _abc.Awaitable[_oversight_pb2.Approval]],
+    ) -> _abc.Awaitable[_oversight_pb2.Approval]: ...
+
+    @_abc_1.abstractmethod
+    def ListApprovals(
+        self,
+        request: _admin_pb2.ListRequest,
+        context: _aio.ServicerContext[_admin_pb2.ListRequest, _abc.Awaitable[_admin_pb2.ListApprovalsResponse]],
+    ) -> _abc.Awaitable[_admin_pb2.ListApprovalsResponse]: ...
+
+    @_abc_1.abstractmethod
+    def CreateApproval(
+        self,
+        request: _admin_pb2.WriteApprovalRequest,
+        context: _aio.ServicerContext[_admin_pb2.WriteApprovalRequest, _abc.Awaitable[_oversight_pb2.Approval]],
+    ) -> _abc.Awaitable[_oversight_pb2.Approval]: ...
+
+    @_abc_1.abstractmethod
+    def UpdateApproval(
+        self,
+        request: _admin_pb2.WriteApprovalRequest,
+        context: _aio.ServicerContext[_admin_pb2.WriteApprovalRequest, _abc.Awaitable[_oversight_pb2.Approval]],
+    ) -> _abc.Awaitable[_oversight_pb2.Approval]: ...
+
+    @_abc_1.abstractmethod
+    def DeleteApproval(
+        self,
+        request: _admin_pb2.DeleteRequest,
+        context: _aio.ServicerContext[_admin_pb2.DeleteRequest, _abc.Awaitable[_empty_pb2.Empty]],
+    ) -> _abc.Awaitable[_empty_pb2.Empty]: ...
+
+    @_abc_1.abstractmethod
+    def GetGuard(
+        self,
+        request: _admin_pb2.GetRequest,
+        context: _aio.ServicerContext[_admin_pb2.GetRequest, _abc.Awaitable[_oversight_pb2.Guard]],
+    ) -> _abc.Awaitable[_oversight_pb2.Guard]: ...
+
+    @_abc_1.abstractmethod
+    def ListGuards(
+        self,
+        request: _admin_pb2.ListRequest,
+        context: _aio.ServicerContext[_admin_pb2.ListRequest, _abc.Awaitable[_admin_pb2.ListGuardsResponse]],
+    ) -> _abc.Awaitable[_admin_pb2.ListGuardsResponse]: ...
+
+    @_abc_1.abstractmethod
+    def CreateGuard(
+        self,
+        request: _admin_pb2.WriteGuardRequest,
+        context: _aio.ServicerContext[_admin_pb2.WriteGuardRequest, _abc.Awaitable[_oversight_pb2.Guard]],
+    ) -> _abc.Awaitable[_oversight_pb2.Guard]: ...
+
+    @_abc_1.abstractmethod
+    def UpdateGuard(
+        self,
+        request: _admin_pb2.WriteGuardRequest,
+        context: _aio.ServicerContext[_admin_pb2.WriteGuardRequest, _abc.Awaitable[_oversight_pb2.Guard]],
+    ) -> _abc.Awaitable[_oversight_pb2.Guard]: ...
+
+    @_abc_1.abstractmethod
+    def DeleteGuard(
         self,
         request: _admin_pb2.DeleteRequest,
         context: _aio.ServicerContext[_admin_pb2.DeleteRequest, _abc.Awaitable[_empty_pb2.Empty]],

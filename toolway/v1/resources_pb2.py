@@ -25,19 +25,20 @@ _sym_db = _symbol_database.Default()
 from toolway.v1 import access_pb2 as toolway_dot_v1_dot_access__pb2
 from toolway.v1 import backend_pb2 as toolway_dot_v1_dot_backend__pb2
 from toolway.v1 import knowledge_pb2 as toolway_dot_v1_dot_knowledge__pb2
+from toolway.v1 import oversight_pb2 as toolway_dot_v1_dot_oversight__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atoolway/v1/resources.proto\x12\ntoolway.v1\x1a\x17toolway/v1/access.proto\x1a\x18toolway/v1/backend.proto\x1a\x1atoolway/v1/knowledge.proto\"\xf9\x02\n\tResources\x12%\n\x08\x62\x61\x63kends\x18\x01 \x03(\x0b\x32\x13.toolway.v1.Backend\x12(\n\nidentities\x18\x02 \x03(\x0b\x32\x14.toolway.v1.Identity\x12$\n\x08policies\x18\x03 \x03(\x0b\x32\x12.toolway.v1.Policy\x12#\n\x07issuers\x18\x04 \x03(\x0b\x32\x12.toolway.v1.Issuer\x12%\n\x08toolsets\x18\x05 \x03(\x0b\x32\x13.toolway.v1.Toolset\x12!\n\x06limits\x18\x06 \x03(\x0b\x32\x11.toolway.v1.Limit\x12.\n\rrewrite_rules\x18\x07 \x03(\x0b\x32\x17.toolway.v1.RewriteRule\x12/\n\rprerequisites\x18\x08 \x03(\x0b\x32\x18.toolway.v1.Prerequisite\x12%\n\x06\x61\x64mins\x18\t \x03(\x0b\x32\x15.toolway.v1.AdminRole\"J\n\x0eResourceChange\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04verb\x18\x03 \x01(\t\x12\x0e\n\x06\x66ields\x18\x04 \x03(\t\"*\n\x0cResourceName\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atoolway/v1/resources.proto\x12\ntoolway.v1\x1a\x17toolway/v1/access.proto\x1a\x18toolway/v1/backend.proto\x1a\x1atoolway/v1/knowledge.proto\x1a\x1atoolway/v1/oversight.proto\"\xc5\x03\n\tResources\x12%\n\x08\x62\x61\x63kends\x18\x01 \x03(\x0b\x32\x13.toolway.v1.Backend\x12(\n\nidentities\x18\x02 \x03(\x0b\x32\x14.toolway.v1.Identity\x12$\n\x08policies\x18\x03 \x03(\x0b\x32\x12.toolway.v1.Policy\x12#\n\x07issuers\x18\x04 \x03(\x0b\x32\x12.toolway.v1.Issuer\x12%\n\x08toolsets\x18\x05 \x03(\x0b\x32\x13.toolway.v1.Toolset\x12!\n\x06limits\x18\x06 \x03(\x0b\x32\x11.toolway.v1.Limit\x12.\n\rrewrite_rules\x18\x07 \x03(\x0b\x32\x17.toolway.v1.RewriteRule\x12/\n\rprerequisites\x18\x08 \x03(\x0b\x32\x18.toolway.v1.Prerequisite\x12%\n\x06\x61\x64mins\x18\t \x03(\x0b\x32\x15.toolway.v1.AdminRole\x12\'\n\tapprovals\x18\n \x03(\x0b\x32\x14.toolway.v1.Approval\x12!\n\x06guards\x18\x0b \x03(\x0b\x32\x11.toolway.v1.Guard\"J\n\x0eResourceChange\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04verb\x18\x03 \x01(\t\x12\x0e\n\x06\x66ields\x18\x04 \x03(\t\"*\n\x0cResourceName\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'toolway.v1.resources_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_RESOURCES']._serialized_start=122
-  _globals['_RESOURCES']._serialized_end=499
-  _globals['_RESOURCECHANGE']._serialized_start=501
-  _globals['_RESOURCECHANGE']._serialized_end=575
-  _globals['_RESOURCENAME']._serialized_start=577
-  _globals['_RESOURCENAME']._serialized_end=619
+  _globals['_RESOURCES']._serialized_start=150
+  _globals['_RESOURCES']._serialized_end=603
+  _globals['_RESOURCECHANGE']._serialized_start=605
+  _globals['_RESOURCECHANGE']._serialized_end=679
+  _globals['_RESOURCENAME']._serialized_start=681
+  _globals['_RESOURCENAME']._serialized_end=723
 # @@protoc_insertion_point(module_scope)

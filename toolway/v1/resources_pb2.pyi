@@ -10,6 +10,7 @@ from google.protobuf.internal import containers as _containers
 from toolway.v1 import access_pb2 as _access_pb2
 from toolway.v1 import backend_pb2 as _backend_pb2
 from toolway.v1 import knowledge_pb2 as _knowledge_pb2
+from toolway.v1 import oversight_pb2 as _oversight_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -36,6 +37,8 @@ class Resources(_message.Message):
     REWRITE_RULES_FIELD_NUMBER: _builtins.int
     PREREQUISITES_FIELD_NUMBER: _builtins.int
     ADMINS_FIELD_NUMBER: _builtins.int
+    APPROVALS_FIELD_NUMBER: _builtins.int
+    GUARDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def backends(self) -> _containers.RepeatedCompositeFieldContainer[_backend_pb2.Backend]: ...
     @_builtins.property
@@ -54,6 +57,10 @@ class Resources(_message.Message):
     def prerequisites(self) -> _containers.RepeatedCompositeFieldContainer[_knowledge_pb2.Prerequisite]: ...
     @_builtins.property
     def admins(self) -> _containers.RepeatedCompositeFieldContainer[_access_pb2.AdminRole]: ...
+    @_builtins.property
+    def approvals(self) -> _containers.RepeatedCompositeFieldContainer[_oversight_pb2.Approval]: ...
+    @_builtins.property
+    def guards(self) -> _containers.RepeatedCompositeFieldContainer[_oversight_pb2.Guard]: ...
     def __init__(
         self,
         *,
@@ -66,10 +73,12 @@ class Resources(_message.Message):
         rewrite_rules: _abc.Iterable[_knowledge_pb2.RewriteRule] | None = ...,
         prerequisites: _abc.Iterable[_knowledge_pb2.Prerequisite] | None = ...,
         admins: _abc.Iterable[_access_pb2.AdminRole] | None = ...,
+        approvals: _abc.Iterable[_oversight_pb2.Approval] | None = ...,
+        guards: _abc.Iterable[_oversight_pb2.Guard] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admins", b"admins", "backends", b"backends", "identities", b"identities", "issuers", b"issuers", "limits", b"limits", "policies", b"policies", "prerequisites", b"prerequisites", "rewrite_rules", b"rewrite_rules", "toolsets", b"toolsets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admins", b"admins", "approvals", b"approvals", "backends", b"backends", "guards", b"guards", "identities", b"identities", "issuers", b"issuers", "limits", b"limits", "policies", b"policies", "prerequisites", b"prerequisites", "rewrite_rules", b"rewrite_rules", "toolsets", b"toolsets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

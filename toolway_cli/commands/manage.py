@@ -18,6 +18,8 @@ KINDS = (
     "admins",
     "toolsets",
     "limits",
+    "approvals",
+    "guards",
     "rewrite-rules",
     "prerequisites",
 )

@@ -20,6 +20,8 @@ COLUMNS = {
     "admins": ("subjects", "role", "scope"),
     "toolsets": ("tools", "pinned_for"),
     "limits": ("subjects", "tools", "rate", "concurrency"),
+    "approvals": ("subjects", "tools", "when", "by"),
+    "guards": ("subjects", "tools"),
     "rewrite_rules": ("pattern", "words"),
     "prerequisites": ("tool", "requires", "argument", "remove"),
 }

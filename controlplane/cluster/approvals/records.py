@@ -1,0 +1,120 @@
+"""Requests for approval in the store. They lie outside config versions, and no backup holds them."""
+
+import hashlib
+import hmac
+import secrets
+from collections.abc import Callable
+from typing import NamedTuple
+
+from controlplane.errors import Exhausted
+from controlplane.state.repository import Repository
+from controlplane.store import Entry, write_unless_changed
+from toolway.cooperative import paced
+from toolway.secrets.sealing import BadSeal, KeyRing
+from toolway.v1.approvals_pb2 import ApprovalClaim, ApprovalRequest, StoredApprovalRequest
+
+PREFIX = "approvals/"
+# Bounds what one caller can put in the store, and before approvers.
+MAX_PER_CALLER = 50
+# A request's key and its id both start with this much of a hash of its caller, so one scan finds either.
+CALLER_CHARACTERS = 10
+
+
+class Record(NamedTuple):
+    key: str
+    stored: StoredApprovalRequest
+    revision: int
+
+    @property
+    def request(self) -> ApprovalRequest:
+        return self.stored.request
+
+
+def new_id(subject: str) -> str:
+    return _caller_hash(subject) + secrets.token_hex(4)
+
+
+def _caller_hash(subject: str) -> str:
+    return hashlib.sha256(subject.encode()).hexdigest()[:CALLER_CHARACTERS]
+
+
+class Records:
+    """A record that has expired counts as absent, and so does one under a key that a restore has dropped."""
+
+    def __init__(self, config: Repository, clock: Callable[[], float]) -> None:
+        self._config, self._store, self._clock = config, config.store, clock
+
+    def key_of(self, claim: ApprovalClaim) -> str:
+        """The hash has a key, so that a reader of the store cannot test guesses of the arguments."""
+        asked = claim.request
+        call = ApprovalRequest(
+            subject=asked.subject, trial=asked.trial, tool=asked.tool, arguments=asked.arguments
+        )
+        call.needs.extend(ApprovalRequest.Need(fingerprint=need.fingerprint) for need in asked.needs)
+        bound = ApprovalClaim(request=call, tool_fingerprint=claim.tool_fingerprint)
+        text = b"approval/" + bound.SerializeToString(deterministic=True)
+        # The oldest data key outlives every rotation.
+        digest = hmac.digest(self._config.state.keys.data[-1], text, "sha256")
+        return f"{PREFIX}{_caller_hash(asked.subject)}/{digest.hex()}"
+
+    async def get(self, key: str) -> tuple[Record | None, int]:
+        """The record, and the revision that a write to its key must expect."""
+        entry = await self._store.get(key)
+        return (self._open(entry, await self._ring()), entry.revision) if entry else (None, 0)
+
+    async def find(self, request_id: str) -> Record | None:
+        held = await self._scan(f"{PREFIX}{request_id[:CALLER_CHARACTERS]}/")
+        return next((record for _, record in held if record and record.request.id == request_id), None)
+
+    async def all(self) -> list[Record]:
+        """In the order of their keys."""
+        return [record for _, record in await self._scan(PREFIX) if record]
+
+    async def put(self, record: Record) -> None:
+        """Raises Conflict unless the key is still at the record's revision."""
+        await self._store.commit({record.key: record.revision}, {record.key: self._sealed(record)})
+
+    async def make_room(self, key: str) -> None:
+        """For a new request of the key's caller. Raises Exhausted if the caller has too many."""
+        folder = key[: key.rindex("/") + 1]
+        if len((await self._store.scan(folder, keys_only=True))[1]) < MAX_PER_CALLER:
+            return
+        held = [(entry, record) for entry, record in await self._scan(folder) if entry.key != key]
+        over = [entry for entry, record in held if not record or record.stored.spent_by]
+        await write_unless_changed(self._store, (entry._replace(deleted=True) for entry in over))
+        if len(held) - len(over) >= MAX_PER_CALLER:
+            raise Exhausted(
+                f"The caller has {MAX_PER_CALLER} requests for approval already, and may have no more. "
+                "A request stops counting once its call has run, or it has expired."
+            )
+
+    async def sweep(self) -> None:
+        """Deletes what has expired, and seals under the current key what an older one sealed."""
+        changes = []
+        for entry, record in await self._scan(PREFIX):
+            if record is None:
+                changes.append(entry._replace(deleted=True))
+            elif not self._config.state.ring.is_current(entry.value):
+                changes.append(entry._replace(value=self._sealed(record)))
+        await write_unless_changed(self._store, changes)
+
+    async def _scan(self, prefix: str) -> list[tuple[Entry, Record | None]]:
+        _, entries = await self._store.scan(prefix)
+        ring = await self._ring() if entries else KeyRing([])
+        return [(entry, self._open(entry, ring)) async for entry in paced(entries)]
+
+    async def _ring(self) -> KeyRing:
+        """It is read after the records, so that it holds a key that another control plane has just made."""
+        return (await self._config.latest()).ring
+
+    def _open(self, entry: Entry, ring: KeyRing) -> Record | None:
+        try:
+            stored = StoredApprovalRequest.FromString(ring.open(entry.value, entry.key.encode()))
+        except BadSeal:
+            return None
+        is_live = stored.request.expire_time.ToMilliseconds() > self._clock() * 1000
+        return Record(entry.key, stored, entry.revision) if is_live else None
+
+    def _sealed(self, record: Record) -> bytes:
+        """The seal names the key, so that a writer to the store cannot move an approval to another call."""
+        return self._config.state.ring.seal(record.stored.SerializeToString(), record.key.encode())
