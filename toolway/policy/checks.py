@@ -15,10 +15,12 @@ from toolway.identity.claims import ALGORITHMS
 from toolway.identity.keys import expiry, keys_of
 from toolway.oauth.http import is_secure
 from toolway.policy.access import Access
+from toolway.policy.approvals import CALLER, MAX_EXPIRY_DAYS, lifetime
 from toolway.policy.conditions import Condition
 from toolway.policy.patterns import PROMPT, RESOURCE, TOOL, Pattern, Patterns, Target
 from toolway.policy.rates import parse_rate
 from toolway.v1.access_pb2 import AdminRole, Identity, Issuer, Limit, Policy, Toolset
+from toolway.v1.oversight_pb2 import Approval, Guard
 
 # Keys are stored as plain hashes and can be tried without limit, so a shorter one could be guessed.
 MIN_KEY_CHARACTERS = 16
@@ -47,6 +49,11 @@ def check(resource: Message) -> None:
             _check_limit(resource)
         case AdminRole():
             _check_admin(resource)
+        case Approval():
+            _check_approval(resource)
+        case Guard():
+            _check_subjects(resource.subjects)
+            _check_patterns(resource.tools)
 
 
 def _need(holds: object, problem: str) -> None:
@@ -147,6 +154,24 @@ def _check_limit(limit: Limit) -> None:
             raise UserError(f"`rate` is {limit.rate!r}; use the form 10/second or 600/minute") from None
 
 
+def _check_approval(approval: Approval) -> None:
+    _check_subjects(approval.subjects)
+    _check_patterns(approval.tools)
+    for text in approval.tools:
+        _need(TOOL in Pattern(text).kinds, f"only calls of tools can wait, and {text!r} names no tool")
+    _need(approval.by, f"an approval needs `by`: subjects such as group:NAME, or `{CALLER}`")
+    _need("anonymous" not in approval.by, "`anonymous` cannot approve")
+    _check_subjects(subject for subject in approval.by if subject != CALLER)
+    if approval.when and (mistake := Condition(approval.when).mistake()):
+        raise UserError(f"`when` does not compile: {mistake}")
+    _need(
+        1 <= lifetime(approval) <= MAX_EXPIRY_DAYS * 24 * 3600,
+        f"`expires` must lie between a second and {MAX_EXPIRY_DAYS} days",
+    )
+    if approval.HasField("webhook"):
+        _need(is_secure(approval.webhook.value), "`webhook` must be a URL with HTTPS, or on loopback")
+
+
 def _check_admin(admin: AdminRole) -> None:
     _need(admin.subjects, "a role needs `subjects`, such as group:NAME or identity:NAME")
     _check_subjects(admin.subjects)
@@ -221,6 +246,10 @@ def warnings(snapshot: Snapshot, *, of_keys: bool = True) -> list[str]:
         found += idle(f"toolset {name}", toolset.pinned_for, toolset.tools, toolset.exclude)
     for name, limit in snapshot.limits.items():
         found += idle(f"limit {name}", limit.subjects, (), limit.tools)
+    for name, approval in snapshot.approvals.items():
+        found += idle(f"approval {name}", (*approval.subjects, *approval.by), (), approval.tools)
+    for name, guard in snapshot.guards.items():
+        found += idle(f"guard {name}", guard.subjects, (), guard.tools)
     now = time.time()
     for name, identity in snapshot.identities.items() if of_keys else ():
         ends = [min(expiry(identity.expires), expiry(expires)) for _, expires in keys_of(identity)]
