@@ -76,5 +76,5 @@ part agents python_packages 'pydantic-ai-slim[mcp]==2.85.0' openai-agents==0.30.
 part langchain python_packages langchain==1.7.1 langchain-mcp-adapters==0.3.2
 
 # A server with tasks, and MCP Apps' own package with a bundler for its browser side.
-part fastmcp python_packages 'fastmcp[tasks]==4.2.12'
+part fastmcp python_packages 'fastmcp[tasks]==4.2.10'
 part apps npm_packages @modelcontextprotocol/{ext-apps@2.2.0,client@2.6.0,server@2.6.0} esbuild@0.25.12
