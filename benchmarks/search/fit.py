@@ -21,20 +21,20 @@ from retrieval_svc.search import DEFAULT_LIMIT
 
 # What each set counts for, whatever its number of queries. A variant follows the colon.
 SETS = {
-    "company": 2.5,
+    "company": 3,
     "company:phrase": 1,
-    "aws-3616": 2,
+    "aws-3616": 3.5,
     "aws-3616:bare": 0.4,
-    "toole": 3,
+    "toole": 4,
     "toole-multi": 0.3,
-    "stabletoolbench": 1,
-    "livemcpbench": 1,
+    "stabletoolbench": 1.5,
+    "livemcpbench": 1.3,
 }
 # What these features must add, at the least or at the most, in every kind of query. The data has too few
 # cases of them to settle it, and a wrong sign would put a deprecated tool or a write first.
-REQUIRED = {"deprecated": -2, "prerelease": -2, "unasked_delete": -1.2, "question_reads": 1.2}
+REQUIRED = {"deprecated": -2, "prerelease": -2, "unasked_delete": -1.2, "question_reads": 1}
 # Keeps a step that no weights can find from pulling at them.
-LEAST_LIKELIHOOD = 1e-3
+LEAST_LIKELIHOOD = 1e-4
 # The penalty on the square of a weight, for a feature scaled to unit spread.
 PENALTY = 4e-3
 

@@ -9,7 +9,7 @@ from retrieval_svc.embedding.models import Meaning, unit
 from retrieval_svc.index.corpus import Corpus, Floats, Rows
 from retrieval_svc.index.vectors import CorpusVectors
 from retrieval_svc.ranking.query import Query
-from retrieval_svc.text.actions import DELETE, READ
+from retrieval_svc.text.actions import DELETE, READ, UPDATE
 from retrieval_svc.text.document import Field, is_prerelease
 
 Features = dict[str, Floats]
@@ -65,6 +65,7 @@ class Match:
         share = idf / (idf.sum(axis=1, keepdims=True) + 1)
         headline = counts[:, :, Field.NAME] + counts[:, :, Field.SUMMARY]
         topics = np.sqrt(self._topics())[self._backends]
+        in_arguments = share @ ((counts[:, :, Field.ARGUMENTS] > 0) & (headline == 0)).T
         in_summary = (self._asked * corpus.idf[self._terms]) @ (counts[:, :, Field.SUMMARY] > 0).T
         return {
             "bm25": bm25,
@@ -73,7 +74,8 @@ class Match:
             "backend_named": self._backend_named(),
             "query_covered": share @ np.maximum(frequency > 0, topics).T,
             "query_in_backend": share @ topics.T,
-            "query_in_arguments": share @ ((counts[:, :, Field.ARGUMENTS] > 0) & (headline == 0)).T,
+            "query_in_arguments": in_arguments,
+            "update_by_arguments": in_arguments * (corpus.traits["actions"][self._rows] & UPDATE > 0),
             "rarest": (idf[:, None, :] * (headline > 0)).max(axis=2) / 10,
             "summary_covered": in_summary / (corpus.summary_idf[self._rows] + 2),
             **{name: np.broadcast_to(values, bm25.shape) for name, values in self._standing().items()},
@@ -164,6 +166,7 @@ class Match:
             "question_reads": question & reads,
             "other_reads": (wanted == 0) & reads,
             "write_reads": (wanted > READ) & reads,
+            "general_update": (offered & UPDATE > 0) & (wanted & (READ | UPDATE) == 0),
             "unasked_delete": (offered == DELETE) & (wanted & DELETE == 0),
         }
 

@@ -23,7 +23,7 @@ from retrieval_svc.text.addition import Addition
 
 # How many tools each engine proposes for a query, and for each task within it. Scoring costs in
 # proportion, and recall no longer rises beyond these.
-QUERY_CANDIDATES = 80
+QUERY_CANDIDATES = 100
 TASK_CANDIDATES = 25
 # A scope this small is scored whole, which costs less than asking the engines.
 SMALL_SCOPE = 200

@@ -1,4 +1,4 @@
-"""The four things that APIs do, and which of them a tool offers or a query asks for."""
+"""The few things that APIs do, and which of them a tool offers or a query asks for."""
 
 import re
 from collections.abc import Sequence
@@ -8,6 +8,8 @@ from retrieval_svc.text.analysis import keywords, stem
 
 # Each is one bit, since a verb such as "put" may mean several.
 READ, CREATE, UPDATE, DELETE = 1, 2, 4, 8
+# A change with a verb of its own, such as "close". An API often has only an update for it.
+CHANGE = 16
 
 # A query's verb comes early, though a service's name may stand before it.
 LEADING_WORDS = 3
@@ -15,7 +17,8 @@ LEADING_WORDS = 3
 _VERBS = {
     READ: grammar.READING | grammar.LOOKING,
     CREATE: grammar.CREATING | grammar.MAYBE_CREATING,
-    UPDATE: (grammar.CHANGING - grammar.DELETING) | {"put"},
+    UPDATE: grammar.UPDATING | {"put"},
+    CHANGE: grammar.CHANGING - grammar.UPDATING - grammar.DELETING,
     DELETE: grammar.DELETING,
 }
 _ACTIONS = {
@@ -45,8 +48,9 @@ def actions_asked(text: str) -> int:
 
 
 def actions_offered(name: Sequence[str], summary: str) -> int:
-    """A summary's first word counts before a name, which may only repeat the HTTP method."""
-    return _first(keywords(summary)[:1]) or _first(name)
+    """What the summary's first word and the name say. A name's "post" may only repeat the HTTP method."""
+    summarized = _first(keywords(summary)[:1])
+    return summarized if summarized and "post" in name else summarized | _first(name)
 
 
 def _first(words: Sequence[str]) -> int:

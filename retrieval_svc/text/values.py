@@ -34,6 +34,8 @@ _SHAPED = re.compile(rf"(?<![\w.+@#-])(?:{'|'.join(f'({shape})' for shape in _SH
 _KINDS = list(_SHAPES.values())
 _URL = re.compile(r"https?://(\S+)")
 _URL_WORD = re.compile(r"(?<![^./])[a-z]+(?![^./?#])")
+# A word, or a technical term such as "IPv6", which has too few digits for an id.
+_TERM = re.compile(r"[A-Za-z]+\d?[A-Za-z]*")
 _TOKEN = re.compile(r"[A-Za-z0-9](?:[A-Za-z0-9_./:-]*[A-Za-z0-9])?")
 
 
@@ -47,7 +49,7 @@ def without_values(text: str, is_topic: Callable[[str], bool]) -> str:
 
     def token(match: re.Match[str]) -> str:
         written = match[0]
-        if written.isalpha() or is_topic(written.lower()):
+        if _TERM.fullmatch(written) or is_topic(written.lower()):
             return written
         stem, _, extension = written.rpartition(".")
         if stem and f".{extension.lower()}" in mimetypes.types_map:
