@@ -3,6 +3,8 @@
 import json
 import re
 
+import msgspec
+
 # `str.isprintable` takes these for letters and marks, but they draw nothing: fillers, joiners, variation
 # selectors and the blank Braille pattern.
 _BLANK = re.compile(
@@ -14,3 +16,8 @@ def spelled_out(text: str) -> str:
     """Each invisible character becomes JSON's escape for it, so JSON on one line keeps its value."""
     hidden = (each for each in set(text) if not each.isprintable() or _BLANK.match(each))
     return text.translate({ord(each): json.dumps(each)[1:-1] for each in hidden})
+
+
+def readable_json(text: str) -> str:
+    """JSON from one line, indented and spelled out. Its numbers keep every digit."""
+    return msgspec.json.format(spelled_out(text), indent=2)

@@ -33,3 +33,4 @@ def as_integer(number: float | Decimal) -> int:
 
 decode = msgspec.json.Decoder(float_hook=read_number).decode
 encode = msgspec.json.Encoder(decimal_format="number").encode
+encode_sorted = msgspec.json.Encoder(decimal_format="number", order="sorted").encode

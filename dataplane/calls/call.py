@@ -70,6 +70,8 @@ class Call(msgspec.Struct, eq=False):
     backlog: deque[tuple[str, Params]] | None = None
     # None unless the call runs a script.
     script: ScriptTally | None = None
+    # The call has spent an approval, which a second start would not have.
+    approved: bool = False
     # The caller's view under the latest config, if that has changed during the call.
     renewed_view: View | None = None
 
@@ -84,7 +86,7 @@ class Call(msgspec.Struct, eq=False):
     @property
     def may_start_again(self) -> bool:
         """Whether a question may end the request, so that the client's retry runs it from its start."""
-        return self.modern and self.backlog is None and self.script is None
+        return self.modern and self.backlog is None and self.script is None and not self.approved
 
     def seal(self, state: RequestState) -> str:
         """A `requestState` that only a retry of this request can open."""

@@ -11,6 +11,7 @@ from toolway.cluster.snapshot import Snapshot
 from toolway.cooperative import paced
 from toolway.identity import Authenticator
 from toolway.policy import Access
+from toolway.policy.approvals import ApprovalRule
 from toolway.secrets.sealing import KeyRing
 from toolway.v1.backend_pb2 import Backend
 
@@ -21,6 +22,8 @@ class Config:
     authenticator: Authenticator
     access: Access
     limits: Limits
+    # By name. It is the same object for as long as no rule changes.
+    approvals: list[ApprovalRule]
     keys: KeyRing
     mounts: dict[str, Mount]
     # Those that show each user a catalog of their own.
@@ -60,5 +63,13 @@ async def build_config(
     async for _ in paced(access.preparing()):
         pass
     limits = Limits(snapshot, previous.limits if previous else None, shard)
+    if previous and previous.snapshot.approvals is snapshot.approvals:
+        approvals = previous.approvals
+    else:
+        approvals = [
+            ApprovalRule(snapshot.approvals[name]) async for name in paced(sorted(snapshot.approvals))
+        ]
     per_user = [mount for mount in mounts.values() if mount.catalog and mount.catalog.per_user]
-    return Config(snapshot, authenticator, access, limits, KeyRing(snapshot.sealing_keys), mounts, per_user)
+    return Config(
+        snapshot, authenticator, access, limits, approvals, KeyRing(snapshot.sealing_keys), mounts, per_user
+    )

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from toolway.catalog import Tool
+from toolway.invisible import spelled_out
 from toolway.numbers import decode, encode
 from toolway.policy.conditions import Condition, target_facts
 from toolway.policy.patterns import Patterns, Target
@@ -49,6 +50,19 @@ def approvers(needs: Iterable[ApprovalRequest.Need]) -> str:
         (" or ".join("the user" if one == CALLER else one for one in need.by), need.rule) for need in needs
     )
     return " and ".join(f"{who} (rule {rule})" for who, rule in ways)
+
+
+def standing(need: ApprovalRequest.Need) -> str:
+    if not need.decided_by:
+        return f"waits for {' or '.join(need.by)}"
+    verdict = f"{'approved' if need.approved else 'denied'} by {need.decided_by}"
+    return spelled_out(f"{verdict}: {need.reason}" if need.reason else verdict)
+
+
+def caller_of(request: ApprovalRequest) -> str:
+    """As a person is told it."""
+    name = f"{request.subject} ({request.email})" if request.email else request.subject
+    return spelled_out(f"an admin's trial as {name}" if request.trial else name)
 
 
 class ApprovalRule:

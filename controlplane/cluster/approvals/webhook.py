@@ -9,8 +9,7 @@ from urllib.parse import urlsplit
 import anyio
 
 from toolway.backoff import Backoff
-from toolway.invisible import spelled_out
-from toolway.policy.approvals import approvers
+from toolway.policy.approvals import approvers, caller_of
 from toolway.v1.approvals_pb2 import ApprovalRequest
 
 log = logging.getLogger(__name__)
@@ -25,9 +24,8 @@ ATTEMPT_SECONDS = 10
 def message(url: str, request: ApprovalRequest, pages_url: str) -> dict[str, Any]:
     """Slack shows `text`, and Teams shows the card. Neither reads markup in what a user chose."""
     link = pages_url and pages_url + request.id
-    caller = f"{request.email} ({request.subject})" if request.email else request.subject
     lines = [
-        spelled_out(f"{caller} wants to call {request.tool}{' in a trial' * request.trial}."),
+        f"A call of {request.tool} by {caller_of(request)} waits.",
         f"It needs approval from {approvers(request.needs)}.",
         f"To read it and decide: toolway approvals list {request.id}",
     ]

@@ -1,0 +1,1 @@
+"""What the approval step needs: the link to the control plane, and the words for agents and users."""
