@@ -16,14 +16,23 @@ from urllib.parse import urlsplit
 from toolway.net.addresses import origin_of
 from toolway.oauth.challenge import bearer_challenge, scopes_among
 from toolway.oauth.client import AuthorizationServer
-from toolway.oauth.http import OAuthHttp, Unreachable, Unusable, is_down, is_secure, may_name, without_query
+from toolway.oauth.http import (
+    OAuthHttp,
+    OtherIssuer,
+    Unreachable,
+    Unusable,
+    is_down,
+    is_secure,
+    may_name,
+    without_query,
+)
 from toolway.v1.credential_pb2 import OAuthClient
 
 # After this long a new sign-in reads the metadata again, so that a server can move to another issuer.
 FRESH_SECONDS = 600
 # Asks for nothing and changes nothing, also at a server that needs no token.
-PING = {"jsonrpc": "2.0", "id": 0, "method": "ping"}
-MCP_ACCEPT = {"accept": "application/json, text/event-stream"}
+_PING = {"jsonrpc": "2.0", "id": 0, "method": "ping"}
+_ACCEPT = {"accept": "application/json, text/event-stream"}
 
 _WELL_KNOWN = "/.well-known/oauth-protected-resource"
 
@@ -62,11 +71,7 @@ class ServerFinder:
 async def discover(config: OAuthClient, url: str, ca: str = "") -> OAuthClient:
     """`config`, with the issuer, resource and scopes that the MCP server at `url` states."""
     http, shown = OAuthHttp(ca or config.ca.value), without_query(url)
-    status, headers = await http.head_of("POST", url, json=PING, headers=MCP_ACCEPT)
-    if status in (404, 405):
-        # The endpoint of the HTTP+SSE transport takes only GET.
-        status, headers = await http.head_of("GET", url, headers=MCP_ACCEPT)
-    challenge = bearer_challenge(headers)
+    _, challenge = await _ask_without_token(http, url)
     document = await _resource_metadata(http, url, challenge.get("resource_metadata", ""))
     parts = urlsplit(url)
     issuers = document.get("authorization_servers") or [f"{parts.scheme}://{parts.netloc}"]
@@ -83,6 +88,26 @@ async def discover(config: OAuthClient, url: str, ca: str = "") -> OAuthClient:
     found.issuer, found.resource = issuer, config.resource or resource
     found.scopes[:] = list(config.scopes) or scopes_among(scopes)
     return found
+
+
+async def takes_sign_in(url: str) -> bool:
+    """Whether the MCP server at `url` wants a token, and says where to get one."""
+    try:
+        status, challenge = await _ask_without_token(OAuthHttp(), url)
+        if status == 401 and "resource_metadata" not in challenge:
+            await (await ServerFinder(OAuthClient(), url).server()).metadata()
+    except Unreachable as error:
+        return isinstance(error, OtherIssuer)
+    return status == 401
+
+
+async def _ask_without_token(http: OAuthHttp, url: str) -> tuple[int, dict[str, str]]:
+    """The status, and the challenge's parameters."""
+    status, headers = await http.head_of("POST", url, json=_PING, headers=_ACCEPT)
+    if status in (404, 405):
+        # The endpoint of the HTTP+SSE transport takes only GET.
+        status, headers = await http.head_of("GET", url, headers=_ACCEPT)
+    return status, bearer_challenge(headers)
 
 
 async def _resource_metadata(http: OAuthHttp, url: str, named: str) -> dict[str, Any]:

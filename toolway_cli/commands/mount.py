@@ -60,6 +60,7 @@ def add(
     """
     from toolway_cli.mounting import detect, names
     from toolway_cli.mounting.mount import MountOptions
+    from toolway_cli.mounting.sign_in import with_sign_in
 
     if name is not None and name != names.valid(name):
         raise UserError(f"A name has lower-case letters, digits and hyphens, such as {names.valid(name)!r}.")
@@ -89,8 +90,9 @@ def add(
             for key, equals, value in (each.partition("=") for each in env or ())
         },
     }
+    backends = [entry | {key: value for key, value in given.items() if value}]
     MountOptions(target, to, dry_run, replace, skip_taken=False, as_json=as_json).run(
-        [entry | {key: value for key, value in given.items() if value}]
+        backends if kind else with_sign_in(backends)
     )
 
 
@@ -115,6 +117,7 @@ def import_(
     from toolway_cli.mounting import names
     from toolway_cli.mounting.client_files import ClientFile
     from toolway_cli.mounting.mount import MountOptions
+    from toolway_cli.mounting.sign_in import with_sign_in
 
     try:
         client_file = ClientFile(file, sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes())
@@ -128,5 +131,5 @@ def import_(
     for line in dict.fromkeys(client_file.notes):
         output.note(line)
     MountOptions(target, to, dry_run, replace, skip_taken=True, as_json=as_json).run(
-        [backends[name] for name in chosen]
+        with_sign_in([backends[name] for name in chosen])
     )

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from dataplane.credentials.accounts import Accounts
 from dataplane.credentials.base import NeedsConnection
 from dataplane.credentials.connect.handover import Handover
@@ -11,16 +13,25 @@ from dataplane.errors import BackendError, Refused
 from toolway.identity import Caller
 
 
+class _Arguments(msgspec.Struct):
+    code: str | None = None
+    disconnect: bool | None = None
+
+
 async def run_tool(
     accounts: Accounts, links: Links, handover: Handover, caller: Caller, arguments: Mapping[str, Any]
 ) -> tuple[bool, str]:
     """Whether the caller is connected now, and what to tell them."""
     name, key = accounts.name, accounts.key_of(caller)
-    if arguments.get("disconnect") is True:
+    try:
+        asked = msgspec.convert(arguments, _Arguments, strict=False)
+    except msgspec.ValidationError as error:
+        raise Refused(f"Nothing was changed, because the arguments are not valid: {error}.") from None
+    if asked.disconnect:
         await accounts.disconnect(caller)
         return False, f"The user's {name} account is disconnected."
-    if code := arguments.get("code"):
-        if not await handover.confirm(key, str(code)):
+    if asked.code:
+        if not await handover.confirm(key, asked.code):
             raise Refused(
                 "That code is wrong, used or expired, or it came from another user's link. "
                 "Call this without arguments for a new link."

@@ -12,7 +12,7 @@ import pytest
 from controlplane.cluster import credentials as stored
 from dataplane.credentials.accounts import CLAIM_SECONDS
 from dataplane.errors import BackendError, Refused
-from tests.dataplane.credentials.world import ADA, ADMIN, BOB, DAY, TOKENS, eventually, opened
+from tests.dataplane.credentials.world import ADA, ADMIN, BOB, DAY, TOKENS, eventually
 from tests.support.servers.raw_http import until
 from tests.support.snapshots import Clock
 from toolway.identity import ANONYMOUS
@@ -21,12 +21,6 @@ from toolway.v1 import credentials_pb2 as pb
 from toolway.v1.admin_pb2 import RotateKeysRequest
 
 pytestmark = pytest.mark.anyio
-
-
-@pytest.fixture
-async def world(tmp_path):
-    async with opened(tmp_path) as made:
-        yield made
 
 
 async def test_each_user_connects_once_and_every_worker_uses_their_own_token(world):
@@ -186,7 +180,7 @@ async def test_a_revocation_reaches_every_worker_and_no_other_user(world):
     for worker in (0, 1):
         await eventually(lambda worker=worker: world.link(ADA, worker))
     assert (reply.revoked, ended, await world.listed()) == (1, [("mail", "identity:ada")], ["identity:bob"])
-    await world.tool(BOB, disconnect=True)
+    await world.tool(BOB, disconnect="true")
     await eventually(lambda: world.link(BOB, 1))
     assert world.authority.revoked == world.authority.issued[-1:]
 

@@ -6,26 +6,16 @@ import time
 import jwt
 import pytest
 
-from dataplane.credentials import Credentials
 from dataplane.errors import BackendError, Refused
-from tests.dataplane.credentials.world import serve
+from tests.dataplane.credentials.world import build, serve
 from tests.support.servers.authority import Authority
-from tests.support.snapshots import Clock, snapshot
+from tests.support.snapshots import Clock
 from toolway.identity import ANONYMOUS, Caller
-from toolway.options import WorkerOptions
 
 pytestmark = pytest.mark.anyio
 ADA = Caller(
     "identity:ada", groups=("ops",), claims={"email": "ada@example.com", "salary": 1}, token="her-key"
 )
-OPTIONS = WorkerOptions(listen="127.0.0.1:1", control=(), token="", public_url="https://tools.example.com")
-
-
-def build(clock=time.time, **backend):
-    config = snapshot(backends=[{"name": "mail", "urls": ["https://mail.example.com/mcp"]} | backend])
-    credentials = Credentials(None, OPTIONS, clock)
-    credentials.apply(config)
-    return credentials, credentials.source(config.backends["mail"])
 
 
 @pytest.fixture

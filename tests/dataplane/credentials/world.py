@@ -35,6 +35,13 @@ OPTIONS = WorkerOptions(listen="127.0.0.1:1", control=(), token="", public_url="
 DAY = 24 * 3600
 
 
+def build(clock=time.time, **backend):
+    config = snapshot(backends=[{"name": "mail", "urls": ["https://mail.example.com/mcp"]} | backend])
+    credentials = Credentials(None, OPTIONS, clock)
+    credentials.apply(config)
+    return credentials, credentials.source(config.backends["mail"])
+
+
 async def serve(credentials, url, form=None):
     parts = urlsplit(url)
     request = Request("POST" if form else "GET", parts.path, parts.query.encode(), {})
