@@ -17,6 +17,8 @@ from dataplane.peers.server import PeerServer
 from toolway.cluster.members import advertised
 from toolway.net.ports import Address, bind, require_tls
 from toolway.options import WorkerOptions
+from toolway.secrets.cluster_tokens import values
+from toolway.secrets.worker_tokens import edge_of, id_prefix
 from toolway.v1.status_pb2 import Member
 
 # While other workers exist, a draining one stays open this long, unready, for balancers to notice.
@@ -108,12 +110,14 @@ def _use_the_machine() -> None:
 def _member(options: WorkerOptions, peer_listener: socket.socket) -> Member:
     host, port = peer_listener.getsockname()[:2]
     require_tls(Address(host, port), options.tls, "other workers")
+    edge = edge_of("".join(values(options.token)[:1]))
     return Member(
-        id=secrets.token_hex(6),
+        id=id_prefix(edge) + secrets.token_hex(6),
         role="worker",
         address=advertised(options.peer_listen, port, options.advertise),
         labels=options.labels,
         allow_commands=options.allow_commands,
         host=socket.gethostname(),
         listen=options.listen,
+        edge=edge,
     )

@@ -21,7 +21,7 @@ from retrieval_svc.text.document import MAX_EMBEDDED_CHARS
 from retrieval_svc.turns import OverShare, Turns
 from toolway.caching import remember
 from toolway.catalog import Tool
-from toolway.cluster.members import is_offered
+from toolway.cluster.members import Placement
 from toolway.cluster.snapshot import Snapshot
 from toolway.errors import UserError
 from toolway.identity import Authenticator, Caller, IssuerUnavailable, Unauthenticated
@@ -249,14 +249,13 @@ class RetrievalService(RetrievalServicer):
             toolset and toolset not in access.snapshot.toolsets
         ):
             return None, Scope(version.ranker.corpus, ())
-        worker = request.worker if request.HasField("worker") else None
-        placement = (frozenset(worker.labels.items()), worker.allow_commands) if worker else None
+        placement = Placement.of(request.worker) if request.HasField("worker") else None
         key = (rights.key, backend, toolset, placement)
         if (scope := version.scopes.get(key)) is None:
             tools = rights.visible_of(backend) if backend else rights.visible()
             names = {tool.listed for tool in access.toolset(toolset)} if toolset else None
             backends = access.snapshot.backends
-            offered = {name for name in backends if not placement or is_offered(backends[name], *placement)}
+            offered = {name for name in backends if not placement or placement.serves(backends[name])}
             listed = [
                 t.listed for t in tools if t.backend in offered and (names is None or t.listed in names)
             ]

@@ -9,6 +9,7 @@ import msgspec
 
 from controlplane.admin.writes import MAX_NAMED
 from controlplane.cluster import credentials, sessions
+from controlplane.cluster.edge import tokens
 from controlplane.errors import FailedPrecondition
 from controlplane.state import blobs
 from controlplane.state.repository import LostConfig, Repository
@@ -23,13 +24,13 @@ MAGIC = b"toolway backup\n"
 # A restore holds the whole file in memory. An etcd holds 2 GiB unless told otherwise.
 MAX_BACKUP_BYTES = 4 * 1024**3
 # The other folders of the store describe only running processes.
-COPIED = (sessions.PREFIX, credentials.PREFIX)
+COPIED = (sessions.PREFIX, credentials.PREFIX, tokens.PREFIX)
 
 
 class Backup(msgspec.Struct):
     root: bytes
     blobs: dict[str, bytes] = {}
-    # Sessions and users' own credentials, by key.
+    # Sessions, users' own credentials and worker tokens, by key.
     entries: dict[str, bytes] = {}
 
 
@@ -63,6 +64,8 @@ async def restore(config: Repository, file: bytes, flags: RestoreRequest) -> Res
     if current.keys.data[-1:] == state.keys.data[-1:]:
         response.revived.extend(_revived_keys(current, state))
         response.revived.extend(credentials.revived(current, grants, state, backup.entries))
+        standing = {entry.key: entry.value for entry in (await config.store.scan(tokens.PREFIX))[1]}
+        response.revived.extend(tokens.revived(standing, backup.entries))
     # Users' credentials outlive a pruned backend, so a store without resources may still hold some.
     held = {"resources": count_resources(current), "users' credentials": len(grants)}
     response.overwrites = any(held.values())

@@ -13,9 +13,10 @@ from collections.abc import Callable
 import anyio
 
 from controlplane.admin.resources import find
-from controlplane.api.auth import CLUSTER, Method, RpcCall
+from controlplane.api.auth import CLUSTER, EDGE, Method, RpcCall
 from controlplane.api.roles import OWNER, Scope
 from controlplane.cluster.deltas import Entitlement
+from controlplane.cluster.edge.claims import check_id
 from controlplane.cluster.membership import Cluster
 from controlplane.errors import Denied, FailedPrecondition, TimedOut
 from controlplane.signals import Signal
@@ -44,7 +45,7 @@ class Trials:
         self._listen(RESULT, lambda data: self._settle(TrialResult.FromString(data)))
 
     def methods(self) -> dict[str, Method]:
-        return {"Take": Method(self._take, [CLUSTER])}
+        return {"Take": Method(self._take, [CLUSTER, EDGE])}
 
     async def try_call(self, request: TryCallRequest, call: RpcCall) -> TrialResult:
         call.name = f"tools/{request.tool}"
@@ -57,7 +58,11 @@ class Trials:
         if request.ByteSize() > MAX_TRIAL_BYTES:
             raise UserError(f"A trial call may have {MAX_TRIAL_BYTES:,} bytes. Send larger ones over MCP.")
         worker = await self._worker_for(request.tool, call.scope)
-        trial = Trial(id=secrets.token_hex(8), worker=worker.id, call=request)
+        if request.key and worker.edge:
+            raise FailedPrecondition(
+                "Only edge workers offer this tool, and no key is sent to one. Give a subject."
+            )
+        trial = Trial(id=f"{worker.id}/{secrets.token_hex(8)}", worker=worker.id, call=request)
         call.details |= {"caller": request.subject[:200], "worker": worker.id}
         self._results[trial.id] = TrialResult()
         try:
@@ -91,6 +96,7 @@ class Trials:
         first = await call.context.read()
         if not isinstance(first, TrialResult):
             return
+        check_id(first.worker, call.edge)
         waiting = self._streams[first.worker] = asyncio.Queue()
 
         async def send() -> None:
@@ -101,6 +107,8 @@ class Trials:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(send)
                 while isinstance(result := await call.context.read(), TrialResult):
+                    if call.edge and not result.id.startswith(f"{first.worker}/"):
+                        continue
                     if not self._settle(result):
                         # The admin who waits at another plane then learns that no answer came.
                         with contextlib.suppress(Unavailable):

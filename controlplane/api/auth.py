@@ -1,5 +1,6 @@
 """The way into every gRPC method: who may call it, what is audited, and how errors become statuses."""
 
+import contextlib
 import hashlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
@@ -20,12 +21,17 @@ from toolway.errors import UserError
 from toolway.identity import Caller
 from toolway.net import rpc
 from toolway.secrets.cluster_tokens import VARIABLES, ClusterTokens, values
+from toolway.secrets.worker_tokens import edge_of
 from toolway.v1.access_pb2 import AdminRole
+from toolway.v1.worker_tokens_pb2 import WorkerToken
 
 log = logging.getLogger(__name__)
 
 # The members of the cluster, by their tokens.
 CLUSTER, RETRIEVAL = "cluster", "retrieval"
+# The holder of a worker token, whose machine may be stolen. A method lists this role only if it keeps the
+# caller to what `call.edge` entitles it to. CLUSTER does not include it.
+EDGE = "edge"
 # Anyone with an identity's key or an admin's sign-in, whether or not `admins` gives them a role.
 CALLER = "caller"
 # The role of each of the cluster's own tokens.
@@ -39,12 +45,14 @@ Context = grpc.aio.ServicerContext[Any, Any]
 @dataclass(slots=True)
 class RpcCall:
     context: Context
-    # CLUSTER, RETRIEVAL, an admin's highest role, or else CALLER. Empty until the token is known.
+    # CLUSTER, RETRIEVAL, EDGE, an admin's highest role, or else CALLER. Empty until the token is known.
     role: str = ""
     # Who calls, such as `identity:pat`, or `admin#1` for the first admin token.
     subject: str = "unknown"
     # None for one of the cluster's own tokens.
     caller: Caller | None = None
+    # Set for the role EDGE alone.
+    edge: WorkerToken | None = None
     roles: Roles = field(default_factory=Roles)
     # The names over which the caller holds the admin role that the method asks for.
     scope: Scope = field(default_factory=Scope)
@@ -79,11 +87,18 @@ class Callers(Protocol):
     async def caller_of(self, token: str) -> Caller: ...
 
 
+class EdgeTokens(Protocol):
+    async def find(self, token: str) -> WorkerToken: ...
+
+    def while_valid(self, token: WorkerToken) -> contextlib.AbstractContextManager[None]: ...
+
+
 class Authorizer:
     def __init__(self, tokens: ClusterTokens, audit: Audit) -> None:
         self._audit = audit
         # Set once the store is open. Until then only the cluster's own tokens are known.
         self.callers: Callers | None = None
+        self.edges: EdgeTokens | None = None
         # The kind and place of each token, by hash, so that the time a lookup takes says nothing about it.
         self._tokens: dict[bytes, tuple[str, int]] = {}
         for kind in (*_TOKEN_ROLES, "secret_key"):
@@ -99,7 +114,7 @@ class Authorizer:
         """Fill in who calls, and refuse them unless the method is for them."""
         who = await self._identify(call, method)
         call.scope = call.roles.scope(method.admin_role)
-        if call.role in (CLUSTER, RETRIEVAL):
+        if call.role in (CLUSTER, RETRIEVAL, EDGE):
             is_admitted = call.role in method.roles
         else:
             has_role = call.scope.is_everything or (method.scoped and bool(call.scope.entries))
@@ -116,6 +131,10 @@ class Authorizer:
             if call.role in ADMIN_ROLES:
                 call.roles = Roles.of([(call.role, "*")])
             return VARIABLES[kind]
+        if self.edges and edge_of(token):
+            call.edge = await self.edges.find(token)
+            call.role, call.subject = EDGE, f"worker-token:{call.edge.name}"
+            return "A worker token"
         needs = f"This needs `authorization: Bearer <token>` with {_needs(method)}."
         if not (token and self.callers and method.is_for_people):
             raise Unauthenticated(needs)
@@ -147,7 +166,8 @@ class Authorizer:
                 request = None if descriptor.client_streaming else await context.read()
                 if request is grpc.aio.EOF:
                     raise UserError("The call carries no request.")
-                reply = await method.run(request, call)
+                with self._while_valid(call):
+                    reply = await method.run(request, call)
                 code = grpc.StatusCode.OK
             except Exception as error:
                 code, reason = _status_of(error, descriptor.name, call.role)
@@ -167,6 +187,9 @@ class Authorizer:
             else grpc.stream_unary_rpc_method_handler
         )
         return make(handle, GetMessageClass(descriptor.input_type).FromString, _encode)
+
+    def _while_valid(self, call: RpcCall) -> contextlib.AbstractContextManager[None]:
+        return self.edges.while_valid(call.edge) if self.edges and call.edge else contextlib.nullcontext()
 
     def _record(self, method: str, call: RpcCall, code: grpc.StatusCode) -> None:
         self._audit.admin(

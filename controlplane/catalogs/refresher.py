@@ -26,7 +26,7 @@ from controlplane.state.repository import Repository
 from controlplane.state.validation import has_document_url, kind_of
 from controlplane.store import Entry, Unavailable, follow
 from toolway.audit import Audit
-from toolway.cluster.members import is_offered
+from toolway.cluster.members import Placement
 from toolway.cluster.subscriber import DISCOVERY_SECONDS
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.status_pb2 import ERROR_KIND_NO_WORKER, BackendStatus
@@ -145,7 +145,7 @@ class Refresher:
                 for member in self._cluster.members.values()
                 if member.role == "worker"
                 and not member.allow_commands
-                and is_offered(backend, member.labels.items(), allow_commands=True)
+                and Placement.of(member)._replace(allow_commands=True).serves(backend)
             )
         return status
 

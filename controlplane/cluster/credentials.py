@@ -18,14 +18,15 @@ import anyio
 import msgspec
 from google.protobuf.empty_pb2 import Empty
 
-from controlplane.api.auth import CLUSTER, Method, RpcCall
+from controlplane.api.auth import CLUSTER, EDGE, Method, RpcCall
 from controlplane.api.paging import page
 from controlplane.api.roles import OWNER, VIEWER
-from controlplane.errors import Aborted, FailedPrecondition, NotFound
+from controlplane.errors import Aborted, Denied, FailedPrecondition, NotFound
 from controlplane.state.repository import Repository
 from controlplane.state.version import State
 from controlplane.store import MAX_OPERATIONS, Conflict, Entry, Unavailable, follow
 from toolway.catalog import load_catalog
+from toolway.cluster.members import Placement
 from toolway.errors import UserError
 from toolway.identity.keys import keys_of
 from toolway.oauth.per_user import CONNECT_SECONDS, STORED_KINDS, Grant, clean_secret, kind_of, origins_of
@@ -117,9 +118,9 @@ class CredentialsService:
 
     def methods(self) -> dict[str, Method]:
         return {
-            "GetUserCredential": Method(lambda name, _: self.get(name), [CLUSTER]),
-            "PutUserCredential": Method(self._put, [CLUSTER]),
-            "WatchUserCredentials": Method(self._watch, [CLUSTER]),
+            "GetUserCredential": Method(self._get, [CLUSTER, EDGE]),
+            "PutUserCredential": Method(self._put, [CLUSTER, EDGE]),
+            "WatchUserCredentials": Method(self._watch, [CLUSTER, EDGE]),
             "ListUserCredentials": Method(self._list, [VIEWER]),
             "SetUserSecret": Method(self._set_secret, [OWNER]),
             "RevokeUserCredentials": Method(self._revoke, [OWNER]),
@@ -151,6 +152,22 @@ class CredentialsService:
                         self._tell([], True)
                         break
             before = self._config.state
+
+    def _is_for(self, call: RpcCall, name: str) -> bool:
+        """An edge worker has to do only with the credentials for its own backends."""
+        if call.edge is None:
+            return True
+        backend = self._config.state.backends.get(name)
+        placement = Placement(frozenset(call.edge.labels.items()), allow_commands=True, edge=call.edge.id)
+        return backend is not None and placement.serves(backend)
+
+    def _check_backend(self, call: RpcCall, name: str) -> None:
+        if not self._is_for(call, name):
+            raise Denied(f"The backend {name[:100]!r} does not select the labels of this worker token.")
+
+    async def _get(self, name: pb.UserCredentialName, call: RpcCall) -> pb.UserCredential:
+        self._check_backend(call, name.backend)
+        return await self.get(name)
 
     async def get(self, name: pb.UserCredentialName) -> pb.UserCredential:
         entry = await self._store.get(_key(name))
@@ -215,6 +232,7 @@ class CredentialsService:
         return await self._store.commit(expect, {key: stored.SerializeToString()})
 
     async def _put(self, request: pb.UserCredential, call: RpcCall) -> pb.UserCredential:
+        self._check_backend(call, request.name.backend)
         key = _key(request.name)
         if len(request.grant) > MAX_GRANT_BYTES:
             raise UserError(f"A credential holds at most {MAX_GRANT_BYTES} bytes.")
@@ -240,7 +258,9 @@ class CredentialsService:
         try:
             await call.context.write(pb.UserCredential())
             while True:
-                await call.context.write(await changes.get())
+                change = await changes.get()
+                if not change.name.backend or self._is_for(call, change.name.backend):
+                    await call.context.write(change)
         finally:
             self._watchers.discard(changes)
 

@@ -1,4 +1,4 @@
-"""What a member is told of the config: only what its role and labels entitle it to."""
+"""What a member is told of the config: only what its role, labels and token entitle it to."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from controlplane.state import secret_fields
 from controlplane.state.token_keys import for_verifiers
 from controlplane.state.version import KINDS, MOUNTS, State
-from toolway.cluster.members import is_offered
+from toolway.cluster.members import Placement
+from toolway.secrets.worker_tokens import edge_keys
 from toolway.v1.backend_pb2 import Backend
-from toolway.v1.config_pb2 import ToMember
+from toolway.v1.config_pb2 import Delta, Membership, ToMember
 from toolway.v1.status_pb2 import Member
+
+# The kinds that a worker has no use for, and that an edge worker is therefore not sent.
+_NOT_FOR_EDGES = frozenset({"admins", "rewrite_rules", "prerequisites"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,15 +21,14 @@ class Entitlement:
     """Members with an equal audience get the same deltas."""
 
     is_worker: bool
-    labels: frozenset[tuple[str, str]]
-    allow_commands: bool
+    placement: Placement
 
     @classmethod
     def of(cls, member: Member) -> "Entitlement":
-        return cls(member.role == "worker", frozenset(member.labels.items()), member.allow_commands)
+        return cls(member.role == "worker", Placement.of(member))
 
     def serves(self, backend: Backend) -> bool:
-        return self.is_worker and is_offered(backend, self.labels, self.allow_commands)
+        return self.is_worker and self.placement.serves(backend)
 
     def catalog(self, state: State, name: str) -> str | None:
         """The hash of a backend's catalog, empty if it has none yet. None if the backend is not for them."""
@@ -38,10 +41,10 @@ class Entitlement:
 def encode_delta(before: State | None, after: State, audience: Entitlement, held: Collection[str]) -> bytes:
     """An encoded ToMember. Without `before` it carries everything, except the catalogs that are `held`."""
     message = ToMember()
-    delta = message.delta
+    delta, edge = message.delta, audience.placement.edge
     delta.version, delta.full = after.version, before is None
     if audience.is_worker and (before is None or before.keys != after.keys):
-        delta.sealing_keys.extend(after.keys.sealing)
+        delta.sealing_keys.extend(edge_keys(after.keys.sealing, edge) if edge else after.keys.sealing)
     backends: set[str] = set()
     # An issuer carries public keys, which change with the store's keys.
     issuers = set(after.tables["issuers"] if before is None or before.keys != after.keys else ())
@@ -61,6 +64,8 @@ def encode_delta(before: State | None, after: State, audience: Entitlement, held
             else:
                 getattr(delta.changed, table).append(record)
     delta.changed.issuers.extend(for_verifiers(after.tables["issuers"][name], after) for name in issuers)
+    if edge:
+        _keep_from_edge(delta)
     for name in backends:
         had, has = audience.catalog(before, name), audience.catalog(after, name)
         if has is None:
@@ -75,6 +80,35 @@ def encode_delta(before: State | None, after: State, audience: Entitlement, held
             if has and has not in held:
                 delta.catalogs[name].data = after.catalogs[has]
     return message.SerializeToString()
+
+
+def _keep_from_edge(delta: Delta) -> None:
+    """An edge worker gets the rules that it must enforce, and no secret outside its own backends."""
+    for kind in _NOT_FOR_EDGES:
+        getattr(delta.changed, kind).clear()
+    kept = [gone for gone in delta.removed if gone.kind not in _NOT_FOR_EDGES]
+    del delta.removed[:]
+    delta.removed.extend(kept)
+    # The secrets of an identity are hashes, by which the worker knows its own callers.
+    for kind in KINDS.keys() - {"identities"}:
+        for resource in getattr(delta.changed, kind):
+            for secret in secret_fields.secrets_in(resource).values():
+                secret.Clear()
+    # An edge worker signs nobody in, and so has no use for the tokens of those who signed in elsewhere.
+    for issuer in delta.changed.issuers:
+        issuer.ClearField("login")
+
+
+def encode_membership(whole: Membership, edge: str) -> bytes:
+    """An encoded ToMember. Workers hear only of those that hold the same token as they do.
+
+    So no session, request or part of a rate limit ever passes between an edge worker and any other.
+    """
+    message = ToMember()
+    message.membership.CopyFrom(whole)
+    del message.membership.members[:]
+    message.membership.members.extend(m for m in whole.members if m.role != "worker" or m.edge == edge)
+    return message.SerializeToString(deterministic=True)
 
 
 def _view(backend: Backend, state: State, audience: Entitlement) -> Backend:

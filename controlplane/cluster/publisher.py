@@ -14,8 +14,9 @@ from typing import Any
 import anyio
 import grpc
 
-from controlplane.cluster.deltas import Entitlement, encode_delta
-from controlplane.errors import Denied
+from controlplane.cluster.deltas import Entitlement, encode_delta, encode_membership
+from controlplane.cluster.edge import claims
+from controlplane.errors import Denied, Exhausted
 from controlplane.signals import Signal
 from controlplane.state.repository import Repository
 from controlplane.state.secret_fields import copy_of
@@ -23,7 +24,8 @@ from controlplane.state.version import State
 from toolway.cluster.config_version import ConfigVersion
 from toolway.errors import UserError
 from toolway.v1.config_pb2 import Discover, Discovered, FromMember, Hello, Membership, Part, ToMember
-from toolway.v1.status_pb2 import MemberStatus
+from toolway.v1.status_pb2 import MemberStatus, Report
+from toolway.v1.worker_tokens_pb2 import WorkerToken
 
 # Encoded deltas are shared among members. A full one may be as large as all catalogs together.
 DELTAS_CACHED = 8
@@ -71,7 +73,9 @@ class Publisher:
         self.heard = Signal()
         self.on_stale: Callable[[str, MemberStream], None] = lambda backend, link: None
         self._config = config
-        self._membership = b""
+        self._membership: Membership | None = None
+        # Encoded, by the worker token of those who are told.
+        self._memberships: dict[str, bytes] = {}
         self._deltas: dict[Hashable, list[bytes]] = {}
         self._ids = itertools.count()
 
@@ -95,9 +99,8 @@ class Publisher:
                     link.push(ToMember())
 
     def announce(self, membership: Membership) -> None:
-        encoded = ToMember(membership=membership).SerializeToString(deterministic=True)
-        if encoded != self._membership:
-            self._membership = encoded
+        if membership != self._membership:
+            self._membership, self._memberships = membership, {}
             for link in self.links.values():
                 link.wake.set()
 
@@ -113,7 +116,9 @@ class Publisher:
         finally:
             del link.discoveries[request.id]
 
-    async def subscribe(self, role: str, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+    async def subscribe(
+        self, role: str, context: grpc.aio.ServicerContext[Any, Any], edge: WorkerToken | None = None
+    ) -> None:
         first = await context.read()
         if not isinstance(first, FromMember) or not first.hello.member.id:
             raise UserError("A stream starts with a Hello that names its member.")
@@ -123,7 +128,11 @@ class Publisher:
             await context.write(ToMember())
             with anyio.move_on_after(BEAT_SECONDS):
                 await self.released.wait()
-        await self._config.outrun(ConfigVersion(first.hello.version))
+        if edge:
+            await self._admit_edge(first.hello, edge)
+        else:
+            first.hello.member.ClearField("edge")
+            await self._config.outrun(ConfigVersion(first.hello.version))
         link = MemberStream(first.hello)
         if replaced := self.links.get(link.member.id):
             replaced.scope.cancel()
@@ -144,14 +153,29 @@ class Publisher:
             self.roster_changed.fire()
             self.heard.fire()
 
+    async def _admit_edge(self, hello: Hello, token: WorkerToken) -> None:
+        hello.member.CopyFrom(claims.member_of(hello.member, token))
+        # Its word on the version is no proof that the store was restored, so that is only a reason to look.
+        if self._config.state.version.is_behind(ConfigVersion(hello.version)) and hello.version:
+            await self._config.latest()
+        holders = {id for id, link in self.links.items() if link.member.edge == token.id}
+        if len(holders - {hello.member.id}) >= claims.MAX_WORKERS_PER_TOKEN:
+            raise Exhausted(f"At most {claims.MAX_WORKERS_PER_TOKEN} workers may share one worker token.")
+
+    def _membership_for(self, link: MemberStream) -> bytes:
+        edge = link.member.edge
+        if self._membership is not None and edge not in self._memberships:
+            self._memberships[edge] = encode_membership(self._membership, edge)
+        return self._memberships.get(edge, b"")
+
     async def _send(self, link: MemberStream, write: Callable[[bytes], Awaitable[None]]) -> None:
         membership = b""
         while True:
             link.wake.clear()
             state = self._config.state
             try:
-                if membership is not self._membership and self._membership:
-                    membership = self._membership
+                if (latest := self._membership_for(link)) != membership:
+                    membership = latest
                     await write(membership)
                 elif link.sent is not state and link.sent is link.answered:
                     delta = self._delta(link, state)
@@ -180,7 +204,9 @@ class Publisher:
         match message.WhichOneof("kind"):
             case "ack":
                 link.answered = link.sent
-                link.status.version, link.status.rejection = message.ack.version, message.ack.rejection
+                longest = claims.MAX_TEXT_CHARACTERS if link.member.edge else None
+                link.status.version = message.ack.version[:longest]
+                link.status.rejection = message.ack.rejection[:longest]
                 link.status.rejected_version = (
                     link.sent.version if link.sent and message.ack.rejection else ""
                 )
@@ -188,7 +214,7 @@ class Publisher:
             case "report":
                 # Writing into a message that lives on would keep every report in its memory.
                 link.status = copy_of(link.status)
-                link.status.report.CopyFrom(message.report)
+                link.status.report.CopyFrom(self._believed(link, message.report))
                 link.status.report_time.FromNanoseconds(time.time_ns())
             case "discovered":
                 answer = link.discoveries.get(message.discovered.id)
@@ -197,6 +223,12 @@ class Publisher:
             case "stale_backend":
                 self.on_stale(message.stale_backend, link)
         self.heard.fire()
+
+    def _believed(self, link: MemberStream, report: Report) -> Report:
+        if not link.member.edge:
+            return report
+        backends = self._config.state.backends.values()
+        return claims.report_of(report, {each.name for each in backends if link.audience.serves(each)})
 
 
 def _in_parts(message: bytes) -> list[bytes]:

@@ -2,6 +2,9 @@
 
 Every control plane keeps a small index of all records. Renewals, the bound per caller and expiry work from
 that index, and so cost the store almost nothing.
+
+The records of edge workers lie in a folder of their token's own, and all count as those of one caller.
+So an edge worker can neither read nor write another's record, nor use up a real caller's allowance.
 """
 
 import asyncio
@@ -14,6 +17,8 @@ from typing import NamedTuple
 
 import anyio
 
+from controlplane.api.auth import CLUSTER, EDGE, Method, RpcCall
+from controlplane.cluster.edge.claims import check_id
 from controlplane.cluster.membership import Cluster
 from controlplane.cluster.publisher import Publisher
 from controlplane.errors import Aborted, Exhausted, FailedPrecondition, NotFound
@@ -21,7 +26,13 @@ from controlplane.store import Conflict, Entry, Store, Unavailable, follow, writ
 from toolway.cluster.limits import IDLE_SECONDS, MAX_SESSIONS_PER_CALLER
 from toolway.errors import UserError
 from toolway.v1.config_pb2 import ToMember
-from toolway.v1.sessions_pb2 import RenewSessionsRequest, RenewSessionsResponse, SessionMoved, SessionRecord
+from toolway.v1.sessions_pb2 import (
+    GetSessionRequest,
+    RenewSessionsRequest,
+    RenewSessionsResponse,
+    SessionMoved,
+    SessionRecord,
+)
 from toolway.v1.stored_pb2 import SessionHandover, StoredSession
 
 PREFIX = "sessions/"
@@ -61,6 +72,35 @@ class Sessions:
         self._open: dict[str, set[str]] = {}
         self._loaded = asyncio.Event()
         cluster.listeners["session"] = lambda payload: self._push(SessionHandover.FromString(payload))
+
+    def methods(self) -> dict[str, Method]:
+        return {
+            "GetSession": Method(self._get_for, [CLUSTER, EDGE]),
+            "PutSession": Method(self._put_for, [CLUSTER, EDGE]),
+            "RenewSessions": Method(self._renew_for, [CLUSTER, EDGE]),
+        }
+
+    async def _get_for(self, request: GetSessionRequest, call: RpcCall) -> SessionRecord:
+        record = await self.get(_folder(call.edge.id if call.edge else "") + request.id)
+        record.id = request.id
+        return record
+
+    async def _put_for(self, record: SessionRecord, call: RpcCall) -> SessionRecord:
+        id = record.id
+        if call.edge:
+            check_id(record.owner, call.edge)
+            record.id, record.subject = _folder(call.edge.id) + id, f"worker-token:{call.edge.id}"
+        stored = await self.put(record)
+        stored.id = id
+        return stored
+
+    async def _renew_for(self, request: RenewSessionsRequest, call: RpcCall) -> RenewSessionsResponse:
+        folder = _folder(call.edge.id if call.edge else "")
+        request.ids[:] = [folder + id for id in request.ids]
+        response = await self.renew(request)
+        for moved in response.moved:
+            moved.id = moved.id.removeprefix(folder)
+        return response
 
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:
@@ -193,6 +233,7 @@ class Sessions:
 
     def _push(self, handover: SessionHandover) -> None:
         if link := self._publisher.links.get(handover.former_owner):
+            handover.moved.id = handover.moved.id.removeprefix(_folder(link.member.edge))
             link.push(ToMember(session_moved=handover.moved))
 
     def _receive(self, entries: Iterable[Entry], whole: bool) -> None:
@@ -214,6 +255,10 @@ class Sessions:
                 self._index[id] = _Summary(subject, owner, record.closed, stored.touched, entry.revision)
                 if not record.closed:
                     self._open.setdefault(subject, set()).add(id)
+
+
+def _folder(edge: str) -> str:
+    return f"{edge}/" if edge else ""
 
 
 def _moved(id: str, record: SessionRecord) -> SessionMoved:

@@ -44,7 +44,7 @@ def _digest(value: object) -> str:
 class Directory:
     def __init__(self, table: SessionTable, peers: Peers, subscriber: Subscriber) -> None:
         self.table, self._peers, self._subscriber = table, peers, subscriber
-        self._me, self._pool = table.me, pool_of(subscriber.member.labels)
+        self._me, self._pool = table.me, subscriber.member.edge or pool_of(subscriber.member.labels)
         self._tickets: dict[bytes, Ticket] = {}
         self._searches: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         # Set at the end of a drain: other workers must then claim the sessions that they ask it for.

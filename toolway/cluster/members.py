@@ -1,20 +1,33 @@
 """What the services agree on about a member of the cluster."""
 
 import socket
-from collections.abc import Set
+from typing import NamedTuple
 
 from toolway.net.ports import Address
 from toolway.v1.backend_pb2 import Backend
+from toolway.v1.status_pb2 import Member
 
 # Owns the identity and policy that `up` makes for a new gateway, which give way to any file.
 DEFAULT_IDENTITY_SOURCE = "toolway up"
 
 
-def is_offered(backend: Backend, labels: Set[tuple[str, str]], allow_commands: bool) -> bool:
-    """Whether a worker with these labels and this flag gets the backend."""
-    return (allow_commands or not backend.command) and all(
-        label in labels for label in backend.workers.items()
-    )
+class Placement(NamedTuple):
+    """All that decides which backends a worker gets."""
+
+    labels: frozenset[tuple[str, str]]
+    allow_commands: bool
+    # The id of its worker token, if it holds one.
+    edge: str = ""
+
+    @classmethod
+    def of(cls, member: Member) -> "Placement":
+        return cls(frozenset(member.labels.items()), member.allow_commands, member.edge)
+
+    def serves(self, backend: Backend) -> bool:
+        """Whether the worker calls the backend itself, and so gets its secrets."""
+        if (backend.command and not self.allow_commands) or (self.edge and not backend.workers):
+            return False
+        return self.labels.issuperset(backend.workers.items())
 
 
 def advertised(listen: str, port: int, advertise: str | None) -> str:

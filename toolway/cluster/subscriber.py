@@ -115,7 +115,10 @@ class Subscriber:
         await self._ended.wait()
 
     async def run(self) -> None:
-        """Follow the config until cancelled. Raises UserError only if the token is refused from the start."""
+        """Follow the config until cancelled. Raises UserError if the token is refused from the start.
+
+        An edge worker also stops when its token is revoked, since it would never hear of another change.
+        """
         channels = self._channels
         backoff = Backoff(first=RETRY_SECONDS[0], last=RETRY_SECONDS[1], factor=1.3)
         lost, warned = anyio.current_time(), False
@@ -127,7 +130,7 @@ class Subscriber:
                     backoff.reset()
                     lost, warned = anyio.current_time(), False
                 self.connected = False
-                if code in _REFUSED and not self._served:
+                if code in _REFUSED and (self.member.edge or not self._served):
                     raise UserError(
                         f"The control plane at {address} refused this {self.member.role}: {reason}"
                     )
@@ -245,6 +248,10 @@ class Subscriber:
     def _set_members(self, membership: Membership) -> None:
         self.started |= not membership.starting
         self._listed = list(membership.members)
+        # An edge worker learns here which labels its token gives it.
+        for member in self._listed if self.member.edge else ():
+            if member.id == self.member.id:
+                self.member.labels.update(member.labels)
         self.members = list({member.id: member for member in (*self._former, *self._listed)}.values())
         if not membership.cut_off:
             self._leave_at, self._stay = math.inf, CUT_OFF_SECONDS[0]

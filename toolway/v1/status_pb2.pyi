@@ -310,6 +310,7 @@ class Member(_message.Message):
     ALLOW_COMMANDS_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     LISTEN_FIELD_NUMBER: _builtins.int
+    EDGE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Differs at every start."""
     role: _builtins.str
@@ -320,6 +321,8 @@ class Member(_message.Message):
     host: _builtins.str
     listen: _builtins.str
     """Where clients reach it."""
+    edge: _builtins.str
+    """The id of its worker token, if it is an edge worker."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
@@ -332,10 +335,11 @@ class Member(_message.Message):
         allow_commands: _builtins.bool = ...,
         host: _builtins.str = ...,
         listen: _builtins.str = ...,
+        edge: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "allow_commands", b"allow_commands", "host", b"host", "id", b"id", "labels", b"labels", "listen", b"listen", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "allow_commands", b"allow_commands", "edge", b"edge", "host", b"host", "id", b"id", "labels", b"labels", "listen", b"listen", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

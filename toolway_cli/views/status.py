@@ -2,6 +2,7 @@
 
 from toolway.cluster.config_version import ConfigVersion
 from toolway.cluster.problems import Problem, reports_by_backend
+from toolway.secrets.worker_tokens import name_of
 from toolway.v1.status_pb2 import BackendReport, BackendStatus, IndexReport, MemberStatus, Status
 from toolway_cli import output
 from toolway_cli.output import count
@@ -38,6 +39,7 @@ def _member_row(status: MemberStatus, version: str) -> tuple[object, ...]:
     state = "refused config" if status.rejection else "draining" if report.draining else state
     detail = count(report.sessions, "session") if member.role == "worker" else _index(report.index)
     labels = "".join(f", {key}={value}" for key, value in sorted(member.labels.items()))
+    labels += f", token {name_of(member.edge)}" if member.edge else ""
     return (
         member.role,
         member.host,

@@ -119,8 +119,7 @@ class SearchTools(Builtin[_Arguments]):
         return reply_of(found, view.tool, inventory.shared_parameters)
 
     async def _search(self, invocation: Invocation, request: SearchRequest) -> SearchResponse:
-        request.worker.labels.update(self.services.worker.labels)
-        request.worker.allow_commands = self.services.worker.allow_commands
+        request.worker.CopyFrom(self.services.worker)
         token, trace = invocation.call.view.caller.token, invocation.record.trace
         context = trace.hop(SEARCH_SPAN, {"rpc.system.name": "grpc"}) if trace else {}
         metadata = (*(rpc.bearer(token) if token else ()), *context.items())

@@ -1,0 +1,55 @@
+"""What an edge worker says of itself, cut down to what its token entitles it to say."""
+
+from collections.abc import Container
+
+from controlplane.errors import Denied
+from toolway.secrets.worker_tokens import id_prefix
+from toolway.v1.status_pb2 import Member, Report
+from toolway.v1.worker_tokens_pb2 import WorkerToken
+
+# These three bound what the holders of one token can add to the roster and the reports in the store.
+MAX_WORKERS_PER_TOKEN = 64
+MAX_MEMBER_BYTES = 2048
+MAX_TEXT_CHARACTERS = 500
+
+
+def check_id(worker: str, token: WorkerToken | None) -> None:
+    if token and not worker.startswith(id_prefix(token.id)):
+        raise Denied(f"The worker token {token.name} speaks only for the workers that hold it.")
+
+
+def member_of(claimed: Member, token: WorkerToken) -> Member:
+    check_id(claimed.id, token)
+    if foreign := sorted(set(claimed.labels.items()) - set(token.labels.items())):
+        raise Denied(
+            f"The worker token {token.name} does not give the label {'='.join(foreign[0])[:100]}. "
+            "Leave --label out, since the token fixes the labels."
+        )
+    member = Member(
+        id=claimed.id,
+        role="worker",
+        address=claimed.address,
+        labels=token.labels,
+        allow_commands=claimed.allow_commands,
+        host=claimed.host,
+        listen=claimed.listen,
+        edge=token.id,
+    )
+    if member.ByteSize() > MAX_MEMBER_BYTES:
+        raise Denied(f"A worker describes itself in at most {MAX_MEMBER_BYTES} bytes.")
+    return member
+
+
+def report_of(claimed: Report, served: Container[str]) -> Report:
+    """Without anything about the backends of others."""
+    backends = {backend.name: backend for backend in claimed.backends if backend.name in served}
+    report = Report(
+        draining=claimed.draining,
+        sessions=claimed.sessions,
+        backends=backends.values(),
+        audit_fault=claimed.audit_fault[:MAX_TEXT_CHARACTERS],
+    )
+    for backend in report.backends:
+        backend.last_error = backend.last_error[:MAX_TEXT_CHARACTERS]
+    report.DiscardUnknownFields()
+    return report
