@@ -21,12 +21,12 @@ from google.protobuf.empty_pb2 import Empty
 from controlplane.api.auth import CLUSTER, EDGE, Method, RpcCall
 from controlplane.api.paging import page
 from controlplane.api.roles import OWNER, VIEWER
-from controlplane.errors import Aborted, Denied, FailedPrecondition, NotFound
+from controlplane.cluster.edge.claims import check_backend, has_backend
+from controlplane.errors import Aborted, FailedPrecondition, NotFound
 from controlplane.state.repository import Repository
 from controlplane.state.version import State
 from controlplane.store import MAX_OPERATIONS, Conflict, Entry, Unavailable, follow
 from toolway.catalog import load_catalog
-from toolway.cluster.members import Placement
 from toolway.errors import UserError
 from toolway.identity.keys import keys_of
 from toolway.oauth.per_user import CONNECT_SECONDS, STORED_KINDS, Grant, clean_secret, kind_of, origins_of
@@ -153,20 +153,8 @@ class CredentialsService:
                         break
             before = self._config.state
 
-    def _is_for(self, call: RpcCall, name: str) -> bool:
-        """An edge worker has to do only with the credentials for its own backends."""
-        if call.edge is None:
-            return True
-        backend = self._config.state.backends.get(name)
-        placement = Placement(frozenset(call.edge.labels.items()), allow_commands=True, edge=call.edge.id)
-        return backend is not None and placement.serves(backend)
-
-    def _check_backend(self, call: RpcCall, name: str) -> None:
-        if not self._is_for(call, name):
-            raise Denied(f"The backend {name[:100]!r} does not select the labels of this worker token.")
-
     async def _get(self, name: pb.UserCredentialName, call: RpcCall) -> pb.UserCredential:
-        self._check_backend(call, name.backend)
+        check_backend(name.backend, call.edge, self._config.state)
         return await self.get(name)
 
     async def get(self, name: pb.UserCredentialName) -> pb.UserCredential:
@@ -232,7 +220,7 @@ class CredentialsService:
         return await self._store.commit(expect, {key: stored.SerializeToString()})
 
     async def _put(self, request: pb.UserCredential, call: RpcCall) -> pb.UserCredential:
-        self._check_backend(call, request.name.backend)
+        check_backend(request.name.backend, call.edge, self._config.state)
         key = _key(request.name)
         if len(request.grant) > MAX_GRANT_BYTES:
             raise UserError(f"A credential holds at most {MAX_GRANT_BYTES} bytes.")
@@ -259,7 +247,7 @@ class CredentialsService:
             await call.context.write(pb.UserCredential())
             while True:
                 change = await changes.get()
-                if not change.name.backend or self._is_for(call, change.name.backend):
+                if not change.name.backend or has_backend(change.name.backend, call.edge, self._config.state):
                     await call.context.write(change)
         finally:
             self._watchers.discard(changes)

@@ -3,6 +3,8 @@
 from collections.abc import Container
 
 from controlplane.errors import Denied
+from controlplane.state.version import State
+from toolway.cluster.members import Placement
 from toolway.secrets.worker_tokens import id_prefix
 from toolway.v1.status_pb2 import Member, Report
 from toolway.v1.worker_tokens_pb2 import WorkerToken
@@ -16,6 +18,19 @@ MAX_TEXT_CHARACTERS = 500
 def check_id(worker: str, token: WorkerToken | None) -> None:
     if token and not worker.startswith(id_prefix(token.id)):
         raise Denied(f"The worker token {token.name} speaks only for the workers that hold it.")
+
+
+def has_backend(name: str, token: WorkerToken | None, state: State) -> bool:
+    """Whether a worker may act for a backend. One without a worker token may act for any."""
+    if token is None:
+        return True
+    placement = Placement(frozenset(token.labels.items()), allow_commands=True, edge=token.id)
+    return name in state.backends and placement.serves(state.backends[name])
+
+
+def check_backend(name: str, token: WorkerToken | None, state: State) -> None:
+    if not has_backend(name, token, state):
+        raise Denied(f"The backend {name[:100]!r} does not select the labels of this worker token.")
 
 
 def member_of(claimed: Member, token: WorkerToken) -> Member:

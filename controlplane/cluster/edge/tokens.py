@@ -1,4 +1,4 @@
-"""The WorkerTokens service. A token is stored as a hash, outside config versions, and every plane follows them."""
+"""The WorkerTokens service. Tokens are stored as hashes, outside config versions."""
 
 import asyncio
 import contextlib
