@@ -10,11 +10,12 @@ from weakref import WeakValueDictionary
 import anyio
 from google.protobuf.empty_pb2 import Empty
 
-from controlplane.api.auth import CALLER, CLUSTER, Method, RpcCall
+from controlplane.api.auth import CALLER, CLUSTER, EDGE, Method, RpcCall
 from controlplane.api.paging import page
 from controlplane.api.roles import OWNER
 from controlplane.cluster.approvals.records import Record, Records, new_id
 from controlplane.cluster.approvals.webhook import Announcer
+from controlplane.cluster.edge.claims import check_backend, has_backend
 from controlplane.errors import Aborted, Denied, FailedPrecondition, NotFound
 from controlplane.state import secret_fields
 from controlplane.state.repository import Repository
@@ -57,10 +58,12 @@ class ApprovalsService:
 
     def methods(self) -> dict[str, Method]:
         return {
-            "ClaimApproval": Method(lambda claim, _: self.claim(claim), [CLUSTER]),
-            "ReturnApproval": Method(lambda claim, _: self.give_back(claim), [CLUSTER]),
+            "ClaimApproval": Method(lambda claim, call: self.claim(self._own(claim, call)), [CLUSTER, EDGE]),
+            "ReturnApproval": Method(
+                lambda claim, call: self.give_back(self._own(claim, call)), [CLUSTER, EDGE]
+            ),
             "ShowInPerson": Method(self._show_in_person, [CLUSTER]),
-            "DecideInPerson": Method(self._decide_in_person, [CLUSTER]),
+            "DecideInPerson": Method(self._decide_in_person, [CLUSTER, EDGE]),
         }
 
     def admin_methods(self) -> dict[str, Method]:
@@ -76,6 +79,15 @@ class ApprovalsService:
                 await asyncio.sleep(SWEEP_SECONDS)
                 with contextlib.suppress(Unavailable, UserError):
                     await self.records.sweep()
+
+    def _own(self, claim: pb.ApprovalClaim, call: RpcCall) -> pb.ApprovalClaim:
+        """An edge worker claims only for its own backends, and sends no approver to a page of its own."""
+        if call.edge:
+            check_backend(claim.request.tool.partition("__")[0], call.edge, self._config.state)
+            claim.pages_url = ""
+            for need in claim.request.needs:
+                need.CopyFrom(ApprovalRequest.Need(rule=need.rule, fingerprint=need.fingerprint))
+        return claim
 
     async def claim(self, claim: pb.ApprovalClaim) -> ApprovalRequest:
         """The request is SPENT only for the one claim that may send its call."""
@@ -154,8 +166,19 @@ class ApprovalsService:
         return await self.decide(decision, Person([*call.caller.subjects()]), call)
 
     async def _decide_in_person(self, asked: pb.InPerson, call: RpcCall) -> ApprovalRequest:
+        if call.edge:
+            return await self._decide_at_edge(asked, call)
         call.subject, call.details["way"] = asked.subjects[0], asked.way
         return await self.decide(asked.decision, Person(asked.subjects, in_person=True), call)
+
+    async def _decide_at_edge(self, asked: pb.InPerson, call: RpcCall) -> ApprovalRequest:
+        """An edge worker speaks only for the caller of one of its own tools. The audit names its token."""
+        request = (await self._find(asked.decision.id))[0].request
+        is_own = has_backend(request.tool.partition("__")[0], call.edge, self._config.state)
+        if not is_own or asked.subjects[:1] != [request.subject]:
+            raise Denied("An edge worker passes on only a caller's word on their own call of its tools.")
+        call.details["way"] = "elicitation"
+        return await self.decide(asked.decision, Person([request.subject], in_person=True), call)
 
     async def _show_in_person(self, asked: pb.InPerson, call: RpcCall) -> ApprovalRequest:
         record, _ = await self._find(asked.decision.id)
