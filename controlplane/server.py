@@ -10,7 +10,9 @@ from pathlib import Path
 import anyio
 
 from controlplane.admin import soundness
+from controlplane.admin.calls import CallMethods
 from controlplane.admin.followed_file import FollowedFile
+from controlplane.admin.inspector import Inspector
 from controlplane.admin.queries import ConsoleMethods
 from controlplane.admin.service import AdminService
 from controlplane.admin.status import Overview
@@ -26,6 +28,7 @@ from controlplane.cluster.membership import Cluster
 from controlplane.cluster.publisher import Publisher
 from controlplane.cluster.sessions import Sessions
 from controlplane.cluster.sign_in.service import SignInsService
+from controlplane.history.service import History
 from controlplane.state.callers import Callers
 from controlplane.state.repository import Repository
 from controlplane.state.vault import Vault
@@ -33,6 +36,7 @@ from controlplane.store import Refused, Store, Unavailable
 from controlplane.store.etcd import EtcdStore
 from controlplane.store.sqlite import SqliteStore
 from toolway.audit import Audit
+from toolway.cluster.members import advertised
 from toolway.cluster.retrieval import RetrievalClient
 from toolway.errors import UserError
 from toolway.net import rpc
@@ -46,6 +50,7 @@ from toolway.v1 import (
     config_pb2,
     credentials_pb2,
     follow_pb2,
+    history_pb2,
     sessions_pb2,
     sign_in_pb2,
     trial_pb2,
@@ -55,7 +60,7 @@ log = logging.getLogger(__name__)
 
 SERVICES = tuple(
     f"toolway.v1.{name}"
-    for name in ("Admin", "Approvals", "Config", "Sessions", "Credentials", "SignIns", "Trials")
+    for name in ("Admin", "Approvals", "Config", "Sessions", "Credentials", "History", "SignIns", "Trials")
 )
 # An etcd that starts at the same time, as in a compose file, is up well within this.
 STORE_WAIT_SECONDS = 20
@@ -117,9 +122,11 @@ async def running(
         stack.push_async_callback(_shielded, retrieval.close)
         console = ConsoleMethods(admin.overview, trials, retrieval, tokens.retrieval)
         approvals = ApprovalsService(config)
+        history = History(options, store, advertised(options.listen, port, options.advertise), tokens)
+        calls = CallMethods(history, config, Inspector(config))
         admin_handler = authorizer.handler(
             admin_pb2.DESCRIPTOR.services_by_name["Admin"],
-            admin.methods() | console.methods() | approvals.admin_methods(),
+            admin.methods() | console.methods() | calls.methods() | approvals.admin_methods(),
         )
         if options.console_listen:
             from controlplane.console.web import serving
@@ -140,6 +147,7 @@ async def running(
                     approvals_pb2.DESCRIPTOR.services_by_name["Approvals"], approvals.methods()
                 ),
                 authorizer.handler(follow_pb2.DESCRIPTOR.services_by_name["Follow"], file.methods()),
+                authorizer.handler(history_pb2.DESCRIPTOR.services_by_name["History"], history.methods()),
                 authorizer.handler(sign_in_pb2.DESCRIPTOR.services_by_name["SignIns"], sign_ins.methods()),
                 authorizer.handler(trial_pb2.DESCRIPTOR.services_by_name["Trials"], trials.methods()),
                 authorizer.handler(
@@ -163,6 +171,7 @@ async def running(
                     sign_ins,
                     credentials,
                     approvals,
+                    history,
                 ):
                     tasks.start_soon(part.run)
                 tasks.start_soon(collector.run, config)

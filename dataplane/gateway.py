@@ -8,6 +8,7 @@ from dataplane.builtins import BUILT_IN_TOOLS
 from dataplane.builtins.base import Builtins, Services
 from dataplane.builtins.held_reader import HeldReader
 from dataplane.calls.call import Call
+from dataplane.calls.history import HistorySender
 from dataplane.calls.record import Recorder
 from dataplane.credentials import Credentials
 from dataplane.fairness.memory import Memory
@@ -80,6 +81,7 @@ class Gateway:
         self._credentials = credentials = Credentials(subscriber, options)
         credentials.on_disconnect, credentials.on_stored = self._forget_user, self._user_connected
         self._audit = Audit(options.audit_log)
+        self._history = HistorySender(subscriber)
         self._reloader = Reloader(state, self.calls, credentials, base_url, self._shard, subscriber.stale)
 
         # Sessions, and the other workers that own some.
@@ -93,7 +95,9 @@ class Gateway:
         # MCP's methods.
         self._results = ResultStore(me, self.memory)
         self.held = held = HeldReader(self._results, self.peers, state)
-        recorder = Recorder(self._audit, payloads=options.audit_payloads)
+        recorder = Recorder(
+            self._audit, self._history, payloads=options.audit_payloads, searches=options.record_searches
+        )
         pipeline = Pipeline(steps.in_order(self._results), Backends(isolation, credentials, state).of)
         services = Services(pipeline, self._retrieval, member, held, isolation, recorder)
         tools = Tools(pipeline, Builtins(built_in(services) for built_in in BUILT_IN_TOOLS), isolation)
@@ -133,6 +137,7 @@ class Gateway:
                 self._credentials.run(),
                 self.sign_in.run(),
                 self._trials.run(),
+                self._history.run(),
                 Revocation(self.state, self.calls, self.streams).run(),
                 every(STALL_CHECK_SECONDS, self.bodies.end_stalled),
                 every(UPKEEP_SECONDS, self._keep_alive),
@@ -146,7 +151,9 @@ class Gateway:
     async def close(self) -> None:
         """Backend sessions that another worker can carry on are left open."""
         mounts = self.state.config.mounts.values() if self.state.config else ()
-        await asyncio.gather(*(mount.upstream.close(keep_state=True) for mount in mounts))
+        await asyncio.gather(
+            self._history.close(), *(mount.upstream.close(keep_state=True) for mount in mounts)
+        )
         self.peers.close()
         await self._retrieval.close()
         self._audit.close()

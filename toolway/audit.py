@@ -12,6 +12,7 @@ import stat
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -67,6 +68,9 @@ class CallLine(msgspec.Struct, tag="call", tag_field="event", omit_defaults=True
     trace_id: str = ""
     request_bytes: int = 0
     result_bytes: int = 0
+    # Nothing seemed to fit this search. Its text is there only if the admin asks for that.
+    doubt: bool = False
+    query: str = ""
     # Each is None, or made by `payload`.
     arguments: Any = None
     result: Any = None
@@ -79,6 +83,15 @@ def _encode(value: object) -> bytes:
         # A lone surrogate, which a token's claims can hold, must not keep a line out of the log.
         plain = msgspec.to_builtins(value, builtin_types=[msgspec.Raw], enc_hook=str)
         return json.dumps(plain, default=lambda raw: json.loads(bytes(raw))).encode()
+
+
+def encode_lines(lines: Sequence[CallLine]) -> bytes:
+    try:
+        return _encoder.encode_lines(lines)
+    except UnicodeEncodeError:
+        # Strict readers refuse the escape of a lone surrogate, so it becomes a question mark.
+        plain = (json.dumps(msgspec.to_builtins(line), ensure_ascii=False) + "\n" for line in lines)
+        return "".join(plain).encode(errors="replace")
 
 
 def payload(value: Any) -> Any:

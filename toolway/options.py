@@ -3,6 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+HISTORY_DAYS = 30
+# About 20 million calls.
+HISTORY_MEGABYTES = 1024
+
 
 @dataclass(frozen=True, slots=True)
 class Tls:
@@ -38,6 +42,12 @@ class ControlOptions(ServiceOptions):
     console_url: str | None = None
     # A file to append audit lines to, or "-" for standard output.
     audit_log: str | None = None
+    # The call history's PostgreSQL URL, or "off". If empty, it is in SQLite in `data_dir`.
+    history: str = field(default="", repr=False)
+    history_days: float = HISTORY_DAYS
+    history_megabytes: int = HISTORY_MEGABYTES
+    # The host, or host and port, at which other control planes ask for its part of the history.
+    advertise: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -64,6 +74,8 @@ class WorkerOptions(MemberOptions):
     drain_seconds: float = 30
     audit_log: str | None = None
     audit_payloads: bool = False
+    # The lines of searches that met doubt hold their text.
+    record_searches: bool = False
 
     @property
     def base_url(self) -> str:

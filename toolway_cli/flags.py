@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from toolway.errors import UserError
-from toolway.options import Tls
+from toolway.options import HISTORY_DAYS, HISTORY_MEGABYTES, Tls
 from toolway.secrets.secret_files import DEFAULT_DATA_DIR
 
 DATA_DIR = DEFAULT_DATA_DIR
@@ -33,7 +33,7 @@ Json = Annotated[bool, flag("Print JSON, for scripts.", None, "--json")]
 DryRun = Annotated[bool, flag("Check and show the changes, but store nothing.", None, "--dry-run")]
 TakeOver = Annotated[bool, flag("Overwrite resources that belong to another source.", None, "--take-over")]
 Listen = Annotated[str, flag("The address to serve on.", "HOST:PORT")]
-DataDir = Annotated[Path, flag("Holds the embedded store and the indexes.", "DIR")]
+DataDir = Annotated[Path, flag("Holds the embedded store, the call history and the indexes.", "DIR")]
 LocalDataDir = Annotated[Path | None, flag("The data folder of a local gateway. [default: .toolway]", "DIR")]
 Controls = Annotated[str, flag("The control planes.", "HOST:PORT,...")]
 Advertise = Annotated[str | None, flag("Where other members reach this one.", "HOST[:PORT]")]
@@ -89,6 +89,13 @@ class StoreFlags:
     etcd_cert: Annotated[Path | None, pem("Client certificate for etcd.")] = None
     etcd_key: Annotated[Path | None, pem("Its private key.")] = None
     etcd_ca: Annotated[Path | None, pem("The authority that signed etcd's certificate.")] = None
+    history: Annotated[str, flag("Keep the call history in PostgreSQL. Prefer the variable.", "URL|off")] = ""
+    history_days: Annotated[
+        float, typer.Option(help="How long the history keeps a call.", metavar="DAYS", min=0.01, max=3660)
+    ] = HISTORY_DAYS
+    history_megabytes: Annotated[
+        int, typer.Option(help="Past this size, its oldest calls are dropped.", metavar="N", min=1)
+    ] = HISTORY_MEGABYTES
 
     def options(self) -> dict[str, Any]:
         return {
@@ -97,6 +104,9 @@ class StoreFlags:
             "etcd_user": self.etcd_user,
             "etcd_password": self.etcd_password,
             "etcd_tls": key_pair("--etcd", Tls(self.etcd_cert, self.etcd_key, self.etcd_ca)),
+            "history": self.history,
+            "history_days": self.history_days,
+            "history_megabytes": self.history_megabytes,
         }
 
 
@@ -131,6 +141,9 @@ class ServingFlags:
     audit_payloads: Annotated[bool, flag("Audit arguments and results too.", None, "--audit-payloads")] = (
         False
     )
+    record_searches: Annotated[
+        bool, flag("Record the text of searches for which nothing seemed to fit.", None, "--record-searches")
+    ] = False
 
     def options(self) -> dict[str, Any]:
         return {
@@ -139,6 +152,7 @@ class ServingFlags:
             "listen_tls": key_pair("--listen", Tls(self.listen_cert, self.listen_key, self.listen_ca)),
             "drain_seconds": self.drain_seconds,
             "audit_payloads": self.audit_payloads,
+            "record_searches": self.record_searches,
         }
 
 

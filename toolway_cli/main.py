@@ -9,7 +9,7 @@ import typer
 from toolway.errors import UserError
 from toolway.version import VERSION
 from toolway_cli.client.connect import connect
-from toolway_cli.commands import backup, definitions, keys, manage, mount, serve, sign_ins, use
+from toolway_cli.commands import backup, calls, definitions, keys, manage, mount, serve, sign_ins, use
 from toolway_cli.evaluate import evaluate, rules
 from toolway_cli.exits import Exit, Failure
 from toolway_cli.flags import grouped
@@ -55,6 +55,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "call": use.call,
     "run": use.run,
     "explain": use.explain,
+    "calls": calls.calls,
+    "usage": calls.usage,
     "eval": evaluate,
     "connect": connect,
     "login": sign_ins.login,

@@ -1,4 +1,4 @@
-"""What the audit log, the metrics and the traces say of a call."""
+"""What the audit log, the call history, the metrics and the traces say of a call."""
 
 import enum
 from time import perf_counter
@@ -7,13 +7,14 @@ from typing import Any
 import msgspec
 
 from dataplane.backends.mount import Mount
+from dataplane.calls.history import HistorySender
 from dataplane.calls.tracing import SpanName, Trace
 from dataplane.errors import RpcError
 from dataplane.http.asgi import Request
 from dataplane.protocol.exchange import ClientProfile
 from dataplane.protocol.jsonrpc import Json
 from dataplane.protocol.methods import RUNS_TOOL
-from toolway.audit import MAX_DETAIL_CHARACTERS, Audit, CallLine, payload
+from toolway.audit import MAX_DETAIL_CHARACTERS, MAX_NAME_CHARACTERS, Audit, CallLine, payload
 from toolway.identity import Caller
 from toolway.policy import Decision
 from toolway.policy.patterns import PROMPT, Target
@@ -76,6 +77,8 @@ class Record(msgspec.Struct, gc=False):
     reason: str = ""
     # The HTTP status of a REST backend's reply.
     status: int = 0
+    # The text of a search for which nothing seemed to fit.
+    doubted: str = ""
     request: Request | None = None
     client: ClientProfile | None = None
     session: str = ""
@@ -112,10 +115,13 @@ class Record(msgspec.Struct, gc=False):
 
 
 class Recorder:
-    """With `payloads`, audit lines also hold arguments and results."""
+    """With `payloads`, audit lines also hold arguments and results. The history never gets those.
 
-    def __init__(self, audit: Audit, *, payloads: bool) -> None:
-        self._audit, self._payloads = audit, payloads
+    With `searches`, the lines of both hold the text of a search that met doubt.
+    """
+
+    def __init__(self, audit: Audit, history: HistorySender, *, payloads: bool, searches: bool) -> None:
+        self._audit, self._history, self._payloads, self._searches = audit, history, payloads, searches
 
     def write(self, record: Record, reply: Json | RpcError | None) -> None:
         seconds, mount, outcome = perf_counter() - record.started, record.mount, record.outcome
@@ -125,15 +131,24 @@ class Recorder:
             mount.upstream.stats.record(seconds, outcome is not _OK)
         if record.trace:
             record.trace.end(record.span_name(), outcome.value, error, reply)
-        if record.name and self._audit.is_on:
-            self._audit.call(self._line(record, reply, seconds))
+        is_kept = self._history.is_on and record.method in RUNS_TOOL
+        if record.name and (is_kept or self._audit.is_on):
+            result = None if isinstance(reply, RpcError) else reply
+            line = self._line(record, result, seconds)
+            if is_kept:
+                self._history.add(line, record.caller)
+            if self._payloads and record.arguments is not None:
+                line = msgspec.structs.replace(
+                    line, arguments=payload(record.arguments), result=payload(result)
+                )
+            self._audit.call(line)
 
-    def _line(self, record: Record, reply: Json | RpcError | None, seconds: float) -> CallLine:
-        caller, result = record.caller, None if isinstance(reply, RpcError) else reply
+    def _line(self, record: Record, result: Json | None, seconds: float) -> CallLine:
+        caller = record.caller
         line = CallLine(
             caller.subject,
             record.method,
-            record.name,
+            record.name[:MAX_NAME_CHARACTERS],
             record.policy or None,
             record.outcome,
             int(seconds * 1e6) / 1e3,
@@ -150,8 +165,8 @@ class Recorder:
             line.client = _detail(record.client.info.get("name"))
         if record.request:
             add_origin(line, record.request)
-        if self._payloads and record.arguments is not None:
-            line.arguments, line.result = payload(record.arguments), payload(result)
+        if record.doubted:
+            line.doubt, line.query = True, _detail(record.doubted) if self._searches else ""
         return line
 
 

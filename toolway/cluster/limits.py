@@ -9,3 +9,5 @@ MAX_SESSIONS_PER_CALLER = 10_000
 MAX_TRIAL_BYTES = 1024 * 1024
 # An admin waits at a screen for a trial. Past this the worker cancels the call.
 TRIAL_SECONDS = 45
+# A worker sends an unanswered batch of calls again for this long. The history remembers batches for longer.
+RESEND_SECONDS = 3600

@@ -9,6 +9,7 @@ from toolway.v1 import admin_pb2 as toolway_dot_v1_dot_admin__pb2
 from toolway.v1 import approvals_pb2 as toolway_dot_v1_dot_approvals__pb2
 from toolway.v1 import backend_pb2 as toolway_dot_v1_dot_backend__pb2
 from toolway.v1 import config_pb2 as toolway_dot_v1_dot_config__pb2
+from toolway.v1 import history_pb2 as toolway_dot_v1_dot_history__pb2
 from toolway.v1 import knowledge_pb2 as toolway_dot_v1_dot_knowledge__pb2
 from toolway.v1 import oversight_pb2 as toolway_dot_v1_dot_oversight__pb2
 from toolway.v1 import retrieval_pb2 as toolway_dot_v1_dot_retrieval__pb2
@@ -100,6 +101,21 @@ class AdminStub:
                 '/toolway.v1.Admin/TryCall',
                 request_serializer=toolway_dot_v1_dot_trial__pb2.TryCallRequest.SerializeToString,
                 response_deserializer=toolway_dot_v1_dot_trial__pb2.TrialResult.FromString,
+                _registered_method=True)
+        self.ListCalls = channel.unary_unary(
+                '/toolway.v1.Admin/ListCalls',
+                request_serializer=toolway_dot_v1_dot_history__pb2.ListCallsRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_history__pb2.ListCallsResponse.FromString,
+                _registered_method=True)
+        self.SummarizeCalls = channel.unary_unary(
+                '/toolway.v1.Admin/SummarizeCalls',
+                request_serializer=toolway_dot_v1_dot_history__pb2.SummarizeCallsRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_history__pb2.SummarizeCallsResponse.FromString,
+                _registered_method=True)
+        self.ListUnusedTools = channel.unary_unary(
+                '/toolway.v1.Admin/ListUnusedTools',
+                request_serializer=toolway_dot_v1_dot_history__pb2.ListUnusedToolsRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_history__pb2.ListUnusedToolsResponse.FromString,
                 _registered_method=True)
         self.RefreshBackend = channel.unary_unary(
                 '/toolway.v1.Admin/RefreshBackend',
@@ -495,6 +511,27 @@ class AdminServicer:
 
     def TryCall(self, request, context):
         """Really calls a tool, on a worker, under the caller's policies and limits.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListCalls(self, request, context):
+        """Tool calls from the history, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SummarizeCalls(self, request, context):
+        """Sums up the calls, errors and latency in the history.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListUnusedTools(self, request, context):
+        """The tools of which the history has no call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -943,6 +980,21 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.TryCall,
                     request_deserializer=toolway_dot_v1_dot_trial__pb2.TryCallRequest.FromString,
                     response_serializer=toolway_dot_v1_dot_trial__pb2.TrialResult.SerializeToString,
+            ),
+            'ListCalls': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListCalls,
+                    request_deserializer=toolway_dot_v1_dot_history__pb2.ListCallsRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_history__pb2.ListCallsResponse.SerializeToString,
+            ),
+            'SummarizeCalls': grpc.unary_unary_rpc_method_handler(
+                    servicer.SummarizeCalls,
+                    request_deserializer=toolway_dot_v1_dot_history__pb2.SummarizeCallsRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_history__pb2.SummarizeCallsResponse.SerializeToString,
+            ),
+            'ListUnusedTools': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListUnusedTools,
+                    request_deserializer=toolway_dot_v1_dot_history__pb2.ListUnusedToolsRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_history__pb2.ListUnusedToolsResponse.SerializeToString,
             ),
             'RefreshBackend': grpc.unary_unary_rpc_method_handler(
                     servicer.RefreshBackend,
@@ -1559,6 +1611,87 @@ class Admin:
             '/toolway.v1.Admin/TryCall',
             toolway_dot_v1_dot_trial__pb2.TryCallRequest.SerializeToString,
             toolway_dot_v1_dot_trial__pb2.TrialResult.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListCalls(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/ListCalls',
+            toolway_dot_v1_dot_history__pb2.ListCallsRequest.SerializeToString,
+            toolway_dot_v1_dot_history__pb2.ListCallsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SummarizeCalls(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/SummarizeCalls',
+            toolway_dot_v1_dot_history__pb2.SummarizeCallsRequest.SerializeToString,
+            toolway_dot_v1_dot_history__pb2.SummarizeCallsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListUnusedTools(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/ListUnusedTools',
+            toolway_dot_v1_dot_history__pb2.ListUnusedToolsRequest.SerializeToString,
+            toolway_dot_v1_dot_history__pb2.ListUnusedToolsResponse.FromString,
             options,
             channel_credentials,
             insecure,

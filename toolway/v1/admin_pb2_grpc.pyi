@@ -11,6 +11,7 @@ from toolway.v1 import admin_pb2 as _admin_pb2
 from toolway.v1 import approvals_pb2 as _approvals_pb2
 from toolway.v1 import backend_pb2 as _backend_pb2
 from toolway.v1 import config_pb2 as _config_pb2
+from toolway.v1 import history_pb2 as _history_pb2
 from toolway.v1 import knowledge_pb2 as _knowledge_pb2
 from toolway.v1 import oversight_pb2 as _oversight_pb2
 from toolway.v1 import retrieval_pb2 as _retrieval_pb2
@@ -50,6 +51,12 @@ class AdminStub:
     """A tool's prerequisites as `as_subject` would get them."""
     TryCall: _aio.UnaryUnaryMultiCallable[_trial_pb2.TryCallRequest, _trial_pb2.TrialResult]
     """Really calls a tool, on a worker, under the caller's policies and limits."""
+    ListCalls: _aio.UnaryUnaryMultiCallable[_history_pb2.ListCallsRequest, _history_pb2.ListCallsResponse]
+    """Tool calls from the history, newest first."""
+    SummarizeCalls: _aio.UnaryUnaryMultiCallable[_history_pb2.SummarizeCallsRequest, _history_pb2.SummarizeCallsResponse]
+    """Sums up the calls, errors and latency in the history."""
+    ListUnusedTools: _aio.UnaryUnaryMultiCallable[_history_pb2.ListUnusedToolsRequest, _history_pb2.ListUnusedToolsResponse]
+    """The tools of which the history has no call."""
     RefreshBackend: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _status_pb2.BackendStatus]
     """Reads a backend's document URL or tool list again, and returns the outcome."""
     ListChanges: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _admin_pb2.ListChangesResponse]
@@ -214,6 +221,30 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_trial_pb2.TryCallRequest, _abc.Awaitable[_trial_pb2.TrialResult]],
     ) -> _abc.Awaitable[_trial_pb2.TrialResult]:
         """Really calls a tool, on a worker, under the caller's policies and limits."""
+
+    @_abc_1.abstractmethod
+    def ListCalls(
+        self,
+        request: _history_pb2.ListCallsRequest,
+        context: _aio.ServicerContext[_history_pb2.ListCallsRequest, _abc.Awaitable[_history_pb2.ListCallsResponse]],
+    ) -> _abc.Awaitable[_history_pb2.ListCallsResponse]:
+        """Tool calls from the history, newest first."""
+
+    @_abc_1.abstractmethod
+    def SummarizeCalls(
+        self,
+        request: _history_pb2.SummarizeCallsRequest,
+        context: _aio.ServicerContext[_history_pb2.SummarizeCallsRequest, _abc.Awaitable[_history_pb2.SummarizeCallsResponse]],
+    ) -> _abc.Awaitable[_history_pb2.SummarizeCallsResponse]:
+        """Sums up the calls, errors and latency in the history."""
+
+    @_abc_1.abstractmethod
+    def ListUnusedTools(
+        self,
+        request: _history_pb2.ListUnusedToolsRequest,
+        context: _aio.ServicerContext[_history_pb2.ListUnusedToolsRequest, _abc.Awaitable[_history_pb2.ListUnusedToolsResponse]],
+    ) -> _abc.Awaitable[_history_pb2.ListUnusedToolsResponse]:
+        """The tools of which the history has no call."""
 
     @_abc_1.abstractmethod
     def RefreshBackend(

@@ -148,6 +148,7 @@ def control(
     console_url: Annotated[
         str | None, flag("Where browsers reach the console through a proxy.", "URL")
     ] = None,
+    advertise: Advertise = None,
     metrics_listen: MetricsListen = None,
     audit_log: AuditLog = None,
     log_level: LogLevel = "info",
@@ -164,6 +165,7 @@ def control(
             data_dir=data_dir,
             console_listen=console_listen,
             console_url=console_url,
+            advertise=advertise,
             metrics_listen=metrics_listen,
             audit_log=audit_log,
             tls=links.tls,

@@ -228,6 +228,13 @@ def _number(value: Any, whole: range | None, place: Place) -> int | float:
 
 
 def _seconds(text: str, place: Place) -> float:
+    try:
+        return parse_seconds(text)
+    except ValueError as error:
+        raise Fault(place, str(error)) from None
+
+
+def parse_seconds(text: str) -> float:
     spelled = text.strip().lower()
     if re.fullmatch(r"\d+(\.\d+)?", spelled):
         spelled += "s"
@@ -236,12 +243,12 @@ def _seconds(text: str, place: Place) -> float:
         for n, unit in DURATION_PART.findall(spelled)
     ]
     if not parts or DURATION_PART.sub("", spelled) or not all(unit for _, unit in parts):
-        raise Fault(
-            place, f"{text!r} is not a duration. Write seconds, or such as 500ms, 30s, 5m, 1h30m or 7d."
+        raise ValueError(
+            f"{text!r} is not a duration. Write seconds, or such as 500ms, 30s, 5m, 1h30m or 7d."
         )
     seconds = sum(count * (unit or 0) for count, unit in parts)
     if seconds > MAX_SECONDS:
-        raise Fault(place, f"{text} is longer than ten years.")
+        raise ValueError(f"{text} is longer than ten years.")
     return seconds
 
 

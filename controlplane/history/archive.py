@@ -1,0 +1,215 @@
+"""One part of the history, in one database. Several control planes may share it.
+
+Each batch arrives as a block of its own. Upkeep merges blocks of like size, so that a call is rewritten only
+a few times and a query meets few blocks. Calls leave by whole blocks, the oldest first.
+"""
+
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from controlplane.api.roles import Scope
+from controlplane.history import blocks, counts
+from controlplane.history.blocks import MAX_BLOCK_CALLS, Block, Columns
+from controlplane.history.database import Connection, Database, HistoryUnavailable, Sql
+from controlplane.history.selection import Selection
+from toolway.cluster.limits import RESEND_SECONDS
+from toolway.v1.history_pb2 import CallBatch, PartAnswer, PartQuery, TimedLine
+
+# Of the tables and of the blocks in them.
+SCHEMA_VERSION = 1
+_TABLES = (
+    """CREATE TABLE toolway_history_blocks (
+        id {key}, first_time BIGINT NOT NULL, last_time BIGINT NOT NULL, calls BIGINT NOT NULL,
+        size BIGINT NOT NULL, columns {bytes} NOT NULL, frames {bytes} NOT NULL)""",
+    "CREATE TABLE toolway_history_batches (id TEXT PRIMARY KEY, stored_time BIGINT NOT NULL)",
+    """CREATE TABLE toolway_history_losses (
+        first_time BIGINT NOT NULL, last_time BIGINT NOT NULL, calls BIGINT NOT NULL)""",
+)
+# So many blocks of like size are merged into one.
+MERGE_BLOCKS = 16
+# A block spans at most this share of the retention time, and a call outstays its time by no more.
+SPAN_SHARE = 1 / 30
+# A block takes about this share of the size bound at most, so that dropping one leaves most calls.
+SIZE_SHARE = 1 / 8
+
+
+class _Entry(NamedTuple):
+    """What the database knows of a block. Times are in microseconds since 1970."""
+
+    id: int
+    first_time: int
+    last_time: int
+    calls: int
+    size: int
+
+
+class Archive:
+    def __init__(
+        self, database: Database, keep_seconds: float, max_bytes: int, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._database, self._clock = database, clock
+        self._keep, self._max_bytes = int(keep_seconds * 1e6), max_bytes
+        self._writer = Connection(database, database.begin_write)
+        self._reader = Connection(database, database.begin_read)
+        self._part = ""
+
+    def close(self) -> None:
+        self._writer.close()
+        self._reader.close()
+
+    async def part(self) -> str:
+        """The id that the database got when it was made. The first call makes the tables."""
+        self._part = self._part or await self._writer.run(self._prepare)
+        return self._part
+
+    async def append(self, batch: CallBatch) -> None:
+        """Stores the batch, unless it is stored already."""
+
+        def write(sql: Sql) -> None:
+            now = self._now()
+            claim = "INSERT INTO toolway_history_batches VALUES (?, ?) ON CONFLICT DO NOTHING RETURNING id"
+            if not sql(claim, batch.id, now):
+                return
+            block = blocks.block_of(batch.lines, {who: own.names for who, own in batch.groups.items()})
+            if len(times := block.columns.time_array):
+                _insert(sql, block)
+            if batch.lost_calls:
+                loss = batch.lost_since, int(times.max()) if len(times) else now, batch.lost_calls
+                sql("INSERT INTO toolway_history_losses VALUES (?, ?, ?)", *loss)
+
+        await self.part()
+        await self._writer.run(write)
+
+    async def upkeep(self) -> None:
+        await self.part()
+        await self._writer.run(self._drop_old)
+        # Each merge is a transaction of its own, so that batches get their turn.
+        while await self._writer.run(self._merge_once):
+            pass
+
+    async def read(self, query: PartQuery) -> PartAnswer:
+        answer = PartAnswer(part=await self.part())
+        selection = Selection(query.filter, Scope(frozenset(query.scope)))
+        expired = self._now() - self._keep
+        selection.since = max(selection.since, expired)
+
+        def work(sql: Sql) -> None:
+            entries = [entry for entry in _entries(sql) if entry.last_time >= expired]
+            if entries:
+                oldest = min(entry.first_time for entry in entries)
+                answer.coverage.oldest_time.FromMicroseconds(max(oldest, expired))
+            losses = "SELECT SUM(calls) FROM toolway_history_losses WHERE last_time >= ? AND first_time < ?"
+            answer.coverage.lost_calls = int(sql(losses, selection.since, selection.until)[0][0] or 0)
+            entries = [
+                e for e in entries if e.last_time >= selection.since and e.first_time < selection.until
+            ]
+            if query.newest:
+                answer.lines.extend(_newest(sql, entries, selection, query.newest))
+            else:
+                answer.counts.extend(counts.count((_columns(sql, e.id) for e in entries), selection, query))
+
+        await self._reader.run(work)
+        return answer
+
+    def _now(self) -> int:
+        return int(self._clock() * 1e6)
+
+    def _prepare(self, sql: Sql) -> str:
+        sql("CREATE TABLE IF NOT EXISTS toolway_history (version INTEGER NOT NULL, part TEXT NOT NULL)")
+        if not (rows := sql("SELECT version, part FROM toolway_history")):
+            for table in _TABLES:
+                sql(table.format(key=self._database.key_type, bytes=self._database.bytes_type))
+            rows = [(SCHEMA_VERSION, secrets.token_hex(8))]
+            sql("INSERT INTO toolway_history VALUES (?, ?)", *rows[0])
+        version, part = rows[0]
+        if version > SCHEMA_VERSION:
+            raise HistoryUnavailable(
+                f"A later release wrote the history in {self._database.name}. Upgrade toolway. "
+                "Nothing was changed."
+            )
+        return str(part)
+
+    def _drop_old(self, sql: Sql) -> None:
+        now, room = self._now(), self._max_bytes
+        for entry in reversed(_entries(sql)):
+            room -= entry.size
+            if room < 0 or entry.last_time < now - self._keep:
+                sql("DELETE FROM toolway_history_blocks WHERE id = ?", entry.id)
+        sql("DELETE FROM toolway_history_losses WHERE last_time < ?", now - self._keep)
+        sql("DELETE FROM toolway_history_batches WHERE stored_time < ?", now - 2 * RESEND_SECONDS * 1_000_000)
+
+    def _merge_once(self, sql: Sql) -> bool:
+        if not (chosen := self._next_merge(_entries(sql))):
+            return False
+        take = "DELETE FROM toolway_history_blocks WHERE id = ? RETURNING columns, frames"
+        rows = (sql(take, entry.id)[0] for entry in chosen)
+        taken = [
+            Block(blocks.decode_columns(columns), blocks.decode_frames(frames)) for columns, frames in rows
+        ]
+        _insert(sql, blocks.merged(taken))
+        return True
+
+    def _next_merge(self, entries: Sequence[_Entry]) -> list[_Entry]:
+        """Blocks of one span of time. While the span lasts they must also be many, and of like size."""
+        span = max(1, int(self._keep * SPAN_SHARE))
+        current, max_size = self._now() // span, self._max_bytes * SIZE_SHARE
+        alike: defaultdict[tuple[int, int], list[_Entry]] = defaultdict(list)
+        for entry in entries:
+            if 2 * entry.calls <= MAX_BLOCK_CALLS and 2 * entry.size <= max_size:
+                at = entry.last_time // span
+                alike[at, len(f"{entry.calls:x}") if at >= current else 0].append(entry)
+        for (at, _), group in alike.items():
+            calls, sizes = (np.cumsum(each) for each in zip(*((e.calls, e.size) for e in group), strict=True))
+            fitting = int(((calls <= MAX_BLOCK_CALLS) & (sizes <= max_size)).sum())
+            if fitting < len(group) or fitting >= (MERGE_BLOCKS if at >= current else 2):
+                return group[:fitting]
+        return []
+
+
+def _entries(sql: Sql) -> list[_Entry]:
+    """Oldest first."""
+    rows = sql("SELECT id, first_time, last_time, calls, size FROM toolway_history_blocks")
+    return sorted(map(_Entry._make, rows), key=lambda entry: entry.last_time)
+
+
+def _columns(sql: Sql, block_id: int) -> Columns:
+    return blocks.decode_columns(
+        sql("SELECT columns FROM toolway_history_blocks WHERE id = ?", block_id)[0][0]
+    )
+
+
+def _insert(sql: Sql, block: Block) -> None:
+    times = block.columns.time_array
+    columns, frames = msgspec.msgpack.encode(block.columns), msgspec.msgpack.encode(block.frames)
+    sql(
+        "INSERT INTO toolway_history_blocks (first_time, last_time, calls, size, columns, frames) "
+        "VALUES (?, ?, ?, ?, ?, ?)",
+        *(int(times.min()), int(times.max()), len(times), len(columns) + len(frames), columns, frames),
+    )
+
+
+def _newest(sql: Sql, entries: Sequence[_Entry], selection: Selection, most: int) -> Iterator[TimedLine]:
+    """The lines of the newest calls, and of all that ended in the same microsecond as the last of them."""
+    # Each row has a call's time, its block and its place there.
+    found, floor = np.empty((0, 3), np.int64), selection.since
+    for entry in reversed(entries):
+        if entry.last_time < floor:
+            break
+        columns = _columns(sql, entry.id)
+        places = np.arange(entry.calls)[selection.places(columns)]
+        own = np.stack([columns.time_array[places], np.full(len(places), entry.id), places], 1)
+        found = np.concatenate([found, own])
+        if len(found) >= most:
+            floor = np.partition(found[:, 0], -most)[-most]
+            found = found[found[:, 0] >= floor]
+    for block_id in np.unique(found[:, 1]).tolist():
+        frames = sql("SELECT frames FROM toolway_history_blocks WHERE id = ?", block_id)[0][0]
+        times, _, wanted = found[found[:, 1] == block_id].T.tolist()
+        for at, line in zip(times, blocks.lines_at(blocks.decode_frames(frames), wanted), strict=True):
+            yield TimedLine(time=at, json=line)

@@ -1,0 +1,181 @@
+"""Sends the lines of tool calls to the control plane's history, in batches, so that no call waits for it.
+
+A batch names the one part of the history that may store it. Once an attempt has gone unanswered, that name
+stays, so a failover cannot put the batch into two parts.
+"""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import anyio
+import grpc
+import zstandard
+
+from dataplane.background import every
+from toolway.audit import CallLine, encode_lines
+from toolway.cluster.limits import RESEND_SECONDS
+from toolway.cluster.link import ControlLink
+from toolway.identity import Caller
+from toolway.telemetry import metrics
+from toolway.v1.history_pb2 import AppendResponse, CallBatch
+from toolway.v1.history_pb2_grpc import HistoryStub
+
+log = logging.getLogger(__name__)
+
+# How long a call waits to be sent, and so what a worker that is killed takes with it.
+SEND_SECONDS = 2
+# Encoding a batch holds up the worker's calls, and this many lines take about two milliseconds.
+BATCH_CALLS = 2048
+# Bounds memory while no control plane takes batches: about half a million calls. The oldest go first.
+MAX_WAITING_BYTES = 16 << 20
+# What a batch costs in memory beside its content.
+BATCH_BYTES = 1024
+ANSWER_SECONDS = 5
+# A worker that is stopping waits this long for its last batches to be taken.
+PARTING_SECONDS = 1.5
+
+
+class Link(ControlLink, Protocol):
+    connected: bool
+
+
+@dataclass(slots=True, eq=False)
+class _Waiting:
+    batch: CallBatch
+    calls: int
+    # When its first call ended, in microseconds since 1970.
+    since: int
+    size: int
+    first_sent: float = 0
+
+
+class HistorySender:
+    def __init__(
+        self, link: Link, max_bytes: int = MAX_WAITING_BYTES, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._link, self._max_bytes, self._clock = link, max_bytes, clock
+        # False while the control plane keeps no history.
+        self.is_on = True
+        self._lines: list[CallLine] = []
+        self._groups: dict[str, tuple[str, ...]] = {}
+        self._waiting: deque[_Waiting] = deque()
+        self._waiting_bytes = 0
+        self._part = ""
+        self._sending = asyncio.Lock()
+        # The next batch, which takes the count of what is lost meanwhile.
+        self._next = CallBatch()
+        self.lost = 0
+        self._error = ""
+        metrics.reading(
+            "toolway.history.lost", "Calls that never reached the history, so far.", lambda: self.lost
+        )
+
+    def add(self, line: CallLine, caller: Caller) -> None:
+        self._lines.append(line)
+        self._groups[caller.subject] = caller.groups
+        if len(self._lines) >= BATCH_CALLS:
+            self._close_batch()
+
+    @property
+    def fault(self) -> str:
+        """Why calls are not reaching the history, if they are not."""
+        lost = f"; {self.lost:,} calls are lost so far" if self.lost else ""
+        return self._error and f"its calls do not reach the history: {self._error.rstrip('.')}{lost}"
+
+    @property
+    def unsent(self) -> int:
+        return len(self._lines) + sum(waiting.calls for waiting in self._waiting)
+
+    async def run(self) -> None:
+        await every(SEND_SECONDS, self._round)
+
+    async def _round(self) -> None:
+        await self.send()
+        if not self.is_on:
+            # The next control plane may keep a history.
+            await self._link.link_ended()
+            self.is_on = True
+
+    async def send(self) -> None:
+        """Send all that waits, as far as the control plane takes it."""
+        async with self._sending:
+            if self._lines or self._next.lost_calls:
+                self._close_batch()
+            if not self._link.connected:
+                return
+            try:
+                for waiting in list(self._waiting):
+                    if waiting in self._waiting:
+                        await self._deliver(waiting)
+                self._error = ""
+            except grpc.aio.AioRpcError as error:
+                self._error = error.details() or error.code().name
+
+    async def close(self) -> None:
+        with anyio.move_on_after(PARTING_SECONDS):
+            await self.send()
+        if unsent := self.unsent:
+            log.error("%s calls could not be sent to the history, and are lost", unsent)
+
+    def _close_batch(self) -> None:
+        batch, lines, self._next, self._lines = self._next, self._lines, CallBatch(), []
+        batch.id, batch.lines = secrets.token_hex(12), zstandard.compress(encode_lines(lines), 1)
+        for subject, groups in self._groups.items():
+            if groups:
+                batch.groups[_text(subject)].names.extend(map(_text, groups))
+        self._groups.clear()
+        since = batch.lost_since or int(lines[0].time.timestamp() * 1e6)
+        self._waiting.append(waiting := _Waiting(batch, len(lines), since, batch.ByteSize() + BATCH_BYTES))
+        self._waiting_bytes += waiting.size
+        while self._waiting_bytes > self._max_bytes:
+            self._give_up(self._waiting[0])
+
+    async def _deliver(self, waiting: _Waiting) -> None:
+        batch = waiting.batch
+        if not batch.resent:
+            waiting.first_sent = self._clock()
+        elif self._clock() - waiting.first_sent > RESEND_SECONDS:
+            return self._give_up(waiting)
+        # The first answer of a control plane may only say which part is its own.
+        for _ in range(2):
+            if not batch.resent:
+                batch.part = self._part
+            answer = await self._append(batch)
+            self._part, self.is_on = answer.part, bool(answer.part)
+            if answer.stored or not self.is_on:
+                return self._remove(waiting)
+            if batch.resent:
+                break
+        return None
+
+    async def _append(self, batch: CallBatch) -> AppendResponse:
+        stub = HistoryStub(self._link.channel)
+        try:
+            return await stub.Append(batch, metadata=self._link.metadata, timeout=ANSWER_SECONDS)
+        except grpc.aio.AioRpcError:
+            batch.resent = bool(batch.part)
+            raise
+
+    def _give_up(self, waiting: _Waiting) -> None:
+        self._remove(waiting)
+        self.lost += waiting.calls
+        self._next.lost_calls += waiting.calls + waiting.batch.lost_calls
+        self._next.lost_since = min(self._next.lost_since or waiting.since, waiting.since)
+
+    def _remove(self, waiting: _Waiting) -> None:
+        # The batch may have been pushed out while it was on its way.
+        with contextlib.suppress(ValueError):
+            self._waiting.remove(waiting)
+            self._waiting_bytes -= waiting.size
+
+
+def _text(claimed: str) -> str:
+    """A token's claims can hold a lone surrogate, which protobuf refuses."""
+    return claimed.encode(errors="replace").decode()
