@@ -18,12 +18,13 @@ from controlplane.admin.service import AdminService
 from controlplane.admin.status import Overview
 from controlplane.admin.trials import Trials
 from controlplane.admin.writes import Writer
-from controlplane.api.auth import CLUSTER, RETRIEVAL, Authorizer, Method
+from controlplane.api.auth import CLUSTER, EDGE, RETRIEVAL, Authorizer, Method
 from controlplane.catalogs import collector
 from controlplane.catalogs.mounts import Mounts
 from controlplane.catalogs.refresher import Refresher
 from controlplane.cluster.approvals.service import ApprovalsService
 from controlplane.cluster.credentials import CredentialsService
+from controlplane.cluster.edge.tokens import WorkerTokens
 from controlplane.cluster.membership import Cluster
 from controlplane.cluster.publisher import Publisher
 from controlplane.cluster.sessions import Sessions
@@ -54,13 +55,24 @@ from toolway.v1 import (
     sessions_pb2,
     sign_in_pb2,
     trial_pb2,
+    worker_tokens_pb2,
 )
 
 log = logging.getLogger(__name__)
 
 SERVICES = tuple(
     f"toolway.v1.{name}"
-    for name in ("Admin", "Approvals", "Config", "Sessions", "Credentials", "History", "SignIns", "Trials")
+    for name in (
+        "Admin",
+        "Approvals",
+        "Config",
+        "Sessions",
+        "Credentials",
+        "History",
+        "SignIns",
+        "Trials",
+        "WorkerTokens",
+    )
 )
 # An etcd that starts at the same time, as in a compose file, is up well within this.
 STORE_WAIT_SECONDS = 20
@@ -111,6 +123,7 @@ async def running(
         authorizer.callers = Callers(config, sign_ins.records.ended)
         publisher = Publisher(config, held=options.under_up)
         cluster = Cluster(store, publisher, starting=options.under_up)
+        authorizer.edges = worker_tokens = WorkerTokens(store, lambda: cluster.members.values())
         file = FollowedFile(config, publisher, cluster)
         refresher = Refresher(config, mounts, publisher, cluster, audit)
         sessions = Sessions(store, cluster, publisher)
@@ -133,13 +146,10 @@ async def running(
 
             await stack.enter_async_context(serving(admin_handler, options))
         credentials = CredentialsService(config)
-        roles = {CLUSTER: "worker", RETRIEVAL: "retrieval"}
-        subscribe = Method(lambda _, call: publisher.subscribe(roles[call.role], call.context), roles)
-        session_methods = {
-            "GetSession": Method(lambda request, _: sessions.get(request.id), [CLUSTER]),
-            "PutSession": Method(lambda request, _: sessions.put(request), [CLUSTER]),
-            "RenewSessions": Method(lambda request, _: sessions.renew(request), [CLUSTER]),
-        }
+        roles = {CLUSTER: "worker", EDGE: "worker", RETRIEVAL: "retrieval"}
+        subscribe = Method(
+            lambda _, call: publisher.subscribe(roles[call.role], call.context, call.edge), roles
+        )
         server.add_generic_rpc_handlers(
             [
                 admin_handler,
@@ -153,7 +163,10 @@ async def running(
                 authorizer.handler(
                     config_pb2.DESCRIPTOR.services_by_name["Config"], {"Subscribe": subscribe}
                 ),
-                authorizer.handler(sessions_pb2.DESCRIPTOR.services_by_name["Sessions"], session_methods),
+                authorizer.handler(sessions_pb2.DESCRIPTOR.services_by_name["Sessions"], sessions.methods()),
+                authorizer.handler(
+                    worker_tokens_pb2.DESCRIPTOR.services_by_name["WorkerTokens"], worker_tokens.methods()
+                ),
                 authorizer.handler(
                     credentials_pb2.DESCRIPTOR.services_by_name["Credentials"], credentials.methods()
                 ),
@@ -174,6 +187,7 @@ async def running(
                     history,
                 ):
                     tasks.start_soon(part.run)
+                tasks.start_soon(worker_tokens.run)
                 tasks.start_soon(collector.run, config)
                 await server.start()
                 try:

@@ -18,6 +18,7 @@ from toolway.v1.credentials_pb2_grpc import CredentialsStub
 from toolway.v1.follow_pb2_grpc import FollowStub
 from toolway.v1.resources_pb2 import Resources
 from toolway.v1.sign_in_pb2_grpc import SignInsStub
+from toolway.v1.worker_tokens_pb2_grpc import WorkerTokensStub
 from toolway_cli import locate
 from toolway_cli.client.sign_in import admin_file
 from toolway_cli.exits import Exit, Failure
@@ -47,7 +48,13 @@ class AdminClient:
 
     def __init__(self, channel: grpc.aio.Channel, address: str, token: str) -> None:
         self.stub: Any = AdminStub(channel)
-        self._stubs = self.stub, CredentialsStub(channel), FollowStub(channel), SignInsStub(channel)
+        self._stubs = (
+            self.stub,
+            CredentialsStub(channel),
+            FollowStub(channel),
+            SignInsStub(channel),
+            WorkerTokensStub(channel),
+        )
         self.address = address
         self._is_signed_in = token.startswith(TOKEN_PREFIX)
         self.metadata = rpc.bearer(token)
