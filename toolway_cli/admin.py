@@ -57,6 +57,8 @@ class AdminClient:
         )
         self.address = address
         self._is_signed_in = token.startswith(TOKEN_PREFIX)
+        # The token is a key that the user gave on the command line.
+        self.has_key = False
         self.metadata = rpc.bearer(token)
 
     async def call(self, method: str, request: Any) -> Any:
@@ -88,7 +90,9 @@ class AdminClient:
             yield
         except grpc.aio.AioRpcError as error:
             message = error.details() or error.code().name
-            if error.code() is grpc.StatusCode.UNAUTHENTICATED and self._is_signed_in:
+            if error.code() is grpc.StatusCode.UNAUTHENTICATED and self.has_key:
+                message = f"The control plane at {self.address} does not accept this key. {message}"
+            elif error.code() is grpc.StatusCode.UNAUTHENTICATED and self._is_signed_in:
                 message = (
                     f"The control plane at {self.address} does not accept your sign-in. "
                     "Run `toolway login` again, or `toolway logout` to use the admin token."
@@ -138,10 +142,10 @@ async def _login_token(gateway: str) -> str:
     raise Failure(f"Your sign-in to {gateway} has ended. Run `toolway login` again.", Exit.DENIED)
 
 
-def run(target: Target, work: Callable[[AdminClient], Awaitable[T]]) -> T:
+def run(target: Target, work: Callable[[AdminClient], Awaitable[T]], key: str = "") -> T:
     """Find the control plane and the token, and do the work.
 
-    A token in a variable comes first, then the sign-in of `toolway login`, then the data folder's token.
+    The order is `key`, a token in a variable, the sign-in of `toolway login`, and the data folder's token.
     """
     data_dir = locate.find_data_dir(target.data_dir)
     gateway = locate.running(data_dir)
@@ -153,8 +157,8 @@ def run(target: Target, work: Callable[[AdminClient], Awaitable[T]]) -> T:
         raise UserError("--control needs an address.")
     # The demo's token is for the demo alone.
     tokens = load_tokens(target.data_dir or (DATA_DIR if target.control else data_dir), generate=False)
-    token = tokens.admin or tokens.read_only
-    if login and set(addresses) <= set(split([login.control])):
+    token = key or tokens.admin or tokens.read_only
+    if login and not key and set(addresses) <= set(split([login.control])):
         token = asyncio.run(_login_token(login.gateway))
     if not (token or target.control or gateway):
         advice = "Start `toolway up`, go to the folder where it runs, or give --control or --data-dir."
@@ -170,6 +174,7 @@ def run(target: Target, work: Callable[[AdminClient], Awaitable[T]]) -> T:
         async with connect(
             [str(Address.parse(address)) for address in addresses], token, target.tls
         ) as admin:
+            admin.has_key = bool(key)
             return await work(admin)
 
     return asyncio.run(session())

@@ -15,12 +15,21 @@ _TOO_DEEP = "The JSON is nested too deeply"
 _OWN_FAULT = "The gateway failed; its log says why"
 
 
+class AwaitsApproval(Refused):
+    def __init__(self, message: str, request_id: str) -> None:
+        super().__init__(message)
+        self.request_id = request_id
+
+
 def explain_failure(record: Record, failure: Exception) -> RpcError:
     """Record the failure, and give it as an error that holds nothing which the caller may not know."""
     match failure:
         case RpcError():
             record.fail(Outcome.ERROR, f"JSON-RPC error {failure.code}")
             return failure
+        case AwaitsApproval():
+            record.fail(Outcome.WAITING, "It needs approval")
+            return RpcError(errors.INVALID_PARAMS, str(failure), {APPROVAL_ID_KEY: failure.request_id})
         case Refused():
             # The lines after the first may quote the arguments.
             record.fail(Outcome.INVALID, str(failure).partition("\n")[0])

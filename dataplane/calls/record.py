@@ -47,6 +47,8 @@ class Outcome(enum.StrEnum):
     # The tool, prompt or resource does not exist at this endpoint.
     UNKNOWN = "unknown"
     LIMITED = "limited"
+    # The call needs a person's approval, and has none yet.
+    WAITING = "waiting"
     # The backend gave no answer, or the gateway itself failed.
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -70,6 +72,8 @@ class Record(msgspec.Struct, gc=False):
     arguments: Any = None
     # The policy that decided.
     policy: str = ""
+    # The id of the call's request for approval.
+    approval: str = ""
     # The backend, once the policy has let the call through to it.
     mount: Mount | None = None
     outcome: Outcome = Outcome.OK
@@ -127,7 +131,7 @@ class Recorder:
         seconds, mount, outcome = perf_counter() - record.started, record.mount, record.outcome
         error = "" if outcome is _OK and not isinstance(reply, RpcError) else _error_type(outcome, reply)
         _DURATIONS.record((record.method, mount.name if mount else "", outcome, error), seconds)
-        if mount:
+        if mount and outcome is not Outcome.WAITING:
             mount.upstream.stats.record(seconds, outcome is not _OK)
         if record.trace:
             record.trace.end(record.span_name(), outcome.value, error, reply)
