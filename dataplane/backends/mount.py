@@ -146,6 +146,8 @@ class UserCatalog:
         self.by_name = {tool.name: tool for tool in catalog.tools}
         self.by_listed = {tool.listed: tool for tool in catalog.tools}
         self.loading: asyncio.Task[None] | None = None
+        # What the user must do first, if that is why the last load failed.
+        self.invitation = ""
 
 
 class SessionCatalog(UserCatalog):

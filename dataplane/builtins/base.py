@@ -17,7 +17,7 @@ from dataplane.pipeline.isolation import Isolation
 from dataplane.pipeline.runner import Pipeline
 from dataplane.protocol.jsonrpc import encode
 from dataplane.protocol.results import Result
-from dataplane.routing.user_catalogs import find_tool
+from dataplane.routing.user_catalogs import connect_hint, find_tool
 from dataplane.routing.view import View
 from toolway.catalog import Tool
 from toolway.cluster.retrieval import RetrievalClient
@@ -117,7 +117,11 @@ async def named_tool(services: Services, invocation: Invocation, name: str) -> T
     if tool is None:
         invocation.record.name = name
         invocation.record.not_found(view.hiding_tool(name))
-        hint = Inventory.of(view).tool_meant(name) or " Use search_tools to find one."
+        hint = (
+            connect_hint(view, name)
+            or Inventory.of(view).tool_meant(name)
+            or " Use search_tools to find one."
+        )
         raise Refused(f"Unknown tool: {name}.{hint}")
     return tool
 

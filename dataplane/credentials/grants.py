@@ -97,14 +97,16 @@ class Grants:
         )
         return await self._call("PutUserCredential", request, key, pending)
 
-    async def replace(self, key: Key, grant: Grant | None, pending: bool = False) -> Grant | None:
+    async def replace(self, key: Key, grant: Grant | None) -> Grant | None:
         """Writes over whatever is stored, and gives that."""
         while True:
-            old = await self.get(key, pending)
+            old = await self.get(key)
             try:
-                await self.put(key, grant, old.revision, pending)
+                await self.put(key, grant, old.revision)
             except Outdated:
                 continue
+            if grant:
+                self._on_stored(*key)
             return old.grant
 
     async def _call(self, method: str, request: object, key: Key, pending: bool) -> Held:
@@ -172,7 +174,7 @@ class Grants:
                 spawn(self._reload(key))
             else:
                 self._drop(key)
-        if change.update_time:
+        elif change.update_time and not held:
             self._on_stored(*key)
 
     async def _reload(self, key: Key) -> None:

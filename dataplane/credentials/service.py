@@ -56,7 +56,7 @@ class Credentials:
     ) -> None:
         # Told the backend and subject when a user's credential is revoked, or replaced by another account's.
         self.on_disconnect: Callable[[str, str], None] = lambda backend, subject: None
-        # Told the same when a user's credential is stored or renewed, on whichever worker.
+        # Told the same when a user may have connected an account, on whichever worker.
         self.on_stored: Callable[[str, str], None] = lambda backend, subject: None
         self._base_url = base_url(options.base_url)
         self._clock = clock

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 from dataplane.backends.mount import Mount, UserCatalog
 from dataplane.background import spawn
+from dataplane.credentials import NeedsConnection
 from dataplane.errors import BACKEND_FAULTS
 from dataplane.protocol.jsonrpc import encode, read
 from dataplane.routing.session_catalogs import load_session_catalogs
@@ -53,6 +54,13 @@ async def find_tool(view: View, name: str) -> Tool | None:
     return view.tool(name)
 
 
+def connect_hint(view: View, name: str) -> str:
+    """For an unknown tool of a backend that lists nothing until the user has connected, or reconnected."""
+    mount = view.mount or view.config.mounts.get(name.partition("__")[0])
+    own = mount.user_catalogs.get(view.caller.subject) if mount and view.rights.reaches(mount.name) else None
+    return f" {own.invitation}" if own and own.invitation else ""
+
+
 def retry_user_catalog(
     mount: Mount, subject: str, views: Iterable[View], on_loaded: Callable[[], None]
 ) -> None:
@@ -74,7 +82,10 @@ async def _load(mount: Mount, caller: Caller, old: UserCatalog) -> None:
         assign_names(catalog.tools, {tool.listed: tool.source for tool in mount.tools.values()})
         if mount.user_catalogs.get(caller.subject) is old:
             mount.user_catalogs[caller.subject] = UserCatalog(catalog, time.monotonic() + FRESH_SECONDS)
+    except NeedsConnection as invitation:
+        old.invitation = str(invitation)
     except BACKEND_FAULTS as fault:
+        old.invitation = ""
         log.debug("%s lists nothing to %s: %s", mount.name, caller.subject, fault)
     finally:
         old.expires, old.loading = time.monotonic() + RETRY_SECONDS, None

@@ -69,7 +69,7 @@ class ConnectPages:
                 return await self._start(accounts.servers, link, visit)
             return await self._finish(accounts, accounts.servers, state, answer)
         except LinkUsed:
-            text = f"This link was already used, and works only once. To connect again: {_NEW_LINK.lower()}"
+            text = f"This link was already used, and works only once. {_NEW_LINK}"
             return pages.failure(410, text, title="Link already used")
         except (Declined, Unreachable, BackendError) as error:
             return self._failure(link, error, answer)

@@ -72,7 +72,7 @@ class Overview:
             buttons += _button("disconnect", name, "Disconnect", is_plain=True)
         state = escape(_STANDINGS[standing] + (account and f": {account}"))
         return buttons and (
-            f'<tr id="{escape(name)}"><td><strong>{escape(name)}</strong><br>{state}</td>'
+            f'<tr id="{escape(name)}"><td style="width:45%"><strong>{escape(name)}</strong><br>{state}</td>'
             f'<td style="text-align:right">{buttons}</td></tr>'
         )
 
