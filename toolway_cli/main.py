@@ -9,7 +9,18 @@ import typer
 from toolway.errors import UserError
 from toolway.version import VERSION
 from toolway_cli.client.connect import connect
-from toolway_cli.commands import backup, calls, definitions, keys, manage, mount, serve, sign_ins, use
+from toolway_cli.commands import (
+    backup,
+    calls,
+    definitions,
+    keys,
+    manage,
+    mount,
+    serve,
+    sign_ins,
+    use,
+    versions,
+)
 from toolway_cli.evaluate import evaluate, rules
 from toolway_cli.exits import Exit, Failure
 from toolway_cli.flags import grouped
@@ -47,7 +58,10 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "up": serve.up,
     "add": mount.add,
     "import": mount.import_,
+    "validate": manage.validate,
     "apply": manage.apply,
+    "versions": versions.versions,
+    "rollback": versions.rollback,
     "get": manage.get,
     "delete": manage.delete,
     "status": manage.status,
@@ -67,6 +81,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "export": backup.export,
     "restore": backup.restore,
     "keygen": keys.keygen,
+    "suspend": keys.suspend,
+    "resume": keys.resume,
     "admin-token": keys.admin_token,
     "rotate-keys": keys.rotate_keys,
     "schema": manage.schema,

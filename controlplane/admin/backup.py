@@ -2,8 +2,6 @@
 
 import functools
 import hashlib
-import time
-from collections.abc import Iterator
 
 import msgspec
 
@@ -13,10 +11,10 @@ from controlplane.cluster.edge import tokens
 from controlplane.errors import FailedPrecondition
 from controlplane.state import blobs
 from controlplane.state.repository import LostConfig, Repository
+from controlplane.state.revivals import revived_access
 from controlplane.state.version import KINDS, State, load_catalogs, load_tables, parse_root
 from controlplane.store import Store, batches
 from toolway.errors import UserError
-from toolway.identity.keys import expiry, keys_of
 from toolway.v1.admin_pb2 import RestoreRequest, RestoreResponse
 
 # A file is this line, the SHA-256 of the rest, and a MessagePack `Backup`.
@@ -62,7 +60,7 @@ async def restore(config: Repository, file: bytes, flags: RestoreRequest) -> Res
     response = _differences(current, state)
     # Only this store's own backup shows what this store has revoked. Its oldest data key is never dropped.
     if current.keys.data[-1:] == state.keys.data[-1:]:
-        response.revived.extend(_revived_keys(current, state))
+        response.revived.extend(revived_access(current, state))
         response.revived.extend(credentials.revived(current, grants, state, backup.entries))
         standing = {entry.key: entry.value for entry in (await config.store.scan(tokens.PREFIX))[1]}
         response.revived.extend(tokens.revived(standing, backup.entries))
@@ -102,26 +100,6 @@ def _differences(current: State, restored: State) -> RestoreResponse:
                 both = response.updated if name in old else response.created
                 (both if name in new else response.deleted).add(kind=kind, name=name)
     return response
-
-
-def _revived_keys(current: State, restored: State) -> Iterator[str]:
-    """A key counts as revoked once it is gone or has expired."""
-
-    def working(state: State) -> dict[bytes, str]:
-        return {
-            key: name
-            for name, identity in state.tables["identities"].items()
-            for key, expires in keys_of(identity)
-            if min(expiry(identity.expires), expiry(expires)) > time.time()
-        }
-
-    now = working(current)
-    for name in sorted({name for key, name in working(restored).items() if key not in now}):
-        yield f"a key of identity:{name}"
-    trusted = {issuer.url for issuer in current.tables["issuers"].values()}
-    for name, issuer in sorted(restored.tables["issuers"].items()):
-        if issuer.url not in trusted:
-            yield f"the issuer {name}"
 
 
 def count_resources(state: State) -> int:

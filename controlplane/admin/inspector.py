@@ -1,6 +1,7 @@
 """Answers admins' questions about tools and access. The work runs in threads, where it delays no push."""
 
 import asyncio
+import time
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -15,6 +16,7 @@ from controlplane.state.repository import Repository
 from controlplane.state.version import State
 from toolway import policy
 from toolway.catalog import Catalog, Outline, Tool
+from toolway.cluster.expiries import Expiries
 from toolway.cluster.snapshot import Snapshot
 from toolway.cluster.snapshot_builder import index_tools, load_in_steps
 from toolway.errors import nearest
@@ -60,7 +62,7 @@ class Inspector:
         return [*found, *_idle_prerequisites(snapshot)]
 
     async def access_changes(self, before: State, after: State, scope: Scope) -> list[pb.AccessChange]:
-        old, new = [views.snapshot(await self.snapshot(state), scope) for state in (before, after)]
+        old, new = [await self._in_force(state, scope) for state in (before, after)]
         return await asyncio.to_thread(policy.changes, old, new)
 
     async def explain(self, request: pb.ExplainAccessRequest, scope: Scope) -> pb.ExplainAccessResponse:
@@ -82,7 +84,10 @@ class Inspector:
         return info
 
     async def _latest(self, scope: Scope) -> Snapshot:
-        return views.snapshot(await self.snapshot(await self._config.latest()), scope)
+        return await self._in_force(await self._config.latest(), scope)
+
+    async def _in_force(self, state: State, scope: Scope) -> Snapshot:
+        return views.snapshot(Expiries().in_force(await self.snapshot(state), time.time()), scope)
 
 
 def _find_tool(snapshot: Snapshot, name: str) -> Tool | None:

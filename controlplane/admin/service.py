@@ -10,6 +10,7 @@ from controlplane.admin import backup
 from controlplane.admin.followed_file import FollowedFile
 from controlplane.admin.inspector import Inspector
 from controlplane.admin.resources import ResourceMethods, find
+from controlplane.admin.rollback import VersionMethods
 from controlplane.admin.status import Overview
 from controlplane.admin.teams.edits import Author
 from controlplane.admin.writes import Writer
@@ -40,12 +41,14 @@ class AdminService:
 
     def methods(self) -> dict[str, Method]:
         inspector = Inspector(self.config)
+        resources = ResourceMethods(self.config, self.writer, inspector, self.file)
 
         def in_scope(run: Callable[[Any, Scope], Awaitable[Any]]) -> Method:
             return Method(lambda request, call: run(request, call.scope), [VIEWER], scoped=True)
 
         return {
-            **dict(ResourceMethods(self.config, self.writer, inspector, self.file).methods()),
+            **dict(resources.methods()),
+            **VersionMethods(self.config, self.writer, resources).methods(),
             "GetStatus": in_scope(lambda request, scope: self.overview.status(scope)),
             "WaitForVersion": in_scope(self.overview.wait),
             "ListTools": in_scope(inspector.list_tools),

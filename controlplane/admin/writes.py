@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from controlplane.admin.teams.edits import Author, BackendChecks
 from controlplane.catalogs.mounts import Memo, Mounts
 from controlplane.cluster import credentials
 from controlplane.errors import Denied, FailedPrecondition
-from controlplane.state import secret_fields, slips, validation
+from controlplane.state import secret_fields, slips, undo, validation
 from controlplane.state.repository import INLINE_RECORDS, Repository
 from controlplane.state.vault import rotated
 from controlplane.state.version import MOUNTS, Draft, State
@@ -64,6 +64,10 @@ class Write:
     take_over: bool = False
     follow: bool = False
     only_narrow: bool = False
+    # For a rollback: the version's number, and its REST backends' packed documents. Its resources come from
+    # the store, so their sources count and their API keys are hashes already.
+    back_to: int = 0
+    documents: Mapping[str, bytes] = field(default_factory=dict)
 
     def own_sources(self, state: State) -> set[str]:
         """The file that `up` follows is one file, under whatever path it is given."""
@@ -124,8 +128,11 @@ class Writer:
                     "The file is only the start of the one that was last applied, so it may have been cut "
                     f"short, and its change to {', '.join(named(widened))} could widen someone's access."
                 )
-            await self._mount(backends, outcome, memo)
+            await self._mount(backends, write.documents, outcome, memo)
             await self.check_backends(draft, author, outcome.with_secrets)
+            if not write.dry_run:
+                made_by = f"rollback to {write.back_to}" if write.back_to else write.source or ""
+                await undo.record(self._config.store, draft, author.subject, made_by, author.is_owner)
 
         _, state = await self._config.change(edit, write.dry_run)
         return outcomes[0], state
@@ -163,7 +170,11 @@ class Writer:
         return (await self._config.change(edit))[1]
 
     async def _mount(
-        self, backends: list[tuple[Backend, dict[str, bytes]]], outcome: Outcome, memo: Memo
+        self,
+        backends: list[tuple[Backend, dict[str, bytes]]],
+        documents: Mapping[str, bytes],
+        outcome: Outcome,
+        memo: Memo,
     ) -> None:
         draft, faults = outcome.draft, []
         turns = anyio.Semaphore(MAX_PARALLEL_MOUNTS)
@@ -172,7 +183,7 @@ class Writer:
             name, key = backend.name, ("backends", backend.name)
             try:
                 async with turns:
-                    mounted = await self._mounts.apply(draft, backend, files, memo)
+                    mounted = await self._mounts.apply(draft, backend, files, memo, documents.get(name, b""))
             except UserError as error:
                 if name in outcome.unfetchable:
                     outcome.warnings.append(f"backends/{name}: not checked without its secrets: {error}")
@@ -203,7 +214,9 @@ def _stage(write: Write, outcome: Outcome) -> list[tuple[Backend, dict[str, byte
         try:
             validation.check_name(kind, resource.name)
             by_path = kind == "backends" and not author.is_owner
-            kept = secret_fields.fill_in(resource, stored, draft.base, by_path=by_path)
+            kept = (
+                [] if write.back_to else secret_fields.fill_in(resource, stored, draft.base, by_path=by_path)
+            )
             if not write.dry_run and (missing := secret_fields.stand_ins(resource)):
                 raise UserError(f"{next(iter(missing))}: only a dry run may leave a secret out.")
             validation.check(resource)
@@ -223,6 +236,11 @@ def _stage(write: Write, outcome: Outcome) -> list[tuple[Backend, dict[str, byte
         if stored:
             resource.etag = stored.etag
             resource.metadata.CopyFrom(stored.metadata)
+        if write.back_to:
+            resource.metadata.source = given.metadata.source
+            resource.metadata.delegated |= given.metadata.delegated
+        elif kind == "identities" and _stays_suspended(resource, stored):
+            outcome.warnings.append(f"{kind}/{given.name}: it stays suspended until `suspended` is false")
         refusal = author.why_not(draft.base, kind, stored, resource, kept)
         if refusal and not (resource == stored and write.source in (None, "", stored.metadata.source)):
             refusals.append((key, refusal))
@@ -250,6 +268,16 @@ def _stage(write: Write, outcome: Outcome) -> list[tuple[Backend, dict[str, byte
     _refuse(refusals, Denied)
     _refuse(faults)
     return backends
+
+
+def _stays_suspended(identity: Any, stored: Any) -> bool:
+    """A write that says nothing of a suspension does not end it. Only `true` is ever stored."""
+    stays = bool(stored and stored.suspended and not identity.HasField("suspended"))
+    if stays:
+        identity.suspended = True
+    elif not identity.suspended:
+        identity.ClearField("suspended")
+    return stays
 
 
 def _assume_stored_secrets(resource: Any, stored: Any, outcome: Outcome) -> None:

@@ -1,4 +1,4 @@
-"""Deletes the blobs that no version of the config has needed for an hour.
+"""Deletes the blobs that no version of the config has needed for an hour, and that no rollback may need.
 
 Each collection leaves a mark: the store's revision and the manifest at that time. The next deletes the chunks
 that are older than the mark and that neither that manifest nor the current one needs. A writer rewrites every
@@ -11,7 +11,7 @@ import functools
 import time
 
 from controlplane.catalogs.refresher import OUTCOMES
-from controlplane.state import blobs
+from controlplane.state import blobs, undo
 from controlplane.state.repository import Repository
 from controlplane.state.version import load_tables
 from controlplane.store import Conflict, Unavailable, write_unless_changed
@@ -41,7 +41,7 @@ async def collect(config: Repository, now: float) -> None:
     revision, chunks = await store.scan(blobs.PREFIX, keys_only=True)
     _, outcomes = await store.scan(OUTCOMES, keys_only=True)
     state = await config.latest()
-    needed = set(state.blobs)
+    needed = state.blobs | await undo.needed_blobs(store, state)
     with contextlib.suppress(blobs.MissingBlob):
         needed |= (
             await load_tables(Root(manifest=mark.manifest), state, functools.partial(blobs.read, store))

@@ -41,18 +41,21 @@ class Mounts:
         self._pool = CompilePool()
         self.budget = WriteBudget()
 
-    async def apply(self, draft: Draft, backend: Backend, files: dict[str, bytes], memo: Memo) -> Mount:
+    async def apply(
+        self, draft: Draft, backend: Backend, files: dict[str, bytes], memo: Memo, former: bytes = b""
+    ) -> Mount:
         """Mount a backend that an admin wrote. Unless its document is new, it keeps the source that it has.
 
         So no edit of the settings lets a backend's own changes slip past review or move its origins.
+        `former` is the packed document that a rollback brings back.
         """
         name, before = backend.name, draft.base.mount(backend.name)
         stored = draft.base.backends.get(name)
         is_same = stored and (kind_of(stored), stored.openapi) == (kind_of(backend), backend.openapi)
         mount = secret_fields.copy_of(before) if is_same else Mount(names=before.names)
         source = b""
-        if files or (backend.openapi and not is_same):
-            source = await self._document(draft, backend, files, memo)
+        if former or files or (backend.openapi and not is_same):
+            source = former or await self._document(draft, backend, files, memo)
             mount.source = draft.add_blob(source)
         settings, inputs = _settings(backend)
         served = draft.base.catalogs.get(mount.catalog, b"")

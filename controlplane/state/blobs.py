@@ -37,6 +37,10 @@ async def write(store: Store, blobs: Mapping[str, bytes]) -> None:
         await store.commit({}, batch)
 
 
+async def size(store: Store, digest: str) -> int:
+    return sum(len(chunk.value) for chunk in (await store.scan(f"{PREFIX}{digest}/"))[1])
+
+
 async def read(store: Store, digest: str) -> bytes:
     _, chunks = await store.scan(f"{PREFIX}{digest}/")
     data = b"".join(chunk.value for chunk in chunks)

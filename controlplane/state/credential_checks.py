@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from toolway.errors import UserError
 from toolway.oauth.discovery import needs_discovery
 from toolway.oauth.http import is_secure
+from toolway.secrets.stand_ins import is_stand_in
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.credential_pb2 import AwsCredential, GoogleServiceAccount, OAuthClient
 
@@ -43,6 +44,8 @@ def _check_private_key(path: str, client: OAuthClient) -> None:
 
     if client.HasField("client_secret"):
         raise UserError(f"{path}: give `client_secret` or `private_key`, not both.")
+    if is_stand_in(client.private_key.value) or is_stand_in(client.certificate.value):
+        return
     with _at(f"{path}.private_key"):
         key = private_key(client.private_key.value)
     pem = client.certificate.value.encode()
@@ -53,13 +56,15 @@ def _check_private_key(path: str, client: OAuthClient) -> None:
 def check_google(path: str, account: GoogleServiceAccount) -> None:
     from toolway.oauth.keys import private_key, service_account_key
 
+    if account.audience and (account.scopes or account.subject):
+        raise UserError(f"{path}: an ID token for an `audience` has no `scopes` or `subject`.")
+    if is_stand_in(account.key.value):
+        return
     with _at(f"{path}.key"):
         key = service_account_key(account.key.value)
         private_key(key.private_key)
     if not is_secure(key.token_uri):
         raise UserError(f"{path}.key: its `token_uri` must be on HTTPS.")
-    if account.audience and (account.scopes or account.subject):
-        raise UserError(f"{path}: an ID token for an `audience` has no `scopes` or `subject`.")
 
 
 def check_aws(path: str, aws: AwsCredential) -> None:

@@ -13,7 +13,7 @@ from controlplane.state.version import State
 from toolway.errors import UserError
 from toolway.identity import hash_key
 from toolway.secrets.sealing import KeyRing
-from toolway.secrets.stand_ins import is_stand_in
+from toolway.secrets.stand_ins import is_stand_in, stand_in
 from toolway.v1.access_pb2 import Identity
 from toolway.v1.common_pb2 import Secret
 
@@ -122,6 +122,15 @@ def take_over(secret: Secret, stored: Secret, resource: Message, ring: KeyRing) 
         secret.sealed = stored.sealed
     else:
         secret.value = ring.open(stored.sealed, _purpose(resource)).decode()
+
+
+def with_stand_ins(resource: M) -> M:
+    """For checks without a store, where a redacted secret has no value to take."""
+    copy = copy_of(resource)
+    for secret in secrets_in(copy).values():
+        if not secret.HasField("value"):
+            secret.value = stand_in()
+    return copy
 
 
 def stand_ins(resource: Message) -> dict[str, Secret]:

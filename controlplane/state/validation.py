@@ -20,6 +20,7 @@ from toolway.net.addresses import HTTP_TOKEN
 from toolway.net.headers import CONNECTION_HEADERS, CREDENTIAL_HEADERS, MCP_HEADERS
 from toolway.oauth.http import is_secure
 from toolway.oauth.per_user import PER_USER_KINDS
+from toolway.secrets.stand_ins import is_stand_in
 from toolway.v1 import common_pb2
 from toolway.v1.backend_pb2 import Backend, BackendTls
 from toolway.v1.credential_pb2 import Credential, OAuthClient
@@ -225,7 +226,7 @@ def _check_tls(tls: BackendTls) -> None:
         raise UserError("tls: give `cert` and `key` together.")
     if tls.HasField("ca"):
         _certificates("tls.ca", tls.ca.value)
-    if tls.HasField("key"):
+    if tls.HasField("key") and not is_stand_in(tls.cert.value) and not is_stand_in(tls.key.value):
         from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
         certificate = _certificates("tls.cert", tls.cert.value)[0]
@@ -241,7 +242,7 @@ def _certificates(path: str, pem: str) -> list[Any]:
     from cryptography.x509 import load_pem_x509_certificates
 
     try:
-        return load_pem_x509_certificates(pem.encode())
+        return [] if is_stand_in(pem) else load_pem_x509_certificates(pem.encode())
     except ValueError:
         raise UserError(f"{path}: this holds no PEM certificate.") from None
 

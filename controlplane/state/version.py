@@ -22,7 +22,7 @@ from toolway.cluster.snapshot import Snapshot
 from toolway.secrets.sealing import KeyRing
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.resources_pb2 import Resources
-from toolway.v1.stored_pb2 import Keys, Mount, Root
+from toolway.v1.stored_pb2 import Keys, Mount, Root, StoredVersion
 
 # Covers everything in the store and in a backup, down to catalogs and plans. Raise it for any change that the
 # release before would misread, such as a new kind of resource or a field that narrows a policy.
@@ -114,6 +114,8 @@ class Draft:
     keys: Keys | None = None
     # A new value for the root's `followed_source`.
     followed_source: str = ""
+    # Set for an admin's write, which can then be listed and undone.
+    entry: StoredVersion | None = None
     # Given a table, a name and a record: whether the draft depends on it, although it does not write it.
     reads: Callable[[str, str, Any], bool] = lambda table, name, record: False
     # Raises if the state that would result breaks a rule that spans resources.
@@ -138,7 +140,7 @@ class Draft:
         )
 
     def onto(self, state: State) -> tuple[State, dict[str, bytes]]:
-        """The next state, and the blobs of its shards and manifest that are new."""
+        """The next state, and the blobs of its shards, manifest and entry that are new."""
         edited: dict[str, dict[str, Any]] = {}
         for (table, name), record in self.records.items():
             shard = f"{table}/{zlib.crc32(name.encode()) % SHARDS}"
@@ -165,6 +167,11 @@ class Draft:
         root.followed_source = self.followed_source or root.followed_source
         root.manifest = digest_of(data)
         blobs[root.manifest] = data
+        if self.entry:
+            self.entry.version.number, self.entry.previous = root.number, state.root.newest_version
+            data = self.entry.SerializeToString()
+            root.newest_version = digest_of(data)
+            blobs[root.newest_version] = data
         after = _with_shards(state, manifest, edited)
         catalogs = {
             digest: after.catalogs.get(digest) or self.blobs.get(digest, b"") for digest in _wanted(after)

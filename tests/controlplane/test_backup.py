@@ -9,7 +9,7 @@ import pytest
 
 from controlplane.admin import backup
 from controlplane.catalogs import collector
-from controlplane.state import blobs
+from controlplane.state import blobs, undo
 from controlplane.state.repository import ROOT
 from controlplane.state.version import FORMAT
 from controlplane.store.etcd import EtcdStore
@@ -151,7 +151,10 @@ async def test_a_sqlite_file_copied_back_is_noticed_by_a_worker_that_is_ahead(tm
     assert ConfigVersion(ahead.version).is_behind(worker.snapshot.version)
 
 
-async def test_blobs_are_collected_an_hour_after_their_last_use_and_not_before(tmp_path, on_either):
+async def test_blobs_are_collected_an_hour_after_their_last_use_and_not_before(
+    tmp_path, on_either, monkeypatch
+):
+    monkeypatch.setattr(undo, "VERSIONS_KEPT", 0)
     async with control_plane(tmp_path, **on_either) as plane:
 
         async def left_at(hours):
@@ -165,7 +168,7 @@ async def test_blobs_are_collected_an_hour_after_their_last_use_and_not_before(t
         unfinished = blobs.digest_of(b"of an apply under way")
         await blobs.write(plane.config.store, {unfinished: b"of an apply under way"})
         assert await left_at(1.9) >= old | {unfinished}
-        assert await left_at(2) == old | plane.config.state.blobs | {unfinished}
+        assert await left_at(2) >= old | plane.config.state.blobs | {unfinished}
         assert await left_at(3) == plane.config.state.blobs
         await plane.apply(backends=[rest("pets", "old")])
         assert await left_at(4) >= plane.config.state.blobs

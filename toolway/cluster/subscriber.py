@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
 import logging
 import math
 import random
+import time
 from typing import Protocol, cast
 
 import anyio
@@ -15,6 +17,7 @@ import grpc
 from toolway.backoff import Backoff
 from toolway.catalog import Listing, encode_listing
 from toolway.cluster.config_version import ConfigVersion
+from toolway.cluster.expiries import Expiries
 from toolway.cluster.problems import BackendFailure
 from toolway.cluster.snapshot import Snapshot
 from toolway.cluster.snapshot_builder import SnapshotBuilder
@@ -46,6 +49,8 @@ QUIET_SECONDS = 3
 CUT_OFF_SECONDS = (1, 8)
 # Bounds a discovery whose backend keeps answering but never finishes.
 DISCOVERY_SECONDS = 180
+# A policy applies for at most this long after it has expired.
+EXPIRY_SECONDS = 1
 
 Stream = grpc.aio.StreamStreamCall[FromMember, ToMember]
 _REFUSED = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
@@ -78,6 +83,8 @@ class Subscriber:
         self._handlers = handlers
         self._replica = SnapshotBuilder()
         self._served = ConfigVersion()
+        # The snapshot of that version, expired policies included. The lock is held while one is handed over.
+        self._accepted, self._expiries, self._handing_over = Snapshot(), Expiries(), asyncio.Lock()
         self._current = random.randrange(len(options.control))
         self._outbox: asyncio.Queue[FromMember] = asyncio.Queue()
         self._report_due = asyncio.Event()
@@ -122,6 +129,7 @@ class Subscriber:
         channels = self._channels
         backoff = Backoff(first=RETRY_SECONDS[0], last=RETRY_SECONDS[1], factor=1.3)
         lost, warned = anyio.current_time(), False
+        expiring = asyncio.create_task(self._expire_policies())
         try:
             while True:
                 address = self._options.control[self._current]
@@ -142,6 +150,7 @@ class Subscriber:
                 self._ended = asyncio.Event()
                 await anyio.sleep(backoff.next_pause())
         finally:
+            expiring.cancel()
             with anyio.CancelScope(shield=True):
                 for channel in channels:
                     await channel.close()
@@ -229,11 +238,28 @@ class Subscriber:
             case "session_moved":
                 cast(WorkerHandlers, self._handlers).session_moved(message.session_moved)
 
+    async def _serve(self, snapshot: Snapshot) -> None:
+        expiries = copy.copy(self._expiries)
+        await self._handlers.apply(expiries.in_force(snapshot, time.time()))
+        self._accepted, self._expiries = snapshot, expiries
+
+    async def _expire_policies(self) -> None:
+        """Policies expire whether or not a control plane can be reached."""
+        while True:
+            await anyio.sleep(EXPIRY_SECONDS)
+            if self._expiries.next <= time.time():
+                try:
+                    async with self._handing_over:
+                        await self._serve(self._accepted)
+                except Exception:
+                    log.exception("Could not take the expired policies out of the config")
+
     async def _apply(self, delta: Delta) -> None:
         snapshot = await self._replica.advance(delta)
         rejection = "; ".join(self._replica.faults.values())
         try:
-            await self._handlers.apply(snapshot)
+            async with self._handing_over:
+                await self._serve(snapshot)
             self._served = snapshot.version
         except Exception as error:
             rejection = _reason(error)

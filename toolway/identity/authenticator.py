@@ -120,13 +120,13 @@ class Authenticator:
         return next((name for name, rule in resources(self._snapshot) if restricts_group(rule)), "")
 
     def after_expiry(self, caller: Caller) -> Caller | None:
-        """Who an expired token's bearer is now. None once their identity or issuer is gone."""
+        """Who an expired token's bearer is now. None once their identity or issuer admits them no more."""
         if (caller.groups_fault and self._group_rule) or caller.sign_in in self.ended:
             return None
         if caller.issuer:
             return caller if caller.issuer in self._snapshot.issuers else None
         identity = self._snapshot.identities.get(caller.name)
-        return caller_of(identity) if identity else None
+        return caller_of(identity) if identity and not identity.suspended else None
 
     def _by_key(self, token: str) -> Caller | None:
         digest = hash_key(token)
@@ -134,6 +134,8 @@ class Authenticator:
         if len(holders) != 1:
             return None
         identity = self._snapshot.identities[holders[0]]
+        if identity.suspended:
+            raise Unauthenticated("The API key's identity is suspended.")
         return caller_of(identity, token, dict(keys_of(identity))[digest])
 
     async def _by_jwt(self, token: str) -> Caller:

@@ -1,10 +1,9 @@
 """API keys, which the gateway knows only by their hashes."""
 
 import hashlib
-import math
 from collections.abc import Iterator
-from datetime import UTC, datetime
 
+from toolway.cluster.expiries import expiry
 from toolway.identity.caller import Caller
 from toolway.v1.access_pb2 import Identity
 from toolway.v1.common_pb2 import Secret
@@ -13,14 +12,6 @@ from toolway.v1.common_pb2 import Secret
 def hash_key(key: str) -> bytes:
     """A plain hash serves, because keys are long and random, unlike passwords."""
     return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
-
-
-def expiry(text: str) -> float:
-    """An `expires` field as seconds since the epoch. Raises ValueError."""
-    if not text:
-        return math.inf
-    moment = datetime.fromisoformat(text)
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def _hash_of(secret: Secret) -> bytes:

@@ -9,10 +9,11 @@ from functools import cache
 from google.protobuf.message import Message
 
 from toolway.catalog.names import BUILT_IN_NAMES
+from toolway.cluster.expiries import expiry
 from toolway.cluster.snapshot import Snapshot
 from toolway.errors import UserError
 from toolway.identity.claims import ALGORITHMS
-from toolway.identity.keys import expiry, keys_of
+from toolway.identity.keys import keys_of
 from toolway.oauth.http import is_secure
 from toolway.policy.access import Access
 from toolway.policy.approvals import CALLER, MAX_EXPIRY_DAYS, lifetime
@@ -83,15 +84,19 @@ def _check_patterns(patterns: Iterable[str]) -> None:
         _need(text == text.strip(), f"the pattern {text!r} starts or ends with a space")
 
 
-def _check_identity(identity: Identity) -> None:
-    _check_scopes(identity.scopes)
-    for text in (identity.expires, *(key.expires for key in identity.api_keys)):
+def _check_expiries(*texts: str) -> None:
+    for text in texts:
         try:
             expiry(text)
         except ValueError:
             raise UserError(
                 f"`expires` is {text!r}; use the form 2030-01-31 or 2030-01-31T12:00:00Z"
             ) from None
+
+
+def _check_identity(identity: Identity) -> None:
+    _check_scopes(identity.scopes)
+    _check_expiries(identity.expires, *(key.expires for key in identity.api_keys))
     for secret in (identity.api_key, *(key.key for key in identity.api_keys)):
         if secret.HasField("value"):
             _need(
@@ -130,6 +135,7 @@ def _check_policy(policy: Policy) -> None:
     _need(policy.allow or not policy.scopes, "`scopes` applies to `allow`, and this policy has none")
     _check_subjects(policy.subjects)
     _check_scopes(policy.scopes)
+    _check_expiries(policy.expires)
     _check_patterns((*policy.allow, *policy.deny))
     if policy.when and (mistake := Condition(policy.when).mistake()):
         raise UserError(f"`when` does not compile: {mistake}")
@@ -204,8 +210,8 @@ def check_config(snapshot: Snapshot) -> None:
         _need(name not in snapshot.backends, f"The toolset {name} has the name of a backend.")
 
 
-def warnings(snapshot: Snapshot, *, of_keys: bool = True) -> list[str]:
-    """Patterns and subjects that match nothing and, with `of_keys`, keys that no longer work."""
+def warnings(snapshot: Snapshot, *, of_keys: bool = True, of_subjects: bool = True) -> list[str]:
+    """Patterns and subjects that match nothing, and policies and keys that have expired."""
     shelves = Access(snapshot).tools_by_backend
     groups = {group for identity in snapshot.identities.values() for group in identity.groups}
 
@@ -231,7 +237,7 @@ def warnings(snapshot: Snapshot, *, of_keys: bool = True) -> list[str]:
     def idle(
         owner: str, subjects: Iterable[str], exact: Iterable[str], loose: Iterable[str]
     ) -> Iterator[str]:
-        for subject in subjects:
+        for subject in subjects if of_subjects else ():
             if not _names_someone(subject, snapshot, groups):
                 yield f"The {owner} names {subject}, which matches no caller."
         for texts, is_loose in ((exact, False), (loose, True)):
@@ -251,6 +257,9 @@ def warnings(snapshot: Snapshot, *, of_keys: bool = True) -> list[str]:
     for name, guard in snapshot.guards.items():
         found += idle(f"guard {name}", guard.subjects, (), guard.tools)
     now = time.time()
+    for name, policy in snapshot.policies.items():
+        if expiry(policy.expires) <= now:
+            found.append(f"The policy {name} has expired, and no longer applies.")
     for name, identity in snapshot.identities.items() if of_keys else ():
         ends = [min(expiry(identity.expires), expiry(expires)) for _, expires in keys_of(identity)]
         if ends and max(ends) <= now:

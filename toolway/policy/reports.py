@@ -35,7 +35,8 @@ def _caller(snapshot: Snapshot, subject: str, claims: dict[str, Any] | None = No
     if subject == "anonymous":
         return ANONYMOUS
     if kind == "identity":
-        return caller_of(snapshot.identities[name]) if name in snapshot.identities else None
+        identity = snapshot.identities.get(name)
+        return caller_of(identity) if identity and not identity.suspended else None
     if kind == "jwt":
         if (issuer := snapshot.issuers.get(name.partition("/")[0])) is None:
             return None
@@ -55,6 +56,8 @@ def caller_named(snapshot: Snapshot, subject: str, claims: dict[str, Any] | None
         caller = _caller(snapshot, subject, claims)
     except Unauthenticated as error:
         raise UserError(f"A token with these claims would be refused. {error}") from None
+    if caller is None and subject.removeprefix("identity:") in snapshot.identities:
+        raise UserError(f"{subject} is suspended, and can use no tool.")
     if caller is None:
         raise UserError(f"{subject[:100]} names no identity, group or issuer.")
     return caller

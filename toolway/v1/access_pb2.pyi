@@ -54,10 +54,13 @@ class Identity(_message.Message):
     API_KEYS_FIELD_NUMBER: _builtins.int
     SCOPES_FIELD_NUMBER: _builtins.int
     CLAIMS_FIELD_NUMBER: _builtins.int
+    SUSPENDED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     etag: _builtins.str
     expires: _builtins.str
     """When all its keys stop working: an ISO 8601 date or time, in UTC unless it names a zone."""
+    suspended: _builtins.bool
+    """While true, none of its keys works. If it is left out, the identity stays as it is; a new one is active."""
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...
     @_builtins.property
@@ -86,12 +89,15 @@ class Identity(_message.Message):
         api_keys: _abc.Iterable[Global___ApiKey] | None = ...,
         scopes: _abc.Iterable[_builtins.str] | None = ...,
         claims: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        suspended: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["api_key", b"api_key", "metadata", b"metadata"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_suspended", b"_suspended", "api_key", b"api_key", "metadata", b"metadata", "suspended", b"suspended"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_key", b"api_key", "api_keys", b"api_keys", "claims", b"claims", "etag", b"etag", "expires", b"expires", "groups", b"groups", "metadata", b"metadata", "name", b"name", "scopes", b"scopes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_suspended", b"_suspended", "api_key", b"api_key", "api_keys", b"api_keys", "claims", b"claims", "etag", b"etag", "expires", b"expires", "groups", b"groups", "metadata", b"metadata", "name", b"name", "scopes", b"scopes", "suspended", b"suspended"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__suspended: _TypeAlias = _typing.Literal["suspended"]  # noqa: Y015
+    _WhichOneofArgType__suspended: _TypeAlias = _typing.Literal["_suspended", b"_suspended"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__suspended) -> _WhichOneofReturnType__suspended | None: ...
 
 Global___Identity: _TypeAlias = Identity  # noqa: Y015
 
@@ -320,12 +326,15 @@ class Policy(_message.Message):
     SCOPES_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     BUILT_INS_FIELD_NUMBER: _builtins.int
+    EXPIRES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     etag: _builtins.str
     when: _builtins.str
     """A CEL condition on `caller`, `tool` and `args`."""
     message: _builtins.str
     """Told to the caller when this policy stands in the way of a call."""
+    expires: _builtins.str
+    """When the policy stops applying, in the form of `Identity.expires`. By default it never does."""
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...
     @_builtins.property
@@ -357,10 +366,11 @@ class Policy(_message.Message):
         scopes: _abc.Iterable[_builtins.str] | None = ...,
         message: _builtins.str = ...,
         built_ins: Global___BuiltIns | None = ...,
+        expires: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["built_ins", b"built_ins", "metadata", b"metadata"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "built_ins", b"built_ins", "deny", b"deny", "etag", b"etag", "message", b"message", "metadata", b"metadata", "name", b"name", "scopes", b"scopes", "subjects", b"subjects", "when", b"when"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "built_ins", b"built_ins", "deny", b"deny", "etag", b"etag", "expires", b"expires", "message", b"message", "metadata", b"metadata", "name", b"name", "scopes", b"scopes", "subjects", b"subjects", "when", b"when"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

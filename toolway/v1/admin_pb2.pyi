@@ -136,6 +136,36 @@ class ApplyResponse(_message.Message):
 Global___ApplyResponse: _TypeAlias = ApplyResponse  # noqa: Y015
 
 @_typing.final
+class RollbackResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESULT_FIELD_NUMBER: _builtins.int
+    REVIVED_FIELD_NUMBER: _builtins.int
+    NEWEST_FIELD_NUMBER: _builtins.int
+    newest: _builtins.int
+    """The number of the last version that the rollback undoes."""
+    @_builtins.property
+    def result(self) -> Global___ApplyResponse: ...
+    @_builtins.property
+    def revived(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The keys, issuers, roles and secrets that were revoked since, and that the rollback brings back."""
+
+    def __init__(
+        self,
+        *,
+        result: Global___ApplyResponse | None = ...,
+        revived: _abc.Iterable[_builtins.str] | None = ...,
+        newest: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["newest", b"newest", "result", b"result", "revived", b"revived"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RollbackResponse: _TypeAlias = RollbackResponse  # noqa: Y015
+
+@_typing.final
 class AccessChange(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

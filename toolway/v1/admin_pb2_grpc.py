@@ -15,6 +15,7 @@ from toolway.v1 import oversight_pb2 as toolway_dot_v1_dot_oversight__pb2
 from toolway.v1 import retrieval_pb2 as toolway_dot_v1_dot_retrieval__pb2
 from toolway.v1 import status_pb2 as toolway_dot_v1_dot_status__pb2
 from toolway.v1 import trial_pb2 as toolway_dot_v1_dot_trial__pb2
+from toolway.v1 import versions_pb2 as toolway_dot_v1_dot_versions__pb2
 
 GRPC_GENERATED_VERSION = '1.86.1'
 GRPC_VERSION = grpc.__version__
@@ -141,6 +142,16 @@ class AdminStub:
                 '/toolway.v1.Admin/DecideApprovalRequest',
                 request_serializer=toolway_dot_v1_dot_approvals__pb2.DecideApprovalRequestRequest.SerializeToString,
                 response_deserializer=toolway_dot_v1_dot_approvals__pb2.ApprovalRequest.FromString,
+                _registered_method=True)
+        self.ListVersions = channel.unary_unary(
+                '/toolway.v1.Admin/ListVersions',
+                request_serializer=toolway_dot_v1_dot_versions__pb2.ListVersionsRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_versions__pb2.ListVersionsResponse.FromString,
+                _registered_method=True)
+        self.Rollback = channel.unary_unary(
+                '/toolway.v1.Admin/Rollback',
+                request_serializer=toolway_dot_v1_dot_versions__pb2.RollbackRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_admin__pb2.RollbackResponse.FromString,
                 _registered_method=True)
         self.RotateKeys = channel.unary_unary(
                 '/toolway.v1.Admin/RotateKeys',
@@ -567,6 +578,20 @@ class AdminServicer:
 
     def DecideApprovalRequest(self, request, context):
         """Approves or denies a call under each rule whose `by` names the approver. The admin token cannot.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListVersions(self, request, context):
+        """Who changed what, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rollback(self, request, context):
+        """Writes the resources as they were at an earlier version, all or nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -1020,6 +1045,16 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.DecideApprovalRequest,
                     request_deserializer=toolway_dot_v1_dot_approvals__pb2.DecideApprovalRequestRequest.FromString,
                     response_serializer=toolway_dot_v1_dot_approvals__pb2.ApprovalRequest.SerializeToString,
+            ),
+            'ListVersions': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListVersions,
+                    request_deserializer=toolway_dot_v1_dot_versions__pb2.ListVersionsRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_versions__pb2.ListVersionsResponse.SerializeToString,
+            ),
+            'Rollback': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rollback,
+                    request_deserializer=toolway_dot_v1_dot_versions__pb2.RollbackRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_admin__pb2.RollbackResponse.SerializeToString,
             ),
             'RotateKeys': grpc.unary_unary_rpc_method_handler(
                     servicer.RotateKeys,
@@ -1827,6 +1862,60 @@ class Admin:
             '/toolway.v1.Admin/DecideApprovalRequest',
             toolway_dot_v1_dot_approvals__pb2.DecideApprovalRequestRequest.SerializeToString,
             toolway_dot_v1_dot_approvals__pb2.ApprovalRequest.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListVersions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/ListVersions',
+            toolway_dot_v1_dot_versions__pb2.ListVersionsRequest.SerializeToString,
+            toolway_dot_v1_dot_versions__pb2.ListVersionsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rollback(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/Rollback',
+            toolway_dot_v1_dot_versions__pb2.RollbackRequest.SerializeToString,
+            toolway_dot_v1_dot_admin__pb2.RollbackResponse.FromString,
             options,
             channel_credentials,
             insecure,

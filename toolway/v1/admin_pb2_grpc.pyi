@@ -17,6 +17,7 @@ from toolway.v1 import oversight_pb2 as _oversight_pb2
 from toolway.v1 import retrieval_pb2 as _retrieval_pb2
 from toolway.v1 import status_pb2 as _status_pb2
 from toolway.v1 import trial_pb2 as _trial_pb2
+from toolway.v1 import versions_pb2 as _versions_pb2
 import abc as _abc_1
 
 
@@ -67,6 +68,10 @@ class AdminStub:
     """The calls that wait for this approver, who needs no role. An owner sees all that wait."""
     DecideApprovalRequest: _aio.UnaryUnaryMultiCallable[_approvals_pb2.DecideApprovalRequestRequest, _approvals_pb2.ApprovalRequest]
     """Approves or denies a call under each rule whose `by` names the approver. The admin token cannot."""
+    ListVersions: _aio.UnaryUnaryMultiCallable[_versions_pb2.ListVersionsRequest, _versions_pb2.ListVersionsResponse]
+    """Who changed what, newest first."""
+    Rollback: _aio.UnaryUnaryMultiCallable[_versions_pb2.RollbackRequest, _admin_pb2.RollbackResponse]
+    """Writes the resources as they were at an earlier version, all or nothing."""
     RotateKeys: _aio.UnaryUnaryMultiCallable[_admin_pb2.RotateKeysRequest, _admin_pb2.RotateKeysResponse]
     """Replaces the keys that encrypt stored secrets and seal session ids. Open sessions carry on."""
     Export: _aio.UnaryStreamMultiCallable[_admin_pb2.ExportRequest, _admin_pb2.BackupChunk]
@@ -285,6 +290,22 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_approvals_pb2.DecideApprovalRequestRequest, _abc.Awaitable[_approvals_pb2.ApprovalRequest]],
     ) -> _abc.Awaitable[_approvals_pb2.ApprovalRequest]:
         """Approves or denies a call under each rule whose `by` names the approver. The admin token cannot."""
+
+    @_abc_1.abstractmethod
+    def ListVersions(
+        self,
+        request: _versions_pb2.ListVersionsRequest,
+        context: _aio.ServicerContext[_versions_pb2.ListVersionsRequest, _abc.Awaitable[_versions_pb2.ListVersionsResponse]],
+    ) -> _abc.Awaitable[_versions_pb2.ListVersionsResponse]:
+        """Who changed what, newest first."""
+
+    @_abc_1.abstractmethod
+    def Rollback(
+        self,
+        request: _versions_pb2.RollbackRequest,
+        context: _aio.ServicerContext[_versions_pb2.RollbackRequest, _abc.Awaitable[_admin_pb2.RollbackResponse]],
+    ) -> _abc.Awaitable[_admin_pb2.RollbackResponse]:
+        """Writes the resources as they were at an earlier version, all or nothing."""
 
     @_abc_1.abstractmethod
     def RotateKeys(

@@ -25,27 +25,38 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from toolway.v1 import sessions_pb2 as toolway_dot_v1_dot_sessions__pb2
 from toolway.v1 import status_pb2 as toolway_dot_v1_dot_status__pb2
+from toolway.v1 import versions_pb2 as toolway_dot_v1_dot_versions__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolway/v1/stored.proto\x12\ntoolway.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19toolway/v1/sessions.proto\x1a\x17toolway/v1/status.proto\"\x9d\x01\n\x04Root\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x10\n\x08store_id\x18\x02 \x01(\t\x12\x0e\n\x06number\x18\x03 \x01(\x04\x12\x10\n\x08manifest\x18\x04 \x01(\t\x12\x17\n\x0fkey_fingerprint\x18\x05 \x01(\t\x12\x0c\n\x04keys\x18\x06 \x01(\x0c\x12\x11\n\twrite_ids\x18\x07 \x03(\x06\x12\x17\n\x0f\x66ollowed_source\x18\x08 \x01(\t\"%\n\x04Keys\x12\x0c\n\x04\x64\x61ta\x18\x01 \x03(\x0c\x12\x0f\n\x07sealing\x18\x02 \x03(\x0c\"\xbe\x01\n\x05Mount\x12\x0f\n\x07\x63\x61talog\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0e\n\x06inputs\x18\x03 \x01(\t\x12\r\n\x05names\x18\x04 \x01(\t\x12\r\n\x05tools\x18\x05 \x01(\r\x12\x0f\n\x07skipped\x18\x06 \x03(\t\x12\x0f\n\x07\x63hanges\x18\x07 \x03(\t\x12\x16\n\x0epending_source\x18\x08 \x01(\t\x12\x16\n\x0epending_change\x18\t \x01(\t\x12\x14\n\x0c\x66ormer_hints\x18\n \x01(\t\"\xb4\x01\n\x0eRefreshOutcome\x12\x0c\n\x04\x65tag\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x30\n\x0cpaused_until\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\nerror_kind\x18\x07 \x01(\x0e\x32\x15.toolway.v1.ErrorKind\"[\n\rStoredSession\x12)\n\x06record\x18\x01 \x01(\x0b\x32\x19.toolway.v1.SessionRecord\x12\x0f\n\x07touched\x18\x02 \x01(\x01\x12\x0e\n\x06labels\x18\x03 \x01(\t\"P\n\x0fSessionHandover\x12\x14\n\x0c\x66ormer_owner\x18\x01 \x01(\t\x12\'\n\x05moved\x18\x02 \x01(\x0b\x32\x18.toolway.v1.SessionMoved\"B\n\x0e\x43ollectionMark\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x10\n\x08revision\x18\x02 \x01(\x03\x12\x10\n\x08manifest\x18\x03 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolway/v1/stored.proto\x12\ntoolway.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19toolway/v1/sessions.proto\x1a\x17toolway/v1/status.proto\x1a\x19toolway/v1/versions.proto\"\xb5\x01\n\x04Root\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x10\n\x08store_id\x18\x02 \x01(\t\x12\x0e\n\x06number\x18\x03 \x01(\x04\x12\x10\n\x08manifest\x18\x04 \x01(\t\x12\x17\n\x0fkey_fingerprint\x18\x05 \x01(\t\x12\x0c\n\x04keys\x18\x06 \x01(\x0c\x12\x11\n\twrite_ids\x18\x07 \x03(\x06\x12\x17\n\x0f\x66ollowed_source\x18\x08 \x01(\t\x12\x16\n\x0enewest_version\x18\t \x01(\t\"\xbb\x02\n\rStoredVersion\x12$\n\x07version\x18\x01 \x01(\x0b\x32\x13.toolway.v1.Version\x12\x10\n\x08previous\x18\x02 \x01(\t\x12\x10\n\x08\x62y_owner\x18\x03 \x01(\x08\x12\x0e\n\x06\x66ormer\x18\x04 \x01(\t\x12;\n\tdocuments\x18\x05 \x03(\x0b\x32(.toolway.v1.StoredVersion.DocumentsEntry\x12\x33\n\x05sizes\x18\x06 \x03(\x0b\x32$.toolway.v1.StoredVersion.SizesEntry\x1a\x30\n\x0e\x44ocumentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a,\n\nSizesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"%\n\x04Keys\x12\x0c\n\x04\x64\x61ta\x18\x01 \x03(\x0c\x12\x0f\n\x07sealing\x18\x02 \x03(\x0c\"\xbe\x01\n\x05Mount\x12\x0f\n\x07\x63\x61talog\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0e\n\x06inputs\x18\x03 \x01(\t\x12\r\n\x05names\x18\x04 \x01(\t\x12\r\n\x05tools\x18\x05 \x01(\r\x12\x0f\n\x07skipped\x18\x06 \x03(\t\x12\x0f\n\x07\x63hanges\x18\x07 \x03(\t\x12\x16\n\x0epending_source\x18\x08 \x01(\t\x12\x16\n\x0epending_change\x18\t \x01(\t\x12\x14\n\x0c\x66ormer_hints\x18\n \x01(\t\"\xb4\x01\n\x0eRefreshOutcome\x12\x0c\n\x04\x65tag\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x30\n\x0cpaused_until\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\nerror_kind\x18\x07 \x01(\x0e\x32\x15.toolway.v1.ErrorKind\"[\n\rStoredSession\x12)\n\x06record\x18\x01 \x01(\x0b\x32\x19.toolway.v1.SessionRecord\x12\x0f\n\x07touched\x18\x02 \x01(\x01\x12\x0e\n\x06labels\x18\x03 \x01(\t\"P\n\x0fSessionHandover\x12\x14\n\x0c\x66ormer_owner\x18\x01 \x01(\t\x12\'\n\x05moved\x18\x02 \x01(\x0b\x32\x18.toolway.v1.SessionMoved\"B\n\x0e\x43ollectionMark\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x10\n\x08revision\x18\x02 \x01(\x03\x12\x10\n\x08manifest\x18\x03 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'toolway.v1.stored_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ROOT']._serialized_start=125
-  _globals['_ROOT']._serialized_end=282
-  _globals['_KEYS']._serialized_start=284
-  _globals['_KEYS']._serialized_end=321
-  _globals['_MOUNT']._serialized_start=324
-  _globals['_MOUNT']._serialized_end=514
-  _globals['_REFRESHOUTCOME']._serialized_start=517
-  _globals['_REFRESHOUTCOME']._serialized_end=697
-  _globals['_STOREDSESSION']._serialized_start=699
-  _globals['_STOREDSESSION']._serialized_end=790
-  _globals['_SESSIONHANDOVER']._serialized_start=792
-  _globals['_SESSIONHANDOVER']._serialized_end=872
-  _globals['_COLLECTIONMARK']._serialized_start=874
-  _globals['_COLLECTIONMARK']._serialized_end=940
+  _globals['_STOREDVERSION_DOCUMENTSENTRY']._loaded_options = None
+  _globals['_STOREDVERSION_DOCUMENTSENTRY']._serialized_options = b'8\001'
+  _globals['_STOREDVERSION_SIZESENTRY']._loaded_options = None
+  _globals['_STOREDVERSION_SIZESENTRY']._serialized_options = b'8\001'
+  _globals['_ROOT']._serialized_start=152
+  _globals['_ROOT']._serialized_end=333
+  _globals['_STOREDVERSION']._serialized_start=336
+  _globals['_STOREDVERSION']._serialized_end=651
+  _globals['_STOREDVERSION_DOCUMENTSENTRY']._serialized_start=557
+  _globals['_STOREDVERSION_DOCUMENTSENTRY']._serialized_end=605
+  _globals['_STOREDVERSION_SIZESENTRY']._serialized_start=607
+  _globals['_STOREDVERSION_SIZESENTRY']._serialized_end=651
+  _globals['_KEYS']._serialized_start=653
+  _globals['_KEYS']._serialized_end=690
+  _globals['_MOUNT']._serialized_start=693
+  _globals['_MOUNT']._serialized_end=883
+  _globals['_REFRESHOUTCOME']._serialized_start=886
+  _globals['_REFRESHOUTCOME']._serialized_end=1066
+  _globals['_STOREDSESSION']._serialized_start=1068
+  _globals['_STOREDSESSION']._serialized_end=1159
+  _globals['_SESSIONHANDOVER']._serialized_start=1161
+  _globals['_SESSIONHANDOVER']._serialized_end=1241
+  _globals['_COLLECTIONMARK']._serialized_start=1243
+  _globals['_COLLECTIONMARK']._serialized_end=1309
 # @@protoc_insertion_point(module_scope)

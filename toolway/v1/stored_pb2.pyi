@@ -10,6 +10,7 @@ from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from toolway.v1 import sessions_pb2 as _sessions_pb2
 from toolway.v1 import status_pb2 as _status_pb2
+from toolway.v1 import versions_pb2 as _versions_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -38,6 +39,7 @@ class Root(_message.Message):
     KEYS_FIELD_NUMBER: _builtins.int
     WRITE_IDS_FIELD_NUMBER: _builtins.int
     FOLLOWED_SOURCE_FIELD_NUMBER: _builtins.int
+    NEWEST_VERSION_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     """Field 1 in every format, so that any release can tell a store that is too new for it."""
     store_id: _builtins.str
@@ -50,6 +52,8 @@ class Root(_message.Message):
     """A sealed `Keys`."""
     followed_source: _builtins.str
     """The source that `toolway up` last followed."""
+    newest_version: _builtins.str
+    """The blob of the last `StoredVersion`."""
     @_builtins.property
     def write_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The latest writes, by which a writer whose reply was lost learns that it succeeded."""
@@ -65,14 +69,100 @@ class Root(_message.Message):
         keys: _builtins.bytes = ...,
         write_ids: _abc.Iterable[_builtins.int] | None = ...,
         followed_source: _builtins.str = ...,
+        newest_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["followed_source", b"followed_source", "format", b"format", "key_fingerprint", b"key_fingerprint", "keys", b"keys", "manifest", b"manifest", "number", b"number", "store_id", b"store_id", "write_ids", b"write_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["followed_source", b"followed_source", "format", b"format", "key_fingerprint", b"key_fingerprint", "keys", b"keys", "manifest", b"manifest", "newest_version", b"newest_version", "number", b"number", "store_id", b"store_id", "write_ids", b"write_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Root: _TypeAlias = Root  # noqa: Y015
+
+@_typing.final
+class StoredVersion(_message.Message):
+    """One admin's write, with what it takes to undo it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class DocumentsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class SizesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    PREVIOUS_FIELD_NUMBER: _builtins.int
+    BY_OWNER_FIELD_NUMBER: _builtins.int
+    FORMER_FIELD_NUMBER: _builtins.int
+    DOCUMENTS_FIELD_NUMBER: _builtins.int
+    SIZES_FIELD_NUMBER: _builtins.int
+    previous: _builtins.str
+    """The blob of the one before, which may have been collected."""
+    by_owner: _builtins.bool
+    former: _builtins.str
+    """The blob of a packed `Resources`, which holds what the write replaced or deleted."""
+    @_builtins.property
+    def version(self) -> _versions_pb2.Version: ...
+    @_builtins.property
+    def documents(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The blob of the document that each of those backends had."""
+
+    @_builtins.property
+    def sizes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The size in bytes of each of these blobs."""
+
+    def __init__(
+        self,
+        *,
+        version: _versions_pb2.Version | None = ...,
+        previous: _builtins.str = ...,
+        by_owner: _builtins.bool = ...,
+        former: _builtins.str = ...,
+        documents: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        sizes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["version", b"version"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by_owner", b"by_owner", "documents", b"documents", "former", b"former", "previous", b"previous", "sizes", b"sizes", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoredVersion: _TypeAlias = StoredVersion  # noqa: Y015
 
 @_typing.final
 class Keys(_message.Message):

@@ -11,6 +11,7 @@ credentials = typer.Typer(
     help="Manage users' own backend credentials.", no_args_is_help=True, rich_markup_mode=None
 )
 
+IdentityName = Annotated[str, typer.Argument(help="The identity.", metavar="NAME")]
 BackendFilter = Annotated[str, flag("Only at this backend.", "NAME")]
 SubjectFilter = Annotated[str, flag("Only of this user: identity:NAME or jwt:ISSUER/SUB.", "SUBJECT")]
 
@@ -20,6 +21,29 @@ def keygen() -> None:
     from toolway.secrets.cluster_tokens import new_key
 
     print(new_key())
+
+
+def suspend(name: IdentityName, *, target: Target) -> None:
+    """Stop an identity's keys from working, until `resume` or `suspended: false` in a config file."""
+    _set_suspended(name, True, target)
+
+
+def resume(name: IdentityName, *, target: Target) -> None:
+    """Let a suspended identity's keys work again."""
+    _set_suspended(name, False, target)
+
+
+def _set_suspended(name: str, suspended: bool, target: Target) -> None:
+    from toolway.v1.admin_pb2 import GetRequest, WriteIdentityRequest
+    from toolway_cli import admin, output
+
+    async def work(api: admin.AdminClient) -> None:
+        identity = await api.call("GetIdentity", GetRequest(name=name.removeprefix("identity:")))
+        identity.suspended = suspended
+        await api.call("UpdateIdentity", WriteIdentityRequest(identity=identity))
+        output.say(f"{'Suspended' if suspended else 'Resumed'} identities/{identity.name}")
+
+    admin.run(target, work)
 
 
 def admin_token(*, data_dir: LocalDataDir = None) -> None:

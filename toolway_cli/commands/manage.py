@@ -25,6 +25,9 @@ KINDS = (
 )
 
 
+ConfigPath = Annotated[Path, typer.Argument(help="A config file, or a folder of them.", metavar="PATH")]
+
+
 def _kind(*kinds: str) -> Any:
     return typer.Argument(
         help=f"One of {', '.join(kinds)}.", metavar="KIND", autocompletion=lambda: list(kinds)
@@ -32,7 +35,7 @@ def _kind(*kinds: str) -> Any:
 
 
 def apply(
-    file: Annotated[Path, typer.Argument(help="The config file.", metavar="FILE")],
+    file: ConfigPath,
     *,
     dry_run: DryRun = False,
     prune: Annotated[bool, flag("Delete what this file made and no longer holds.", None, "--prune")] = False,
@@ -45,14 +48,14 @@ def apply(
     as_json: Json = False,
     target: Target,
 ) -> None:
-    """Make the gateway hold a config file, all or nothing."""
+    """Make the gateway hold a config file or folder, all or nothing. A dry run needs no secrets."""
     from toolway_cli import admin, output
-    from toolway_cli.config.file import ConfigFile
+    from toolway_cli.config.folder import config_at
     from toolway_cli.views.applying import apply_file, report, served
 
     if prune and keep:
         raise UserError("Give --prune or --keep, not both.")
-    config = ConfigFile(file)
+    config = config_at(file, stand_ins=dry_run)
 
     async def work(api: admin.AdminClient) -> Any:
         response = await apply_file(
@@ -69,6 +72,38 @@ def apply(
         output.say_json(output.as_dict(response, complete=True))
     else:
         report(response, dry_run=dry_run)
+    if dry_run:
+        _note_missing_secrets(resources, "taken to be unchanged")
+
+
+def validate(file: ConfigPath) -> None:
+    """Check a config file or folder. It needs no gateway, no network and no secrets."""
+    from toolway_cli import output
+    from toolway_cli.config import offline
+    from toolway_cli.config.folder import config_at
+
+    config = config_at(file, stand_ins=True)
+    with output.working(f"Checking {file}"):
+        resources = config.load()
+        try:
+            warnings = offline.validate(resources)
+        except UserError as error:
+            raise UserError(config.locate(str(error))) from None
+    for warning in warnings:
+        output.note(f"Warning: {warning}")
+    total = sum(len(listed) for _, listed in resources.ListFields())
+    output.say(f"{file} is valid, and holds {output.count(total, 'resource')}.")
+    _note_missing_secrets(resources, "not checked")
+
+
+def _note_missing_secrets(resources: Any, consequence: str) -> None:
+    from controlplane.state.secret_fields import stand_ins
+    from toolway_cli import output
+    from toolway_cli.views.applying import some
+
+    held = ((kind.name, each) for kind, listed in resources.ListFields() for each in listed)
+    if lacking := [f"{kind}/{each.name}" for kind, each in held if stand_ins(each)]:
+        output.note(f"Secrets of {some(lacking)} are not at hand, and were {consequence}.")
 
 
 def get(

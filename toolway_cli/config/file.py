@@ -20,9 +20,15 @@ from toolway_cli.config.reader import Fault, Place, Reader
 RESOURCE_FAULT = re.compile(r"^(\w+)/(\S+): ", re.MULTILINE)
 
 
+class IsDocument(UserError):
+    """The file is an OpenAPI document, and no config."""
+
+
 class ConfigFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """With `stand_ins`, a secret that is not at hand is no fault."""
+
+    def __init__(self, path: Path, *, stand_ins: bool = False) -> None:
+        self.path, self._stand_ins = path, stand_ins
         self.folder = path.absolute().parent
         # Every file that was read or sought, also by a `load` that failed.
         self.inputs = {path}
@@ -49,7 +55,7 @@ class ConfigFile:
         if not isinstance(self._tree, dict | None):
             raise UserError(f"{self.path}:1: a config file starts with keys such as backends and policies.")
         if self._tree and ("openapi" in self._tree or "swagger" in self._tree):
-            raise UserError(f"{self.path} is an OpenAPI document. Mount it with: toolway add {self.path}")
+            raise IsDocument(f"{self.path} is an OpenAPI document. Mount it with: toolway add {self.path}")
         if self._tree and ("mcpServers" in self._tree or "servers" in self._tree):
             raise UserError(f"{self.path} is an MCP client's file. Read it with: toolway import {self.path}")
         # `x-` keys hold YAML anchors.
@@ -63,7 +69,7 @@ class ConfigFile:
         return self.resolve(self.parse())
 
     def resolve(self, tree: dict[str, Any]) -> Resources:
-        reader = Reader(self.folder, self._spelling)
+        reader = Reader(self.folder, self._spelling, stand_ins=self._stand_ins)
         try:
             resources = json_format.ParseDict(reader.message(tree, Resources.DESCRIPTOR, ()), Resources())
             for backend in resources.backends:

@@ -15,6 +15,7 @@ from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from toolway import documents
 from toolway.errors import UserError, nearest
+from toolway.secrets.stand_ins import stand_in
 from toolway.v1.common_pb2 import Secret
 from toolway_cli.config import fields
 
@@ -42,9 +43,13 @@ class Fault(Exception):
         self.place = place
 
 
+class _Missing(Fault):
+    """A variable or a secret's file is not at hand."""
+
+
 class Reader:
-    def __init__(self, folder: Path, spelling: Callable[[Place], str]) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, spelling: Callable[[Place], str], *, stand_ins: bool = False) -> None:
+        self._folder, self._stand_ins = folder, stand_ins
         # Gives a number or truth value as it was typed: 1.10 as text is not "1.1".
         self._spelling = spelling
         # The secrets and overlays that were read or sought.
@@ -103,7 +108,12 @@ class Reader:
                 case fields.SECRET:
                     if isinstance(value, dict) and list(value) == ["redacted"]:
                         return self.message(value, message, place)
-                    return {"value": self._secret(value, field, place)}
+                    try:
+                        return {"value": self._secret(value, field, place)}
+                    except _Missing:
+                        if not self._stand_ins:
+                            raise
+                        return {"value": stand_in()}
                 case fields.DURATION:
                     return f"{_seconds(self._text(value, place), place):.9f}s"
                 case fields.STRUCT if isinstance(value, dict):
@@ -182,7 +192,7 @@ class Reader:
             return text
         if default is None:
             state = "empty" if name in os.environ else "not set"
-            raise Fault(place, f"the environment variable {name} is {state}.")
+            raise _Missing(place, f"the environment variable {name} is {state}.")
         return default
 
     def _secret_file(self, name: str, place: Place) -> str:
@@ -192,7 +202,7 @@ class Reader:
         try:
             whole = path.read_text("utf-8-sig")
         except OSError as error:
-            raise Fault(place, f"cannot read {path}: {error.strerror}.") from None
+            raise _Missing(place, f"cannot read {path}: {error.strerror}.") from None
         except ValueError:
             raise Fault(place, f"{path} is not UTF-8 text.") from None
         if not (text := whole.strip()):

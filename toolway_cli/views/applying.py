@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from toolway.errors import UserError
 from toolway.v1.admin_pb2 import ApplyRequest, ApplyResponse, RestoreResponse, WaitForVersionRequest
-from toolway.v1.resources_pb2 import ResourceName, Resources
+from toolway.v1.resources_pb2 import ResourceChange, ResourceName, Resources
 from toolway.v1.status_pb2 import Status
+from toolway.v1.versions_pb2 import Version
 from toolway_cli.admin import AdminClient
-from toolway_cli.config.file import ConfigFile
+from toolway_cli.config.folder import Config
 from toolway_cli.exits import Failure
 from toolway_cli.output import note, say
 
@@ -18,7 +19,7 @@ WAIT_SECONDS = 120
 
 
 async def apply_file(
-    admin: AdminClient, file: ConfigFile, resources: Resources, source: str | None = None, **flags: bool
+    admin: AdminClient, file: Config, resources: Resources, source: str | None = None, **flags: bool
 ) -> ApplyResponse:
     request = ApplyRequest(resources=resources, source=source or file.source, **flags)
     try:
@@ -52,6 +53,18 @@ def named(resources: Sequence[ResourceName]) -> str:
     return some([f"{resource.kind}/{resource.name}" for resource in resources])
 
 
+def summary(version: Version) -> str:
+    """What a version changed, on one line."""
+
+    def shown(change: ResourceChange) -> str:
+        fields = f" ({some(change.fields)})" if change.fields else ""
+        return f"{change.verb} {change.kind}/{change.name}{fields}"
+
+    more = version.total_changes - NAMES_SHOWN
+    parts = [*map(shown, version.changes[:NAMES_SHOWN]), *[f"and {more:,} more"] * (more > 0)]
+    return ", ".join(parts) + (f" [{version.source}]" if version.source else "")
+
+
 def report(response: ApplyResponse, *, dry_run: bool = False) -> None:
     for done, planned, resources in (
         ("Created", "Would create", response.created),
@@ -61,6 +74,9 @@ def report(response: ApplyResponse, *, dry_run: bool = False) -> None:
     ):
         if resources:
             say(f"{planned if dry_run else done} {named(resources)}")
+    for updated in response.changes if dry_run else ():
+        if updated.fields:
+            say(f"{updated.kind}/{updated.name} would change in {', '.join(updated.fields)}")
     if not (response.created or response.updated or response.deleted):
         say("Nothing to change.")
     for change in response.access_changes:

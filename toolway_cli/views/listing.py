@@ -14,8 +14,8 @@ KINDS = tuple(field.name for field in Resources.DESCRIPTOR.fields)
 # Beside the name and the source. A kind that is not here shows only those.
 COLUMNS = {
     "backends": ("openapi", "urls", "command"),
-    "identities": ("groups", "expires"),
-    "policies": ("subjects", "allow", "deny", "when"),
+    "identities": ("groups", "expires", "suspended"),
+    "policies": ("subjects", "allow", "deny", "when", "expires"),
     "issuers": ("url", "audiences"),
     "admins": ("subjects", "role", "scope"),
     "toolsets": ("tools", "pinned_for"),

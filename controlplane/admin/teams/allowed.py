@@ -21,7 +21,7 @@ _FIELDS = {
     "OAuthClient": "issuer token_url authorization_url revocation_url registration_url metadata_issuer "
     "client_id client_secret client_auth scopes resource audience params ca private_key key_id certificate",
     "GoogleServiceAccount": "key scopes subject audience",
-    "Policy": "subjects allow deny when scopes message",
+    "Policy": "subjects allow deny when scopes message expires",
     "Toolset": "tools pinned_for exclude description",
     "Limit": "subjects tools rate burst concurrency per across",
     "RewriteRule": "pattern words origin",

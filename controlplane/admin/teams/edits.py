@@ -5,6 +5,7 @@ scope. Each resource is then checked before any document is fetched, because a f
 backends' new catalogs would do comes last.
 """
 
+import time
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,7 @@ from controlplane.api.auth import RpcCall
 from controlplane.api.roles import EDITOR, EVERYTHING, OWNER, PLANNER, Scope
 from controlplane.errors import Denied
 from controlplane.state.version import Draft, State
+from toolway.cluster.expiries import expiry
 from toolway.net.addresses import is_link_local
 from toolway.oauth.per_user import STORED_KINDS, kind_of
 from toolway.v1.backend_pb2 import Backend
@@ -69,7 +71,8 @@ class Author:
 
 def _opens(policy: Any) -> bool:
     """With such a policy, the gateway no longer asks a client without a token to sign in."""
-    return bool(policy and policy.allow and "anonymous" in policy.subjects)
+    is_for_anyone = bool(policy and policy.allow and "anonymous" in policy.subjects)
+    return is_for_anyone and expiry(policy.expires) > time.time()
 
 
 @dataclass

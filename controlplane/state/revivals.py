@@ -1,0 +1,45 @@
+"""Finds what going back to an earlier config would bring back although it was revoked since."""
+
+import time
+from collections.abc import Iterator
+
+from controlplane.state.secret_fields import opened, secrets_in
+from controlplane.state.version import KINDS, State
+from toolway.cluster.expiries import expiry
+from toolway.identity.keys import keys_of
+
+
+def revived_access(current: State, restored: State) -> Iterator[str]:
+    """A key counts as revoked once it is gone or has expired, or its identity is suspended."""
+
+    def working(state: State) -> dict[bytes, str]:
+        return {
+            key: name
+            for name, identity in state.tables["identities"].items()
+            for key, expires in keys_of(identity)
+            if min(expiry(identity.expires), expiry(expires)) > time.time() and not identity.suspended
+        }
+
+    now = working(current)
+    for name in sorted({name for key, name in working(restored).items() if key not in now}):
+        yield f"a key of identity:{name}"
+    trusted = {issuer.url for issuer in current.tables["issuers"].values()}
+    for name, issuer in sorted(restored.tables["issuers"].items()):
+        if issuer.url not in trusted:
+            yield f"the issuer {name}"
+    for name, admin in sorted(restored.tables["admins"].items()):
+        held = current.tables["admins"].get(name)
+        if not held or (held.subjects, held.role, held.scope) != (admin.subjects, admin.role, admin.scope):
+            yield f"the role admins/{name}"
+
+
+def revived_secrets(current: State, restored: State) -> Iterator[tuple[str, str]]:
+    """The kind and name of each resource that would get back a secret which it no longer has."""
+    for kind, name, *records in sorted(restored.changes_since(current), key=lambda change: change[:2]):
+        if kind in KINDS and kind != "identities":
+            now, then = (
+                {secret.value for secret in secrets_in(record and opened(record, current.ring)).values()}
+                for record in records
+            )
+            if then - now:
+                yield kind, name
