@@ -135,7 +135,7 @@ async def running(
         stack.push_async_callback(_shielded, retrieval.close)
         console = ConsoleMethods(admin.overview, trials, retrieval, tokens.retrieval)
         approvals = ApprovalsService(config)
-        history = History(options, store, advertised(options.listen, port, options.advertise), tokens)
+        history = History(options, config, advertised(options.listen, port, options.advertise), tokens)
         calls = CallMethods(history, config, Inspector(config))
         admin_handler = authorizer.handler(
             admin_pb2.DESCRIPTOR.services_by_name["Admin"],

@@ -71,6 +71,8 @@ class CallLine(msgspec.Struct, tag="call", tag_field="event", omit_defaults=True
     # Nothing seemed to fit this search. Its text is there only if the admin asks for that.
     doubt: bool = False
     query: str = ""
+    # The name of the worker token, if an edge worker told the history of the call. The control plane sets it.
+    edge: str = ""
     # Each is None, or made by `payload`.
     arguments: Any = None
     result: Any = None

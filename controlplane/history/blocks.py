@@ -122,12 +122,17 @@ decode_columns = msgspec.msgpack.Decoder(Columns).decode
 decode_frames = msgspec.msgpack.Decoder(list[Frame]).decode
 
 
+def unpacked(data: bytes) -> bytes:
+    """A batch's lines. Raises ValueError or ZstdError."""
+    if not 0 <= zstandard.frame_content_size(data) <= MAX_BATCH_BYTES:
+        raise ValueError(f"it must state its size, of at most {MAX_BATCH_BYTES:,} bytes")
+    return zstandard.decompress(data)
+
+
 def block_of(data: bytes, groups: Mapping[str, Sequence[str]]) -> Block:
     """The block for a batch's compressed lines. `groups` is by subject."""
     try:
-        if not 0 <= zstandard.frame_content_size(data) <= MAX_BATCH_BYTES:
-            raise ValueError(f"it must state its size, of at most {MAX_BATCH_BYTES:,} bytes")
-        lines = _read_lines(text := zstandard.decompress(data))
+        lines = _read_lines(text := unpacked(data))
         if len(lines) != text.count(b"\n") or len(lines) > MAX_BLOCK_CALLS:
             raise ValueError(f"it must have one call on each of at most {MAX_BLOCK_CALLS:,} lines")
         times = np.array([(line.time - _EPOCH) // _MICROSECOND for line in lines], "<i8")

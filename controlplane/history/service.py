@@ -1,17 +1,20 @@
 """The history as this control plane serves it: its own part, and the way to the others."""
 
 import asyncio
+import functools
 import logging
 from pathlib import Path
 
 import anyio
 
-from controlplane.api.auth import CLUSTER, Method, RpcCall
+from controlplane.api.auth import CLUSTER, EDGE, Method, RpcCall
 from controlplane.api.roles import OWNER
+from controlplane.cluster.edge.claims import has_backend
+from controlplane.history import edge_batches
 from controlplane.history.archive import Archive
 from controlplane.history.database import Database, HistoryUnavailable, Postgres, Sqlite
 from controlplane.history.parts import Parts
-from controlplane.store import Store
+from controlplane.state.repository import Repository
 from toolway.errors import UserError
 from toolway.options import ControlOptions
 from toolway.secrets.cluster_tokens import ClusterTokens
@@ -28,16 +31,18 @@ UPKEEP_SECONDS = 30
 class History:
     """A database that fails stops neither the control plane nor any call. Workers and queries report it."""
 
-    def __init__(self, options: ControlOptions, store: Store, address: str, tokens: ClusterTokens) -> None:
+    def __init__(
+        self, options: ControlOptions, config: Repository, address: str, tokens: ClusterTokens
+    ) -> None:
         self.keep_seconds = options.history_days * 86400
         database = _database(options.history, options.data_dir)
         self._archive = database and Archive(database, self.keep_seconds, options.history_megabytes << 20)
-        self._parts = Parts(store, address, self.keep_seconds, options.tls, tokens)
-        self._fault = ""
+        self._parts = Parts(config.store, address, self.keep_seconds, options.tls, tokens)
+        self._config, self._fault = config, ""
 
     def methods(self) -> dict[str, Method]:
         return {
-            "Append": Method(self._append, [CLUSTER]),
+            "Append": Method(self._append, [CLUSTER, EDGE]),
             "ReadPart": Method(lambda query, _: self._own().read(query), [OWNER]),
         }
 
@@ -71,9 +76,12 @@ class History:
             raise HistoryUnavailable("This control plane keeps no history: it runs with --history off.")
         return self._archive
 
-    async def _append(self, batch: CallBatch, _: RpcCall) -> AppendResponse:
+    async def _append(self, batch: CallBatch, call: RpcCall) -> AppendResponse:
         if not self._archive:
             return AppendResponse()
+        if edge := call.edge:
+            is_own = functools.cache(lambda name: has_backend(name, edge, self._config.state))
+            await asyncio.to_thread(edge_batches.confine, batch, edge, is_own)
         part = await self._archive.part()
         if batch.part != part:
             return AppendResponse(part=part, stored=batch.resent and await self._parts.pass_on(batch))

@@ -228,9 +228,14 @@ def test_its_command_lines_and_the_units_make_a_cluster_with_mutual_tls(tmp_path
         links = write_secret(tmp_path / "links", [at[control], at[retrieval]])
         for host, role in hosts.items():
             start_pod(network, host, found[role], secret, links)
-        edge = start_unit(network, control, secret["TOOLWAY_CLUSTER_TOKEN"], links)
         for host, role in hosts.items():
             network.processes[host].expect(lambda host=host, role=role: passes_probes(at[host], found[role]))
+        tls = [f"--tls-ca={links}/ca.crt", f"--tls-cert={links}/tls.crt", f"--tls-key={links}/tls.key"]
+        admin = [f"--control={at[control]}:8401", *tls]
+        made = toolway(
+            "worker-tokens", "create", "edge", "--label=site=edge", *admin, cwd=tmp_path, env=secret
+        )
+        edge = start_unit(network, control, made.stdout.strip(), links)
         edge.expect(lambda: answers(f"http://{at['outpost']}:8400/readyz"))
 
         config = {
@@ -242,10 +247,7 @@ def test_its_command_lines_and_the_units_make_a_cluster_with_mutual_tls(tmp_path
             "policies": [allow("all", subject="identity:ann")],
         }
         (tmp_path / "toolway.yaml").write_text(json.dumps(config))
-        tls = [f"--tls-ca={links}/ca.crt", f"--tls-cert={links}/tls.crt", f"--tls-key={links}/tls.key"]
-        done = toolway(
-            "apply", "toolway.yaml", "--wait", f"--control={at[control]}:8401", *tls, cwd=tmp_path, env=secret
-        )
+        done = toolway("apply", "toolway.yaml", "--wait", *admin, cwd=tmp_path, env=secret)
         assert done.returncode == 0, done.stderr
 
         first, second = (f"http://{at[host]}:8400/mcp" for host in ("worker-a", "worker-b"))

@@ -4,14 +4,17 @@ import asyncio
 import secrets
 
 import pytest
+import zstandard
 
 from controlplane.server import SERVICES
 from tests.support.control import TOKENS, Follower, allow, control_plane, eventually, identity, mcp, refused
+from toolway.audit import CallLine, encode_lines
 from toolway.errors import UserError
 from toolway.policy.approvals import fingerprint
 from toolway.secrets.worker_tokens import edge_of
 from toolway.v1 import admin_pb2
 from toolway.v1.approvals_pb2 import ApprovalClaim, ApprovalRequest
+from toolway.v1.history_pb2 import CallBatch
 from toolway.v1.status_pb2 import BackendReport, Report
 from toolway.v1.trial_pb2 import TrialResult
 
@@ -26,6 +29,7 @@ OPEN_TO_EDGES = {
     "Credentials.GetUserCredential",
     "Credentials.PutUserCredential",
     "Credentials.WatchUserCredentials",
+    "History.Append",
     "Sessions.GetSession",
     "Sessions.PutSession",
     "Sessions.RenewSessions",
@@ -226,3 +230,17 @@ async def test_it_asks_for_approval_of_its_own_tools_alone_and_speaks_for_no_app
         with refused("PERMISSION_DENIED"):
             await decide(request, subject)
     assert (await decide(own, "identity:ann")).state == ApprovalRequest.STATE_APPROVED
+
+
+async def test_the_history_takes_only_calls_of_its_own_tools_and_marks_them(plane):
+    await plane.apply(backends=[site("lab"), mcp("office")])
+    token = await create(plane)
+    lines = [
+        CallLine("identity:ann", "tools/call", f"{name}__wipe", None, "ok", 1, edge="vault")
+        for name in ("lab", "office")
+    ]
+    batch = CallBatch(id="one", lines=zstandard.compress(encode_lines(lines)))
+    batch.part = (await plane.call("History.Append", batch, token=token)).part
+    assert (await plane.call("History.Append", batch, token=token)).stored
+    calls = (await plane.call("ListCalls")).calls
+    assert [(call["name"], call["edge"]) for call in calls] == [("lab__wipe", "lab")]
