@@ -20,6 +20,7 @@ from toolway_cli.commands import (
     sign_ins,
     use,
     versions,
+    worker_tokens,
 )
 from toolway_cli.evaluate import evaluate, rules
 from toolway_cli.exits import Exit, Failure
@@ -94,6 +95,7 @@ for name, function in COMMANDS.items():
     app.command(name, cls=mount.AddCommand if name == "add" else None)(grouped(function))
 app.add_typer(rules.app, name="rules")
 app.add_typer(sign_ins.sign_ins, name="sign-ins")
+app.add_typer(worker_tokens.worker_tokens, name="worker-tokens")
 app.add_typer(keys.credentials, name="credentials")
 
 
