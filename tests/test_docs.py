@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from controlplane.state import validation
 from tests.support import manual
@@ -93,6 +95,11 @@ def furnish(folder, text, rest="http://127.0.0.1:1"):
     }
     for place, name in re.findall(r"(?:~/([\w./]+/))?\b([\w-]+\.(?:key|crt|pem|txt))\b", text):
         files[place + name] = f"the-text-of-the-file-{name}"
+    if "signing.pem" in text:
+        form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        pem = files["signing.pem"] = ec.generate_private_key(ec.SECP256R1()).private_bytes(*form).decode()
+        account = {"client_email": "bot@example.com", "private_key_id": "1", "token_uri": rest}
+        files["service-account.json"] = json.dumps(account | {"private_key": pem})
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(content)
