@@ -186,6 +186,7 @@ class Gateway:
             sessions=len(self.table.sessions),
             backends=backends,
             audit_fault=self._audit.fault,
+            history_fault=self._history.fault,
         )
 
     def _shard(self) -> Shard:

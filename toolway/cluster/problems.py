@@ -169,6 +169,9 @@ def problems(status: Status) -> Iterator[Problem]:
             yield Problem(about, f"refused the config: {member.rejection}", advice)
         if member.report.audit_fault:
             yield Problem(about, member.report.audit_fault, _AUDIT_ADVICE)
+        if member.report.history_fault:
+            advice = "Check --history, or the control plane's disk. Calls wait in memory, as many as fit."
+            yield Problem(about, member.report.history_fault, advice, serious=False)
         if member.report.index.degraded:
             advice = "Search works meanwhile. If this lasts, check --model and the engines."
             yield Problem(about, member.report.index.degraded, advice, serious=False)

@@ -356,10 +356,13 @@ class Report(_message.Message):
     BACKENDS_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
     AUDIT_FAULT_FIELD_NUMBER: _builtins.int
+    HISTORY_FAULT_FIELD_NUMBER: _builtins.int
     draining: _builtins.bool
     sessions: _builtins.int
     audit_fault: _builtins.str
     """Why its audit log is not being written, if it is not."""
+    history_fault: _builtins.str
+    """Why its calls do not reach the history, if they do not."""
     @_builtins.property
     def backends(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendReport]: ...
     @_builtins.property
@@ -372,10 +375,11 @@ class Report(_message.Message):
         backends: _abc.Iterable[Global___BackendReport] | None = ...,
         index: Global___IndexReport | None = ...,
         audit_fault: _builtins.str = ...,
+        history_fault: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["index", b"index"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audit_fault", b"audit_fault", "backends", b"backends", "draining", b"draining", "index", b"index", "sessions", b"sessions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audit_fault", b"audit_fault", "backends", b"backends", "draining", b"draining", "history_fault", b"history_fault", "index", b"index", "sessions", b"sessions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -115,6 +115,8 @@ class SearchTools(Builtin[_Arguments]):
         else:
             if not found.degraded and ConfigVersion(found.version).is_behind(view.config.snapshot.version):
                 found.degraded = "The index is behind the latest config."
+        if found.doubt or not found.tools:
+            invocation.record.doubted = "; ".join(asked.phrases)
         # The retrieval service may hold another config, so the worker's own policy has the last word.
         return reply_of(found, view.tool, inventory.shared_parameters)
 
