@@ -68,7 +68,8 @@ class History:
     async def read(self, query: PartQuery) -> list[PartAnswer]:
         """The answer of each part."""
         archive = self._own()
-        own, others = await asyncio.gather(archive.read(query), self._parts.read(query, await archive.part()))
+        part = await archive.part()
+        own, others = await asyncio.gather(archive.read(query), self._parts.read(query, part))
         return [own, *others]
 
     def _own(self) -> Archive:

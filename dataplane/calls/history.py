@@ -106,7 +106,8 @@ class HistorySender:
     async def send(self) -> None:
         """Send all that waits, as far as the control plane takes it."""
         async with self._sending:
-            if self._lines or self._next.lost_calls:
+            # A count of losses alone must not push out calls that still wait.
+            if self._lines or (self._next.lost_calls and not self._waiting):
                 self._close_batch()
             if not self._link.connected:
                 return
@@ -147,7 +148,14 @@ class HistorySender:
         for _ in range(2):
             if not batch.resent:
                 batch.part = self._part
-            answer = await self._append(batch)
+            try:
+                answer = await self._append(batch)
+            except grpc.aio.AioRpcError as error:
+                batch.resent = bool(batch.part)
+                # A batch that will never be taken must not hold up those behind it.
+                if error.code() is grpc.StatusCode.INVALID_ARGUMENT:
+                    self._give_up(waiting)
+                raise
             self._part, self.is_on = answer.part, bool(answer.part)
             if answer.stored or not self.is_on:
                 return self._remove(waiting)
@@ -157,11 +165,7 @@ class HistorySender:
 
     async def _append(self, batch: CallBatch) -> AppendResponse:
         stub = HistoryStub(self._link.channel)
-        try:
-            return await stub.Append(batch, metadata=self._link.metadata, timeout=ANSWER_SECONDS)
-        except grpc.aio.AioRpcError:
-            batch.resent = bool(batch.part)
-            raise
+        return await stub.Append(batch, metadata=self._link.metadata, timeout=ANSWER_SECONDS)
 
     def _give_up(self, waiting: _Waiting) -> None:
         self._remove(waiting)
