@@ -1,0 +1,224 @@
+"""Masks what a guard looks for in JSON, and leaves every other byte as it was.
+
+The scanner goes through a document's members, and writes anew only a string or number that it masks. A string
+is a document too: JSON in it is treated in the same way, and other text is searched as a whole.
+"""
+
+import enum
+import re
+from base64 import b64decode, b64encode
+from collections import defaultdict
+from collections.abc import Collection
+from typing import NamedTuple
+
+import msgspec
+import re2
+from msgspec import Raw
+
+from toolway.guards import detectors, secret_rules
+from toolway.guards.secret_rules import SecretRule
+from toolway.guards.sieve import Sieve
+
+# Each level of JSON within a string costs a pass. A hit that lies deeper has its whole string masked.
+MAX_LEVELS = 8
+FIELD = "field"
+
+
+class Wanted(NamedTuple):
+    kinds: tuple[str, ...] = ()
+    patterns: tuple[str, ...] = ()
+    fields: tuple[str, ...] = ()
+    secrets: tuple[SecretRule, ...] = ()
+
+
+class Form(enum.Enum):
+    # Any JSON: every key, string and number is inspected.
+    DATA = enum.auto()
+    # An object of MCP's. Its own keys, numbers and keywords stay, so that it remains valid.
+    MESSAGE = enum.auto()
+
+
+class Masked(NamedTuple):
+    json: bytes
+    # The number of distinct values, by kind. For `fields` the kind is `field NAME`.
+    found: dict[str, int]
+
+
+# These members of a message hold a backend's or a caller's own data.
+_DATA_KEYS = frozenset(("structuredContent", "_meta", "data", "arguments"))
+# A client needs the values of these keys as they are.
+_KEYWORDS = frozenset(
+    ("type", "mimeType", "role", "level", "method", "mode", "action", "resultType", "cacheScope", "$schema")
+) | {"requestState", "nextCursor"}
+_OWN_KEY = re.compile(r"[$_A-Za-z]{1,32}")
+_BASE64 = re.compile(rb'"[A-Za-z0-9+/\\]*+={0,2}"')
+
+# A string that is never closed matches too, so that no quote makes the search start over.
+_STRING = rb'"(?:[^"\\\n]++|\\.)*+"?'
+_NUMBER = rb"-?\d[\d.eE+-]*+"
+_MEMBER = re.compile(rb"(?:(%b)\s*+:\s*+)?(%b|%b|true|false|null|[\[{])" % (_STRING, _STRING, _NUMBER))
+_BRACKET = re.compile(rb"%b|([\[{])|([\]}])" % _STRING)
+
+_encode = msgspec.json.encode
+_string = msgspec.json.Decoder(str).decode
+_members = msgspec.json.Decoder(dict[str, Raw]).decode
+_any_json = msgspec.json.Decoder(Raw).decode
+
+
+class Scanner:
+    def __init__(self, wanted: Wanted, sieve: Sieve | None = None) -> None:
+        """Without its `sieve`, one that looks for secrets takes over a second to build."""
+        self.wanted = wanted
+        self.fields = {name.lower(): name for name in wanted.fields}
+        self.detectors = [
+            *map(secret_rules.detector, wanted.secrets),
+            *(detector for detector in detectors.DETECTORS if detector.kind in wanted.kinds),
+            *map(detectors.custom, wanted.patterns),
+        ]
+        keys = [f'(?i)"{re2.escape(name)}"\\s*:' for name in wanted.fields]
+        # A file may be text, which shows only when its Base64 is decoded.
+        self.sieve = sieve or Sieve([*(each.rough for each in self.detectors), *keys, r'"blob"\s*:'])
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Scanner, (self.wanted, self.sieve)
+
+    def mask(self, json: bytes, form: Form) -> Masked:
+        if not self.sieve.hits(json):
+            return Masked(json, {})
+        masking = _Masking(self)
+        masked = masking.message(json) if form is Form.MESSAGE else masking.members(json)
+        found = {kind: len(values) for kind, values in masking.found.items()}
+        return Masked(masked if found else json, found)
+
+
+class _Masking:
+    """The work on one payload."""
+
+    def __init__(self, scanner: Scanner) -> None:
+        self._detectors, self._fields, self._hits = scanner.detectors, scanner.fields, scanner.sieve.hits
+        self.found: defaultdict[str, set[str]] = defaultdict(set)
+        self._key_numbers: dict[str, int] = {}
+
+    def message(self, json: bytes) -> bytes:
+        members = {}
+        for key, value in _members(json).items():
+            if key in _DATA_KEYS:
+                members[key] = Raw(self.members(bytes(value)))
+            else:
+                members[key] = Raw(self.members(bytes(value), Form.MESSAGE, outer_key=_encode(key)))
+        return _encode(members)
+
+    def members(
+        self, json: bytes, form: Form = Form.DATA, level: int = 0, outer_key: bytes = b"", prose: bool = False
+    ) -> bytes:
+        """With `prose` the text is not JSON, but may quote some."""
+        parts: list[bytes] = []
+        done = at = 0
+        while member := _MEMBER.search(json, at):
+            at = member.end()
+            if not (hits := self._hits(member[0])):
+                continue
+            key, value = member[1] or (b"" if member.start() else outer_key), member[2]
+            name = _text_of(key) or ""
+            if member[1] and not (form is Form.MESSAGE and _OWN_KEY.fullmatch(name)):
+                key = self._key(key, name, hits)
+            if form is Form.MESSAGE:
+                value = self._in_message(name, value, hits)
+            elif name.lower() in self._fields and value != b"null":
+                at = _end_of_container(json, at) if value in b"[{" else at
+                value = self._field(name, json[member.start(2) : at])
+            elif value.startswith(b'"') or (value[-1:].isdigit() and (key or not prose)):
+                value = self._scalar(name, value, hits, level)
+            if member[1]:
+                parts += json[done : member.start()], key
+                done = member.end(1)
+            parts += json[done : member.start(2)], value
+            done = at
+        return b"".join((*parts, json[done:]))
+
+    def _key(self, key: bytes, name: str, hits: Collection[int]) -> bytes:
+        masked = self._plain("", name, hits)
+        if masked == name:
+            return key
+        # Without a number, two keys would become one, and a parser would drop a member.
+        return _encode(f"{masked} #{self._key_numbers.setdefault(name, len(self._key_numbers) + 1)}")
+
+    def _field(self, name: str, value: bytes) -> bytes:
+        self.found[f"{FIELD} {self._fields[name.lower()]}"].add("".join(value.decode().split()))
+        return _encode(_mask(FIELD))
+
+    def _in_message(self, name: str, value: bytes, hits: Collection[int]) -> bytes:
+        if name in _KEYWORDS or not value.startswith(b'"') or (name == "data" and _BASE64.fullmatch(value)):
+            return value
+        if name != "blob":
+            return self._scalar("", value, hits, 0)
+        try:
+            text = b64decode(_string(value)).decode()
+        except ValueError:
+            return value
+        masked = self._text("", text, self._hits(text.encode()), 0)
+        return value if masked == text else _encode(b64encode(masked.encode()).decode())
+
+    def _scalar(self, name: str, value: bytes, hits: Collection[int], level: int) -> bytes:
+        text = _text_of(value) if value.startswith(b'"') else value.decode()
+        if text is None:
+            return value
+        masked = self._text(name, text, hits, level)
+        return value if masked == text else _encode(masked)
+
+    def _text(self, name: str, text: str, hits: Collection[int], level: int) -> str:
+        if '"' not in text and not text.lstrip().startswith("["):
+            return self._plain(name, text, hits)
+        if level == MAX_LEVELS:
+            self.found["nested text"].add(text)
+            return _mask("nested text")
+        is_json = _is_json(encoded := text.encode())
+        text = self.members(encoded, level=level + 1, prose=not is_json).decode()
+        return text if is_json else self._plain(name, text, hits)
+
+    def _plain(self, name: str, text: str, hits: Collection[int]) -> str:
+        opening = f'"{name}":"' if name else ""
+        spans = []
+        for detector in (self._detectors[hit] for hit in hits if hit < len(self._detectors)):
+            shift = len(opening) if detector.reads_key else 0
+            for start, end in detector.spans(f'{opening}{text}"' if shift else text):
+                spans.append((max(start - shift, 0), -min(end - shift, len(text)), detector.kind))
+        parts: list[str] = []
+        done = 0
+        # The longest span at a place comes first, and those that overlap it join its mask.
+        for start, negative_end, kind in sorted(spans):
+            if done <= start < -negative_end:
+                parts += text[done:start], _mask(kind)
+                self.found[kind].add(text[start:-negative_end])
+            if start < -negative_end:
+                done = max(done, -negative_end)
+        return "".join((*parts, text[done:]))
+
+
+def _mask(kind: str) -> str:
+    return f"[masked {kind}]"
+
+
+def _text_of(string: bytes) -> str | None:
+    """None for quoted prose that is no JSON string."""
+    try:
+        return _string(string)
+    except msgspec.DecodeError:
+        return None
+
+
+def _is_json(text: bytes) -> bool:
+    try:
+        _any_json(text)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
+
+
+def _end_of_container(json: bytes, inside: int) -> int:
+    depth = 1
+    for found in _BRACKET.finditer(json, inside):
+        depth += bool(found[1]) - bool(found[2])
+        if not depth:
+            return found.end()
+    return len(json)
