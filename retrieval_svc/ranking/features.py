@@ -93,7 +93,11 @@ class Match:
         starts = np.cumsum([0, *map(len, meaning.words[:-1])])
         best, centres = np.maximum(name[:texts], text[:texts]), vectors.centres[self._backends]
         sizes = np.array([len(words) for words in meaning.words])[:, None]
-        by_word = np.maximum(name[texts:], text[texts:])
+        mean_word = np.add.reduceat(np.maximum(name[texts:], text[texts:]), starts) / sizes
+        central = np.einsum("ij,ij->i", packed[:, 1], centres) * scales[:, 1]
+        # How alike the tools of a backend are. Where they differ more, so do their cosines with a query.
+        alike = np.einsum("ij,ij->i", centres, centres)
+        typical = (central / (alike + 1e-3) - 1) * np.log10(self._corpus.backend_sizes[self._backends])
         return {
             "name_cosine": name[:texts],
             "text_cosine": text[:texts],
@@ -102,15 +106,12 @@ class Match:
             "resource_cosine": _best_of(self._corpus.resource_of[rows], best),
             "backend_cosine": asked[:texts] @ centres.T,
             "word_cosine": np.maximum.reduceat(name[texts:] + text[texts:], starts) / 2,
-            "mean_word_cosine": np.add.reduceat(by_word, starts) / sizes,
-            "typical": np.broadcast_to(self._typical(packed[:, 1] * scales[:, 1:], centres), best.shape),
+            "mean_word_cosine": mean_word,
+            "typical": np.broadcast_to(typical * (1 - alike), best.shape),
+            "central": np.broadcast_to(central, best.shape),
+            "mixed_text_cosine": text[:texts] * (1 - alike),
+            "mixed_word_cosine": mean_word * (1 - alike),
         }
-
-    def _typical(self, texts: Floats, centres: Floats) -> Floats:
-        """Each tool's closeness to its backend's centre, against that of the backend's average tool."""
-        closeness = np.einsum("ij,ij->i", texts, centres) / (np.einsum("ij,ij->i", centres, centres) + 1e-3)
-        result: Floats = (closeness - 1) * np.log10(self._corpus.backend_sizes[self._backends])
-        return result
 
     def _standing(self) -> Features:
         """What does not depend on the query."""
