@@ -60,6 +60,8 @@ class CallLine(msgspec.Struct, tag="call", tag_field="event", omit_defaults=True
     status: int = 0
     # Why the call failed. It quotes no argument and no result.
     reason: str = ""
+    # The id of the call's request for approval.
+    approval: str = ""
     email: str = ""
     client: str = ""
     address: str = ""

@@ -10,6 +10,7 @@ from toolway.errors import UserError
 from toolway.version import VERSION
 from toolway_cli.client.connect import connect
 from toolway_cli.commands import (
+    approvals,
     backup,
     calls,
     definitions,
@@ -94,6 +95,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 for name, function in COMMANDS.items():
     app.command(name, cls=mount.AddCommand if name == "add" else None)(grouped(function))
 app.add_typer(rules.app, name="rules")
+app.add_typer(approvals.approvals, name="approvals")
 app.add_typer(sign_ins.sign_ins, name="sign-ins")
 app.add_typer(worker_tokens.worker_tokens, name="worker-tokens")
 app.add_typer(keys.credentials, name="credentials")

@@ -7,6 +7,7 @@ import msgspec
 
 from controlplane.admin.writes import MAX_NAMED
 from controlplane.cluster import credentials, sessions
+from controlplane.cluster.approvals import records as approvals
 from controlplane.cluster.edge import tokens
 from controlplane.errors import FailedPrecondition
 from controlplane.state import blobs
@@ -21,7 +22,7 @@ from toolway.v1.admin_pb2 import RestoreRequest, RestoreResponse
 MAGIC = b"toolway backup\n"
 # A restore holds the whole file in memory. An etcd holds 2 GiB unless told otherwise.
 MAX_BACKUP_BYTES = 4 * 1024**3
-# The other folders of the store describe only running processes.
+# No request for approval is copied, since its approval may be spent by the time of a restore.
 COPIED = (sessions.PREFIX, credentials.PREFIX, tokens.PREFIX)
 
 
@@ -82,7 +83,7 @@ async def restore(config: Repository, file: bytes, flags: RestoreRequest) -> Res
     await blobs.write(config.store, backup.blobs)
     config.vault.lock(root, keys)
     state = await config.replace(state, current)
-    stale = set(await _copied_keys(config.store)) - backup.entries.keys()
+    stale = set(await _replaced_keys(config.store)) - backup.entries.keys()
     for batch in batches(backup.entries.items()):
         await config.store.commit({}, batch)
     for batch in batches((key, b"") for key in stale):
@@ -124,5 +125,6 @@ async def _blob(backup: Backup, digest: str) -> bytes:
     return backup.blobs[digest]
 
 
-async def _copied_keys(store: Store) -> list[str]:
-    return [entry.key for prefix in COPIED for entry in (await store.scan(prefix, keys_only=True))[1]]
+async def _replaced_keys(store: Store) -> list[str]:
+    prefixes = (*COPIED, approvals.PREFIX)
+    return [entry.key for prefix in prefixes for entry in (await store.scan(prefix, keys_only=True))[1]]

@@ -18,7 +18,7 @@ from controlplane.errors import Denied, FailedPrecondition
 from controlplane.state import secret_fields, slips, undo, validation
 from controlplane.state.repository import INLINE_RECORDS, Repository
 from controlplane.state.vault import rotated
-from controlplane.state.version import MOUNTS, Draft, State
+from controlplane.state.version import KINDS, MOUNTS, Draft, State
 from toolway import policy
 from toolway.cluster.members import DEFAULT_IDENTITY_SOURCE
 from toolway.errors import UserError
@@ -158,7 +158,8 @@ class Writer:
 
         async def edit(draft: Draft) -> None:
             draft.keys = rotated(draft.base.keys)
-            sealed = ("backends", "issuers")
+            # An identity's secrets are hashes.
+            sealed = [kind for kind in KINDS if kind != "identities"]
             draft.reads = lambda table, name, record: table in sealed
             ring = State(keys=draft.keys).ring
             for kind in sealed:

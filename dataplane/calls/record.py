@@ -159,6 +159,7 @@ class Recorder:
             trial=record.trial,
             status=record.status,
             reason=record.reason[:MAX_DETAIL_CHARACTERS],
+            approval=record.approval,
             session=record.session,
             trace_id=record.trace.id if record.trace else "",
             result_bytes=len(result) if result else 0,

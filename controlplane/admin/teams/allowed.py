@@ -24,6 +24,7 @@ _FIELDS = {
     "Policy": "subjects allow deny when scopes message expires",
     "Toolset": "tools pinned_for exclude description",
     "Limit": "subjects tools rate burst concurrency per across",
+    "Approval": "subjects tools when by expires",
     "RewriteRule": "pattern words origin",
     "Prerequisite": "tool requires argument remove",
 }
@@ -37,6 +38,7 @@ TOOL_FIELDS = {
     "policies": ("allow", "deny"),
     "toolsets": ("tools",),
     "limits": ("tools",),
+    "approvals": ("tools",),
     "rewrite_rules": (),
     "prerequisites": ("tool", "requires"),
 }

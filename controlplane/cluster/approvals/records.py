@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from controlplane.errors import Exhausted
 from controlplane.state.repository import Repository
+from controlplane.state.version import State
 from controlplane.store import Entry, write_unless_changed
 from toolway.cooperative import paced
-from toolway.secrets.sealing import BadSeal, KeyRing
+from toolway.secrets.sealing import BadSeal
 from toolway.v1.approvals_pb2 import ApprovalClaim, ApprovalRequest, StoredApprovalRequest
 
 PREFIX = "approvals/"
@@ -39,7 +40,7 @@ def _caller_hash(subject: str) -> str:
 
 
 class Records:
-    """A record that has expired counts as absent, and so does one under a key that a restore has dropped."""
+    """A record that has expired counts as absent, and so does one that no longer opens."""
 
     def __init__(self, config: Repository, clock: Callable[[], float]) -> None:
         self._config, self._store, self._clock = config, config.store, clock
@@ -60,7 +61,7 @@ class Records:
     async def get(self, key: str) -> tuple[Record | None, int]:
         """The record, and the revision that a write to its key must expect."""
         entry = await self._store.get(key)
-        return (self._open(entry, await self._ring()), entry.revision) if entry else (None, 0)
+        return (self._open(entry, await self._config.latest()), entry.revision) if entry else (None, 0)
 
     async def find(self, request_id: str) -> Record | None:
         held = await self._scan(f"{PREFIX}{request_id[:CALLER_CHARACTERS]}/")
@@ -100,21 +101,28 @@ class Records:
 
     async def _scan(self, prefix: str) -> list[tuple[Entry, Record | None]]:
         _, entries = await self._store.scan(prefix)
-        ring = await self._ring() if entries else KeyRing([])
-        return [(entry, self._open(entry, ring)) async for entry in paced(entries)]
+        # The config is read after the records, so that it holds a key that another control plane just made.
+        state = await self._config.latest()
+        return [(entry, self._open(entry, state)) async for entry in paced(entries)]
 
-    async def _ring(self) -> KeyRing:
-        """It is read after the records, so that it holds a key that another control plane has just made."""
-        return (await self._config.latest()).ring
-
-    def _open(self, entry: Entry, ring: KeyRing) -> Record | None:
+    def _open(self, entry: Entry, state: State) -> Record | None:
         try:
-            stored = StoredApprovalRequest.FromString(ring.open(entry.value, entry.key.encode()))
+            stored = StoredApprovalRequest.FromString(
+                state.ring.open(entry.value, _purpose(state, entry.key))
+            )
         except BadSeal:
             return None
         is_live = stored.request.expire_time.ToMilliseconds() > self._clock() * 1000
         return Record(entry.key, stored, entry.revision) if is_live else None
 
     def _sealed(self, record: Record) -> bytes:
-        """The seal names the key, so that a writer to the store cannot move an approval to another call."""
-        return self._config.state.ring.seal(record.stored.SerializeToString(), record.key.encode())
+        state = self._config.state
+        return state.ring.seal(record.stored.SerializeToString(), _purpose(state, record.key))
+
+
+def _purpose(state: State, key: str) -> bytes:
+    """A record opens only under its own key, and so cannot be moved to another call.
+
+    A store that is found to have gone back in time gets a new id, which voids the approvals in it.
+    """
+    return f"{state.root.store_id}/{key}".encode()
