@@ -63,7 +63,8 @@ class ServerFinder:
         if self._found and (self._found.id == expected if expected else self._clock() < self._fresh_until):
             return self._found
         config = await discover(self._config, self._url, self._ca)
-        self._found = AuthorizationServer(config, is_discovered=True, clock=self._clock)
+        if self._found is None or self._found.config != config:
+            self._found = AuthorizationServer(config, is_discovered=True, clock=self._clock)
         self._fresh_until = self._clock() + FRESH_SECONDS
         return self._found
 
