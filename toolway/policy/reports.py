@@ -8,12 +8,14 @@ from typing import Any
 import msgspec
 from google.protobuf.json_format import MessageToDict
 
+from toolway.catalog import Tool
 from toolway.cluster.snapshot import Snapshot
 from toolway.errors import Refused, UserError, nearest
 from toolway.identity import ANONYMOUS, Caller, Unauthenticated
 from toolway.identity.claims import caller_from
 from toolway.identity.keys import caller_of
 from toolway.policy.access import Access, Rights
+from toolway.policy.approvals import ApprovalRule
 from toolway.policy.conditions import caller_facts
 from toolway.policy.patterns import PROMPT, RESOURCE, Target
 from toolway.policy.rules import Decision
@@ -79,16 +81,18 @@ def explain(snapshot: Snapshot, request: ExplainAccessRequest) -> ExplainAccessR
     access, target = Access(snapshot), _target(snapshot, request.tool)
     arguments = _canonical(target, request.arguments) if request.arguments else None
     response = ExplainAccessResponse(tool=target.tool.listed if target.tool else request.tool)
+    rules = [ApprovalRule(snapshot.approvals[name]) for name in sorted(snapshot.approvals)]
+    verdict_on = functools.partial(_verdict, access, rules, target, arguments)
     if not request.subject:
         for subject in dict.fromkeys(_subjects(snapshot)):
             caller = _caller(snapshot, subject)
-            if caller and (verdict := _verdict(access, subject, caller, target, arguments)).visible:
+            if caller and (verdict := verdict_on(subject, caller)).visible:
                 response.verdicts.append(verdict)
         return response
     caller = caller_named(snapshot, request.subject, MessageToDict(request.claims))
     subject = caller.subject if request.subject in snapshot.identities else request.subject
     caller = replace(caller, groups=(*caller.groups, *request.groups))
-    response.verdicts.append(_verdict(access, subject, caller, target, arguments))
+    response.verdicts.append(verdict_on(subject, caller))
     return response
 
 
@@ -107,7 +111,12 @@ def _canonical(target: Target, text: str) -> dict[str, Any] | Refused:
 
 
 def _verdict(
-    access: Access, subject: str, caller: Caller, target: Target, arguments: dict[str, Any] | Refused | None
+    access: Access,
+    approvals: list[ApprovalRule],
+    target: Target,
+    arguments: dict[str, Any] | Refused | None,
+    subject: str,
+    caller: Caller,
 ) -> Verdict:
     ruling = access.rights(caller).ruling_on(target)
     if not isinstance(arguments, Refused):
@@ -122,14 +131,34 @@ def _verdict(
             f"{r.name} {verb} it when {r.policy.when}" for verb, side in sides for r in side if r.on_args
         )
         decision = replace(decision, reason=f"No arguments were given; {'; '.join(terms)}.")
+    reasons = [decision.reason]
+    if (
+        target.tool
+        and not isinstance(arguments, Refused)
+        and (decision.allowed or (ruling.visible and arguments is None))
+    ):
+        reasons += _waits(approvals, target.tool, caller, arguments)
     return Verdict(
         subject=subject,
         visible=ruling.visible,
         allowed=decision.allowed,
         policy=decision.policy,
-        reason=decision.reason,
+        reason=" ".join(reasons),
         depends_on_arguments=ruling.needs_arguments,
     )
+
+
+def _waits(
+    rules: list[ApprovalRule], tool: Tool, caller: Caller, arguments: dict[str, Any] | None
+) -> Iterator[str]:
+    for rule in rules:
+        if rule.covers(tool) and rule.names([*caller.subjects()]):
+            approval = rule.approval
+            needs = f"The rule {approval.name} needs approval from {' or '.join(approval.by)}"
+            if arguments is None and rule.condition and rule.condition.on_args:
+                yield f"{needs} when {approval.when.strip()}."
+            elif rule.holds(tool, caller_facts(caller), arguments or {}):
+                yield f"{needs}."
 
 
 def changes(before: Snapshot, after: Snapshot) -> list[AccessChange]:
