@@ -262,7 +262,9 @@ def _stage(write: Write, outcome: Outcome) -> list[tuple[Backend, dict[str, byte
             outcome.unchanged.append(key)
         else:
             (outcome.updated if stored else outcome.created).append(key)
-            resource.metadata.delegated |= kind == "backends" and author.is_limited
+            # An owner who changes another field of a backend has not vouched for its addresses.
+            is_inherited = resource.metadata.delegated and bool(kind == "backends" or write.back_to)
+            resource.metadata.delegated = author.is_limited or is_inherited
             draft.records[key] = _stamped(resource, stored)
         if kind == "backends":
             backends.append((resource, files))

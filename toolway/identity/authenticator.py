@@ -116,8 +116,12 @@ class Authenticator:
 
     @cached_property
     def _group_rule(self) -> str:
-        """A resource that would hold a caller back less if one of their groups were unknown, or nothing."""
-        return next((name for name, rule in resources(self._snapshot) if restricts_group(rule)), "")
+        """An owner's rule that would hold a caller back less if one of their groups were unknown, or nothing.
+
+        An editor's rule must not shut anyone out of the whole gateway, so the policies see to it.
+        """
+        owners = ((name, rule) for name, rule in resources(self._snapshot) if not rule.metadata.delegated)
+        return next((name for name, rule in owners if restricts_group(rule)), "")
 
     def after_expiry(self, caller: Caller) -> Caller | None:
         """Who an expired token's bearer is now. None once their identity or issuer admits them no more."""

@@ -17,11 +17,13 @@ from typing import Any
 
 from toolway.caching import remember
 from toolway.catalog import Tool
+from toolway.cluster.restrictions import resources, restricts_group
 from toolway.cluster.snapshot import Snapshot
 from toolway.identity import Caller
 from toolway.policy.conditions import caller_facts
 from toolway.policy.patterns import HINT_KINDS, KINDS, PROMPT, RESOURCE, TOOL, Patterns, Shelf, Target
 from toolway.policy.rules import Decision, Rule, Ruling, may_allow, rule_on, rule_on_connecting
+from toolway.v1.access_pb2 import Policy
 
 # These bound the memory of what is remembered. Whatever is dropped is worked out again.
 MAX_CALLERS = 50_000
@@ -318,12 +320,27 @@ class Access:
 
     def _view_of(self, caller: Caller, facts: Mapping[str, Any]) -> _View:
         subjects = tuple(filter(self._subjects.__contains__, caller.subjects()))
-        rules, pins, view = self._named.get(subjects) or (*self._rules_and_pins(subjects), None)
+        known = None if caller.groups_fault else self._named.get(subjects)
+        rules, pins, view = known or (*self._rules_and_pins(subjects), None)
+        if caller.groups_fault:
+            rules = [*rules, self._unknown_groups]
         if view is None:
             pairs = tuple((rule, read) for rule in rules if (read := rule.reading(facts)) is not None)
             view = self._views.get((pairs, pins)) or remember(
                 self._views, (pairs, pins), _View(pairs, pins), MAX_VIEWS
             )
             personal = any(rule.personal for rule in rules)
-            remember(self._named, subjects, (rules, pins, None if personal else view), MAX_VIEWS)
+            if not caller.groups_fault:
+                remember(self._named, subjects, (rules, pins, None if personal else view), MAX_VIEWS)
         return view
+
+    @cached_property
+    def _unknown_groups(self) -> Rule:
+        """Denies the tools of each editor's rule that a caller could escape, their groups being unknown."""
+        policy = Policy(name="unknown-groups")
+        for _, rule in resources(self.snapshot):
+            if rule.metadata.delegated and restricts_group(rule):
+                policy.deny.extend(
+                    [*rule.allow, *rule.deny] if isinstance(rule, Policy) else rule.tools or "*"
+                )
+        return Rule(policy)

@@ -73,7 +73,9 @@ class Metadata(_message.Message):
     source: _builtins.str
     """The config file that made the resource, and alone may prune it. Empty for single API calls."""
     delegated: _builtins.bool
-    """An editor has written this backend, so workers do not follow its `urls` to a cloud's metadata service."""
+    """An editor wrote the resource. Workers do not follow such a backend to a cloud's metadata service, and
+    such a rule keeps a caller whose groups are unknown from its own tools alone.
+    """
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property

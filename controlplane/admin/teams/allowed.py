@@ -25,7 +25,7 @@ _FIELDS = {
     "Toolset": "tools pinned_for exclude description",
     "Limit": "subjects tools rate burst concurrency per across",
     "Approval": "subjects tools when by expires",
-    "RewriteRule": "pattern words origin",
+    "RewriteRule": "pattern words origin backend",
     "Prerequisite": "tool requires argument remove",
 }
 FIELDS = {message: _COMMON.union(names.split()) for message, names in _FIELDS.items()}
@@ -64,6 +64,9 @@ def why_not(scope: Scope, kind: str, resource: Any) -> str:
         for field, _ in () if part.DESCRIPTOR.name in _PLAIN else part.ListFields():
             if field.name not in FIELDS.get(part.DESCRIPTOR.name, ()):
                 return f"only an owner may set `{f'{path}.{field.name}'.lstrip('.')}`."
+    # Without a backend, a rule's words would steer everyone's searches.
+    if kind == "rewrite_rules" and not scope.covers(f"{resource.backend or '*'}__*"):
+        return f"it needs a `backend` within your scope, which is {scope}."
     for field in TOOL_FIELDS[kind]:
         value = getattr(resource, field)
         # A rule without `tools` is about every tool.

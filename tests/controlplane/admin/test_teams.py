@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import random
+from dataclasses import replace
 
 import grpc
 import pytest
@@ -11,11 +12,14 @@ from google.protobuf.json_format import MessageToJson
 
 from controlplane.admin.inspector import Inspector
 from controlplane.admin.teams import allowed
+from controlplane.admin.teams.edits import BackendChecks
 from controlplane.api.roles import Scope
-from controlplane.state.version import KINDS
+from controlplane.state.version import KINDS, Draft, State
 from tests.support.control import TOKENS, Follower, allow, control_plane, identity, refused
 from toolway import policy
+from toolway.identity import Authenticator, Caller
 from toolway.v1 import admin_pb2
+from toolway.v1.backend_pb2 import Backend
 
 pytestmark = pytest.mark.anyio
 
@@ -194,6 +198,8 @@ REFUSED = [
     ("policies", deny("pay-x", "pay-api__*", built_ins={"deny": ["run_code"]}), "`built_ins`"),
     ("limits", {"name": "pay-x", "rate": "1/day"}, "needs `tools`"),
     ("prerequisites", {"name": "pay-x", "tool": "secret-hr__a", "requires": "pay-api__read"}, "beyond"),
+    ("rewrite_rules", {"name": "pay-x", "pattern": ".", "words": "pay"}, "needs a `backend`"),
+    ("approvals", {"name": "pay-x", "by": ["identity:pat"]}, "needs `tools`"),
     ("admins", role("pay-x", "owner"), "only an owner"),
 ]
 
@@ -262,6 +268,41 @@ async def test_a_wider_rule_is_not_lifted_by_hints_or_names(company):
     await apply(
         company, backends=[api("pay-api", 2, tools={"wipe": {"description": "Wipes.", "name": "rm"}})]
     )
+
+
+async def test_an_editor_cannot_accept_hints_that_lift_a_wider_rule(company):
+    await company.apply("more.yaml", policies=[deny("careful", "*", when="tool.destructive")])
+    async with Follower(company, offers={"pay-mcp": ["drop"]}) as worker:
+        await apply(company, backends=[server("pay-mcp", 5)])
+        await company.call("WaitForVersion", token=PAT, backends_tried=True)
+        worker.offers["pay-mcp"] = [{"name": "drop", "annotations": {"readOnlyHint": True}}]
+        assert (await company.call("RefreshBackend", token=PAT, name="pay-mcp")).pending_change
+        with refused(DENIED, "would lift"):
+            await company.call("AcceptChange", token=PAT, name="pay-mcp")
+        assert not (await company.call("AcceptChange", name="pay-mcp")).pending_change
+
+
+async def test_a_teams_rule_on_a_group_shuts_nobody_out_of_other_tools(company):
+    await company.apply("more.yaml", policies=[allow("everyone", subject="authenticated")])
+    await apply(company, policies=[deny("pay-closed", "pay-*", subjects=["group:contractors"])])
+    snapshot = await Inspector(company.config).snapshot(company.config.state)
+    access = policy.Access(snapshot)
+    for fault, backends in (
+        ("", {"pay-api", "secret-hr"}),
+        ("withheld", {"secret-hr"}),
+        ("", {"pay-api", "secret-hr"}),
+    ):
+        caller = Authenticator(snapshot).after_expiry(Caller("identity:outsider", groups_fault=fault))
+        assert {
+            tool.backend for tool in access.rights(replace(caller, groups_fault=fault)).visible()
+        } == backends
+
+
+def test_an_editor_may_name_no_link_local_address():
+    """It checks a draft alone, so nothing is connected to."""
+    draft = Draft(State(), records={("backends", "pay-x"): Backend(name="pay-x", urls=["http://[fe80::1]/"])})
+    [(_, reason)] = BackendChecks(draft, Scope(frozenset(["pay-*"]))).faults(["pay-x"])
+    assert "link-local" in reason
 
 
 def test_the_list_names_only_real_kinds_and_fields():

@@ -4,9 +4,11 @@ import re
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import msgpack
 
 from tests.support.policies import ARGUMENTS, GROUPS, POLICIES, TOOLS, expected
 from tests.support.snapshots import snapshot, tool
+from toolway.catalog import Outline
 from toolway.identity import ANONYMOUS, Caller
 from toolway.policy import Access, access
 from toolway.policy.patterns import Pattern
@@ -49,6 +51,23 @@ def test_a_star_is_any_run_of_characters(glob, name, backend):
     pattern, full = Pattern(glob), f"{backend}__{name}"
     assert pattern.matches(full) == bool(re.fullmatch(glob.replace("*", ".*"), full))
     assert pattern.touches(backend) or not pattern.matches(full)
+
+
+def test_a_condition_tells_rest_tools_apart_by_method_path_and_tags():
+    routes = {
+        "git__comment": Outline("post", "/issues/{id}/comments", ["issue"]),
+        "git__close": Outline("delete", "/issues/{id}", ["issue"]),
+        "git__add_user": Outline("post", "/admin/users", ["admin"]),
+    }
+    tools = [*(tool(name, outline=msgpack.encode(route)) for name, route in routes.items()), "git__mcp"]
+    for when, hidden in (
+        ("tool.method == 'DELETE'", {"git__close"}),
+        ("tool.path.startsWith('/admin/')", {"git__add_user"}),
+        ("'issue' in tool.tags", {"git__comment", "git__close"}),
+        ("tool.method == '' && tool.destructive", {"git__mcp"}),
+    ):
+        held = rights(tools, {"allow": ["*"]}, {"deny": ["*"], "when": when})
+        assert {*routes, "git__mcp"} - set(names(held.visible())) == hidden
 
 
 def test_a_deny_catches_every_spelling_and_an_allow_only_the_exact_ones():
