@@ -128,7 +128,7 @@ async def running(
         refresher = Refresher(config, mounts, publisher, cluster, audit)
         sessions = Sessions(store, cluster, publisher)
         overview = Overview(config, publisher, cluster, refresher, audit, file)
-        admin = AdminService(config, mounts, writer, refresher, overview, file)
+        admin = AdminService(config, mounts, writer, refresher, overview, file, Inspector(config))
         _export_readings(config, cluster, refresher)
         trials = Trials(config, cluster)
         retrieval = RetrievalClient(lambda: cluster.members.values(), options.tls)
@@ -136,7 +136,7 @@ async def running(
         console = ConsoleMethods(admin.overview, trials, retrieval, tokens.retrieval)
         approvals = ApprovalsService(config)
         history = History(options, config, advertised(options.listen, port, options.advertise), tokens)
-        calls = CallMethods(history, config, Inspector(config))
+        calls = CallMethods(history, config, admin.inspector)
         admin_handler = authorizer.handler(
             admin_pb2.DESCRIPTOR.services_by_name["Admin"],
             admin.methods() | console.methods() | calls.methods() | approvals.admin_methods(),

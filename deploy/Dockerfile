@@ -10,7 +10,7 @@ COPY dataplane dataplane
 COPY retrieval_svc retrieval_svc
 COPY toolway toolway
 COPY toolway_cli toolway_cli
-RUN python -m venv /opt/toolway && /opt/toolway/bin/pip install --no-cache-dir .
+RUN python -m venv /opt/toolway && /opt/toolway/bin/pip install --no-cache-dir ".[postgres]"
 
 FROM build AS build-engines
 # Only pyserini's jar is used, so its dependencies stay out.

@@ -38,9 +38,10 @@ class AdminService:
     refresher: Refresher
     overview: Overview
     file: FollowedFile
+    inspector: Inspector
 
     def methods(self) -> dict[str, Method]:
-        inspector = Inspector(self.config)
+        inspector = self.inspector
         resources = ResourceMethods(self.config, self.writer, inspector, self.file)
 
         def in_scope(run: Callable[[Any, Scope], Awaitable[Any]]) -> Method:

@@ -24,6 +24,7 @@ _KEY_SHIFT = _PERIOD_SHIFT + _PERIOD_BITS
 MAX_PERIODS = 1 << _PERIOD_BITS
 # Calls are counted in runs of about this many, which bounds the memory that sorting them takes.
 RUN_CALLS = 1_000_000
+_NO_ERRORS = ("ok", "waiting")
 _PERCENTILES = (0.5, 0.95, 0.99)
 
 
@@ -50,7 +51,9 @@ def count(blocks: Iterable[Columns], selection: Selection, query: PartQuery) -> 
     run: list[Array] = []
     for columns in blocks:
         places, outcomes = selection.places(columns), columns.column("outcome")
-        failures = np.array([(outcome != "ok") << _STEP_BITS for outcome in outcomes.values], np.int64)
+        failures = np.array(
+            [(outcome not in _NO_ERRORS) << _STEP_BITS for outcome in outcomes.values], np.int64
+        )
         codes = failures.take(outcomes.array[places])
         codes |= np.frombuffer(columns.steps, "u1")[places]
         if periods.length:

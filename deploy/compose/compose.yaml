@@ -84,6 +84,9 @@ services:
       TOOLWAY_SECRET_KEY: ${TOOLWAY_SECRET_KEY:?set it in deploy/compose/.env}
       TOOLWAY_CLUSTER_TOKEN: *cluster-token
       TOOLWAY_RETRIEVAL_TOKEN: *retrieval-token
+      TOOLWAY_HISTORY: ${TOOLWAY_HISTORY:-}
+    # The call history is on this volume, unless TOOLWAY_HISTORY names a PostgreSQL.
+    volumes: ["control:/var/lib/toolway"]
     ports: ["127.0.0.1:8401:8401", "127.0.0.1:8403:8403"]
     networks: [default, store]
     depends_on:
@@ -137,6 +140,7 @@ networks:
   vectors: {internal: true}
 
 volumes:
+  control:
   etcd:
   milvus:
   retrieval:

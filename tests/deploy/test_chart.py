@@ -133,8 +133,20 @@ def test_its_certificate_names_every_host_that_members_dial():
     retrieval = flags(pods(objects)["retrieval"][1])
     dialled = [address.partition(":")[0] for address in retrieval["--control"].split(",")]
     assert len(dialled) == 3
-    for host in (*dialled, retrieval["--advertise"]):
+    for host in (*dialled, retrieval["--advertise"], flags(pods(objects)["control"][1])["--advertise"]):
         assert any(fnmatch(host, name) and host.count(".") == name.count(".") for name in names), host
+
+
+def test_the_history_is_on_a_volume_unless_postgres_has_it():
+    def claims(values):
+        [control] = (
+            each for each in of_kind(render(values), "StatefulSet") if "control" in each["metadata"]["name"]
+        )
+        return len(control["spec"].get("volumeClaimTemplates", ()))
+
+    postgres = {"history": {"secretName": "db"}}
+    assert [claims(EVERYTHING), claims(EVERYTHING | postgres), claims(SMALL | postgres)] == [1, 0, 1]
+    assert "TOOLWAY_HISTORY" in [one["name"] for one in pods(render(SMALL | postgres))["control"][1]["env"]]
 
 
 def test_it_runs_this_release_and_only_the_control_plane_holds_the_admins_secrets():

@@ -155,5 +155,7 @@ def test_its_command_lines_make_a_cluster_that_loses_no_call_when_workers_are_re
                 again = net.start(name, TOOLWAY, found[name]["command"], found[name]["environment"])
                 again.expect(lambda: answers(f"http://{net.addresses['worker-1']}:8400/readyz"))
 
-    # Their containers have no volume, and a read-only root.
-    assert not [file for name in ("control", "worker-1") for file in (tmp_path / name).iterdir()]
+    # Containers have a read-only root, and a worker has no volume.
+    assert not list((tmp_path / "worker-1").iterdir())
+    assert (tmp_path / "control/history.db").exists()
+    assert [volume["target"] for volume in found["control"]["volumes"]] == ["/var/lib/toolway"]

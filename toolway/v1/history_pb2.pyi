@@ -270,7 +270,7 @@ class Usage(_message.Message):
     P99_MS_FIELD_NUMBER: _builtins.int
     calls: _builtins.int
     errors: _builtins.int
-    """The calls whose outcome is not `ok`."""
+    """The calls whose outcome is neither `ok` nor `waiting`."""
     p50_ms: _builtins.float
     """Percentiles of the calls' durations, to within 5%."""
     p95_ms: _builtins.float

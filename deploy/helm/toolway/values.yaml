@@ -35,10 +35,15 @@ etcd:
   tlsSecretName: ""
   clientCertificate: false
 
+history:
+  # A Secret whose key `url` is the URL of a PostgreSQL for the call history. If empty, each control plane
+  # keeps its part on its volume. Its bounds are flags, for `control.args`.
+  secretName: ""
+
 control:
   # On etcd only.
   replicas: 2
-  # On SQLite only.
+  # For each replica's SQLite files: the config without etcd, and the call history without PostgreSQL.
   storage: {size: 2Gi, className: ""}
   # Where browsers reach the console, if you put a proxy before it. The proxy needs a client certificate from
   # the links' authority. Without this, the console is on the pod's loopback, for `kubectl port-forward`.

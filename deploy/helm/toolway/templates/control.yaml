@@ -28,6 +28,7 @@ spec:
             - control
             - --listen=0.0.0.0:8401
             - --console-listen={{ if .Values.control.consoleUrl }}0.0.0.0{{ else }}127.0.0.1{{ end }}:8403
+            - --advertise=$(POD_NAME).{{ include "toolway.name" . }}-control.{{ include "toolway.domain" . }}
             - --audit-log=-
             {{- with .Values.control.consoleUrl }}
             - {{ print "--console-url=" . | quote }}
@@ -47,6 +48,9 @@ spec:
           env:
             {{- $keys := list "TOOLWAY_ADMIN_TOKEN" "TOOLWAY_READ_ONLY_TOKEN" "TOOLWAY_CLUSTER_TOKEN" "TOOLWAY_RETRIEVAL_TOKEN" "TOOLWAY_SECRET_KEY" }}
             {{- include "toolway.env" (append $role $keys) | nindent 12 }}
+            {{- with .Values.history.secretName }}
+            - {name: TOOLWAY_HISTORY, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: url}}}
+            {{- end }}
             {{- with $etcd.authSecretName }}
             - {name: TOOLWAY_ETCD_USER, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: username}}}
             - {name: TOOLWAY_ETCD_PASSWORD, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: password}}}
@@ -61,7 +65,7 @@ spec:
         {{- with $etcd.tlsSecretName }}
         - {name: etcd, secret: {secretName: {{ quote . }}}}
         {{- end }}
-  {{- if $etcd.endpoints }}
+  {{- if and $etcd.endpoints .Values.history.secretName }}
         - {name: data, emptyDir: {}}
   {{- else }}
   {{- include "toolway.claim" .Values.control.storage | nindent 2 }}

@@ -1,0 +1,147 @@
+"""Measures the call history.
+
+python -m benchmarks.history cost     what it adds to the CPU of a call, over worker and control plane
+python -m benchmarks.history query    how long queries take over 10 million calls on SQLite
+"""
+
+import asyncio
+import random
+import resource
+import secrets
+import sqlite3
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import msgspec
+import psutil
+import uvloop
+
+from benchmarks.gateway.load import Target, cpu_per_call, table
+from benchmarks.gateway.stand import KEY, Stand, access
+from controlplane.history import blocks
+from controlplane.history.archive import Archive
+from controlplane.history.database import Sqlite
+from controlplane.history.service import FILE
+from dataplane.calls.history import BATCH_CALLS, SEND_SECONDS
+from tests.controlplane.history.kit import batch, line
+from tests.support.control import control_plane
+from tests.support.gateway import Cluster
+
+# Each round spans several batches, and all of them together span a round of upkeep.
+ROUNDS, ROUND_SECONDS = 9, 2 * SEND_SECONDS
+DAY, DAYS, CALLS_A_DAY = 86400, 30, 333_334
+USERS, GROUPS, BACKENDS, TOOLS = 1000, 40, 30, 3000
+QUERIES = {
+    "The newest 100": ("ListCalls", {}),
+    "100 of a rare caller": ("ListCalls", {"filter": {"subject": "user900", "outcome": "error"}}),
+    "A filter that nothing meets": ("ListCalls", {"filter": {"subject": "nobody"}}),
+    "By group": ("SummarizeCalls", {"by": "group"}),
+    "By tool": ("SummarizeCalls", {"by": "tool"}),
+    "By backend and day": ("SummarizeCalls", {"by": "backend", "bucket": f"{DAY}s"}),
+    "By group and hour": ("SummarizeCalls", {"by": "group", "bucket": "3600s"}),
+    "By tool and hour": ("SummarizeCalls", {"by": "tool", "bucket": "3600s"}),
+    "One group's tools": ("SummarizeCalls", {"by": "tool", "filter": {"subject": "group:team3"}}),
+    "Unused tools": ("ListUnusedTools", {}),
+}
+
+
+async def cost():
+    """Both gateways are driven at once. Neither has an audit log, so the history pays for the line too."""
+    with Stand() as stand:
+        config, targets = {"backends": [stand.mcp("b")]} | access(), []
+        for env in ({}, {"TOOLWAY_HISTORY": "off"}):
+            cluster = stand.enter_context(Cluster(config, env, workers=1, retrievals=0))
+            services = (*cluster.workers.values(), *cluster.controls.values())
+            processes = [psutil.Process(service.child.pid) for service in services]
+            targets.append(Target(*cluster.workers, "/mcp", processes, "b__echo", token=KEY))
+        rounds = []
+        for _ in range(1 + ROUNDS):
+            costs = await asyncio.gather(*(cpu_per_call({"": each}, ROUND_SECONDS, 1) for each in targets))
+            rounds.append([each[""] for each in costs])
+    # In the first round, the worker learns that there is no history.
+    del rounds[0]
+    low, middle, high = statistics.quantiles(on / off for on, off in rounds)
+    means = (f"{statistics.mean(side):.1f}" for side in zip(*rounds, strict=True))
+    row = [*means, f"{middle:.3f} ({low:.3f} to {high:.3f})"]
+    return table(["With, µs", "Without, µs", "Ratio (quartiles)"], [row])
+
+
+async def store_a_day(file, start):
+    """Through the path that workers' batches take. Callers and tools follow Zipf's law."""
+    chance, archive = random.Random(1), Archive(Sqlite(file), DAYS * DAY, 1 << 40)
+    sessions = [secrets.token_hex(12) for _ in range(USERS)]
+    weights = [1 / rank for rank in range(1, TOOLS + 1)]
+    for first in range(0, CALLS_A_DAY, BATCH_CALLS):
+        count = min(BATCH_CALLS, CALLS_A_DAY - first)
+        users, tools = (chance.choices(range(n), weights[:n], k=count) for n in (USERS, TOOLS))
+        sent = batch(
+            [
+                line(
+                    f"backend{tool % BACKENDS}__operationNumber{tool}",
+                    f"user{user}",
+                    "ok" if chance.random() < 0.95 else "error",
+                    round(chance.lognormvariate(4, 1), 3),
+                    start + (first + at) * DAY / CALLS_A_DAY,
+                    session=sessions[user],
+                    address=f"10.0.{user // 250}.{user % 250}",
+                    client="agent",
+                    request_bytes=chance.randrange(100, 900),
+                    result_bytes=chance.randrange(100, 30_000),
+                )
+                for at, (user, tool) in enumerate(zip(users, tools, strict=True))
+            ]
+        )
+        for user in set(users):
+            sent.groups[f"identity:user{user}"].names.extend(["staff", f"team{user % GROUPS}"])
+        await archive.append(sent)
+    await archive.upkeep()
+    archive.close()
+
+
+def repeat_the_day(file):
+    """Copies its blocks to each later day. Only the column of times is moved, and the lines stay alike."""
+    names = "first_time, last_time, calls, size, columns, frames"
+    with sqlite3.connect(file) as db:
+        rows = db.execute(f"SELECT {names} FROM toolway_history_blocks").fetchall()
+        for shift in (day * DAY * 10**6 for day in range(1, DAYS)):
+            for first, last, calls, size, encoded, frames in rows:
+                columns = blocks.decode_columns(encoded)
+                columns.times = memoryview((columns.time_array + shift).tobytes())
+                moved = first + shift, last + shift, calls, size, msgspec.msgpack.encode(columns), frames
+                db.execute(f"INSERT INTO toolway_history_blocks ({names}) VALUES (?, ?, ?, ?, ?, ?)", moved)
+            db.commit()
+    db.close()
+
+
+async def query(folder):
+    """Through the admin API of a control plane in this process. A folder that is given keeps its calls."""
+    if not (file := Path(folder, FILE)).exists():
+        await store_a_day(file, time.time() - DAYS * DAY)
+        repeat_the_day(file)
+    rows = []
+    async with control_plane(Path(folder), history_days=DAYS + 1) as plane:
+        calls = (await plane.call("SummarizeCalls")).total.usage.calls
+        for name, (method, asked) in QUERIES.items():
+            times = []
+            for _ in range(3):
+                wall, cpu = time.perf_counter(), time.process_time()
+                await plane.call(method, **asked)
+                times.append((time.perf_counter() - wall, time.process_time() - cpu))
+            rows.append([name, *(f"{statistics.median(side):.2f}" for side in zip(*times, strict=True))])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    sizes = f"{calls:,} calls in {file.stat().st_size >> 20} MiB. The process peaked at {peak} MiB."
+    return f"{table(['Query', 'Seconds', 'CPU seconds'], rows)}\n{sizes}"
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["cost"]:
+            print(uvloop.run(cost()))
+        case ["query", *kept]:
+            with tempfile.TemporaryDirectory() as scratch:
+                print(uvloop.run(query(*kept or [scratch])))
+        case _:
+            print(__doc__)

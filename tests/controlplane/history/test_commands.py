@@ -1,0 +1,83 @@
+"""Real calls through `toolway up`, as `toolway calls` and `toolway usage` show them."""
+
+import json
+
+import pytest
+import zstandard
+
+from controlplane.history import blocks
+from controlplane.history.database import Sqlite
+from tests.support.control import identity
+from tests.support.gateway import Gateway, wait_until
+from tests.support.servers.scripted import Scripted
+from tests.support.wire import Wire
+
+PRIVATE, SOUGHT = "private-4711", "qqq zzz xylophone"
+
+
+@pytest.fixture(scope="module")
+def gateway():
+    with Scripted(tools=["echo", "count", "sleep"]) as desk:
+        config = {
+            "backends": [{"name": "desk", "urls": [desk.url]}],
+            "identities": [identity("ann", groups=["support"])],
+            "policies": [
+                {"name": "work", "subjects": ["identity:ann"], "allow": ["*"], "deny": ["*__count"]}
+            ],
+        }
+        with Gateway(config, flags=["--audit-log", "audit.jsonl", "--audit-payloads"]) as up:
+            ann = Wire(up.port, key="the-api-key-of-ann")
+            ann.call("search_tools", {"query": f"{SOUGHT} {PRIVATE}"})
+            ann.call("desk__echo", {"text": PRIVATE})
+            ann.call("call_tool", {"name": "desk__echo", "arguments": {"text": PRIVATE}})
+            ann.error("tools/call", name="desk__count")
+            # A worker that drains sends what it still has, and the history outlasts a restart.
+            assert up.process.stop() == 0
+            up.flags = ["--record-searches"]
+            up.start()
+            ann = Wire(up.port, key="the-api-key-of-ann")
+            ann.call("search_tools", {"query": "desk__echo"})
+            ann.call("search_tools", {"queries": [SOUGHT]})
+            wait_until(lambda: len(calls(up)) == 6, seconds=30)
+            yield up
+
+
+def calls(gateway, *flags):
+    return json.loads(gateway.run("calls", "--json", *flags).stdout)
+
+
+def test_calls_are_the_audit_lines_without_payloads(gateway):
+    audited = [json.loads(line) for line in (gateway.folder / "audit.jsonl").read_text().splitlines()]
+    audited = [line for line in audited if line["event"] == "call"]
+    assert PRIVATE in json.dumps(audited)
+    plain = [{key: line[key] for key in line if key not in ("arguments", "result")} for line in audited]
+    assert json.dumps(calls(gateway, "--since", "1h")[2:]) == json.dumps(plain[::-1])
+
+    database = Sqlite(gateway.data / "history.db").connect()
+    rows = database.execute("SELECT columns, frames FROM toolway_history_blocks").fetchall()
+    database.close()
+    frames = [zstandard.decompress(frame.data) for _, each in rows for frame in blocks.decode_frames(each)]
+    stored = b"".join([*frames, *(columns for columns, _ in rows)])
+    assert b"desk__echo" in stored and PRIVATE.encode() not in stored
+
+
+def test_the_text_of_a_doubted_search_is_kept_only_if_the_admin_asks(gateway):
+    assert [call.get("query") for call in calls(gateway, "--doubt")] == [SOUGHT, None]
+    assert SOUGHT in gateway.run("calls", "--doubt", "--limit", "1").stdout
+
+
+def test_a_refusal_is_listed_under_the_tools_full_name_with_its_policy(gateway):
+    [_, row] = gateway.run("calls", "--backend", "desk", "--outcome", "denied").stdout.splitlines()
+    assert row.split()[1:4] == ["identity:ann", "desk__count", "denied"] and "work" in row
+
+
+def test_usage_sums_up_by_team_and_names_idle_tools(gateway):
+    rows = gateway.run("usage", "--by", "group", "--backend", "desk").stdout.splitlines()
+    assert [row.split()[:3] for row in rows[1:]] == [["support", "3", "1"], ["(all)", "3", "1"]]
+    assert gateway.run("usage", "--unused").stdout.split() == ["desk__sleep"]
+
+
+@pytest.mark.parametrize(("flag", "value"), [("--since", "yesterday"), ("--outcome", "refused")])
+def test_a_wrong_flag_is_named(gateway, flag, value):
+    done = gateway.run("calls", flag, value)
+    assert done.returncode and flag in done.stderr and value in done.stderr
