@@ -71,7 +71,8 @@ PETS = {
     "/pets": {
         "get": operation("findPetsByStatus", query("status", "string")),
         "post": operation("addPet", body={"id": {"type": "integer"}, "category": {"type": "object"}}),
-    }
+    },
+    "/admin/reset": {"post": operation("reset")},
 }
 BILLING = {
     "/refunds": {"post": operation("refund", query("amount", "integer"))},

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from datetime import UTC, datetime
 
 import pytest
 from hypothesis import given, settings
@@ -183,12 +184,19 @@ def test_the_auditor_learns_what_the_caller_may_not(gateway):
     hide = {"name": "careful", "subjects": ["identity:cyd"], "deny": ["bank__refund"]}
     gateway.admin.apply(policies=[EVERYTHING, hide], limits=[])
     log, client = gateway.folder / "audit.jsonl", Client(gateway.url, KEYS["cyd"])
+    started = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%f}"
     assert "Unknown tool" in str(client.call("bank__refund"))
     assert "Unknown tool" in str(client.call("call_tool", name="bank__refund"))
     Client(gateway.url, "a-wrong-key").call("bank__refund")
     client.call("bank__refnud")
-    wait_until(lambda: "bank__refnud" in log.read_text())
-    *hidden, stranger, typo = map(json.loads, log.read_text().splitlines()[-4:])
+
+    def written():
+        """Each worker writes its own lines, so the file is not in the order of time."""
+        lines = sorted(map(json.loads, log.read_text().splitlines()), key=lambda line: line["time"])
+        own = [line for line in lines if line["event"] == "call" and line["time"] >= started]
+        return len(own) == 4 and own
+
+    *hidden, stranger, typo = wait_until(written)
     assert [(line["outcome"], line["policy"]) for line in hidden] == [("denied", "careful")] * 2
     assert (typo["outcome"], typo["policy"]) == ("unknown", None)
     assert (stranger["status"], stranger["address"]) == (401, "127.0.0.1")

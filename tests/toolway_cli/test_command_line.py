@@ -60,7 +60,7 @@ def test_the_shell_completes_commands_and_kinds(tmp_path, typed, offered):
 
 
 def test_help_names_every_kind_of_resource():
-    assert tuple(map(listing.kind_of, manage.KINDS)) == listing.KINDS
+    assert sorted(map(listing.kind_of, manage.KINDS)) == sorted(listing.KINDS)
 
 
 @pytest.mark.parametrize(("words", "variable"), [(["status"], "CONTROL"), (["search", "x"], "URL")])

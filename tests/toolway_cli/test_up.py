@@ -137,7 +137,8 @@ def test_services_are_restarted_connections_are_spread_and_ctrl_c_leaves_nothing
                 link = links.enter_context(
                     contextlib.closing(http.client.HTTPConnection("127.0.0.1", gateway.port))
                 )
-                link.request("GET", "/healthz")
+                # Only a caller's connection is kept open, and the policy makes anyone a caller.
+                link.request("DELETE", "/mcp")
                 link.getresponse().read()
             held = Counter(
                 worker.pid

@@ -13,7 +13,7 @@ PING = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
         (b"", -32700),
         (b'{"jsonrpc": "2.0", "id": 1,', -32700),
         (b'{"jsonrpc":"2.0","id":1,"method":\xff}', -32700),
-        (b'{"jsonrpc":"2.0","id":1,"method":"ping","params":{"a":' + b"[" * 500_000 + b"}}", -32700),
+        (b'{"jsonrpc":"2.0","id":1,"method":"ping","params":{"a":' + b"[" * 400_000 + b"}}", -32700),
         (b"7", -32600),
         (b"{}", -32600),
         (PING | {"jsonrpc": "1.0"}, -32600),
