@@ -8,6 +8,8 @@ from dataplane.backends.mount import Upstream
 from dataplane.background import spawn
 from dataplane.calls.call import Call
 from dataplane.credentials import Credentials
+from dataplane.guards.selection import Guards, build_guards
+from dataplane.pipeline import offload
 from dataplane.routing.config import build_config
 from dataplane.routing.rate_limits import Shard
 from dataplane.routing.state import ServingState
@@ -36,10 +38,13 @@ class Reloader:
     async def apply(self, snapshot: Snapshot) -> None:
         """Raises to refuse the snapshot, and then nothing of it is in use."""
         old = self._state.config
-        new = await build_config(snapshot, old, self._base_url, self._shard, self._connect)
+        old_guards = old.guards if old else Guards()
+        guards = await build_guards(snapshot.guards, old_guards, offload.run)
+        new = await build_config(snapshot, old, self._base_url, self._shard, self._connect, guards)
         # Nothing below may wait or fail, so that no request sees half of the change.
         self._credentials.apply(snapshot)
         self._state.config = new
+        old_guards.retire(guards)
         for name, mount in old.mounts.items() if old else ():
             if name not in new.mounts or new.mounts[name].upstream is not mount.upstream:
                 spawn(self._retire(mount.upstream, replaced=name in new.mounts))

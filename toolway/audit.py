@@ -75,6 +75,8 @@ class CallLine(msgspec.Struct, tag="call", tag_field="event", omit_defaults=True
     query: str = ""
     # The name of the worker token, if an edge worker told the history of the call. The control plane sets it.
     edge: str = ""
+    # What guards masked, blocked or flagged. It quotes none of it.
+    guards: tuple[str, ...] = ()
     # Each is None, or made by `payload`.
     arguments: Any = None
     result: Any = None

@@ -10,6 +10,7 @@ from toolway.cluster.members import Placement
 from toolway.secrets.worker_tokens import edge_keys
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.config_pb2 import Delta, Membership, ToMember
+from toolway.v1.oversight_pb2 import Guard
 from toolway.v1.status_pb2 import Member
 
 # The kinds that a worker has no use for, and that an edge worker is therefore not sent.
@@ -64,6 +65,12 @@ def encode_delta(before: State | None, after: State, audience: Entitlement, held
             else:
                 getattr(delta.changed, table).append(record)
     delta.changed.issuers.extend(for_verifiers(after.tables["issuers"][name], after) for name in issuers)
+    for guard in delta.changed.guards:
+        if audience.is_worker:
+            guard.CopyFrom(secret_fields.opened(guard, after.ring))
+        else:
+            # A pattern or a checker's URL may hold a secret, and only workers run guards.
+            guard.CopyFrom(Guard(name=guard.name, subjects=guard.subjects, tools=guard.tools))
     if edge:
         _keep_from_edge(delta)
     for name in backends:

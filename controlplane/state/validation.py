@@ -25,6 +25,7 @@ from toolway.v1 import common_pb2
 from toolway.v1.backend_pb2 import Backend, BackendTls
 from toolway.v1.credential_pb2 import Credential, OAuthClient
 from toolway.v1.knowledge_pb2 import Prerequisite, RewriteRule
+from toolway.v1.oversight_pb2 import Guard
 
 # Backends and toolsets are path segments, and a backend's name starts each of its tools' names.
 ENDPOINT_NAME = re.compile(r"[a-z][a-z0-9-]{0,31}")
@@ -85,6 +86,8 @@ def check(resource: Message) -> None:
     elif isinstance(resource, Prerequisite):
         _check_prerequisite(resource)
     else:
+        if isinstance(resource, Guard) and resource.url:
+            _check_url("url", resource.url)
         checked: Any = resource
         policy.check(checked)
 

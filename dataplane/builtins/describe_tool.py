@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Raw
 
 from dataplane.builtins.base import Arguments, Builtin, named_tool
+from dataplane.guards.inspection import BLOCKED_DEFINITION, Blocked
 from dataplane.pipeline.invocation import Invocation
 from dataplane.protocol.jsonrpc import encode
 from dataplane.protocol.results import Result, fit_definition, json_result
@@ -22,7 +23,9 @@ class DescribeTool(Builtin[_Arguments]):
     arguments = _Arguments
 
     async def run(self, invocation: Invocation, asked: _Arguments) -> Result:
-        tool = await named_tool(self.services, invocation, asked.name)
+        tool = invocation.call.view.guards.shown(await named_tool(self.services, invocation, asked.name))
+        if tool is None:
+            raise Blocked(BLOCKED_DEFINITION)
         definition = fit_definition(tool.detail or tool.definition, invocation.call.client.revision)
         fields: dict[str, Any] = {"name": tool.listed} | msgspec.json.decode(definition, type=dict[str, Raw])
         if tool.reply_shape:

@@ -5,6 +5,7 @@ import logging
 from dataplane import errors
 from dataplane.calls.record import Outcome, Record
 from dataplane.errors import BackendError, Overloaded, Refused, RpcError
+from dataplane.guards.inspection import Blocked, Withheld
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,9 @@ def explain_failure(record: Record, failure: Exception) -> RpcError:
         case AwaitsApproval():
             record.fail(Outcome.WAITING, "It needs approval")
             return RpcError(errors.INVALID_PARAMS, str(failure), {APPROVAL_ID_KEY: failure.request_id})
+        case Blocked() | Withheld():
+            record.fail(Outcome.DENIED, failure.reason)
+            return RpcError(errors.INVALID_PARAMS, str(failure))
         case Refused():
             # The lines after the first may quote the arguments.
             record.fail(Outcome.INVALID, str(failure).partition("\n")[0])

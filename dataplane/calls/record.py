@@ -10,11 +10,13 @@ from dataplane.backends.mount import Mount
 from dataplane.calls.history import HistorySender
 from dataplane.calls.tracing import SpanName, Trace
 from dataplane.errors import RpcError
+from dataplane.guards.inspection import Inspection
 from dataplane.http.asgi import Request
 from dataplane.protocol.exchange import ClientProfile
-from dataplane.protocol.jsonrpc import Json
+from dataplane.protocol.jsonrpc import Json, read
 from dataplane.protocol.methods import RUNS_TOOL
 from toolway.audit import MAX_DETAIL_CHARACTERS, MAX_NAME_CHARACTERS, Audit, CallLine, payload
+from toolway.guards.scanner import Form
 from toolway.identity import Caller
 from toolway.policy import Decision
 from toolway.policy.patterns import PROMPT, Target
@@ -22,6 +24,8 @@ from toolway.telemetry.metrics import durations
 
 # Callers choose the URIs that they ask for. In a span, a longer one is cut.
 MAX_SPAN_URI_CHARACTERS = 1024
+# Guards read this much of a search before it is cut for its line, so that the cut splits no secret.
+MAX_DOUBTED_CHARACTERS = 4096
 # The error codes of JSON-RPC and MCP. A backend may make up any other, and labels must stay few.
 _RESERVED_CODES = frozenset((-32700, *range(-32603, -32599), *range(-32099, -31999)))
 
@@ -83,6 +87,8 @@ class Record(msgspec.Struct, gc=False):
     status: int = 0
     # The text of a search for which nothing seemed to fit.
     doubted: str = ""
+    # The guards that the call passes, if there are any.
+    inspection: Inspection | None = None
     request: Request | None = None
     client: ClientProfile | None = None
     session: str = ""
@@ -143,7 +149,9 @@ class Recorder:
                 self._history.add(line, record.caller)
             if self._payloads and record.arguments is not None:
                 line = msgspec.structs.replace(
-                    line, arguments=payload(record.arguments), result=payload(result)
+                    line,
+                    arguments=_concealed(record, payload(record.arguments), Form.DATA),
+                    result=_concealed(record, payload(result), Form.MESSAGE),
                 )
             self._audit.call(line)
 
@@ -171,8 +179,20 @@ class Recorder:
         if record.request:
             add_origin(line, record.request)
         if record.doubted:
-            line.doubt, line.query = True, _detail(record.doubted) if self._searches else ""
+            line.doubt = True
+            if self._searches:
+                query = _concealed(record, payload(record.doubted[:MAX_DOUBTED_CHARACTERS]), Form.DATA)
+                line.query = _detail(read(query, str))
+        if record.inspection:
+            line.guards = record.inspection.findings
         return line
+
+
+def _concealed(record: Record, kept: Any, form: Form) -> Any:
+    """Takes what `payload` gives."""
+    if record.inspection and isinstance(kept, msgspec.Raw):
+        return msgspec.Raw(record.inspection.concealed(bytes(kept), form))
+    return kept
 
 
 def add_origin(line: CallLine, request: Request) -> None:

@@ -29,7 +29,8 @@ def introduction(view: View) -> dict[str, Any]:
 
 def _instructions(view: View) -> str:
     if view.mount:
-        return view.mount.catalog.description if view.mount.catalog else ""
+        catalog = view.mount.catalog
+        return view.guards.shown_text(view.mount.name, catalog.description) if catalog else ""
     if not view.searches():
         return ""
     names = list(dict.fromkeys(tool.backend for tool in view.tools()))

@@ -70,7 +70,10 @@ class Tools:
         parts = [] if start else [*self._builtins.definitions(view)]
         end = start + PAGE_TOOLS - len(parts)
         held = view.endpoint.results == "held"
-        parts += [fit_definition(tool.named(view.name_of(tool)), revision, held) for tool in tools[start:end]]
+        guards = view.guards
+        for tool in tools[start:end]:
+            may_break_schema = held or guards.changes_results(tool)
+            parts.append(fit_definition(tool.named(view.name_of(tool)), revision, may_break_schema))
         more = b',"nextCursor":' + encode(tools[end].listed) if end < len(tools) else b""
         return b'{"tools":[%b]%b}' % (b",".join(parts), more)
 
@@ -82,7 +85,7 @@ class Tools:
             tools = tuple(tuple(map(attrgetter(part), listed)) for part in parts)
             resources = tuple(mount.name for mount in view.offering("resources"))
             return (
-                hash((tools, self._builtins.definitions(view))),
+                hash((tools, self._builtins.definitions(view), view.guards.rules)),
                 hash(repr(view.prompts())),
                 hash(resources),
             )

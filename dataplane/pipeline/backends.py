@@ -63,7 +63,7 @@ class McpTool(Backend):
         assert invocation.handle
         call, tool, arguments, raw = invocation.call, invocation.tool, invocation.arguments, invocation.raw
         exchange = exchange_with(self._mount, call, invocation.record)
-        if invocation.direct and call.modern and (headers := self._unknown_mirrors(invocation)):
+        if invocation.has_mirrors and (headers := self._unknown_mirrors(invocation)):
             exchange.headers = {**exchange.headers, **headers}
         params = call.params | {"name": tool.source}
         params.pop("task", None)

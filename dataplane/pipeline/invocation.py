@@ -23,7 +23,7 @@ class Invocation(msgspec.Struct, eq=False):
     call: Call
     record: Record
     tool: Tool
-    # The arguments as the caller sent them.
+    # The arguments as the caller sent them, unless a guard has `replaced` them.
     raw: Json | None
     # The client's request itself named the tool.
     direct: bool = False
@@ -38,6 +38,12 @@ class Invocation(msgspec.Struct, eq=False):
     result: Result = EMPTY
     # Each is called when the invocation ends, whatever its outcome.
     cleanups: tuple[Callable[[], object], ...] = ()
+    replaced: bool = False
+
+    @property
+    def has_mirrors(self) -> bool:
+        """Whether the request's `Mcp-Param-*` headers are copies of these arguments."""
+        return self.direct and self.call.modern and not self.replaced
 
     def decoded(self) -> dict[str, Any] | None:
         """The canonical arguments, however large. Decoding large ones holds up other calls."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dataplane.backends.mount import Mount, Upstream
+from dataplane.guards.selection import Guards
 from dataplane.routing.rate_limits import Limits, Shard
 from toolway.cluster.snapshot import Snapshot
 from toolway.cooperative import paced
@@ -24,6 +25,7 @@ class Config:
     limits: Limits
     # By name. It is the same object for as long as no rule changes.
     approvals: list[ApprovalRule]
+    guards: Guards
     keys: KeyRing
     mounts: dict[str, Mount]
     # Those that show each user a catalog of their own.
@@ -42,6 +44,7 @@ async def build_config(
     audience: str | None,
     shard: Callable[[], Shard],
     connect: Callable[[Backend, list[str]], Upstream],
+    guards: Guards,
 ) -> Config:
     """Reuses what has not changed, and lets calls run between its steps."""
     mounts = {}
@@ -70,6 +73,5 @@ async def build_config(
             ApprovalRule(snapshot.approvals[name]) async for name in paced(sorted(snapshot.approvals))
         ]
     per_user = [mount for mount in mounts.values() if mount.catalog and mount.catalog.per_user]
-    return Config(
-        snapshot, authenticator, access, limits, approvals, KeyRing(snapshot.sealing_keys), mounts, per_user
-    )
+    keys = KeyRing(snapshot.sealing_keys)
+    return Config(snapshot, authenticator, access, limits, approvals, guards, keys, mounts, per_user)

@@ -1,11 +1,14 @@
 """What one caller sees at one endpoint, and under which names."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from dataplane.backends.mcp.handle import SessionHandle
 from dataplane.backends.mount import Mount, UserCatalog
 from dataplane.errors import INVALID_PARAMS, RpcError
+from dataplane.guards.inspection import Inspection
+from dataplane.guards.selection import Guards
 from dataplane.protocol.results import Rename
 from dataplane.routing.config import Config
 from toolway.caching import remember
@@ -48,6 +51,18 @@ class View:
         self.mount = config.mounts.get(endpoint.name)
         # The backend sessions of the request's own session, by backend.
         self.handles = _NO_HANDLES
+
+    @property
+    def guards(self) -> Guards:
+        return self.config.guards.of(self.caller)
+
+    def inspection_at(self, backend: str, kind: str = "") -> Inspection | None:
+        """For what a backend sends that belongs to no one tool, prompt or resource."""
+        return self.guards.at(backend, kind).inspection(self.caller, backend) if self.config.guards else None
+
+    def shown_tool(self, name: str) -> Tool | None:
+        """A tool with its definition as guards leave it. It is for showing, and never for calling."""
+        return self.guards.shown(self.tool(name))
 
     def exists(self) -> bool:
         name = self.endpoint.name
@@ -135,7 +150,8 @@ class View:
         return self.rights.may_use_built_in("read_result")
 
     def listed(self) -> Sequence[Tool]:
-        return list(filter(self._holds, self.rights.pinned())) if self.searches() else self.tools()
+        tools = list(filter(self._holds, self.rights.pinned())) if self.searches() else self.tools()
+        return self.memo("listed", partial(self.guards.all_shown, tools)) if self.config.guards else tools
 
     def offering(self, capability: str, feature: str = "") -> list[Mount]:
         """The backends here that have prompts or resources. A toolset has none."""
@@ -146,11 +162,13 @@ class View:
         return self.memo("prompts", self._prompts)
 
     def _prompts(self) -> list[dict[str, Any]]:
+        guards = self.guards
         return [
-            prompt if self.mount else prompt | {"name": f"{mount.name}__{prompt['name']}"}
+            shown if self.mount else shown | {"name": f"{mount.name}__{prompt['name']}"}
             for mount in self.offering("prompts")
             for prompt in self._prompts_of(mount)
             if self.rights.sees_prompt(mount.name, prompt["name"])
+            and (shown := guards.shown_prompt(mount.name, prompt))
         ]
 
     def prompt(self, name: str) -> tuple[Mount, str] | None:
@@ -188,7 +206,7 @@ class View:
 
     def key(self) -> Hashable:
         """Equal for views that show the same."""
-        return self.rights.key, self.endpoint, self.personal()
+        return self.rights.key, self.endpoint, self.personal(), self.guards.rules
 
     def memo(self, what: str, work: Callable[[], T]) -> T:
         key = what, self.key()

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataplane.backends.mcp.handle import SessionHandle
 from dataplane.background import spawn
 from dataplane.errors import BACKEND_FAULTS
+from dataplane.guards.inspection import Blocked, Inspection
+from dataplane.guards.rule import RESULTS
 from dataplane.http.asgi import KEEP_ALIVE, Response, event
 from dataplane.protocol.exchange import Params
 from dataplane.protocol.jsonrpc import RequestId, notification, read
@@ -27,6 +29,8 @@ log = logging.getLogger(__name__)
 _CHANGES = TOOLS_CHANGED, PROMPTS_CHANGED, RESOURCES_CHANGED
 # Events wait here while a client does not read. Past this its stream is ended, and it reconnects.
 MAX_BACKLOG_BYTES = 1024 * 1024
+# This many events may wait for guards at once. While a checker is that far behind, further ones are dropped.
+MAX_INSPECTED = 1000
 
 
 class Stream:
@@ -73,7 +77,17 @@ class Stream:
 class Feed:
     """A legacy session has one for its whole life, with or without a stream."""
 
-    __slots__ = ("_fingerprints", "_tag", "_wanted", "handles", "on_look", "stream", "subscriptions", "view")
+    __slots__ = (
+        "_fingerprints",
+        "_inspected",
+        "_tag",
+        "_wanted",
+        "handles",
+        "on_look",
+        "stream",
+        "subscriptions",
+        "view",
+    )
 
     # Set only while there is a stream, so that an idle session keeps no old config in memory.
     view: View
@@ -86,6 +100,7 @@ class Feed:
         # A modern client names the notifications that it wants, and each carries its request's id.
         self._wanted, self._tag = wanted, tag
         self._fingerprints: tuple[int, ...] | None = None
+        self._inspected = 0
         # Joins the handles that a newer config calls for.
         self.on_look: Callable[[], None] | None = None
 
@@ -115,7 +130,19 @@ class Feed:
                 return
             params = dict(params)
             rename_field(params, "uri", self.view.renamer(mount))
-        self.send(method, params)
+        if params and (inspection := self.view.inspection_at(backend)):
+            if self._inspected < MAX_INSPECTED:
+                self._inspected += 1
+                spawn(self._send_inspected(inspection, method, params))
+        else:
+            self.send(method, params)
+
+    async def _send_inspected(self, inspection: Inspection, method: str, params: Params) -> None:
+        try:
+            with contextlib.suppress(Blocked):
+                self.send(method, await inspection.params(RESULTS, "log", params))
+        finally:
+            self._inspected -= 1
 
     def look(self, view: View, fingerprints: tuple[int, ...], *, missed_changes: bool) -> None:
         """Take a newer view, and tell the client which of its lists differ in it."""

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, Protocol
 
 import msgspec
@@ -141,7 +142,9 @@ class Session:
         allowed = view and backend in view.config.mounts and view.rights.reaches(backend)
         if not (allowed and outlet) or is_modern(self.client.revision):
             return answer_for_nobody(method)
-        return await self._owner.ask(self, outlet.emit, method, params)
+        ask = partial(self._owner.ask, self, outlet.emit, method)
+        inspection = view and view.inspection_at(backend)
+        return await (inspection.asking(ask, params) if inspection else ask(params))
 
     async def end(self, *, keep_state: bool) -> None:
         """With `keep_state` its calls finish first, and its backend sessions stay for the next owner."""

@@ -12,6 +12,7 @@ from toolway.catalog.names import BUILT_IN_NAMES
 from toolway.cluster.expiries import expiry
 from toolway.cluster.snapshot import Snapshot
 from toolway.errors import UserError
+from toolway.guards.checks import check_guard
 from toolway.identity.claims import ALGORITHMS
 from toolway.identity.keys import keys_of
 from toolway.oauth.http import is_secure
@@ -55,6 +56,7 @@ def check(resource: Message) -> None:
         case Guard():
             _check_subjects(resource.subjects)
             _check_patterns(resource.tools)
+            check_guard(resource)
 
 
 def _need(holds: object, problem: str) -> None:

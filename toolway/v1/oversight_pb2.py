@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from toolway.v1 import common_pb2 as toolway_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atoolway/v1/oversight.proto\x12\ntoolway.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x17toolway/v1/common.proto\"\xe0\x01\n\x08\x41pproval\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\x10\n\x08subjects\x18\x04 \x03(\t\x12\r\n\x05tools\x18\x05 \x03(\t\x12\x0c\n\x04when\x18\x06 \x01(\t\x12\n\n\x02\x62y\x18\x07 \x03(\t\x12*\n\x07\x65xpires\x18\x08 \x01(\x0b\x32\x19.google.protobuf.Duration\x12#\n\x07webhook\x18\t \x01(\x0b\x32\x12.toolway.v1.Secret\"r\n\x05Guard\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\x10\n\x08subjects\x18\x04 \x03(\t\x12\r\n\x05tools\x18\x05 \x03(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atoolway/v1/oversight.proto\x12\ntoolway.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x17toolway/v1/common.proto\"\xe0\x01\n\x08\x41pproval\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\x10\n\x08subjects\x18\x04 \x03(\t\x12\r\n\x05tools\x18\x05 \x03(\t\x12\x0c\n\x04when\x18\x06 \x01(\t\x12\n\n\x02\x62y\x18\x07 \x03(\t\x12*\n\x07\x65xpires\x18\x08 \x01(\x0b\x32\x19.google.protobuf.Duration\x12#\n\x07webhook\x18\t \x01(\x0b\x32\x12.toolway.v1.Secret\"\xba\x02\n\x05Guard\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12,\n\x08metadata\x18\x03 \x01(\x0b\x32\x14.toolway.v1.MetadataB\x04\xd0\xf3\x18\x01\x12\x10\n\x08subjects\x18\x04 \x03(\t\x12\r\n\x05tools\x18\x05 \x03(\t\x12\x0f\n\x07inspect\x18\x06 \x03(\t\x12\x0c\n\x04\x66ind\x18\x07 \x03(\t\x12\x10\n\x08patterns\x18\x08 \x03(\t\x12\x0e\n\x06\x66ields\x18\t \x03(\t\x12)\n\x06\x61\x63tion\x18\n \x01(\tB\x19\xca\xf3\x18\x04mask\xca\xf3\x18\x05\x62lock\xca\xf3\x18\x04\x66lag\x12\x0b\n\x03url\x18\x0b \x01(\t\x12!\n\x05token\x18\x0c \x01(\x0b\x32\x12.toolway.v1.Secret\x12*\n\x07timeout\x18\r \x01(\x0b\x32\x19.google.protobuf.Durationb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,8 +37,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_APPROVAL'].fields_by_name['metadata']._serialized_options = b'\320\363\030\001'
   _globals['_GUARD'].fields_by_name['metadata']._loaded_options = None
   _globals['_GUARD'].fields_by_name['metadata']._serialized_options = b'\320\363\030\001'
+  _globals['_GUARD'].fields_by_name['action']._loaded_options = None
+  _globals['_GUARD'].fields_by_name['action']._serialized_options = b'\312\363\030\004mask\312\363\030\005block\312\363\030\004flag'
   _globals['_APPROVAL']._serialized_start=100
   _globals['_APPROVAL']._serialized_end=324
-  _globals['_GUARD']._serialized_start=326
-  _globals['_GUARD']._serialized_end=440
+  _globals['_GUARD']._serialized_start=327
+  _globals['_GUARD']._serialized_end=641
 # @@protoc_insertion_point(module_scope)

@@ -93,8 +93,20 @@ class Guard(_message.Message):
     METADATA_FIELD_NUMBER: _builtins.int
     SUBJECTS_FIELD_NUMBER: _builtins.int
     TOOLS_FIELD_NUMBER: _builtins.int
+    INSPECT_FIELD_NUMBER: _builtins.int
+    FIND_FIELD_NUMBER: _builtins.int
+    PATTERNS_FIELD_NUMBER: _builtins.int
+    FIELDS_FIELD_NUMBER: _builtins.int
+    ACTION_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    TIMEOUT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     etag: _builtins.str
+    action: _builtins.str
+    """What is done with a finding: hide it, refuse the whole payload, or only name it in the audit log."""
+    url: _builtins.str
+    """An outside checker, which allows, refuses or replaces each payload. It takes the place of the four above."""
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...
     @_builtins.property
@@ -103,7 +115,31 @@ class Guard(_message.Message):
 
     @_builtins.property
     def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Patterns, which match as those of a `deny` do. Every tool if empty."""
+        """Patterns, which match as those of a `deny` do. Every tool, prompt and resource if empty."""
+
+    @_builtins.property
+    def inspect(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What is inspected: one or more of `arguments`, `results` and `definitions`."""
+
+    @_builtins.property
+    def find(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Kinds of data to find: `secrets`, `email`, `card`, `iban`, `phone`, `ssn` or `invisible`. None by default."""
+
+    @_builtins.property
+    def patterns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Regular expressions to find, in RE2's syntax. None by default."""
+
+    @_builtins.property
+    def fields(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """JSON keys whose values are found, at any depth and in any case. None by default."""
+
+    @_builtins.property
+    def token(self) -> _common_pb2.Secret:
+        """Sent to the checker as a bearer token. None by default."""
+
+    @_builtins.property
+    def timeout(self) -> _duration_pb2.Duration:
+        """How long the checker may take before the payload is refused. Five seconds by default."""
 
     def __init__(
         self,
@@ -113,10 +149,18 @@ class Guard(_message.Message):
         metadata: _common_pb2.Metadata | None = ...,
         subjects: _abc.Iterable[_builtins.str] | None = ...,
         tools: _abc.Iterable[_builtins.str] | None = ...,
+        inspect: _abc.Iterable[_builtins.str] | None = ...,
+        find: _abc.Iterable[_builtins.str] | None = ...,
+        patterns: _abc.Iterable[_builtins.str] | None = ...,
+        fields: _abc.Iterable[_builtins.str] | None = ...,
+        action: _builtins.str = ...,
+        url: _builtins.str = ...,
+        token: _common_pb2.Secret | None = ...,
+        timeout: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata", "timeout", b"timeout", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["etag", b"etag", "metadata", b"metadata", "name", b"name", "subjects", b"subjects", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "etag", b"etag", "fields", b"fields", "find", b"find", "inspect", b"inspect", "metadata", b"metadata", "name", b"name", "patterns", b"patterns", "subjects", b"subjects", "timeout", b"timeout", "token", b"token", "tools", b"tools", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -21,7 +21,7 @@ COLUMNS = {
     "toolsets": ("tools", "pinned_for"),
     "limits": ("subjects", "tools", "rate", "concurrency"),
     "approvals": ("subjects", "tools", "when", "by"),
-    "guards": ("subjects", "tools"),
+    "guards": ("subjects", "tools", "inspect", "find", "action", "url"),
     "rewrite_rules": ("pattern", "words"),
     "prerequisites": ("tool", "requires", "argument", "remove"),
 }

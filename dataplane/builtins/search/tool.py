@@ -24,6 +24,7 @@ from dataplane.routing.view import View
 from toolway.catalog import Tool
 from toolway.cluster.config_version import ConfigVersion
 from toolway.cluster.retrieval import RetrievalFailed, RetrievalRefused
+from toolway.cooperative import paced
 from toolway.net import rpc
 from toolway.v1.retrieval_pb2 import Hit, PersonalTool, SearchRequest, SearchResponse
 
@@ -82,7 +83,7 @@ class SearchTools(Builtin[_Arguments]):
             hint = inventory.backend_meant(asked.backend) or f" Choose from: {_named(sizes)}."
             raise Refused(f"Unknown backend: {asked.backend[:MAX_NAME_CHARS]}.{hint}")
         if asked.backend and not phrases:
-            reply = await asyncio.to_thread(_overview, view, inventory, asked.backend)
+            reply = await _overview(view, inventory, asked.backend)
         else:
             reply = await self._hits(invocation, asked, inventory)
         return Result(json_result(reply))
@@ -118,7 +119,7 @@ class SearchTools(Builtin[_Arguments]):
         if found.doubt or not found.tools:
             invocation.record.doubted = "; ".join(asked.phrases)
         # The retrieval service may hold another config, so the worker's own policy has the last word.
-        return reply_of(found, view.tool, inventory.shared_parameters)
+        return reply_of(found, view.shown_tool, inventory.shared_parameters)
 
     async def _search(self, invocation: Invocation, request: SearchRequest) -> SearchResponse:
         request.worker.CopyFrom(self.services.worker)
@@ -137,11 +138,20 @@ def _named(sizes: Counter[str]) -> str:
     return (", ".join(sorted(largest[:fitting])) or "none") + more
 
 
-def _overview(view: View, inventory: Inventory, backend: str) -> bytes:
+async def _overview(view: View, inventory: Inventory, backend: str) -> bytes:
     snapshot = view.config.snapshot
     catalog = snapshot.catalogs.get(backend)
     about = snapshot.backends[backend].description or (catalog and (catalog.description or catalog.title))
-    return overview(backend, about or "", inventory.backends[backend], inventory.shared_parameters(backend))
+    guards, tools = view.guards, inventory.backends[backend]
+    # Guards run on the event loop alone.
+    about = guards.shown_text(backend, about or "")
+    if guards:
+        tools = [shown async for tool in paced(tools) if (shown := guards.shown(tool))]
+    reply = await asyncio.to_thread(
+        lambda: overview(backend, about, tools, inventory.shared_parameters(backend))
+    )
+    # The names of the groups come from tags and paths, which are not part of any definition.
+    return guards.shown_json(backend, reply) or overview(backend, about, (), frozenset())
 
 
 def _personal(tool: Tool) -> PersonalTool:

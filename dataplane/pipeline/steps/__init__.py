@@ -4,19 +4,21 @@ from functools import partial
 
 from dataplane.held.store import ResultStore
 from dataplane.pipeline.invocation import StepChooser
-from dataplane.pipeline.steps import arguments, budget, limits, policy, select, unknown_fields
+from dataplane.pipeline.steps import arguments, budget, guards, limits, policy, select, unknown_fields
 
 
 def in_order(store: ResultStore) -> list[StepChooser]:
     return [
-        # The arguments become canonical first, so that a policy's condition sees exactly what will be sent.
+        # Guards come first, so that every later step checks, sees and records only what they let through.
+        guards.on_arguments,
+        # The arguments become canonical next, so that a policy's condition sees exactly what will be sent.
         arguments.choose,
         policy.choose,
         # The request may move to the worker with its backend session, so nothing is counted before this.
         lambda route: route.backend.locate,
         limits.choose,
         # The backend has a queue and a deadline of its own.
-        lambda route: route.backend.call,
+        guards.around_backend,
         unknown_fields.choose,
         select.choose,
         # The budget comes last, so that what is held has passed every other step.

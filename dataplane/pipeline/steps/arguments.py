@@ -29,13 +29,13 @@ def choose(route: Route) -> Step | None:
         # The code that connects an account is a secret.
         if not tool.connects:
             invocation.record.arguments = arguments
-        if mirrors and invocation.direct and call.modern:
+        if mirrors and invocation.has_mirrors:
             check_mirrors(mirrors, arguments, call.request.headers)
         return None
 
     async def check_large(invocation: Invocation, raw: bytes) -> None:
         call = invocation.call
-        has_mirrors = mirrors and invocation.direct and call.modern
+        has_mirrors = mirrors and invocation.has_mirrors
         headers = (
             {k: v for k, v in call.request.headers.items() if k.startswith(b"mcp-")} if has_mirrors else None
         )

@@ -1,0 +1,77 @@
+"""Guards inspect a call's arguments before any other step, and its result before any other step does."""
+
+from collections.abc import Awaitable
+
+from dataplane.guards.inspection import BLOCKED_DEFINITION, Blocked, Inspection, Withheld
+from dataplane.guards.rule import ARGUMENTS
+from dataplane.guards.selection import Guards
+from dataplane.pipeline.invocation import Invocation, Route, Step
+from dataplane.protocol.results import Result
+from toolway.policy.patterns import Target
+
+
+def _guards_of(route: Route) -> Guards:
+    """`connect` reaches no backend, and the codes and links that it passes must stay whole."""
+    if route.mount is None or route.tool.connects:
+        return Guards()
+    return route.config.guards.on(Target.of(route.tool))
+
+
+def on_arguments(route: Route) -> Step | None:
+    tool = route.tool
+    if route.mount is None and route.backend.counted:
+        return _for_the_audit_log(route)
+    if not (all_guards := _guards_of(route)):
+        return None
+    may_be_blocked = all_guards.shown(tool) is None
+
+    def inspect(invocation: Invocation) -> Awaitable[None] | None:
+        caller = invocation.call.view.caller
+        guards = all_guards.of(caller)
+        if may_be_blocked and guards.shown(tool) is None:
+            raise Blocked(BLOCKED_DEFINITION)
+        inspection = invocation.record.inspection = guards.inspection(caller, tool.listed)
+        json = bytes(invocation.raw or b"{}")
+        if inspection is None or inspection.surely_passes(ARGUMENTS, json):
+            return None
+        return inspect_closely(invocation, inspection, json)
+
+    async def inspect_closely(invocation: Invocation, inspection: Inspection, json: bytes) -> None:
+        if (inspected := await inspection.arguments(json)) is not json:
+            invocation.raw, invocation.replaced = inspected, True
+
+    return inspect
+
+
+def _for_the_audit_log(route: Route) -> Step | None:
+    """A script or a search reaches no backend itself, but its text may hold what guards look for."""
+    guards = route.config.guards.by_owners()
+
+    def conceal(invocation: Invocation) -> None:
+        caller = invocation.call.view.caller
+        invocation.record.inspection = guards.of(caller).inspection(caller, route.tool.listed)
+
+    return conceal if guards else None
+
+
+def around_backend(route: Route) -> Step:
+    """The step that calls the backend. It is one with the guards' own, which must also see its errors."""
+    call = route.backend.call
+
+    async def send(invocation: Invocation) -> Result:
+        await call(invocation)
+        return invocation.result
+
+    async def call_and_inspect(invocation: Invocation) -> None:
+        if (inspection := invocation.record.inspection) is None:
+            return await call(invocation)
+        try:
+            result = await inspection.outcome(send(invocation))
+        except Blocked as blocked:
+            raise Withheld(blocked) from None
+        for note in inspection.notes:
+            result = result.noted(note)
+        invocation.result = result
+        return None
+
+    return call_and_inspect if _guards_of(route) else call
