@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 
 from dataplane.backends.mount import Mount
-from dataplane.backends.transport.concurrency import ConcurrencyLimit
 from dataplane.calls.call import Call
 from dataplane.calls.record import Record
 from dataplane.fairness.memory import Hold
@@ -27,22 +26,34 @@ class CallExchange(msgspec.Struct, eq=False):
     wants_progress: bool
     headers: Mapping[str, str]
     memory: Hold | None
-    # The backend's concurrency limit, while the exchange holds a slot of it.
-    slot: ConcurrencyLimit | None = None
+    # A request is at the backend. Meanwhile it holds one of the backend's slots, except during a question.
+    in_request: bool = False
+    holds_slot: bool = False
+
+    def begin_request(self) -> None:
+        """Take charge of a slot that was just acquired, until `end_request`."""
+        self.in_request = self.holds_slot = True
+
+    def end_request(self) -> None:
+        if self.holds_slot:
+            self.mount.upstream.concurrency.release(self.caller.subject)
+        self.in_request = self.holds_slot = False
 
     async def notify(self, method: str, params: Params) -> None:
         await self.call.notify(method, params)
 
     async def ask(self, method: str, params: Params) -> Any:
         """A person can take minutes, so other calls may use the slot in the meantime."""
-        call, slot, self.slot = self.call, self.slot, None
-        if slot is None:
-            return await call.asker.ask(call, method, params)
-        with slot.lent(self.caller.subject):
-            try:
-                return await call.asker.ask(call, method, params)
-            finally:
-                self.slot = slot if call.task else None
+        slots, was_lent, self.holds_slot = self.mount.upstream.concurrency, self.holds_slot, False
+        if was_lent:
+            slots.release(self.caller.subject)
+        try:
+            return await self.call.asker.ask(self.call, method, params)
+        finally:
+            # The request may have ended while the question was open, and then needs no slot back.
+            if was_lent and self.in_request and not self.holds_slot:
+                slots.take_anyway(self.caller.subject)
+                self.holds_slot = True
 
     def give_way(self) -> None:
         if self.call.channel is None:

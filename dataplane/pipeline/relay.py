@@ -45,16 +45,14 @@ async def relay(
         if "requestState" in params:
             params, replica = _resumed(call.state or RequestState(), params)
         for number in range(MAX_ROUNDS):
-            slots = mount.upstream.concurrency
-            await slots.acquire(exchange.caller.subject)
+            await mount.upstream.concurrency.acquire(exchange.caller.subject)
+            exchange.begin_request()
             try:
-                exchange.slot = slots
                 reply = await handle.session.request(
                     method, params, exchange, tool=tool, replica=replica, deadline=deadline
                 )
             finally:
-                slots.release(exchange.caller.subject)
-            exchange.slot = None
+                exchange.end_request()
             shape = shape_of(reply.result)
             if shape.result_type != "input_required":
                 return Result(reply.result, shape, call.view.renamer(mount))

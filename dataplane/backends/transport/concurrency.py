@@ -1,8 +1,5 @@
 """Bounds the calls that one backend may hold, so that a frozen one cannot fill the worker."""
 
-import contextlib
-from collections.abc import Iterator
-
 from dataplane.backends.clock import SYSTEM_CLOCK, Clock
 from dataplane.backends.transport.deadline import DEFAULT_TIMEOUT, seconds
 from dataplane.errors import Overloaded
@@ -44,12 +41,3 @@ class ConcurrencyLimit(Slots):
                 if not isinstance(error, TimeoutError):
                     raise
         raise Overloaded(f"The backend {self._name} has too many calls waiting", RETRY_AFTER_SECONDS)
-
-    @contextlib.contextmanager
-    def lent(self, subject: str) -> Iterator[None]:
-        """Give up a slot for a while. It is taken back at once, even if that is one too many for now."""
-        self.release(subject)
-        try:
-            yield
-        finally:
-            self.take_anyway(subject)
