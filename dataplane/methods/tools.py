@@ -12,7 +12,7 @@ from dataplane.protocol.envelope import text_param
 from dataplane.protocol.jsonrpc import encode, read
 from dataplane.protocol.notes import with_notes
 from dataplane.protocol.results import Result, Shape, fit_definition
-from dataplane.routing.user_catalogs import find_tool, load_user_catalogs
+from dataplane.routing.user_catalogs import connect_hint, find_tool, load_user_catalogs
 from dataplane.routing.view import View
 
 # Several clients read only the first page.
@@ -39,7 +39,8 @@ class Tools:
             tool = await find_tool(view, name)
         if tool is None:
             record.not_found(view.hiding_tool(name))
-            raise RpcError(INVALID_PARAMS, f"Unknown tool: {name}")
+            hint = connect_hint(view, name)
+            raise RpcError(INVALID_PARAMS, f"Unknown tool: {name}{hint and '.'}{hint}")
         invocation = Invocation(call, record, tool, call.params.get("arguments"), direct=True)
         await self._pipeline.run(invocation, built_in)
         return with_notes(invocation.result, tool.definition)

@@ -197,7 +197,8 @@ async def test_a_signed_in_user_connects_steps_up_and_disconnects_without_a_code
 async def test_a_caller_with_a_key_carries_a_code_that_survives_a_reload(site, chromium):
     ann = Client(site.gateway.url, KEYS["ann"])
     async with tab_of(chromium) as tab:
-        await tab.goto(link := link_in(ann.text("notes__connect")))
+        # A client may remember a tool that this worker has never listed for its user.
+        await tab.goto(link := link_in(ann.call("notes__list_notes")["error"]["message"]))
         assert "identity:ann" in await shown(tab)
         await press(tab, "#continue")
         await through_provider(tab, "ann")
