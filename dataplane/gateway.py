@@ -12,6 +12,7 @@ from dataplane.calls.history import HistorySender
 from dataplane.calls.record import Recorder
 from dataplane.credentials import Credentials
 from dataplane.fairness.memory import Memory
+from dataplane.front import approval_page
 from dataplane.front.app import App
 from dataplane.front.legacy import LegacyMessages
 from dataplane.front.sse import HttpSse
@@ -19,6 +20,7 @@ from dataplane.front.streamable import StreamableHttp
 from dataplane.held.store import ResultStore
 from dataplane.http.bodies import Bodies
 from dataplane.http.disconnects import Disconnects
+from dataplane.http.pages import PageHandler
 from dataplane.http.sign_in import SignIn
 from dataplane.methods import lifecycle
 from dataplane.methods.dispatch import Dispatcher, Handler
@@ -31,6 +33,7 @@ from dataplane.peers import Peer
 from dataplane.peers.client import Peers
 from dataplane.peers.frames import Borrow
 from dataplane.pipeline import steps
+from dataplane.pipeline.approvals.control import Approvals
 from dataplane.pipeline.backends import Backends
 from dataplane.pipeline.isolation import Isolation
 from dataplane.pipeline.runner import Pipeline
@@ -78,6 +81,7 @@ class Gateway:
         self.subscriber = subscriber = Subscriber(member, options, self)
         self._retrieval = RetrievalClient(lambda: subscriber.members, options.tls)
         self.sign_in = SignIn(subscriber, base_url, state.changed.set)
+        approvals = Approvals(subscriber, self.sign_in.browsers)
         self._credentials = credentials = Credentials(subscriber, options)
         credentials.on_disconnect, credentials.on_stored = self._forget_user, self._user_connected
         self._audit = Audit(options.audit_log)
@@ -98,7 +102,9 @@ class Gateway:
         recorder = Recorder(
             self._audit, self._history, payloads=options.audit_payloads, searches=options.record_searches
         )
-        pipeline = Pipeline(steps.in_order(self._results), Backends(isolation, credentials, state).of)
+        pipeline = Pipeline(
+            steps.in_order(self._results, approvals), Backends(isolation, credentials, state).of
+        )
         services = Services(pipeline, self._retrieval, member, held, isolation, recorder)
         tools = Tools(pipeline, Builtins(built_in(services) for built_in in BUILT_IN_TOOLS), isolation)
         self.streams = Streams(state, tools.fingerprints)
@@ -115,7 +121,11 @@ class Gateway:
             "mcp": streamable.serve,
             "sse": HttpSse(legacy, directory, subscriptions, base_url).serve,
         }
-        pages = [self.sign_in.serve, *credentials.pages(self.sign_in.browsers, self._reaches)]
+        pages: list[PageHandler] = [
+            self.sign_in.serve,
+            partial(approval_page.serve, approvals, self.sign_in.browsers),
+            *credentials.pages(self.sign_in.browsers, self._reaches),
+        ]
         self.app = App(
             options,
             state,

@@ -1,23 +1,26 @@
-"""A cluster under load: clients that call, an admin who writes, and an observer of each worker's config."""
+"""A cluster under load: clients, an admin who writes, an approver, and an observer of workers' configs."""
 
 import contextlib
+import functools
 import http.client
 import itertools
 import json
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from tests.faults.history import History
+from tests.faults.history import APPROVED, History
 from tests.support.gateway import Cluster, wait_until
 from tests.support.servers.etcd import Etcd
 from tests.support.servers.scripted import Scripted
 from tests.support.wire import MODERN, Wire
 from toolway.v1 import admin_pb2, admin_pb2_grpc
 from toolway.v1.access_pb2 import Toolset
+from toolway.v1.approvals_pb2 import DecideApprovalRequestRequest
 
-KEY = "k" * 40
+KEY, CLERK_KEY, APPROVER_KEY = "k" * 40, "c" * 40, "a" * 40
 CLIENTS = 8
 # Long enough that a fault usually finds calls in flight.
 CALL_SECONDS = 0.05
@@ -37,8 +40,20 @@ class Site:
             self.backend = stack.enter_context(Scripted(tools=["tally"]))
             config = {
                 "backends": [{"name": "b", "urls": [self.backend.url]}],
-                "identities": [{"name": "agent", "api_key": {"env": "KEY"}}],
-                "policies": [{"name": "all", "subjects": ["identity:agent"], "allow": ["*"]}],
+                "identities": [
+                    {"name": "agent", "api_key": {"env": "KEY"}},
+                    {"name": "clerk", "api_key": {"value": CLERK_KEY}},
+                    {"name": "approver", "api_key": {"value": APPROVER_KEY}},
+                ],
+                "policies": [{"name": "all", "subjects": ["authenticated"], "allow": ["*"]}],
+                "approvals": [
+                    {
+                        "name": "clerk",
+                        "subjects": ["identity:clerk"],
+                        "by": ["identity:approver"],
+                        "expires": "10s",
+                    }
+                ],
             }
             cluster = self._cluster_type(
                 config, {"KEY": KEY}, etcd=",".join(self.etcd.urls), controls=2, workers=3
@@ -57,9 +72,9 @@ class Site:
     def number(self):
         return next(self._numbers)
 
-    def admin(self, method, request):
+    def admin(self, method, request, token=None):
         """The reply of the next control plane, or None if it gives none."""
-        metadata = [("authorization", f"Bearer {self.cluster.admin_token}")]
+        metadata = [("authorization", f"Bearer {token or self.cluster.admin_token}")]
         with contextlib.suppress(grpc.RpcError):
             return getattr(next(self._admins), method)(request, metadata=metadata, timeout=5)
         return None
@@ -102,7 +117,8 @@ class Load:
         self._random = random.Random(seed)
         self._over = threading.Event()
         self._answered = {}
-        self._threads = [threading.Thread(target=job) for job in (self._write, self._observe) if writes]
+        jobs = (self._write, self._observe, self._approve) if writes else ()
+        self._threads = [threading.Thread(target=job) for job in jobs]
 
     def __enter__(self):
         self._site.backend.tallied.clear()
@@ -157,6 +173,33 @@ class Load:
         while not self._over.wait(0.3):
             if name := self._site.push():
                 self.history.acknowledged.append(name)
+
+    def _approve(self):
+        """Each call is approved once, and then sent to every worker at once until it waits anew."""
+        with ThreadPoolExecutor(len(self._ports)) as pool:
+            while not self._over.wait(0.25):
+                call = f"{APPROVED}{self._site.number()}"
+                if request := self._send_until_it_waits(self._random.choice(self._ports), call):
+                    self.history.approved.append(call)
+                    decision = DecideApprovalRequestRequest(id=request, approve=True)
+                    if self._site.admin("DecideApprovalRequest", decision, APPROVER_KEY):
+                        send = functools.partial(self._send_until_it_waits, call=call)
+                        list(pool.map(send, self._ports))
+
+    def _send_until_it_waits(self, port, call):
+        """The id of the call's request. The call is repeated after any other outcome, as no agent should."""
+        while not self._over.is_set():
+            with contextlib.suppress(*NO_ANSWER, json.JSONDecodeError):
+                arguments = {"id": call, "seconds": CALL_SECONDS}
+                reply = (
+                    Wire(port, MODERN, key=CLERK_KEY)
+                    .start("tools/call", name="b__tally", arguments=arguments)
+                    .reply()
+                )
+                if request := reply.get("result", {}).get("_meta", {}).get("dev.toolway/approvalId"):
+                    return request
+            self._over.wait(CALL_SECONDS)
+        return None
 
     def _observe(self):
         """Writes only add toolsets, so the newest that a worker serves tells its version."""

@@ -3,11 +3,12 @@ from dataclasses import replace
 
 import pytest
 
-from tests.faults.history import History, broken_promises
-from tests.faults.load import Load, Site
+from tests.faults.history import APPROVED, History, broken_promises
+from tests.faults.load import CLERK_KEY, Load, Site
 from tests.faults.nemesis import FAULTS, run_faults
 from tests.support.gateway import Cluster, Process, wait_until
 from tests.support.servers.balancer import Balancer
+from tests.support.wire import MODERN, Wire
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -72,6 +73,8 @@ def test_no_call_fails_while_etcd_and_every_control_plane_are_down(site):
             load.add_client()
             load.add_client()
             load.await_progress(30)
+            clerk = Wire(next(iter(site.cluster.workers)), MODERN, key=CLERK_KEY)
+            assert "did not run" in clerk.text("b__tally", {"id": f"{APPROVED}0", "seconds": 0})
         finally:
             site.etcd.start_all()
             for port in site.cluster.controls:
@@ -85,6 +88,7 @@ def test_every_promise_holds_through_each_kind_of_fault(site):
     history = run_faults(site, seed=4, count=len(FAULTS))
     assert list(broken_promises(history)) == []
     assert history.acknowledged
+    assert any(call.startswith(APPROVED) for call, _ in history.runs)
     assert any(len(set(versions)) > 1 for versions in history.versions.values())
 
 
@@ -109,6 +113,11 @@ SOUND = History([("a/0", "a/0"), ("a/1", None)], [], [("a/0", "s")], {1: [1, 1, 
         ({"runs": [("a/0", "s"), ("b/0", "s")]}, "shared by clients"),
         ({"versions": {1: [2, 1]}}, "went back a version"),
         ({"stored": set()}, "acknowledged write lost"),
+        (
+            {"runs": [("a/0", "s"), *[(APPROVED, "t")] * 2], "approved": [APPROVED]},
+            "ran more often than it was approved",
+        ),
+        ({"runs": [("a/0", "s"), (APPROVED, "t")], "approved": [APPROVED]}, None),
     ],
 )
 def test_the_checker_names_each_broken_promise(change, promise):

@@ -36,7 +36,7 @@ def waiting(request: ApprovalRequest, page: str, *, can_be_asked: bool, in_scrip
             alone = " by itself, outside a script" * in_script
             parts.append(f"The user is asked in their client when you send the call{alone}.")
         elif not page:
-            parts.append("The user cannot confirm it from this client, which does not offer elicitation.")
+            parts.append("The user can confirm it only in a client that offers elicitation, unlike this one.")
     parts.append(
         "Tell the user that it waits. Once it is approved, send the same call with the same arguments, "
         "and it will run once."

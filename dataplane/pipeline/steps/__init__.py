@@ -3,11 +3,21 @@
 from functools import partial
 
 from dataplane.held.store import ResultStore
+from dataplane.pipeline.approvals.control import Approvals
 from dataplane.pipeline.invocation import StepChooser
-from dataplane.pipeline.steps import arguments, budget, guards, limits, policy, select, unknown_fields
+from dataplane.pipeline.steps import (
+    approval,
+    arguments,
+    budget,
+    guards,
+    limits,
+    policy,
+    select,
+    unknown_fields,
+)
 
 
-def in_order(store: ResultStore) -> list[StepChooser]:
+def in_order(store: ResultStore, approvals: Approvals) -> list[StepChooser]:
     return [
         # Guards come first, so that every later step checks, sees and records only what they let through.
         guards.on_arguments,
@@ -17,8 +27,8 @@ def in_order(store: ResultStore) -> list[StepChooser]:
         # The request may move to the worker with its backend session, so nothing is counted before this.
         lambda route: route.backend.locate,
         limits.choose,
-        # The backend has a queue and a deadline of its own.
-        guards.around_backend,
+        # Nothing comes between an approval and the backend, which has a queue and a deadline of its own.
+        partial(approval.before, guards.around_backend, approvals),
         unknown_fields.choose,
         select.choose,
         # The budget comes last, so that what is held has passed every other step.

@@ -6,6 +6,7 @@ from dataplane.errors import Refused
 from dataplane.pipeline import offload
 from dataplane.pipeline.invocation import Invocation, Route, Step
 from dataplane.pipeline.large_arguments import prepare
+from dataplane.pipeline.steps import approval
 from dataplane.protocol.envelope import check_mirrors
 
 
@@ -16,7 +17,9 @@ def choose(route: Route) -> Step | None:
     tool = route.tool
     prepared = route.mount.prepared(tool)
     canonical, mirrors = prepared.arguments.canonical, prepared.mirrors
-    may_stay_encoded = prepared.arguments.passes_raw and not (mirrors or tool.connects)
+    may_stay_encoded = prepared.arguments.passes_raw and not (
+        mirrors or tool.connects or approval.rules_for(route)
+    )
 
     def check_arguments(invocation: Invocation) -> Awaitable[None] | None:
         call, raw = invocation.call, invocation.raw
