@@ -33,6 +33,7 @@ SCENES = {
     "README.md": ((), ["pets__findPetsByStatus", "Rex", "files__list_tickets"]),
     "docs/access.md": (("billing",), ["Nothing to change", "small-refunds"]),
     "docs/admin-api.md": ((), ['"name": "docs__read_page"', '"score"', '"name": "team-a"']),
+    "docs/approvals.md": (("billing",), ["No call waits for you."]),
     "docs/cli.md": (("shop",), ["backends/github, backends/linear", "files serves 4 tools", "ord_1002"]),
     "docs/cluster.md": ((), ["Nothing to change"]),
     "docs/console.md": (("shop",), ["shop__refundOrder"]),
@@ -46,7 +47,7 @@ SCENES = {
 ANY_SCENE = (("shop", "pets", "billing"), [])
 # These are only parsed: services, which other tests start, and what needs a chat model or a cluster.
 RUN = re.compile(r"admin|grpcurl |curl |mkdir -p -m 700 ~|toolway (?!up|demo|control|worker|retrieval)")
-NOT_RUN = re.compile(r"toolway (login|sign-ins)|--chat-url|--tls-ca|~/toolway.yaml")
+NOT_RUN = re.compile(r"toolway (login|sign-ins)|(approve|deny) ID|--chat-url|--tls-ca|~/toolway.yaml")
 # Examples of a refusal. grpcurl exits with 64 plus the gRPC code.
 EXITS = {"toolway explain billing__refund amount=250": 4, "admin AcceptChange": 64 + 9}
 
@@ -106,7 +107,7 @@ def furnish(folder, text, rest="http://127.0.0.1:1"):
         (folder / name).write_text(content)
         (folder / name).chmod(0o700 if name.startswith("bin/") else 0o600)
     variables = re.findall(r"(?:\{env: |-env )([A-Z_]+)", text)
-    return {name: f"the-value-of-{name}-variable" for name in variables}
+    return {name: rest if name.endswith("WEBHOOK") else f"the-value-of-{name}-variable" for name in variables}
 
 
 def configs(text):
