@@ -15,6 +15,7 @@ from dataplane.revocation import REVOKED, Revocation
 from dataplane.routing.state import ServingState
 from dataplane.routing.view import Endpoint, View
 from dataplane.sessions.streams import Streams
+from tests.dataplane.credentials.world import serve
 from tests.support.snapshots import snapshot
 from toolway.identity import ANONYMOUS
 from toolway.options import WorkerOptions
@@ -35,7 +36,7 @@ async def worker():
 
 
 async def published_keys(worker):
-    return (await worker.credentials.route("GET", "/.well-known/jwks.json", "", {}, b""))[2]
+    return (await serve(worker.credentials, "/.well-known/jwks.json")).body
 
 
 async def test_nothing_of_a_refused_config_is_in_use(worker):
