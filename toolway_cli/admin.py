@@ -99,7 +99,8 @@ class AdminClient:
                 )
             elif error.code() is grpc.StatusCode.UNAUTHENTICATED:
                 message = (
-                    f"The control plane at {self.address} does not know this admin token. "
+                    f"The control plane at {self.address} does not know this admin token, or it is the key "
+                    "of an identity that has expired or is suspended. "
                     "Set TOOLWAY_ADMIN_TOKEN, or name its data folder with --data-dir."
                 )
             elif message.startswith(("failed to connect", "errors resolving", "DNS resolution")):

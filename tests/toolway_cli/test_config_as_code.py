@@ -57,6 +57,7 @@ def test_validate_needs_no_gateway_and_no_secrets(tmp_path):
             r"twin.yaml:1: policies/staff: .*rules.json has one",
         ),
         (FILES | {"typo.yaml": "polices: []"}, r"typo.yaml:1: .*Did you mean 'policies'"),
+        (FILES | {"denies.yaml": "\n"}, r"denies\.yaml is empty"),
         (FILES | {"cut.json": '{"policies": ['}, r"cut\.json"),
     ],
 )

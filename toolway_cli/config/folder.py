@@ -33,6 +33,9 @@ class ConfigFolder:
             file = ConfigFile(path, stand_ins=self._stand_ins)
             try:
                 loaded[path] = file, file.load()
+                # A failed write leaves such a file, and the resources that it held would be pruned.
+                if not file.content.strip():
+                    faults[path] = f"{path} is empty. Delete it, or give it a comment."
             except IsDocument:
                 continue
             except UserError as error:

@@ -50,6 +50,7 @@ def status(whole: Status, scope: Scope) -> Status:
         degraded=whole.degraded and f"the cluster is degraded. {_WITHHELD}",
         store_full=whole.store_full and _WITHHELD,
     )
+    tools = sum(backend.tools for backend in cut.backends)
     for each in whole.members:
         member = cut.members.add(
             version=each.version,
@@ -60,6 +61,11 @@ def status(whole: Status, scope: Scope) -> Status:
         member.member.id, member.member.role = each.member.id, each.member.role
         member.member.listen = each.member.listen
         member.report.draining, member.report.index.version = each.report.draining, each.report.index.version
+        if each.member.role == "retrieval":
+            # `toolway explain` asks it for a tool's chain.
+            member.member.address = each.member.address
+            member.report.index.tools = min(each.report.index.tools, tools)
+            member.report.index.embedded = min(each.report.index.embedded, tools)
         member.report.backends.extend(seen for seen in each.report.backends if seen.name in scope)
     return cut
 
