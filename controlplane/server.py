@@ -123,7 +123,7 @@ async def running(
         authorizer.callers = Callers(config, sign_ins.records.ended)
         publisher = Publisher(config, held=options.under_up)
         cluster = Cluster(store, publisher, starting=options.under_up)
-        authorizer.edges = worker_tokens = WorkerTokens(store, lambda: cluster.members.values())
+        authorizer.edges = worker_tokens = WorkerTokens(store, cluster)
         file = FollowedFile(config, publisher, cluster)
         refresher = Refresher(config, mounts, publisher, cluster, audit)
         sessions = Sessions(store, cluster, publisher)
@@ -189,6 +189,7 @@ async def running(
                     tasks.start_soon(part.run)
                 tasks.start_soon(worker_tokens.run)
                 tasks.start_soon(collector.run, config)
+                await worker_tokens.loaded.wait()
                 await server.start()
                 try:
                     yield ControlPlane(port, config, sessions)

@@ -11,6 +11,9 @@ from dataplane.calls.call import Call
 from dataplane.calls.history import HistorySender
 from dataplane.calls.record import Recorder
 from dataplane.credentials import Credentials
+from dataplane.edge.serving import CentreLink
+from dataplane.edge.sites import Sites
+from dataplane.edge.uplinks import Uplinks
 from dataplane.fairness.memory import Memory
 from dataplane.front import approval_page
 from dataplane.front.app import App
@@ -86,7 +89,15 @@ class Gateway:
         credentials.on_disconnect, credentials.on_stored = self._forget_user, self._user_connected
         self._audit = Audit(options.audit_log)
         self._history = HistorySender(subscriber)
-        self._reloader = Reloader(state, self.calls, credentials, base_url, self._shard, subscriber.stale)
+
+        # The relay. A central worker uses `sites`, and an edge worker `uplinks`.
+        self.sites = Sites(member, state)
+        subscriber.on_membership = self.sites.follow
+        link_on = partial(CentreLink, state=state, credentials=credentials, memory=self.memory)
+        self.uplinks = Uplinks(subscriber, state, options.tls, link_on)
+        self._reloader = Reloader(
+            state, self.calls, credentials, base_url, self._shard, subscriber.stale, self.sites
+        )
 
         # Sessions, and the other workers that own some.
         legacy_questions = LegacyQuestions(me.id)
@@ -147,6 +158,7 @@ class Gateway:
                 self._credentials.run(),
                 self.sign_in.run(),
                 self._trials.run(),
+                self.uplinks.run(),
                 self._history.run(),
                 Revocation(self.state, self.calls, self.streams).run(),
                 every(STALL_CHECK_SECONDS, self.bodies.end_stalled),
@@ -165,6 +177,8 @@ class Gateway:
             self._history.close(), *(mount.upstream.close(keep_state=True) for mount in mounts)
         )
         self.peers.close()
+        self.sites.close()
+        self.uplinks.close()
         await self._retrieval.close()
         self._audit.close()
 
@@ -178,6 +192,7 @@ class Gateway:
     async def apply(self, snapshot: Snapshot) -> None:
         await self._reloader.apply(snapshot)
         assert self.state.config
+        self.uplinks.follow_config()
         self.table.keys = self.state.config.keys
         self.sign_in.apply(snapshot, self.state.config.authenticator)
 
@@ -218,6 +233,8 @@ class Gateway:
         """A user's credential for a backend has changed, so what was opened under the old one ends."""
         if self.state.config and (mount := self.state.config.mounts.get(backend)):
             mount.user_catalogs.pop(subject, None)
+        for link in self.uplinks.links.values():
+            link.forget_user(backend, subject)
         for session in self.table.sessions_of(subject):
             if handle := session.handles.pop(backend, None):
                 spawn(handle.end())

@@ -38,7 +38,11 @@ async def serve(options: WorkerOptions) -> None:
         else socket.socket(fileno=options.listen_fd)
     )
     peer_listener = bind(Address.parse(options.peer_listen), "other workers")
-    gateway = Gateway(options, _member(options, peer_listener))
+    member = _member(options, peer_listener)
+    relay_listener = None if member.edge else _relay_listener(options, member)
+    gateway = Gateway(options, member)
+    if relay_listener:
+        await gateway.sites.start(relay_listener, options.tls)
     server = Server(gateway.app, gateway.memory, options.listen_tls, listener)
     peer_server = PeerServer(gateway.table, gateway.app.handle, gateway.held.serve_peer, gateway.lend)
     await peer_server.start(peer_listener, options.tls)
@@ -68,6 +72,7 @@ async def _drain(gateway: Gateway, server: Server) -> None:
 
     gateway.state.draining = True
     gateway.subscriber.report_now()
+    gateway.uplinks.leave()
     await until(lambda: server.started)
     notice = min(LAME_DUCK_SECONDS, gateway.options.drain_seconds) if gateway.workers() > 1 else 0
     if not notice:
@@ -85,7 +90,7 @@ async def _drain(gateway: Gateway, server: Server) -> None:
     for session in list(gateway.table.sessions.values()):
         if not session.connection:
             gateway.table.let_go(session)
-    await until(lambda: not gateway.calls)
+    await until(lambda: not (gateway.calls or gateway.uplinks.is_busy))
     for call in list(gateway.calls):
         call.stop(_CUT_SHORT)
     await asyncio.sleep(0)
@@ -121,3 +126,12 @@ def _member(options: WorkerOptions, peer_listener: socket.socket) -> Member:
         listen=options.listen,
         edge=edge,
     )
+
+
+def _relay_listener(options: WorkerOptions, member: Member) -> socket.socket:
+    """Also notes in `member` where edge workers reach it."""
+    listener = bind(Address.parse(options.relay_listen), "edge workers")
+    host, port = listener.getsockname()[:2]
+    require_tls(Address(host, port), options.tls, "edge workers")
+    member.relay_address = advertised(options.relay_listen, port, options.relay_advertise)
+    return listener

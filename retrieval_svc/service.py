@@ -255,7 +255,7 @@ class RetrievalService(RetrievalServicer):
             tools = rights.visible_of(backend) if backend else rights.visible()
             names = {tool.listed for tool in access.toolset(toolset)} if toolset else None
             backends = access.snapshot.backends
-            offered = {name for name in backends if not placement or placement.serves(backends[name])}
+            offered = {name for name in backends if not placement or placement.offers(backends[name])}
             listed = [
                 t.listed for t in tools if t.backend in offered and (names is None or t.listed in names)
             ]

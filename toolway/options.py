@@ -66,6 +66,9 @@ class WorkerOptions(MemberOptions):
     # For the MCP listener.
     listen_tls: Tls = Tls()
     peer_listen: str = "127.0.0.1:0"
+    # Where edge workers open their links to this one, and the host, or host and port, that they dial.
+    relay_listen: str = "127.0.0.1:0"
+    relay_advertise: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
     allow_commands: bool = False
     allowed_origins: tuple[str, ...] = ()

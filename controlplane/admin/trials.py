@@ -15,7 +15,6 @@ import anyio
 from controlplane.admin.resources import find
 from controlplane.api.auth import CLUSTER, EDGE, Method, RpcCall
 from controlplane.api.roles import OWNER, Scope
-from controlplane.cluster.deltas import Entitlement
 from controlplane.cluster.edge.claims import check_id
 from controlplane.cluster.membership import Cluster
 from controlplane.errors import Denied, FailedPrecondition, TimedOut
@@ -23,6 +22,7 @@ from controlplane.signals import Signal
 from controlplane.state.repository import Repository
 from controlplane.store import Unavailable
 from toolway.cluster.limits import MAX_TRIAL_BYTES, TRIAL_SECONDS
+from toolway.cluster.members import Placement
 from toolway.errors import UserError
 from toolway.secrets.sealing import BadSeal
 from toolway.v1.status_pb2 import Member
@@ -60,7 +60,7 @@ class Trials:
         worker = await self._worker_for(request.tool, call.scope)
         if request.key and worker.edge:
             raise FailedPrecondition(
-                "Only edge workers offer this tool, and no key is sent to one. Give a subject."
+                "Only edge workers offer it, and no key is sent to one. Give a subject, or set `relay`."
             )
         trial = Trial(id=f"{worker.id}/{secrets.token_hex(8)}", worker=worker.id, call=request)
         call.details |= {"caller": request.subject[:200], "worker": worker.id}
@@ -84,8 +84,10 @@ class Trials:
         able = [
             member
             for member in self._cluster.members.values()
-            if member.role == "worker" and Entitlement.of(member).serves(backend)
+            if member.role == "worker" and Placement.of(member).offers(backend)
         ]
+        # A relayed tool is tried where its callers reach it.
+        able = [member for member in able if not member.edge] or able
         elsewhere = {member.id for members in self._cluster.others.values() for member in members}
         for reached in (self._streams, elsewhere):
             if near := [member for member in able if member.id in reached]:

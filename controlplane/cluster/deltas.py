@@ -2,11 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Final
 
 from controlplane.state import secret_fields
 from controlplane.state.token_keys import for_verifiers
 from controlplane.state.version import KINDS, MOUNTS, State
 from toolway.cluster.members import Placement
+from toolway.secrets.sealing import derive
 from toolway.secrets.worker_tokens import edge_keys
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.config_pb2 import Delta, Membership, ToMember
@@ -15,6 +17,18 @@ from toolway.v1.status_pb2 import Member
 
 # The kinds that a worker has no use for, and that an edge worker is therefore not sent.
 _NOT_FOR_EDGES = frozenset({"admins", "rewrite_rules", "prerequisites"})
+# The fields of a relayed backend that only the worker which calls it reads.
+_STAYS_AT_SITE: Final = (
+    "files",
+    "overlays",
+    "server_variables",
+    "openapi_credential",
+    "headers",
+    "api_keys",
+    "tls",
+    "env",
+    "cwd",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +48,7 @@ class Entitlement:
     def catalog(self, state: State, name: str) -> str | None:
         """The hash of a backend's catalog, empty if it has none yet. None if the backend is not for them."""
         backend = state.backends.get(name)
-        if backend is None or (self.is_worker and not self.serves(backend)):
+        if backend is None or (self.is_worker and not self.placement.offers(backend)):
             return None
         return state.mount(name).catalog
 
@@ -114,6 +128,9 @@ def encode_membership(whole: Membership, edge: str) -> bytes:
     message = ToMember()
     message.membership.CopyFrom(whole)
     del message.membership.members[:]
+    if edge:
+        del message.membership.worker_tokens[:]
+        message.membership.relays.update({m.id: m.relay_address for m in whole.members if m.relay_address})
     message.membership.members.extend(m for m in whole.members if m.role != "worker" or m.edge == edge)
     return message.SerializeToString(deterministic=True)
 
@@ -123,8 +140,29 @@ def _view(backend: Backend, state: State, audience: Entitlement) -> Backend:
         # A URL or a command line may hold a secret too, so name what goes and not what stays behind.
         command = ["(withheld)"] if backend.command else []
         return Backend(
-            name=backend.name, description=backend.description, workers=backend.workers, command=command
+            name=backend.name,
+            description=backend.description,
+            workers=backend.workers,
+            command=command,
+            relay=backend.relay,
         )
+    if audience.placement.relays(backend):
+        return _relayed_view(backend, state)
     plain = secret_fields.opened(backend, state.ring)
     plain.ClearField("openapi_credential")
     return plain
+
+
+def _relayed_view(backend: Backend, state: State) -> Backend:
+    """What the pipeline needs of a backend, without its secrets or the way to reach it."""
+
+    def withheld(text: str) -> str:
+        # It changes when the text does, which voids approvals. The oldest data key outlives every rotation.
+        return f"withheld:{derive(state.keys.data[-1], b'withheld/' + text.encode()).hex()[:16]}"
+
+    view = secret_fields.blanked(backend)
+    for field in _STAYS_AT_SITE:
+        view.ClearField(field)
+    view.urls[:], view.command[:] = map(withheld, backend.urls), map(withheld, backend.command)
+    view.openapi = backend.openapi and withheld(backend.openapi)
+    return view

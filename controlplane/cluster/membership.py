@@ -11,7 +11,7 @@ A plane's own keys vanish with it. Reports travel only when asked for, so an idl
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import anyio
 import zstandard
@@ -21,6 +21,7 @@ from controlplane.signals import Signal
 from controlplane.store import MAX_TRANSACTION_BYTES, Entry, Full, SharedStore, Store, Unavailable, follow
 from toolway.v1.config_pb2 import Membership
 from toolway.v1.status_pb2 import Member, MemberStatus, Status
+from toolway.v1.worker_tokens_pb2 import WorkerToken
 
 BEAT_SECONDS = 1
 # A beat that takes longer marks this plane as cut off from the store.
@@ -47,6 +48,7 @@ class Cluster:
         self._publisher = publisher
         self.cut_off = False
         self._starting = starting
+        self._worker_tokens: list[WorkerToken] = []
         self._vanishing: dict[str, asyncio.TimerHandle] = {}
         self._stored_roster: bytes | None = None
         self._beat_due = asyncio.Event()
@@ -78,6 +80,10 @@ class Cluster:
             self._starting = starting
             self._announce()
 
+    def set_worker_tokens(self, tokens: Iterable[WorkerToken]) -> None:
+        self._worker_tokens = [WorkerToken(id=token.id, labels=token.labels) for token in tokens]
+        self._announce()
+
     def note(self, topic: str, payload: bytes) -> dict[str, bytes]:
         """The write that tells every plane's listener, this one's too. Empty if no other plane can exist."""
         return {NOTES + topic: payload} if self._store.shared else {}
@@ -108,7 +114,12 @@ class Cluster:
         members |= {id: link.member for id, link in self._publisher.links.items()}
         self.members = dict(sorted(members.items()))
         self._publisher.announce(
-            Membership(members=self.members.values(), cut_off=self.cut_off, starting=self._starting)
+            Membership(
+                members=self.members.values(),
+                cut_off=self.cut_off,
+                starting=self._starting,
+                worker_tokens=self._worker_tokens,
+            )
         )
         self.changed.fire()
 

@@ -22,6 +22,7 @@ from controlplane.state.repository import Repository
 from controlplane.state.secret_fields import copy_of
 from controlplane.state.version import State
 from toolway.cluster.config_version import ConfigVersion
+from toolway.cluster.limits import MAX_WORKERS_PER_TOKEN
 from toolway.errors import UserError
 from toolway.v1.config_pb2 import Discover, Discovered, FromMember, Hello, Membership, Part, ToMember
 from toolway.v1.status_pb2 import MemberStatus, Report
@@ -159,8 +160,8 @@ class Publisher:
         if self._config.state.version.is_behind(ConfigVersion(hello.version)) and hello.version:
             await self._config.latest()
         holders = {id for id, link in self.links.items() if link.member.edge == token.id}
-        if len(holders - {hello.member.id}) >= claims.MAX_WORKERS_PER_TOKEN:
-            raise Exhausted(f"At most {claims.MAX_WORKERS_PER_TOKEN} workers may share one worker token.")
+        if len(holders - {hello.member.id}) >= MAX_WORKERS_PER_TOKEN:
+            raise Exhausted(f"At most {MAX_WORKERS_PER_TOKEN} workers may share one worker token.")
 
     def _membership_for(self, link: MemberStream) -> bytes:
         edge = link.member.edge

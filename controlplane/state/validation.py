@@ -19,7 +19,7 @@ from toolway.errors import UserError, nearest
 from toolway.net.addresses import HTTP_TOKEN
 from toolway.net.headers import CONNECTION_HEADERS, CREDENTIAL_HEADERS, MCP_HEADERS
 from toolway.oauth.http import is_secure
-from toolway.oauth.per_user import PER_USER_KINDS
+from toolway.oauth.per_user import CALLER_TOKEN_KINDS, PER_USER_KINDS
 from toolway.secrets.stand_ins import is_stand_in
 from toolway.v1 import common_pb2
 from toolway.v1.backend_pb2 import Backend, BackendTls
@@ -140,6 +140,12 @@ def _check_backend(backend: Backend) -> None:
             _check_credential(field_name, getattr(backend, field_name), backend)
     if backend.isolation == "shared" and backend.credential.WhichOneof("kind") in PER_USER_KINDS:
         raise UserError("isolation: users who have credentials of their own cannot share one session.")
+    if backend.relay and not backend.workers:
+        raise UserError("relay: it needs `workers`, to select the edge workers that get the calls.")
+    if backend.relay and backend.credential.WhichOneof("kind") in CALLER_TOKEN_KINDS:
+        raise UserError(
+            "relay: its `credential` needs the caller's token, which never goes to an edge worker."
+        )
     for label, value in backend.workers.items():
         if not label or not value:
             raise UserError("workers: each label needs a name and a value.")

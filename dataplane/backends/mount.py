@@ -5,20 +5,24 @@ import functools
 import math
 import secrets
 from collections.abc import Callable
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import msgspec
 
 from dataplane.backends.clock import SYSTEM_CLOCK, Clock
 from dataplane.backends.mcp.handle import HandleOwner, SessionHandle
+from dataplane.backends.mcp.interface import McpBackend
 from dataplane.backends.mcp.server import McpServer
 from dataplane.backends.outbound import OutboundClient
 from dataplane.backends.rest.backend import MAX_PREPARED_TOOLS, RestBackend
+from dataplane.backends.rest.request import Built
 from dataplane.backends.stats import CallStats
 from dataplane.backends.transport.concurrency import ConcurrencyLimit
 from dataplane.background import spawn
 from dataplane.credentials import CredentialSource
-from dataplane.protocol.exchange import Binding, ClientProfile
+from dataplane.protocol.exchange import Binding, ClientProfile, Exchange
+from dataplane.protocol.results import Result
 from dataplane.protocol.revisions import LATEST_LEGACY
 from toolway.arguments import Arguments
 from toolway.caching import remember
@@ -33,6 +37,10 @@ from toolway.v1.status_pb2 import BackendReport
 MAX_POOLED_HANDLES = 256
 # A shared session offers no capability: a question on it could reach the wrong caller.
 _EVERYONE = ClientProfile(LATEST_LEGACY)
+
+
+class RestCaller(Protocol):
+    async def call(self, tool: Tool, arguments: dict[str, Any] | Built, exchange: Exchange) -> Result: ...
 
 
 class Upstream:
@@ -52,9 +60,11 @@ class Upstream:
         self.outbound = OutboundClient(config, urls, credentials, clock)
         self.replicas = self.outbound.replicas
         # It opens nothing until it is used, which for a REST backend is never.
-        self.mcp = McpServer(config, self.outbound, on_stale)
+        self.mcp: McpBackend = McpServer(config, self.outbound, on_stale)
         self.concurrency = ConcurrencyLimit(config, clock)
         self.stats = CallStats(clock)
+        # The calls that this worker is running for central workers.
+        self.relayed_calls = 0
         self._config, self.urls = config, urls
         self._handles: set[SessionHandle] = set()
         self._pooled: dict[tuple[str, bytes], SessionHandle] = {}
@@ -64,6 +74,9 @@ class Upstream:
         self.outbound.timeouts.set_limits(config)
         self.concurrency.set_limits(config)
         self.mcp.set_limits(config)
+
+    def rest(self, config: Backend) -> RestCaller:
+        return RestBackend(config, self.outbound)
 
     def serves(self, config: Backend, urls: list[str]) -> bool:
         return urls == self.urls and _connection_fields(config) == _connection_fields(self._config)
@@ -164,7 +177,7 @@ class Mount:
     def __init__(self, config: Backend, catalog: Catalog | None, upstream: Upstream) -> None:
         self.name = upstream.name
         self.config, self.catalog, self.upstream = config, catalog, upstream
-        self.rest = RestBackend(config, upstream.outbound) if config.openapi and catalog else None
+        self.rest = upstream.rest(config) if config.openapi and catalog else None
         self._prepared: dict[str, Prepared] = {}
         # By subject, where the backend shows each user a catalog of their own.
         self.user_catalogs: dict[str, UserCatalog] = {}

@@ -21,7 +21,7 @@ ASSERTION_SECONDS = 300
 # Bounds the memory of one backend's assertions.
 MAX_ASSERTIONS = 50_000
 # Claims of the caller's own token that are passed on.
-_PASSED = ("email", "email_verified", "name", "preferred_username")
+PASSED_CLAIMS = ("email", "email_verified", "name", "preferred_username")
 
 
 @lru_cache(64)
@@ -76,7 +76,7 @@ class Asserting:
             claims |= {"iat": int(now), "exp": int(now) + ASSERTION_SECONDS}
             if caller:
                 claims |= {"sub": caller.subject, "groups": caller.groups, "scope": " ".join(caller.scopes)}
-                claims |= {name: caller.claims[name] for name in _PASSED if name in caller.claims}
+                claims |= {name: caller.claims[name] for name in PASSED_CLAIMS if name in caller.claims}
             authorization = replace(inner, headers=inner.headers | {HEADER: sign(self._key(), claims)})
             signed = _Signed(inner, authorization, now + ASSERTION_SECONDS / 2)
             remember(self._signed, caller, signed, MAX_ASSERTIONS)

@@ -9,6 +9,7 @@ from dataplane.backends.mount import Mount
 from dataplane.backends.rest.request import Built
 from dataplane.calls.exchange import exchange_with
 from dataplane.credentials import Credentials
+from dataplane.edge.upstream import RelayedUpstream
 from dataplane.pipeline.invocation import Backend, Invocation
 from dataplane.pipeline.isolation import Isolation, release
 from dataplane.pipeline.relay import relay
@@ -26,7 +27,8 @@ class Backends:
 
     def of(self, mount: Mount, tool: Tool) -> Backend:
         if tool.connects:
-            return ConnectTool(mount, self._credentials, self._state)
+            accounts = mount.upstream if isinstance(mount.upstream, RelayedUpstream) else self._credentials
+            return ConnectTool(mount, accounts, self._state)
         return RestTool(mount) if mount.rest else McpTool(mount, self._isolation)
 
 
@@ -85,7 +87,7 @@ class McpTool(Backend):
 class ConnectTool(Backend):
     """`<backend>__connect`, by which a user connects their own account. It never reaches the backend."""
 
-    def __init__(self, mount: Mount, credentials: Credentials, state: ServingState) -> None:
+    def __init__(self, mount: Mount, credentials: Credentials | RelayedUpstream, state: ServingState) -> None:
         self._mount, self._credentials, self._state = mount, credentials, state
 
     async def call(self, invocation: Invocation) -> None:

@@ -60,9 +60,7 @@ class Isolation:
             offering = (m for m in mounts if m.takes_additions and m.offers("tools", "listChanged"))
             return [mount for mount in offering if view.rights.reaches(mount.name)]
 
-        return any(
-            m.upstream.mcp.is_known_stateful(call.client) for m in view.memo("changing lists", changing)
-        )
+        return any(m.upstream.mcp.known_stateful(call.client) for m in view.memo("changing lists", changing))
 
     async def handle_for(self, call: Call, upstream: Upstream) -> SessionHandle:
         """The handle for one request, which must `release` it afterwards."""

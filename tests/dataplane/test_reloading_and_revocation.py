@@ -10,6 +10,7 @@ from dataplane.background import every
 from dataplane.calls.call import Call
 from dataplane.calls.record import Record
 from dataplane.credentials import Credentials
+from dataplane.edge.sites import Sites
 from dataplane.reloading import Reloader
 from dataplane.revocation import REVOKED, Revocation
 from dataplane.routing.state import ServingState
@@ -20,6 +21,7 @@ from tests.support.snapshots import snapshot
 from toolway.identity import ANONYMOUS
 from toolway.options import WorkerOptions
 from toolway.policy import Decision
+from toolway.v1.status_pb2 import Member
 
 pytestmark = pytest.mark.anyio
 
@@ -30,7 +32,15 @@ OPEN = {"name": "open", "subjects": ["anonymous"], "allow": ["*"]}
 @pytest.fixture
 async def worker():
     state, calls, credentials = ServingState(), set(), Credentials(None, OPTIONS)
-    reloader = Reloader(state, calls, credentials, OPTIONS.base_url, lambda: (0, 1), lambda backend: None)
+    reloader = Reloader(
+        state,
+        calls,
+        credentials,
+        OPTIONS.base_url,
+        lambda: (0, 1),
+        lambda backend: None,
+        Sites(Member(), state),
+    )
     await reloader.apply(snapshot(["shop__list"], policies=[OPEN]))
     return SimpleNamespace(state=state, calls=calls, credentials=credentials, reloader=reloader)
 

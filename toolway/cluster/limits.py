@@ -11,3 +11,5 @@ MAX_TRIAL_BYTES = 1024 * 1024
 TRIAL_SECONDS = 45
 # A worker sends an unanswered batch of calls again for this long. The history remembers batches for longer.
 RESEND_SECONDS = 3600
+# Bounds what the holders of one worker token add to the roster in the store, and their links to one worker.
+MAX_WORKERS_PER_TOKEN = 64

@@ -29,6 +29,13 @@ class Placement(NamedTuple):
             return False
         return self.labels.issuperset(backend.workers.items())
 
+    def relays(self, backend: Backend) -> bool:
+        """Whether the worker offers the backend by passing its calls to an edge worker."""
+        return backend.relay and not self.edge and not self.serves(backend)
+
+    def offers(self, backend: Backend) -> bool:
+        return self.serves(backend) or self.relays(backend)
+
 
 def advertised(listen: str, port: int, advertise: str | None) -> str:
     """Where others reach a listener that is bound to `port`. `advertise` is a host, or a host and port."""

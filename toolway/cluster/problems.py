@@ -15,6 +15,7 @@ from toolway.v1.status_pb2 import (
     ERROR_KIND_EXITED,
     ERROR_KIND_FORBIDDEN_ADDRESS,
     ERROR_KIND_MAX_TIMEOUT,
+    ERROR_KIND_NO_LINK,
     ERROR_KIND_NO_WORKER,
     ERROR_KIND_PROTOCOL,
     ERROR_KIND_PROXY,
@@ -34,6 +35,7 @@ _AUDIT_ADVICE = "Free space, or restart what reads it. Lines wait in memory mean
 ADVICE = {
     ERROR_KIND_UNSPECIFIED: "Check the backend's own log.",
     ERROR_KIND_NO_WORKER: "Start a worker that may run it: check --allow-commands and its `workers` labels.",
+    ERROR_KIND_NO_LINK: "Check that a worker with the site's token runs, and can reach --relay-listen.",
     ERROR_KIND_DOCUMENT: "Check that its `openapi` is valid, and that the control plane can fetch it.",
     ERROR_KIND_CREDENTIAL: "Check its `credential`, and that the secret has not expired.",
     ERROR_KIND_AUTHORIZATION_SERVER: "Check the OAuth client in its `credential`. The worker logs the cause.",

@@ -8,6 +8,7 @@ import logging
 import math
 import random
 import time
+from collections.abc import Callable
 from typing import Protocol, cast
 
 import anyio
@@ -74,6 +75,9 @@ class Subscriber:
         self.member = member
         # Every member of the cluster, this one included. Replaced, never changed in place.
         self.members: list[Member] = []
+        # What the control plane last said, and whom to tell of it.
+        self.membership = Membership()
+        self.on_membership: Callable[[Membership], None] = lambda membership: None
         self.connected = False
         # False until a control plane has said that the gateway's start is over.
         self.started = False
@@ -272,6 +276,8 @@ class Subscriber:
             self.report_now()
 
     def _set_members(self, membership: Membership) -> None:
+        self.membership = membership
+        self.on_membership(membership)
         self.started |= not membership.starting
         self._listed = list(membership.members)
         # An edge worker learns here which labels its token gives it.

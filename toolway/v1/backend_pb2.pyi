@@ -210,6 +210,7 @@ class Backend(_message.Message):
     API_KEYS_FIELD_NUMBER: _builtins.int
     OVERLAYS_FIELD_NUMBER: _builtins.int
     MAX_RESULT_FIELD_NUMBER: _builtins.int
+    RELAY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Lower-case letters, digits and hyphens, starting with a letter; at most 32."""
     etag: _builtins.str
@@ -241,6 +242,8 @@ class Backend(_message.Message):
     """Send the backend a signed assertion of who the caller is."""
     max_result: _builtins.int
     """A result of more bytes than this is held, and the model reads it in parts. The default is 32000."""
+    relay: _builtins.bool
+    """Central workers offer it too, and relay its calls to the edge workers that `workers` selects. Off by default."""
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...
     @_builtins.property
@@ -370,10 +373,11 @@ class Backend(_message.Message):
         api_keys: _abc.Mapping[_builtins.str, _common_pb2.Secret] | None = ...,
         overlays: _abc.Iterable[_builtins.str] | None = ...,
         max_result: _builtins.int = ...,
+        relay: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["credential", b"credential", "discovery_credential", b"discovery_credential", "exclude", b"exclude", "idle_timeout", b"idle_timeout", "include", b"include", "max_timeout", b"max_timeout", "metadata", b"metadata", "openapi_credential", b"openapi_credential", "refresh", b"refresh", "timeout", b"timeout", "tls", b"tls"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_keys", b"api_keys", "assert_identity", b"assert_identity", "changes", b"changes", "command", b"command", "credential", b"credential", "cwd", b"cwd", "description", b"description", "discovery_credential", b"discovery_credential", "env", b"env", "etag", b"etag", "exclude", b"exclude", "files", b"files", "forward_headers", b"forward_headers", "headers", b"headers", "idle_timeout", b"idle_timeout", "include", b"include", "isolation", b"isolation", "max_calls", b"max_calls", "max_processes", b"max_processes", "max_queue", b"max_queue", "max_result", b"max_result", "max_timeout", b"max_timeout", "metadata", b"metadata", "name", b"name", "openapi", b"openapi", "openapi_credential", b"openapi_credential", "output_schemas", b"output_schemas", "overlays", b"overlays", "refresh", b"refresh", "revision", b"revision", "server_variables", b"server_variables", "timeout", b"timeout", "tls", b"tls", "tools", b"tools", "transport", b"transport", "trust_hints", b"trust_hints", "urls", b"urls", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_keys", b"api_keys", "assert_identity", b"assert_identity", "changes", b"changes", "command", b"command", "credential", b"credential", "cwd", b"cwd", "description", b"description", "discovery_credential", b"discovery_credential", "env", b"env", "etag", b"etag", "exclude", b"exclude", "files", b"files", "forward_headers", b"forward_headers", "headers", b"headers", "idle_timeout", b"idle_timeout", "include", b"include", "isolation", b"isolation", "max_calls", b"max_calls", "max_processes", b"max_processes", "max_queue", b"max_queue", "max_result", b"max_result", "max_timeout", b"max_timeout", "metadata", b"metadata", "name", b"name", "openapi", b"openapi", "openapi_credential", b"openapi_credential", "output_schemas", b"output_schemas", "overlays", b"overlays", "refresh", b"refresh", "relay", b"relay", "revision", b"revision", "server_variables", b"server_variables", "timeout", b"timeout", "tls", b"tls", "tools", b"tools", "transport", b"transport", "trust_hints", b"trust_hints", "urls", b"urls", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,9 +25,10 @@ _sym_db = _symbol_database.Default()
 from toolway.v1 import resources_pb2 as toolway_dot_v1_dot_resources__pb2
 from toolway.v1 import sessions_pb2 as toolway_dot_v1_dot_sessions__pb2
 from toolway.v1 import status_pb2 as toolway_dot_v1_dot_status__pb2
+from toolway.v1 import worker_tokens_pb2 as toolway_dot_v1_dot_worker__tokens__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolway/v1/config.proto\x12\ntoolway.v1\x1a\x1atoolway/v1/resources.proto\x1a\x19toolway/v1/sessions.proto\x1a\x17toolway/v1/status.proto\"\xc5\x01\n\nFromMember\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x11.toolway.v1.HelloH\x00\x12\x1e\n\x03\x61\x63k\x18\x02 \x01(\x0b\x32\x0f.toolway.v1.AckH\x00\x12$\n\x06report\x18\x03 \x01(\x0b\x32\x12.toolway.v1.ReportH\x00\x12,\n\ndiscovered\x18\x04 \x01(\x0b\x32\x16.toolway.v1.DiscoveredH\x00\x12\x17\n\rstale_backend\x18\x05 \x01(\tH\x00\x42\x06\n\x04kind\"\xe3\x01\n\x08ToMember\x12\"\n\x05\x64\x65lta\x18\x01 \x01(\x0b\x32\x11.toolway.v1.DeltaH\x00\x12,\n\nmembership\x18\x02 \x01(\x0b\x32\x16.toolway.v1.MembershipH\x00\x12(\n\x08\x64iscover\x18\x03 \x01(\x0b\x32\x14.toolway.v1.DiscoverH\x00\x12\x31\n\rsession_moved\x18\x04 \x01(\x0b\x32\x18.toolway.v1.SessionMovedH\x00\x12 \n\x04part\x18\x05 \x01(\x0b\x32\x10.toolway.v1.PartH\x00\x42\x06\n\x04kind\"\"\n\x04Part\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0c\n\x04last\x18\x02 \x01(\x08\"N\n\x05Hello\x12\"\n\x06member\x18\x01 \x01(\x0b\x32\x12.toolway.v1.Member\x12\x10\n\x08\x63\x61talogs\x18\x02 \x03(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\")\n\x03\x41\x63k\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x11\n\trejection\x18\x02 \x01(\t\"\x8c\x02\n\x05\x44\x65lta\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0c\n\x04\x66ull\x18\x02 \x01(\x08\x12&\n\x07\x63hanged\x18\x03 \x01(\x0b\x32\x15.toolway.v1.Resources\x12)\n\x07removed\x18\x04 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12\x31\n\x08\x63\x61talogs\x18\x05 \x03(\x0b\x32\x1f.toolway.v1.Delta.CatalogsEntry\x12\x14\n\x0csealing_keys\x18\x06 \x03(\x0c\x1aH\n\rCatalogsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.toolway.v1.CatalogBlob:\x02\x38\x01\")\n\x0b\x43\x61talogBlob\x12\x0c\n\x04hash\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"T\n\nMembership\x12#\n\x07members\x18\x01 \x03(\x0b\x32\x12.toolway.v1.Member\x12\x0f\n\x07\x63ut_off\x18\x02 \x01(\x08\x12\x10\n\x08starting\x18\x03 \x01(\x08\"\'\n\x08\x44iscover\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\"c\n\nDiscovered\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07listing\x18\x02 \x01(\x0c\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12)\n\nerror_kind\x18\x04 \x01(\x0e\x32\x15.toolway.v1.ErrorKind2G\n\x06\x43onfig\x12=\n\tSubscribe\x12\x16.toolway.v1.FromMember\x1a\x14.toolway.v1.ToMember(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17toolway/v1/config.proto\x12\ntoolway.v1\x1a\x1atoolway/v1/resources.proto\x1a\x19toolway/v1/sessions.proto\x1a\x17toolway/v1/status.proto\x1a\x1etoolway/v1/worker_tokens.proto\"\xc5\x01\n\nFromMember\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x11.toolway.v1.HelloH\x00\x12\x1e\n\x03\x61\x63k\x18\x02 \x01(\x0b\x32\x0f.toolway.v1.AckH\x00\x12$\n\x06report\x18\x03 \x01(\x0b\x32\x12.toolway.v1.ReportH\x00\x12,\n\ndiscovered\x18\x04 \x01(\x0b\x32\x16.toolway.v1.DiscoveredH\x00\x12\x17\n\rstale_backend\x18\x05 \x01(\tH\x00\x42\x06\n\x04kind\"\xe3\x01\n\x08ToMember\x12\"\n\x05\x64\x65lta\x18\x01 \x01(\x0b\x32\x11.toolway.v1.DeltaH\x00\x12,\n\nmembership\x18\x02 \x01(\x0b\x32\x16.toolway.v1.MembershipH\x00\x12(\n\x08\x64iscover\x18\x03 \x01(\x0b\x32\x14.toolway.v1.DiscoverH\x00\x12\x31\n\rsession_moved\x18\x04 \x01(\x0b\x32\x18.toolway.v1.SessionMovedH\x00\x12 \n\x04part\x18\x05 \x01(\x0b\x32\x10.toolway.v1.PartH\x00\x42\x06\n\x04kind\"\"\n\x04Part\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0c\n\x04last\x18\x02 \x01(\x08\"N\n\x05Hello\x12\"\n\x06member\x18\x01 \x01(\x0b\x32\x12.toolway.v1.Member\x12\x10\n\x08\x63\x61talogs\x18\x02 \x03(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\")\n\x03\x41\x63k\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x11\n\trejection\x18\x02 \x01(\t\"\x8c\x02\n\x05\x44\x65lta\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0c\n\x04\x66ull\x18\x02 \x01(\x08\x12&\n\x07\x63hanged\x18\x03 \x01(\x0b\x32\x15.toolway.v1.Resources\x12)\n\x07removed\x18\x04 \x03(\x0b\x32\x18.toolway.v1.ResourceName\x12\x31\n\x08\x63\x61talogs\x18\x05 \x03(\x0b\x32\x1f.toolway.v1.Delta.CatalogsEntry\x12\x14\n\x0csealing_keys\x18\x06 \x03(\x0c\x1aH\n\rCatalogsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.toolway.v1.CatalogBlob:\x02\x38\x01\")\n\x0b\x43\x61talogBlob\x12\x0c\n\x04hash\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\xe7\x01\n\nMembership\x12#\n\x07members\x18\x01 \x03(\x0b\x32\x12.toolway.v1.Member\x12\x0f\n\x07\x63ut_off\x18\x02 \x01(\x08\x12\x10\n\x08starting\x18\x03 \x01(\x08\x12.\n\rworker_tokens\x18\x04 \x03(\x0b\x32\x17.toolway.v1.WorkerToken\x12\x32\n\x06relays\x18\x05 \x03(\x0b\x32\".toolway.v1.Membership.RelaysEntry\x1a-\n\x0bRelaysEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\'\n\x08\x44iscover\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\"c\n\nDiscovered\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07listing\x18\x02 \x01(\x0c\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12)\n\nerror_kind\x18\x04 \x01(\x0e\x32\x15.toolway.v1.ErrorKind2G\n\x06\x43onfig\x12=\n\tSubscribe\x12\x16.toolway.v1.FromMember\x1a\x14.toolway.v1.ToMember(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,28 +37,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_DELTA_CATALOGSENTRY']._loaded_options = None
   _globals['_DELTA_CATALOGSENTRY']._serialized_options = b'8\001'
-  _globals['_FROMMEMBER']._serialized_start=120
-  _globals['_FROMMEMBER']._serialized_end=317
-  _globals['_TOMEMBER']._serialized_start=320
-  _globals['_TOMEMBER']._serialized_end=547
-  _globals['_PART']._serialized_start=549
-  _globals['_PART']._serialized_end=583
-  _globals['_HELLO']._serialized_start=585
-  _globals['_HELLO']._serialized_end=663
-  _globals['_ACK']._serialized_start=665
-  _globals['_ACK']._serialized_end=706
-  _globals['_DELTA']._serialized_start=709
-  _globals['_DELTA']._serialized_end=977
-  _globals['_DELTA_CATALOGSENTRY']._serialized_start=905
-  _globals['_DELTA_CATALOGSENTRY']._serialized_end=977
-  _globals['_CATALOGBLOB']._serialized_start=979
-  _globals['_CATALOGBLOB']._serialized_end=1020
-  _globals['_MEMBERSHIP']._serialized_start=1022
-  _globals['_MEMBERSHIP']._serialized_end=1106
-  _globals['_DISCOVER']._serialized_start=1108
-  _globals['_DISCOVER']._serialized_end=1147
-  _globals['_DISCOVERED']._serialized_start=1149
-  _globals['_DISCOVERED']._serialized_end=1248
-  _globals['_CONFIG']._serialized_start=1250
-  _globals['_CONFIG']._serialized_end=1321
+  _globals['_MEMBERSHIP_RELAYSENTRY']._loaded_options = None
+  _globals['_MEMBERSHIP_RELAYSENTRY']._serialized_options = b'8\001'
+  _globals['_FROMMEMBER']._serialized_start=152
+  _globals['_FROMMEMBER']._serialized_end=349
+  _globals['_TOMEMBER']._serialized_start=352
+  _globals['_TOMEMBER']._serialized_end=579
+  _globals['_PART']._serialized_start=581
+  _globals['_PART']._serialized_end=615
+  _globals['_HELLO']._serialized_start=617
+  _globals['_HELLO']._serialized_end=695
+  _globals['_ACK']._serialized_start=697
+  _globals['_ACK']._serialized_end=738
+  _globals['_DELTA']._serialized_start=741
+  _globals['_DELTA']._serialized_end=1009
+  _globals['_DELTA_CATALOGSENTRY']._serialized_start=937
+  _globals['_DELTA_CATALOGSENTRY']._serialized_end=1009
+  _globals['_CATALOGBLOB']._serialized_start=1011
+  _globals['_CATALOGBLOB']._serialized_end=1052
+  _globals['_MEMBERSHIP']._serialized_start=1055
+  _globals['_MEMBERSHIP']._serialized_end=1286
+  _globals['_MEMBERSHIP_RELAYSENTRY']._serialized_start=1241
+  _globals['_MEMBERSHIP_RELAYSENTRY']._serialized_end=1286
+  _globals['_DISCOVER']._serialized_start=1288
+  _globals['_DISCOVER']._serialized_end=1327
+  _globals['_DISCOVERED']._serialized_start=1329
+  _globals['_DISCOVERED']._serialized_end=1428
+  _globals['_CONFIG']._serialized_start=1430
+  _globals['_CONFIG']._serialized_end=1501
 # @@protoc_insertion_point(module_scope)

@@ -10,6 +10,7 @@ from google.protobuf.internal import containers as _containers
 from toolway.v1 import resources_pb2 as _resources_pb2
 from toolway.v1 import sessions_pb2 as _sessions_pb2
 from toolway.v1 import status_pb2 as _status_pb2
+from toolway.v1 import worker_tokens_pb2 as _worker_tokens_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -275,25 +276,57 @@ Global___CatalogBlob: _TypeAlias = CatalogBlob  # noqa: Y015
 class Membership(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class RelaysEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MEMBERS_FIELD_NUMBER: _builtins.int
     CUT_OFF_FIELD_NUMBER: _builtins.int
     STARTING_FIELD_NUMBER: _builtins.int
+    WORKER_TOKENS_FIELD_NUMBER: _builtins.int
+    RELAYS_FIELD_NUMBER: _builtins.int
     cut_off: _builtins.bool
     """This control plane cannot reach its store, so another may know of newer config."""
     starting: _builtins.bool
     """`toolway up` still waits for backends or members, so a worker does not call itself ready yet."""
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Member]: ...
+    @_builtins.property
+    def worker_tokens(self) -> _containers.RepeatedCompositeFieldContainer[_worker_tokens_pb2.WorkerToken]:
+        """For central workers: the id and labels of each worker token that stands."""
+
+    @_builtins.property
+    def relays(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """For edge workers: the `relay_address` of each central worker, by its id."""
+
     def __init__(
         self,
         *,
         members: _abc.Iterable[_status_pb2.Member] | None = ...,
         cut_off: _builtins.bool = ...,
         starting: _builtins.bool = ...,
+        worker_tokens: _abc.Iterable[_worker_tokens_pb2.WorkerToken] | None = ...,
+        relays: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut_off", b"cut_off", "members", b"members", "starting", b"starting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut_off", b"cut_off", "members", b"members", "relays", b"relays", "starting", b"starting", "worker_tokens", b"worker_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class ConfigStub:
-    """Carries config to workers (cluster token) and retrieval services (retrieval token).
+    """Carries config to workers (cluster token or worker token) and retrieval services (retrieval token).
     """
 
     def __init__(self, channel):
@@ -43,7 +43,7 @@ class ConfigStub:
 
 
 class ConfigServicer:
-    """Carries config to workers (cluster token) and retrieval services (retrieval token).
+    """Carries config to workers (cluster token or worker token) and retrieval services (retrieval token).
     """
 
     def Subscribe(self, request_iterator, context):
@@ -69,7 +69,7 @@ def add_ConfigServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Config:
-    """Carries config to workers (cluster token) and retrieval services (retrieval token).
+    """Carries config to workers (cluster token or worker token) and retrieval services (retrieval token).
     """
 
     @staticmethod

@@ -13,13 +13,13 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ConfigStub:
-    """Carries config to workers (cluster token) and retrieval services (retrieval token)."""
+    """Carries config to workers (cluster token or worker token) and retrieval services (retrieval token)."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Subscribe: _aio.StreamStreamMultiCallable[_config_pb2.FromMember, _config_pb2.ToMember]
 
 class ConfigServicer(metaclass=_abc_1.ABCMeta):
-    """Carries config to workers (cluster token) and retrieval services (retrieval token)."""
+    """Carries config to workers (cluster token or worker token) and retrieval services (retrieval token)."""
 
     @_abc_1.abstractmethod
     def Subscribe(

@@ -59,6 +59,8 @@ class _ErrorKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorKind.V
     """Its `command` cannot be started."""
     ERROR_KIND_EXITED: _ErrorKind.ValueType  # 17
     """Its process has ended."""
+    ERROR_KIND_NO_LINK: _ErrorKind.ValueType  # 18
+    """It is relayed, and no link to its site stands."""
 
 class ErrorKind(_ErrorKind, metaclass=_ErrorKindEnumTypeWrapper):
     """Why a backend failed. The advice of `toolway status` goes by it."""
@@ -96,6 +98,8 @@ ERROR_KIND_CANNOT_START: ErrorKind.ValueType  # 16
 """Its `command` cannot be started."""
 ERROR_KIND_EXITED: ErrorKind.ValueType  # 17
 """Its process has ended."""
+ERROR_KIND_NO_LINK: ErrorKind.ValueType  # 18
+"""It is relayed, and no link to its site stands."""
 Global___ErrorKind: _TypeAlias = ErrorKind  # noqa: Y015
 
 @_typing.final
@@ -311,6 +315,7 @@ class Member(_message.Message):
     HOST_FIELD_NUMBER: _builtins.int
     LISTEN_FIELD_NUMBER: _builtins.int
     EDGE_FIELD_NUMBER: _builtins.int
+    RELAY_ADDRESS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Differs at every start."""
     role: _builtins.str
@@ -323,6 +328,8 @@ class Member(_message.Message):
     """Where clients reach it."""
     edge: _builtins.str
     """The id of its worker token, if it is an edge worker."""
+    relay_address: _builtins.str
+    """Where edge workers open their links to it. Empty for an edge worker."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
@@ -336,10 +343,11 @@ class Member(_message.Message):
         host: _builtins.str = ...,
         listen: _builtins.str = ...,
         edge: _builtins.str = ...,
+        relay_address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "allow_commands", b"allow_commands", "edge", b"edge", "host", b"host", "id", b"id", "labels", b"labels", "listen", b"listen", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "allow_commands", b"allow_commands", "edge", b"edge", "host", b"host", "id", b"id", "labels", b"labels", "listen", b"listen", "relay_address", b"relay_address", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

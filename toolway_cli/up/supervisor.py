@@ -101,6 +101,8 @@ def worker_children(options: WorkerOptions, count: int) -> list[Child]:
                 options,
                 listen_fd=listener.fileno(),
                 peer_listen=shifted(options.peer_listen, index),
+                relay_listen=shifted(options.relay_listen, index),
+                relay_advertise=options.relay_advertise and shifted(options.relay_advertise, index),
                 advertise=options.advertise and shifted(options.advertise, index),
             ),
             listener,

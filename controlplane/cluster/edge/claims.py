@@ -9,8 +9,7 @@ from toolway.secrets.worker_tokens import id_prefix
 from toolway.v1.status_pb2 import Member, Report
 from toolway.v1.worker_tokens_pb2 import WorkerToken
 
-# These three bound what the holders of one token can add to the roster and the reports in the store.
-MAX_WORKERS_PER_TOKEN = 64
+# These bound what the holders of one token can add to the roster and the reports in the store.
 MAX_MEMBER_BYTES = 2048
 MAX_TEXT_CHARACTERS = 500
 

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import hmac
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Protocol
 
 import anyio
 from google.protobuf.empty_pb2 import Empty
@@ -34,12 +35,21 @@ def revived(held: Mapping[str, bytes], entries: Mapping[str, bytes]) -> Iterator
             yield f"the worker token {key.removeprefix(PREFIX)}"
 
 
+class Roster(Protocol):
+    """The cluster's members, whom it tells of the tokens that stand."""
+
+    members: dict[str, Member]
+
+    def set_worker_tokens(self, tokens: Iterable[pb.WorkerToken]) -> None: ...
+
+
 class WorkerTokens:
-    def __init__(self, store: Store, members: Callable[[], Iterable[Member]]) -> None:
-        self._store, self._members = store, members
+    def __init__(self, store: Store, cluster: Roster) -> None:
+        self._store, self._cluster = store, cluster
         # By name.
         self._tokens: dict[str, pb.WorkerToken] = {}
-        self._loaded = asyncio.Event()
+        # A member that joined before this would hear that no token stands, and end its links.
+        self.loaded = asyncio.Event()
         # Each gRPC call that runs under a token.
         self._running: dict[anyio.CancelScope, pb.WorkerToken] = {}
 
@@ -54,7 +64,6 @@ class WorkerTokens:
         await follow(self._store, PREFIX, self._receive)
 
     async def find(self, token: str) -> pb.WorkerToken:
-        await self._loaded.wait()
         name = name_of(edge_of(token))
         found = self._tokens.get(name)
         if not _is(found, token) and ENDPOINT_NAME.fullmatch(name):
@@ -89,7 +98,8 @@ class WorkerTokens:
         for scope, token in self._running.items():
             if (whole or token.name in named) and self._tokens.get(token.name) != token:
                 scope.cancel()
-        self._loaded.set()
+        self._cluster.set_worker_tokens(self._tokens.values())
+        self.loaded.set()
 
     async def _create(self, request: pb.WorkerToken, call: RpcCall) -> pb.WorkerToken:
         call.name = key = _key(request.name)
@@ -121,7 +131,10 @@ class WorkerTokens:
         shown, page_token = page(list(stored), request.page_size, request.page_token)
         tokens = [pb.WorkerToken.FromString(stored[key]) for key in shown]
         for token in tokens:
-            token.hash, token.workers = b"", sum(member.edge == token.id for member in self._members())
+            token.hash, token.workers = (
+                b"",
+                sum(member.edge == token.id for member in self._cluster.members.values()),
+            )
         return pb.ListWorkerTokensResponse(worker_tokens=tokens, next_page_token=page_token)
 
     async def _revoke(self, request: pb.RevokeWorkerTokenRequest, call: RpcCall) -> Empty:

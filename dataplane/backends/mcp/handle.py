@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any, Protocol
 
-from dataplane.backends.mcp.server import McpServer
+from dataplane.backends.mcp.interface import McpBackend
 from dataplane.errors import BACKEND_FAULTS
 from dataplane.protocol.exchange import Binding, ClientProfile, Params
 from dataplane.protocol.jsonrpc import read
@@ -42,7 +42,7 @@ class SessionHandle:
     def __init__(
         self,
         name: str,
-        mcp: McpServer,
+        mcp: McpBackend,
         registry: set["SessionHandle"],
         key: str,
         caller: Caller,

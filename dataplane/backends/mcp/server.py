@@ -53,8 +53,8 @@ class McpServer:
     ) -> BackendSession:
         return BackendSession(self._group, key, caller, client, listener, binding)
 
-    def is_known_stateful(self, client: ClientProfile) -> bool:
-        return self._connector.stateful(client) is True
+    def known_stateful(self, client: ClientProfile) -> bool | None:
+        return self._connector.stateful(client)
 
     async def stateful(self, client: ClientProfile, caller: Caller | None = None) -> bool:
         """Whether serving this client takes a backend session. Raises BackendError if the backend is down.

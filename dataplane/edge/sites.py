@@ -1,0 +1,185 @@
+"""A central worker's end of the relay: the links that edge workers have opened to it."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Coroutine
+from typing import Any, Protocol
+
+from dataplane.backends.mcp.connections.base import MAX_OPEN_QUESTIONS
+from dataplane.backends.mcp.connections.pending import PendingRequest
+from dataplane.edge import greeting
+from dataplane.edge.link import Link
+from dataplane.edge.messages import (
+    Answer,
+    Bound,
+    Dropped,
+    GiveWay,
+    Leaving,
+    News,
+    Notice,
+    Question,
+    Request,
+    Standing,
+    params_of,
+)
+from dataplane.errors import INTERNAL_ERROR, RpcError
+from dataplane.peers.frames import BROKEN, tls_context
+from dataplane.protocol.exchange import Binding, Listener
+from dataplane.protocol.jsonrpc import encode
+from dataplane.routing.state import ServingState
+from toolway.cluster.limits import MAX_WORKERS_PER_TOKEN
+from toolway.cluster.members import Placement
+from toolway.net.ports import BACKLOG
+from toolway.options import Tls
+from toolway.secrets.sealing import BadSeal, KeyRing
+from toolway.secrets.worker_tokens import edge_keys, id_prefix
+from toolway.v1.backend_pb2 import Backend
+from toolway.v1.config_pb2 import Membership
+from toolway.v1.status_pb2 import Member
+
+log = logging.getLogger(__name__)
+
+# Protects memory from an edge worker that asks without cause. Each call or session may have a few open.
+REQUESTS_PER_USE = 8
+
+
+class RelayedSession(Protocol):
+    """A backend session, as the links that carry it need to know it."""
+
+    listener: Listener
+
+    def stands(self, link: "SiteLink", standing: Standing) -> None: ...
+
+    async def bound(self, link: "SiteLink", binding: Binding | None) -> None: ...
+
+    def left(self, link: "SiteLink", *, keep_state: bool) -> None:
+        """The edge worker at the end of this link no longer holds the session."""
+
+
+class SiteLink(Link):
+    """The edge worker can speak only of the calls and sessions that were sent down this very link."""
+
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, worker: str, placement: Placement
+    ) -> None:
+        super().__init__(reader, writer)
+        self.worker, self.placement, self.is_leaving = worker, placement, False
+        self.calls: dict[int, PendingRequest] = {}
+        self.sessions: dict[int, RelayedSession] = {}
+
+    def answer(self, request: Request) -> Coroutine[Any, Any, Answer]:
+        if len(self.running) > MAX_OPEN_QUESTIONS + REQUESTS_PER_USE * (len(self.calls) + len(self.sessions)):
+            raise ConnectionError("the edge worker asks too much")
+        if isinstance(request, Question):
+            return self._ask(request, self.calls.get(request.order), self.sessions.get(request.session))
+        if isinstance(request, Bound):
+            return self._bind(request)
+        raise ConnectionError("an edge worker gives no orders")
+
+    async def _ask(
+        self, question: Question, call: PendingRequest | None, session: RelayedSession | None
+    ) -> Answer:
+        if call and call.relay:
+            await asyncio.wait([call.relay])
+        asked = call.exchange if call else session.listener if session else None
+        if asked is None:
+            raise RpcError(INTERNAL_ERROR, "The call ended before its caller was asked")
+        answer = await asked.ask(question.method, params_of(question.params))
+        return Answer(answer if isinstance(answer, bytes) else encode(answer))
+
+    async def _bind(self, bound: Bound) -> Answer:
+        if session := self.sessions.get(bound.session):
+            session.stands(self, bound.standing)
+            await session.bound(self, bound.binding)
+        return Answer()
+
+    def hear(self, news: News) -> None:
+        match news:
+            case Notice() if call := self.calls.get(news.order):
+                call.tell(news.method, params_of(news.params))
+            case Notice() if session := self.sessions.get(news.session):
+                session.stands(self, news.standing or Standing())
+                session.listener.notify(news.method, params_of(news.params))
+            case GiveWay() if call := self.calls.get(news.order):
+                call.exchange.give_way()
+            case Dropped() if session := self.sessions.pop(news.session, None):
+                session.left(self, keep_state=news.keep_state)
+            case Leaving():
+                self.is_leaving = True
+
+    def close(self) -> None:
+        super().close()
+        while self.sessions:
+            self.sessions.popitem()[1].left(self, keep_state=True)
+
+
+class Sites:
+    def __init__(self, me: Member, state: ServingState) -> None:
+        self._me, self._state = me, state
+        # By edge worker. Replaced, never changed in place.
+        self.links: dict[str, SiteLink] = {}
+        # The labels of each worker token that stands, by its id.
+        self._labels: dict[str, frozenset[tuple[str, str]]] = {}
+        self._server: asyncio.Server | None = None
+
+    async def start(self, listener: socket.socket, tls: Tls) -> None:
+        context = tls_context(tls, server=True)
+        self._server = await asyncio.start_server(
+            self._serve,
+            sock=listener,
+            backlog=BACKLOG,
+            ssl=context,
+            ssl_handshake_timeout=greeting.GREETING_SECONDS if context else None,
+        )
+
+    def relays(self, backend: Backend) -> bool:
+        return Placement.of(self._me).relays(backend)
+
+    def follow(self, membership: Membership) -> None:
+        """The links of a revoked token end here."""
+        self._labels = {token.id: frozenset(token.labels.items()) for token in membership.worker_tokens}
+        for link in self.links.values():
+            if link.placement.edge not in self._labels:
+                link.close()
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+        for link in self.links.values():
+            link.close()
+
+    def _keys_of(self, edge: str) -> KeyRing:
+        if self._state.config is None or edge not in self._labels:
+            raise ConnectionRefusedError
+        return KeyRing(edge_keys(self._state.config.snapshot.sealing_keys, edge))
+
+    def _has_room_for(self, hello: greeting.Hello) -> bool:
+        own = {worker for worker, link in self.links.items() if link.placement.edge == hello.edge}
+        return (
+            hello.worker.startswith(id_prefix(hello.edge))
+            and len(own - {hello.worker}) < MAX_WORKERS_PER_TOKEN
+        )
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            async with asyncio.timeout(greeting.GREETING_SECONDS):
+                hello = await greeting.welcome(reader, writer, self._me.id, self._keys_of)
+            if hello.edge in self._labels and self._has_room_for(hello):
+                placement = Placement(self._labels[hello.edge], hello.allow_commands, hello.edge)
+                await self._keep(SiteLink(reader, writer, hello.worker, placement))
+        except (*BROKEN, BadSeal):
+            pass
+        finally:
+            writer.transport.abort()
+
+    async def _keep(self, link: SiteLink) -> None:
+        if former := self.links.get(link.worker):
+            former.close()
+        self.links = self.links | {link.worker: link}
+        log.info("The edge worker %r has opened a link", link.worker)
+        try:
+            await link.run()
+        finally:
+            self.links = {worker: other for worker, other in self.links.items() if other is not link}
+            log.info("The link of the edge worker %r has ended", link.worker)
