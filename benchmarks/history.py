@@ -19,20 +19,20 @@ import msgspec
 import psutil
 import uvloop
 
-from benchmarks.gateway.load import Target, cpu_per_call, table
+from benchmarks.gateway.load import Target, clients_of, cpu_seconds, table
 from benchmarks.gateway.stand import KEY, Stand, access
 from controlplane.history import blocks
 from controlplane.history.archive import Archive
 from controlplane.history.database import Sqlite
 from controlplane.history.service import FILE
-from dataplane.calls.history import BATCH_CALLS, SEND_SECONDS
+from dataplane.calls.history import SEND_SECONDS
 from tests.controlplane.history.kit import batch, line
 from tests.support.control import control_plane
 from tests.support.gateway import Cluster
 
-# Each round spans several batches, and all of them together span a round of upkeep.
-ROUNDS, ROUND_SECONDS = 9, 2 * SEND_SECONDS
+PAIRS, PAIR_SECONDS = 4, 4 * SEND_SECONDS
 DAY, DAYS, CALLS_A_DAY = 86400, 30, 333_334
+BATCH_CALLS = 2048
 USERS, GROUPS, BACKENDS, TOOLS = 1000, 40, 30, 3000
 QUERIES = {
     "The newest 100": ("ListCalls", {}),
@@ -49,7 +49,22 @@ QUERIES = {
 
 
 async def cost():
-    """Both gateways are driven at once. Neither has an audit log, so the history pays for the line too."""
+    """Both gateways are driven at once. Neither has an audit log, so the history pays for the line too.
+
+    Two like processes differ by a few percent, so each pair of gateways is started afresh.
+    """
+    pairs = [await _pair(-1 if number % 2 else 1) for number in range(PAIRS)]
+    low, middle, high = statistics.quantiles(sum(on) / sum(off) for on, off in pairs)
+    rows = [
+        [name, *(f"{statistics.mean(costs):.1f}" for costs in zip(*side, strict=True))]
+        for name, side in zip(("on", "off"), zip(*pairs, strict=True), strict=True)
+    ]
+    ratio = f"The ratio is {middle:.3f}, with quartiles of {low:.3f} and {high:.3f}."
+    return f"{table(['History', 'Worker, µs', 'Control plane, µs'], rows)}\n{ratio}"
+
+
+async def _pair(order):
+    """With and without a history: the microseconds that a call costs the worker and the control plane."""
     with Stand() as stand:
         config, targets = {"backends": [stand.mcp("b")]} | access(), []
         for env in ({}, {"TOOLWAY_HISTORY": "off"}):
@@ -57,16 +72,28 @@ async def cost():
             services = (*cluster.workers.values(), *cluster.controls.values())
             processes = [psutil.Process(service.child.pid) for service in services]
             targets.append(Target(*cluster.workers, "/mcp", processes, "b__echo", token=KEY))
-        rounds = []
-        for _ in range(1 + ROUNDS):
-            costs = await asyncio.gather(*(cpu_per_call({"": each}, ROUND_SECONDS, 1) for each in targets))
-            rounds.append([each[""] for each in costs])
-    # In the first round, the worker learns that there is no history.
-    del rounds[0]
-    low, middle, high = statistics.quantiles(on / off for on, off in rounds)
-    means = (f"{statistics.mean(side):.1f}" for side in zip(*rounds, strict=True))
-    row = [*means, f"{middle:.3f} ({low:.3f} to {high:.3f})"]
-    return table(["With, µs", "Without, µs", "Ratio (quartiles)"], [row])
+        async with clients_of(targets[0]) as on, clients_of(targets[1]) as off:
+
+            async def drive(seconds):
+                """The gateways get the same calls in step, so that neither wakes up less often."""
+                calls, end = 0, time.monotonic() + seconds
+                while time.monotonic() < end:
+                    await asyncio.gather(*(client.once() for client in (*on, *off)[::order]))
+                    calls += len(on)
+                return calls
+
+            # With its first batch, a worker learns whether there is a history.
+            await drive(1.5 * SEND_SECONDS)
+            processes = [process for target in targets for process in target.processes]
+            before = [cpu_seconds([process]) for process in processes]
+            calls = await drive(PAIR_SECONDS)
+            costs = [(cpu_seconds([p]) - was) / calls * 1e6 for p, was in zip(processes, before, strict=True)]
+            print(
+                f"{calls / PAIR_SECONDS:.0f} calls a second each:",
+                *(f"{c:.1f}" for c in costs),
+                file=sys.stderr,
+            )
+    return costs[:2], costs[2:]
 
 
 async def store_a_day(file, start):

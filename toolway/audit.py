@@ -40,7 +40,7 @@ PIPE_BYTES = 4096
 FILE_BYTES = 256 * 1024
 _STDOUT = 1
 _encoder = msgspec.json.Encoder(enc_hook=str, decimal_format="number")
-_now = partial(datetime.now, UTC)
+now = partial(datetime.now, UTC)
 
 
 class CallLine(msgspec.Struct, tag="call", tag_field="event", omit_defaults=True, gc=False):
@@ -53,7 +53,7 @@ class CallLine(msgspec.Struct, tag="call", tag_field="event", omit_defaults=True
     policy: str | None
     outcome: str
     ms: float
-    time: datetime = msgspec.field(default_factory=_now)
+    time: datetime = msgspec.field(default_factory=now)
     # An admin made the call, in the caller's name.
     trial: bool = False
     # The HTTP status that a REST backend, or the gateway itself, answered with.
@@ -143,7 +143,7 @@ class Audit:
     def admin(self, subject: str, method: str, name: str = "", outcome: str = "ok", **details: Any) -> None:
         """`subject` says which token was used, and `name` what was changed. `details` hold no secret."""
         if self.is_on:
-            line = {"event": "admin", "time": _now(), "subject": subject, "method": method}
+            line = {"event": "admin", "time": now(), "subject": subject, "method": method}
             self._append(line | {"name": name[:MAX_NAME_CHARACTERS], "outcome": outcome} | details)
 
     @property
@@ -208,7 +208,7 @@ class Audit:
             left -= self._take_batch(left, FILE_BYTES if regular else PIPE_BYTES)
             self._write(whole_lines=is_file)
         if lost := self._dropped - self._reported:
-            self._unwritten = _encode({"event": "lost", "time": _now(), "lines": lost}) + b"\n"
+            self._unwritten = _encode({"event": "lost", "time": now(), "lines": lost}) + b"\n"
             self._reported += lost
             self._write(whole_lines=is_file)
 

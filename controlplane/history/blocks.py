@@ -7,7 +7,7 @@ The list of `Frame`s has the calls' audit lines, in the same order.
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from operator import attrgetter
 from typing import Any
 
@@ -31,8 +31,6 @@ STEPS_PER_DOUBLING = 8
 SHORTEST_MS = 0.01
 # Joins a caller's groups into one value of a column.
 GROUP_SEPARATOR = "\x1f"
-_EPOCH = datetime.fromtimestamp(0, UTC)
-_MICROSECOND = timedelta(microseconds=1)
 
 
 class Numbering(dict[str, int]):
@@ -135,12 +133,13 @@ def block_of(data: bytes, groups: Mapping[str, Sequence[str]]) -> Block:
         lines = _read_lines(text := unpacked(data))
         if len(lines) != text.count(b"\n") or len(lines) > MAX_BLOCK_CALLS:
             raise ValueError(f"it must have one call on each of at most {MAX_BLOCK_CALLS:,} lines")
-        times = np.array([(line.time - _EPOCH) // _MICROSECOND for line in lines], "<i8")
+        seconds = np.fromiter(map(datetime.timestamp, map(attrgetter("time"), lines)), float)
     except (zstandard.ZstdError, msgspec.DecodeError, ValueError, TypeError) as error:
         raise UserError(f"The batch cannot be read: {error}.") from None
     texts = {
         name: Column.of(map(attrgetter(name), lines)) for name in ("subject", "name", "outcome", "email")
     }
+    times = (seconds * 1e6).round().astype("<i8")
     subjects = texts["subject"]
     of_subjects = [GROUP_SEPARATOR.join(groups.get(subject, ())) for subject in subjects.values]
     texts["groups"] = Column.joined([Column(of_subjects, subjects.codes)])

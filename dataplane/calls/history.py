@@ -10,7 +10,7 @@ import logging
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -31,8 +31,8 @@ log = logging.getLogger(__name__)
 
 # How long a call waits to be sent, and so what a worker that is killed takes with it.
 SEND_SECONDS = 2
-# Encoding a batch holds up the worker's calls, and this many lines take about two milliseconds.
-BATCH_CALLS = 2048
+# Compressing a batch holds up the worker's calls, and this much takes about a millisecond.
+BATCH_TEXT_BYTES = 2 << 20
 # Bounds memory while no control plane takes batches: about half a million calls. The oldest go first.
 MAX_WAITING_BYTES = 16 << 20
 # What a batch costs in memory beside its content.
@@ -63,7 +63,8 @@ class HistorySender:
         self._link, self._max_bytes, self._clock = link, max_bytes, clock
         # False while the control plane keeps no history.
         self.is_on = True
-        self._lines: list[CallLine] = []
+        # The lines of the next batch, their number, and the time of the first.
+        self._text, self._calls, self._since = bytearray(), 0, 0
         self._groups: dict[str, tuple[str, ...]] = {}
         self._waiting: deque[_Waiting] = deque()
         self._waiting_bytes = 0
@@ -77,10 +78,15 @@ class HistorySender:
             "toolway.history.lost", "Calls that never reached the history, so far.", lambda: self.lost
         )
 
-    def add(self, line: CallLine, caller: Caller) -> None:
-        self._lines.append(line)
-        self._groups[caller.subject] = caller.groups
-        if len(self._lines) >= BATCH_CALLS:
+    def add(self, lines: Sequence[CallLine], callers: Iterable[Caller]) -> None:
+        """The lines are encoded at once, so the caller may change them afterwards."""
+        if not self._calls:
+            self._since = int(lines[0].time.timestamp() * 1e6)
+        self._text += encode_lines(lines)
+        self._calls += len(lines)
+        for caller in callers:
+            self._groups[caller.subject] = caller.groups
+        if len(self._text) >= BATCH_TEXT_BYTES:
             self._close_batch()
 
     @property
@@ -91,7 +97,7 @@ class HistorySender:
 
     @property
     def unsent(self) -> int:
-        return len(self._lines) + sum(waiting.calls for waiting in self._waiting)
+        return self._calls + sum(waiting.calls for waiting in self._waiting)
 
     async def run(self) -> None:
         await every(SEND_SECONDS, self._round)
@@ -107,7 +113,7 @@ class HistorySender:
         """Send all that waits, as far as the control plane takes it."""
         async with self._sending:
             # A count of losses alone must not push out calls that still wait.
-            if self._lines or (self._next.lost_calls and not self._waiting):
+            if self._calls or (self._next.lost_calls and not self._waiting):
                 self._close_batch()
             if not self._link.connected:
                 return
@@ -126,14 +132,15 @@ class HistorySender:
             log.error("%s calls could not be sent to the history, and are lost", unsent)
 
     def _close_batch(self) -> None:
-        batch, lines, self._next, self._lines = self._next, self._lines, CallBatch(), []
-        batch.id, batch.lines = secrets.token_hex(12), zstandard.compress(encode_lines(lines), 1)
+        batch, calls, self._next, self._calls = self._next, self._calls, CallBatch(), 0
+        batch.id, batch.lines = secrets.token_hex(12), zstandard.compress(self._text, 1)
+        self._text.clear()
         for subject, groups in self._groups.items():
             if groups:
-                batch.groups[_text(subject)].names.extend(map(_text, groups))
+                batch.groups[_encodable(subject)].names.extend(map(_encodable, groups))
         self._groups.clear()
-        since = batch.lost_since or int(lines[0].time.timestamp() * 1e6)
-        self._waiting.append(waiting := _Waiting(batch, len(lines), since, batch.ByteSize() + BATCH_BYTES))
+        since = batch.lost_since or self._since
+        self._waiting.append(waiting := _Waiting(batch, calls, since, batch.ByteSize() + BATCH_BYTES))
         self._waiting_bytes += waiting.size
         while self._waiting_bytes > self._max_bytes:
             self._give_up(self._waiting[0])
@@ -180,6 +187,6 @@ class HistorySender:
             self._waiting_bytes -= waiting.size
 
 
-def _text(claimed: str) -> str:
+def _encodable(claimed: str) -> str:
     """A token's claims can hold a lone surrogate, which protobuf refuses."""
     return claimed.encode(errors="replace").decode()

@@ -1,6 +1,9 @@
 """What the audit log, the call history, the metrics and the traces say of a call."""
 
+import asyncio
 import enum
+from datetime import datetime
+from itertools import starmap
 from time import perf_counter
 from typing import Any
 
@@ -15,7 +18,7 @@ from dataplane.http.asgi import Request
 from dataplane.protocol.exchange import ClientProfile
 from dataplane.protocol.jsonrpc import Json, read
 from dataplane.protocol.methods import RUNS_TOOL
-from toolway.audit import MAX_DETAIL_CHARACTERS, MAX_NAME_CHARACTERS, Audit, CallLine, payload
+from toolway.audit import MAX_DETAIL_CHARACTERS, MAX_NAME_CHARACTERS, Audit, CallLine, now, payload
 from toolway.guards.scanner import Form
 from toolway.identity import Caller
 from toolway.policy import Decision
@@ -26,6 +29,11 @@ from toolway.telemetry.metrics import durations
 MAX_SPAN_URI_CHARACTERS = 1024
 # Guards read this much of a search before it is cut for its line, so that the cut splits no secret.
 MAX_DOUBTED_CHARACTERS = 4096
+# Making many lines in a row costs half as much as making each at its call's end. So, without an audit log,
+# ended calls are gathered until there are so many, or for so long.
+GATHER_CALLS, GATHER_SECONDS = 64, 0.5
+# A call whose request is larger than this is not gathered, so that its memory is freed at once.
+GATHER_BODY_BYTES = 8192
 # The error codes of JSON-RPC and MCP. A backend may make up any other, and labels must stay few.
 _RESERVED_CODES = frozenset((-32700, *range(-32603, -32599), *range(-32099, -31999)))
 
@@ -132,6 +140,7 @@ class Recorder:
 
     def __init__(self, audit: Audit, history: HistorySender, *, payloads: bool, searches: bool) -> None:
         self._audit, self._history, self._payloads, self._searches = audit, history, payloads, searches
+        self._ended: list[tuple[Record, int, float, datetime]] = []
 
     def write(self, record: Record, reply: Json | RpcError | None) -> None:
         seconds, mount, outcome = perf_counter() - record.started, record.mount, record.outcome
@@ -141,21 +150,34 @@ class Recorder:
             mount.upstream.stats.record(seconds, outcome is not _OK)
         if record.trace:
             record.trace.end(record.span_name(), outcome.value, error, reply)
-        is_kept = self._history.is_on and record.method in RUNS_TOOL
-        if record.name and (is_kept or self._audit.is_on):
-            result = None if isinstance(reply, RpcError) else reply
-            line = self._line(record, result, seconds)
-            if is_kept:
-                self._history.add(line, record.caller)
-            if self._payloads and record.arguments is not None:
-                line = msgspec.structs.replace(
-                    line,
-                    arguments=_concealed(record, payload(record.arguments), Form.DATA),
-                    result=_concealed(record, payload(result), Form.MESSAGE),
-                )
-            self._audit.call(line)
+        if record.name and self._audit.is_on:
+            self._write_now(record, None if isinstance(reply, RpcError) else reply, seconds)
+        elif record.name and self._history.is_on and record.method in RUNS_TOOL:
+            if not (ended := self._ended):
+                asyncio.get_running_loop().call_later(GATHER_SECONDS, self.flush)
+            size = len(reply) if reply and not isinstance(reply, RpcError) else 0
+            ended.append((record, size, seconds, now()))
+            # The arguments of a script's call can be far larger than its request.
+            record.arguments, request = None, record.request
+            if len(ended) >= GATHER_CALLS or (request and len(request.body) > GATHER_BODY_BYTES):
+                self.flush()
 
-    def _line(self, record: Record, result: Json | None, seconds: float) -> CallLine:
+    def flush(self) -> None:
+        """Hand the calls that have ended to the history."""
+        ended, self._ended = self._ended, []
+        if ended:
+            self._history.add(list(starmap(self._line, ended)), {each[0].caller for each in ended})
+
+    def _write_now(self, record: Record, result: Json | None, seconds: float) -> None:
+        line = self._line(record, len(result) if result else 0, seconds, now())
+        if self._history.is_on and record.method in RUNS_TOOL:
+            self._history.add((line,), (record.caller,))
+        if self._payloads and record.arguments is not None:
+            line.arguments = _concealed(record, payload(record.arguments), Form.DATA)
+            line.result = _concealed(record, payload(result), Form.MESSAGE)
+        self._audit.call(line)
+
+    def _line(self, record: Record, result_bytes: int, seconds: float, time: datetime) -> CallLine:
         caller = record.caller
         line = CallLine(
             caller.subject,
@@ -164,13 +186,14 @@ class Recorder:
             record.policy or None,
             record.outcome,
             int(seconds * 1e6) / 1e3,
+            time,
             trial=record.trial,
             status=record.status,
             reason=record.reason[:MAX_DETAIL_CHARACTERS],
             approval=record.approval,
             session=record.session,
             trace_id=record.trace.id if record.trace else "",
-            result_bytes=len(result) if result else 0,
+            result_bytes=result_bytes,
         )
         if caller.claims:
             line.email = _detail(caller.claims.get("email"))

@@ -38,8 +38,7 @@ class Link:
 
 
 async def send(sender, *lines):
-    for each in lines:
-        sender.add(each, ANN)
+    sender.add(lines, [ANN])
     await sender.send()
 
 
