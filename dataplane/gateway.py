@@ -110,7 +110,7 @@ class Gateway:
         # MCP's methods.
         self._results = ResultStore(me, self.memory)
         self.held = held = HeldReader(self._results, self.peers, state)
-        recorder = Recorder(
+        self._recorder = recorder = Recorder(
             self._audit, self._history, payloads=options.audit_payloads, searches=options.record_searches
         )
         pipeline = Pipeline(
@@ -173,6 +173,7 @@ class Gateway:
     async def close(self) -> None:
         """Backend sessions that another worker can carry on are left open."""
         mounts = self.state.config.mounts.values() if self.state.config else ()
+        self._recorder.flush()
         await asyncio.gather(
             self._history.close(), *(mount.upstream.close(keep_state=True) for mount in mounts)
         )
