@@ -25,6 +25,7 @@ _FIELDS = {
     "Toolset": "tools pinned_for exclude description",
     "Limit": "subjects tools rate burst concurrency per across",
     "Approval": "subjects tools when by expires",
+    "Guard": "subjects tools inspect find patterns fields action",
     "RewriteRule": "pattern words origin backend",
     "Prerequisite": "tool requires argument remove",
 }
@@ -39,6 +40,7 @@ TOOL_FIELDS = {
     "toolsets": ("tools",),
     "limits": ("tools",),
     "approvals": ("tools",),
+    "guards": ("tools",),
     "rewrite_rules": (),
     "prerequisites": ("tool", "requires"),
 }
