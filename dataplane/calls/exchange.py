@@ -1,6 +1,7 @@
 """A call as one backend sees it."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -9,7 +10,10 @@ from dataplane.backends.mount import Mount
 from dataplane.calls.call import Call
 from dataplane.calls.record import Record
 from dataplane.fairness.memory import Hold
+from dataplane.guards.inspection import Blocked, Inspection
+from dataplane.guards.rule import RESULTS
 from dataplane.protocol.exchange import ClientProfile, Params
+from dataplane.protocol.notifications import PROGRESS
 from toolway.identity import Caller
 
 _NO_HEADERS: Mapping[str, str] = {}
@@ -26,6 +30,7 @@ class CallExchange(msgspec.Struct, eq=False):
     wants_progress: bool
     headers: Mapping[str, str]
     memory: Hold | None
+    inspection: Inspection | None
     # A request is at the backend. Meanwhile it holds one of the backend's slots, except during a question.
     in_request: bool = False
     holds_slot: bool = False
@@ -40,9 +45,23 @@ class CallExchange(msgspec.Struct, eq=False):
         self.in_request = self.holds_slot = False
 
     async def notify(self, method: str, params: Params) -> None:
+        """A message that a guard blocks is dropped."""
+        inspection, kind = self.inspection, "progress"
+        if method != PROGRESS:
+            # A server that runs several calls at once does not say to which of them a log message belongs.
+            inspection, kind = self.call.view.inspection_at(self.mount.name), "log"
+        try:
+            params = await inspection.params(RESULTS, kind, params) if inspection else params
+        except Blocked:
+            return
         await self.call.notify(method, params)
 
     async def ask(self, method: str, params: Params) -> Any:
+        if self.inspection:
+            return await self.inspection.asking(partial(self._ask, method), params)
+        return await self._ask(method, params)
+
+    async def _ask(self, method: str, params: Params) -> Any:
         """A person can take minutes, so other calls may use the slot in the meantime."""
         slots, was_lent, self.holds_slot = self.mount.upstream.concurrency, self.holds_slot, False
         if was_lent:
@@ -68,6 +87,7 @@ def exchange_with(mount: Mount, call: Call, record: Record) -> CallExchange:
             headers = {**headers, name: value.decode("latin-1")}
     channel = call.channel
     log_level, token = (channel.log_level, channel.progress_token) if channel else (None, None)
+    caller, hold = call.view.caller, call.request.hold
     return CallExchange(
-        call, mount, call.view.caller, call.client, log_level, token is not None, headers, call.request.hold
+        call, mount, caller, call.client, log_level, token is not None, headers, hold, record.inspection
     )

@@ -60,9 +60,7 @@ class Rule:
         return 3 if self.checker else (BLOCK, FLAG, MASK).index(self.action), self.name
 
     def surely_passes(self, json: bytes) -> bool:
-        return bool(
-            self.scanner and len(json) <= MAX_SIFTED_BYTES and not self.scanner.sieve.first_pass(json)
-        )
+        return bool(self.scanner and len(json) <= MAX_SIFTED_BYTES and not self.scanner.sieve.hits(json))
 
     async def mask(self, subject: str, json: bytes, form: Form) -> Masked:
         assert self.scanner

@@ -11,7 +11,7 @@ from dataplane.errors import INVALID_PARAMS, METHOD_NOT_FOUND, Refused, RpcError
 from dataplane.methods.resources import admit_resource
 from dataplane.pipeline.admission import admit
 from dataplane.pipeline.isolation import Isolation
-from dataplane.pipeline.relay import forward
+from dataplane.pipeline.relay import forward, inspection_of
 from dataplane.protocol.envelope import text_param
 from dataplane.protocol.jsonrpc import encode, read
 from dataplane.protocol.results import Result
@@ -39,6 +39,9 @@ class Prompts:
         mount, name = await _find_prompt(call, asked)
         # Decoded once and sent as decoded, so a repeated key cannot mean one thing here and another there.
         arguments = read(call.params.get("arguments"), dict[str, Any] | None, "arguments") or {}
+        call.record.aim_at(Target(PROMPT, mount.name, name))
+        if inspection := inspection_of(call, mount):
+            arguments = read(await inspection.arguments(encode(arguments)), dict[str, Any], "arguments")
         call.record.arguments = arguments
         _admit_prompt(call, mount, name, arguments)
         return await forward(

@@ -119,9 +119,8 @@ _PHONE = _INTERNATIONAL + r"|(?:1[ .-])?(?:\([2-9]\d\d\) ?|[2-9]\d\d[.-])\d{3}[.
 _NAMED_PHONE = rf"(?i:phone|mobile|fax)(?i:[ _-]?(?:number|no))?{_AFTER_KEY}"
 _ANY_PHONE = r"[+(]?\d(?:[ .()/-]{0,2}\d){6,14}"
 
-# Controls, zero-width and bidirectional controls, fillers, tags, and the supplement of variation selectors.
+# Zero-width and bidirectional controls, fillers, tags, and the supplement of variation selectors.
 _HIDDEN = (
-    r"\x00-\x08\x0e-\x1a\x1c-\x1f\x7f"
     "\u115f\u1160\u180e\u200b\u202a-\u202e\u2060-\u2064\u2066-\u206f\u3164"
     "\ufeff\uffa0\ufff9-\ufffb\U000e0000-\U000e007f\U000e0100-\U000e01ef"
 )

@@ -8,7 +8,6 @@ import enum
 import re
 from base64 import b64decode, b64encode
 from collections import defaultdict
-from collections.abc import Collection
 from typing import NamedTuple
 
 import msgspec
@@ -83,7 +82,7 @@ class Scanner:
         return Scanner, (self.wanted, self.sieve)
 
     def mask(self, json: bytes, form: Form) -> Masked:
-        if not self.sieve.hits(json):
+        if not self.sieve.may_match(json):
             return Masked(json, {})
         masking = _Masking(self)
         masked = masking.message(json) if form is Form.MESSAGE else masking.members(json)
@@ -95,7 +94,7 @@ class _Masking:
     """The work on one payload."""
 
     def __init__(self, scanner: Scanner) -> None:
-        self._detectors, self._fields, self._hits = scanner.detectors, scanner.fields, scanner.sieve.hits
+        self._detectors, self._fields, self._sieve = scanner.detectors, scanner.fields, scanner.sieve
         self.found: defaultdict[str, set[str]] = defaultdict(set)
         self._key_numbers: dict[str, int] = {}
 
@@ -116,19 +115,19 @@ class _Masking:
         done = at = 0
         while member := _MEMBER.search(json, at):
             at = member.end()
-            if not (hits := self._hits(member[0])):
+            if not self._sieve.may_match(member[0]):
                 continue
             key, value = member[1] or (b"" if member.start() else outer_key), member[2]
             name = _text_of(key) or ""
             if member[1] and not (form is Form.MESSAGE and _OWN_KEY.fullmatch(name)):
-                key = self._key(key, name, hits)
+                key = self._key(key, name)
             if form is Form.MESSAGE:
-                value = self._in_message(name, value, hits)
+                value = self._in_message(name, value)
             elif name.lower() in self._fields and value != b"null":
                 at = _end_of_container(json, at) if value in b"[{" else at
                 value = self._field(name, json[member.start(2) : at])
             elif value.startswith(b'"') or (value[-1:].isdigit() and (key or not prose)):
-                value = self._scalar(name, value, hits, level)
+                value = self._scalar(name, value, level)
             if member[1]:
                 parts += json[done : member.start()], key
                 done = member.end(1)
@@ -136,8 +135,8 @@ class _Masking:
             done = at
         return b"".join((*parts, json[done:]))
 
-    def _key(self, key: bytes, name: str, hits: Collection[int]) -> bytes:
-        masked = self._plain("", name, hits)
+    def _key(self, key: bytes, name: str) -> bytes:
+        masked = self._plain("", name)
         if masked == name:
             return key
         # Without a number, two keys would become one, and a parser would drop a member.
@@ -147,38 +146,38 @@ class _Masking:
         self.found[f"{FIELD} {self._fields[name.lower()]}"].add("".join(value.decode().split()))
         return _encode(_mask(FIELD))
 
-    def _in_message(self, name: str, value: bytes, hits: Collection[int]) -> bytes:
+    def _in_message(self, name: str, value: bytes) -> bytes:
         if name in _KEYWORDS or not value.startswith(b'"') or (name == "data" and _BASE64.fullmatch(value)):
             return value
         if name != "blob":
-            return self._scalar("", value, hits, 0)
+            return self._scalar("", value, 0)
         try:
             text = b64decode(_string(value)).decode()
         except ValueError:
             return value
-        masked = self._text("", text, self._hits(text.encode()), 0)
+        masked = self._text("", text, 0)
         return value if masked == text else _encode(b64encode(masked.encode()).decode())
 
-    def _scalar(self, name: str, value: bytes, hits: Collection[int], level: int) -> bytes:
+    def _scalar(self, name: str, value: bytes, level: int) -> bytes:
         text = _text_of(value) if value.startswith(b'"') else value.decode()
         if text is None:
             return value
-        masked = self._text(name, text, hits, level)
+        masked = self._text(name, text, level)
         return value if masked == text else _encode(masked)
 
-    def _text(self, name: str, text: str, hits: Collection[int], level: int) -> str:
+    def _text(self, name: str, text: str, level: int) -> str:
         if '"' not in text and not text.lstrip().startswith("["):
-            return self._plain(name, text, hits)
+            return self._plain(name, text)
         if level == MAX_LEVELS:
             self.found["nested text"].add(text)
             return _mask("nested text")
         is_json = _is_json(encoded := text.encode())
         text = self.members(encoded, level=level + 1, prose=not is_json).decode()
-        return text if is_json else self._plain(name, text, hits)
+        return text if is_json else self._plain(name, text)
 
-    def _plain(self, name: str, text: str, hits: Collection[int]) -> str:
+    def _plain(self, name: str, text: str) -> str:
         opening = f'"{name}":"' if name else ""
-        spans = []
+        hits, spans = self._sieve.hits(f'{opening}{text}"'.encode()), []
         for detector in (self._detectors[hit] for hit in hits if hit < len(self._detectors)):
             shift = len(opening) if detector.reads_key else 0
             for start, end in detector.spans(f'{opening}{text}"' if shift else text):

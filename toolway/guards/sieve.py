@@ -10,7 +10,7 @@ a second pass, in which they are written out.
 
 import functools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import hyperscan
@@ -33,6 +33,7 @@ _OPENINGS = re.compile(r"(?:\((?:\?[imsU-]*[:)])?)*")
 _LETTER_OF = {"\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f", '"': '"', "/": "/"}
 _UNICODE_ESCAPE = r"\\u[0-9a-fA-F]{4}"
 _UNICODE_ESCAPES = re.compile(rb"(?<!\\)(?:\\++u[0-9a-fA-F]{4})+")
+_BACKSLASHES, _PART_OF_AN_ESCAPE = re.compile(rb"\\+"), re.compile(rb"[\\0-9A-Za-z]")
 _FLAGS = hyperscan.HS_FLAG_SINGLEMATCH | hyperscan.HS_FLAG_UTF8
 
 
@@ -53,20 +54,20 @@ class Sieve:
         self._escape, self._database = state[0], hyperscan.loadb(state[1], hyperscan.HS_MODE_BLOCK)
         self._database.scratch = hyperscan.Scratch(self._database)
 
-    def first_pass(self, json: bytes) -> list[int]:
-        """Empty for a payload that is clean. Unlike `hits`, it runs at native speed whatever it meets."""
+    def hits(self, text: bytes) -> list[int]:
+        """The places of the patterns that might match, and one place more if the text has a `\\uXXXX`.
+
+        It is empty for a payload that is clean, and runs at native speed whatever it meets.
+        """
         places: list[int] = []
-        self._database.scan(json, _note_hit, 0, places)
+        self._database.scan(text, _note_hit, 0, places)
         return places
 
-    def hits(self, json: bytes) -> Collection[int]:
-        """The places of the patterns that might match, in JSON or in plain text."""
-        places = self.first_pass(json)
-        if self._escape not in places:
-            return places
-        more = self.first_pass(_UNICODE_ESCAPES.sub(_written_out, json))
-        # An escape that is left had its own backslash or letters escaped.
-        return range(self._escape) if self._escape in more else {*places, *more} - {self._escape}
+    def may_match(self, json: bytes) -> bool:
+        places = self.hits(json)
+        return bool(
+            self.hits(_UNICODE_ESCAPES.sub(_written_out, json)) if places == [self._escape] else places
+        )
 
 
 def _note_hit(place: int, start: int, end: int, flags: int, places: Any) -> None:
@@ -74,8 +75,12 @@ def _note_hit(place: int, start: int, end: int, flags: int, places: Any) -> None
 
 
 def _written_out(escapes: re.Match[bytes]) -> bytes:
+    """Escapes that may be part of a deeper level's escapes are left, and so count as a hit."""
     units = bytes.fromhex(escapes[0].translate(None, b"\\u").decode())
-    return units.decode("utf-16-be", "replace").encode()
+    text = units.decode("utf-16-be", "replace").encode()
+    # Each level doubles an escape's backslashes. Any other number has a real backslash among them.
+    is_plain = all(len(run).bit_count() == 1 for run in set(_BACKSLASHES.findall(escapes[0])))
+    return text if is_plain and not _PART_OF_AN_ESCAPE.search(text) else escapes[0]
 
 
 def widened(pattern: str) -> str:
