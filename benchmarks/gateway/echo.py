@@ -3,12 +3,15 @@
     python echo.py PORT [CERT KEY]    a REST service and MCP servers; with a certificate, TLS on PORT + 1
     python echo.py                    an MCP server on stdio
 
-The tool `echo` gives back its `text`, padded to `size` bytes, after `steps` progress messages. The path
+The tool `echo` gives back its `text`, padded to `size` bytes, after `steps` progress messages. With
+`records` it is followed by that many bytes of JSON, which hold the address of any `owner`. The path
 /<kind>/<n> is an MCP server with n more tools, where kind is `legacy`, `stateful` or `modern`.
 /v1/traces takes spans and drops them.
 """
 
 import asyncio
+import functools
+import hashlib
 import secrets
 import ssl
 import sys
@@ -21,6 +24,7 @@ import uvloop
 encode, decode = msgspec.json.encode, msgspec.json.decode
 MODERN = "2026-07-28"
 PROPERTIES = {"text": {"type": "string"}, "size": {"type": "integer"}, "steps": {"type": "integer"}}
+PROPERTIES |= {"records": {"type": "integer"}, "owner": {"type": "string"}}
 ECHO = {"name": "echo", "description": "Echo.", "inputSchema": {"type": "object", "properties": PROPERTIES}}
 NOUNS = ["order", "invoice", "ticket", "volume", "cluster", "user", "report", "alarm", "disk", "route", "key"]
 VERBS = ["Create", "List", "Get", "Update", "Delete", "Start", "Stop"]
@@ -46,7 +50,26 @@ def filler(number):
     }
 
 
+@functools.cache
+def records(size, owner):
+    """JSON of about this size, with the prose, ids, hashes, times and links that an API's lists have."""
+    rows = [
+        {
+            "id": 7919 * number,
+            "title": f"{VERBS[number % 7]} the {NOUNS[number % 11]} again when the token has expired",
+            "url": f"https://git.example.com/api/v1/repos/team/app/issues/{number}",
+            "sha": hashlib.sha1(b"%d" % number).hexdigest(),
+            "user": {"login": "ann", "active": True},
+            "created_at": f"2026-03-{number % 28 + 1:02}T12:00:00Z",
+        }
+        for number in range(size // 262)
+    ]
+    return encode({"owner": owner and f"{owner}@example.com", "items": rows}).decode()
+
+
 def padded(arguments):
+    if "records" in arguments:
+        return arguments["text"] + records(int(arguments["records"]), arguments.get("owner"))
     return arguments["text"].ljust(int(arguments.get("size", 0)), "x")
 
 

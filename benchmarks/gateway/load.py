@@ -132,6 +132,11 @@ class Client(asyncio.Protocol):
         text = result.content[0].text
         # A REST backend's answer is the JSON of an object.
         text = decode(text, type=_Text).text if text[:1] == "{" else text
+        text = (
+            text.replace("[masked email]", f"{arguments['owner']}@example.com")
+            if "owner" in arguments
+            else text
+        )
         assert text == padded(arguments) and not result.is_error, text[:300]
 
     async def _request(self, method, params, ahead=0):

@@ -10,7 +10,7 @@ from dataplane.errors import INVALID_PARAMS, BackendError, Refused, RpcError
 from dataplane.guards.rule import ARGUMENTS, BLOCK, FLAG, RESULTS, Rule, in_words
 from dataplane.protocol.exchange import Params
 from dataplane.protocol.jsonrpc import encode, read
-from dataplane.protocol.results import Result
+from dataplane.protocol.results import Result, shape_of
 from toolway.guards.scanner import Form
 from toolway.identity import Caller
 
@@ -59,7 +59,15 @@ class Inspection(msgspec.Struct, eq=False):
     async def unchanged(self, params: Params) -> None:
         """For arguments that would mean something else if they were masked."""
         if params and await self.arguments(json := encode(params)) is not json:
-            raise Blocked(f"{self.findings[-1]} This request cannot be sent masked, so nothing ran.")
+            raise Blocked(f"{self.findings[-1]} This request cannot be sent in that form, so nothing ran.")
+
+    async def answers(self, params: Params) -> Params:
+        """The params of a request, which may be the retry that answers a backend's questions."""
+        if "inputResponses" not in params:
+            return params
+        answers = read(params["inputResponses"], dict[str, dict[str, Raw]] | None, "inputResponses") or {}
+        inspected = {key: await self.params(ARGUMENTS, "answer", answer) for key, answer in answers.items()}
+        return params | {"inputResponses": inspected}
 
     async def outcome(self, sending: Awaitable[Result]) -> Result:
         """The result or the error of a request to a backend."""
@@ -80,6 +88,8 @@ class Inspection(msgspec.Struct, eq=False):
     async def result(self, result: Result, part: str = RESULTS) -> Result:
         json = bytes(result.json)
         if not self.surely_passes(part, json):
+            # This raises for what is not valid MCP, which the scanner could not take apart.
+            shape_of(json)
             inspected = await self._inspect(part, "result", json, Form.MESSAGE)
             result = result if inspected is json else result.replaced(inspected)
         if result.notes:

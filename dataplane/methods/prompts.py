@@ -10,8 +10,8 @@ from dataplane.calls.call import Call
 from dataplane.errors import INVALID_PARAMS, METHOD_NOT_FOUND, Refused, RpcError
 from dataplane.methods.resources import admit_resource
 from dataplane.pipeline.admission import admit
+from dataplane.pipeline.forwarding import forward, inspection_of
 from dataplane.pipeline.isolation import Isolation
-from dataplane.pipeline.relay import forward, inspection_of
 from dataplane.protocol.envelope import text_param
 from dataplane.protocol.jsonrpc import encode, read
 from dataplane.protocol.results import Result

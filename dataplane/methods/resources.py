@@ -15,8 +15,8 @@ from dataplane.errors import BACKEND_FAULTS, INVALID_PARAMS, METHOD_NOT_FOUND, R
 from dataplane.held.replies import FILE_URI
 from dataplane.peers.frames import ReadHeld
 from dataplane.pipeline.admission import admit
+from dataplane.pipeline.forwarding import forward
 from dataplane.pipeline.isolation import Isolation
-from dataplane.pipeline.relay import forward
 from dataplane.protocol.envelope import text_param
 from dataplane.protocol.jsonrpc import encode, read
 from dataplane.protocol.results import Result, rename_field

@@ -99,9 +99,11 @@ class _Masking:
         self._key_numbers: dict[str, int] = {}
 
     def message(self, json: bytes) -> bytes:
-        members = {}
-        for key, value in _members(json).items():
-            if key in _DATA_KEYS:
+        members = _members(json)
+        # Only the answer to a form has an `action`, and its `content` is what the user filled in.
+        data_keys = _DATA_KEYS | {"content"} if "action" in members else _DATA_KEYS
+        for key, value in members.items():
+            if key in data_keys:
                 members[key] = Raw(self.members(bytes(value)))
             else:
                 members[key] = Raw(self.members(bytes(value), Form.MESSAGE, outer_key=_encode(key)))

@@ -65,6 +65,8 @@ def around_backend(route: Route) -> Step:
     async def call_and_inspect(invocation: Invocation) -> None:
         if (inspection := invocation.record.inspection) is None:
             return await call(invocation)
+        if "inputResponses" in invocation.call.params:
+            invocation.call.params = await inspection.answers(invocation.call.params)
         try:
             result = await inspection.outcome(send(invocation))
         except Blocked as blocked:

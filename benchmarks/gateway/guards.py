@@ -1,0 +1,83 @@
+"""Measures what guards add to a call's CPU, and what they find in the examples of OpenAPI documents.
+
+    python -m benchmarks.gateway.guards
+    python -m benchmarks.gateway.guards DOCUMENT...
+
+Both gateways are driven at the same moment, so whatever else the machine does weighs on both alike.
+"""
+
+import asyncio
+import gzip
+import json
+import statistics
+import sys
+from collections import Counter
+from pathlib import Path
+
+import uvloop
+import yaml
+
+from benchmarks.gateway.load import cpu_per_call, table
+from benchmarks.gateway.stand import Stand, access
+from toolway.guards import detectors, secret_rules
+from toolway.guards.scanner import Form, Scanner, Wanted
+
+ROUNDS, SECONDS = 11, 0.4
+EVERYTHING = {"find": detectors.KINDS, "patterns": [r"EMP-\d{6}"], "fields": ["salary"]}
+
+
+async def costs():
+    guards = [{"name": "all", "inspect": ["arguments", "results"]} | EVERYTHING]
+    rows = []
+    with Stand() as stand:
+        backends = [stand.mcp("mcp"), stand.rest("rest")]
+        gateways = stand.toolway(backends, access(guards=guards)), stand.toolway(backends)
+        for backend in ("mcp", "rest"):
+            for result, arguments in (
+                ("small", {}),
+                ("10 KB of records", {"records": 10_000}),
+                ("the same, one address masked", {"records": 10_000, "owner": "kim"}),
+            ):
+                targets = [one.target(f"{backend}__echo", arguments=arguments) for one in gateways]
+                rounds = [await _round(targets) for _ in range(ROUNDS)]
+                medians = (f"{statistics.median(side):.0f}" for side in zip(*rounds, strict=True))
+                low, middle, high = statistics.quantiles(guarded / plain for guarded, plain in rounds)
+                rows.append([backend, result, *medians, f"{middle:.2f} ({low:.2f} to {high:.2f})"])
+    return table(["Backend", "Result", "With guards, µs", "Without, µs", "Ratio (quartiles)"], rows)
+
+
+async def _round(targets):
+    spent = await asyncio.gather(*(cpu_per_call({"": target}, SECONDS, 1) for target in targets))
+    return [cost[""] for cost in spent]
+
+
+def examples(value, key="", is_example=False):
+    """Each string and number within an example, under the name of its field."""
+    if isinstance(value, dict):
+        for name, part in value.items():
+            starts = not is_example and str(name).lower().removeprefix("x-") in ("example", "examples")
+            yield from examples(part, key if starts else str(name), is_example or starts)
+    elif isinstance(value, list):
+        for part in value:
+            yield from examples(part, key, is_example)
+    elif is_example and type(value) in (str, int, float):
+        yield key, value
+
+
+def findings(paths):
+    """Prints each finding, for a reader to judge."""
+    scanner, values, counts = Scanner(Wanted(detectors.KINDS, secrets=secret_rules.load())), set(), Counter()
+    for path in map(Path, paths):
+        text = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        values.update(
+            examples(json.loads(text) if ".json" in path.suffixes else yaml.load(text, yaml.CBaseLoader))
+        )
+    for key, value in sorted(values, key=repr):
+        for kind in scanner.mask(json.dumps({key: value}).encode(), Form.DATA).found:
+            counts[kind] += 1
+            print(kind, key, repr(value)[:120], sep="\t")
+    return f"Of {len(values):,} distinct values: {dict(counts)}"
+
+
+if __name__ == "__main__":
+    print(findings(sys.argv[1:]) if sys.argv[1:] else uvloop.run(costs()))
