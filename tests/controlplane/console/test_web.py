@@ -70,7 +70,9 @@ async def test_no_method_answers_a_stranger_and_a_read_only_token_only_reads(tmp
             assert (await http.post(f"/api/{method}")).status_code == 401, method
             assert (await post(http, method, TOKENS.cluster)).status_code == 403, method
             is_denied = (await post(http, method, TOKENS.read_only)).status_code == 403
-            assert is_denied != method.startswith(("Get", "List", "Explain", "Wait")), method
+            reads = method.startswith(("Get", "List", "Explain", "Summarize", "Wait"))
+            # A request for approval shows a call's arguments.
+            assert is_denied != (reads and method != "ListApprovalRequests"), method
         assert (await post(http, "GetOverview", TOKENS.read_only)).json()["readOnly"]
         assert not (await post(http, "GetOverview")).json()["readOnly"]
 
