@@ -20,7 +20,7 @@ _TITLES = {
 _FORM = (
     '<form method="post">{csrf}'
     f'<p><label>Reason for the agent (optional) <textarea name="reason" maxlength="{MAX_REASON_CHARACTERS}" '
-    'style="width: 100%; font: inherit"></textarea></label></p>'
+    'style="width: 100%; box-sizing: border-box; font: inherit"></textarea></label></p>'
     '<button class="button" name="decision" value="approve">Approve</button>'
     '<button class="button plain" name="decision" value="deny">Deny</button></form>'
 )
@@ -46,7 +46,6 @@ async def serve(approvals: Approvals, browsers: Browsers, request: Request) -> P
     facts += [(f"Rule {need.rule}", standing(need)) for need in shown.needs]
     facts.append(("Expires", f"{shown.expire_time.ToDatetime():%Y-%m-%d %H:%M:%S} UTC"))
     rows = "".join(f"<dt>{escape(name)}</dt><dd>{escape(value)}</dd>" for name, value in facts)
-    # The override keeps right-to-left text from moving the values beside it.
-    arguments = f'<pre><bdo dir="ltr">{escape(readable_json(shown.arguments))}</bdo></pre>'
+    arguments = f"<pre>{escape(readable_json(shown.arguments))}</pre>"
     form = _FORM.format(csrf=visit.csrf_field) if shown.may_decide else ""
     return visit.page(_TITLES[shown.state], f"<dl>{rows}</dl>{arguments}{form}")

@@ -33,7 +33,7 @@ from toolway.v1 import admin_pb2, sessions_pb2
 pytestmark = pytest.mark.anyio
 
 NEW_KEY = "another-secret-key-of-some-length"
-READS = ("Get", "List", "Explain", "Wait")
+READS = ("Get", "List", "Explain", "Summarize", "Wait")
 
 
 def with_key(secret_key):
@@ -46,7 +46,7 @@ async def test_each_method_takes_only_its_own_tokens(plane, service):
     for method in described.methods:
         name = f"{described.name}.{method.name}"
         others = [TOKENS.retrieval, TOKENS.cluster if service is admin_pb2 else TOKENS.admin]
-        if service is sessions_pb2 or not method.name.startswith(READS):
+        if service is sessions_pb2 or not method.name.startswith(READS) or "ApprovalRequest" in name:
             others.append(TOKENS.read_only)
         for token in ("", "wrong", TOKENS.secret_key):
             with refused("UNAUTHENTICATED"):
