@@ -25,7 +25,7 @@ from toolway.v1.backend_pb2 import Backend
 Key = tuple[str, str]
 Fault = tuple[Key, str]
 
-_MOVED = "a stored secret would go to a new address. Give the secret's value, or ask an owner."
+_MOVED = "a stored secret would go to a new address, or get a new use. Give its value, or ask an owner."
 
 
 @dataclass(frozen=True)
@@ -143,4 +143,6 @@ class BackendChecks:
 
 
 def _moves_users(old: Backend | None, new: Backend) -> bool:
-    return old is None or kind_of(old) != kind_of(new) or origins.is_redirected("credential", old, new)
+    if old is None or kind_of(old) != kind_of(new):
+        return True
+    return origins.token_urls(old.credential) != origins.token_urls(new.credential)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 from urllib.parse import urlsplit
 
-from controlplane.state.secret_fields import children
+from controlplane.state.secret_fields import blanked, children
 from controlplane.state.validation import has_document_url
 from controlplane.state.version import MOUNTS, Draft, State
 from toolway.catalog import load_catalog
@@ -58,9 +58,12 @@ def token_urls(credential: Any) -> set[tuple[str, str]]:
 
 
 def is_redirected(path: str, old: Backend, new: Backend) -> bool:
-    """Whether the secret at `path` would go to another authorization server, or another document's host."""
+    """Whether the secret at `path` would go to another document's host, or serve another credential.
+
+    Any setting of a credential counts: its scopes, audience or subject choose the token that a secret buys.
+    """
     field = path.partition(".")[0]
-    if field.endswith("credential") and token_urls(getattr(old, field)) != token_urls(getattr(new, field)):
+    if field.endswith("credential") and blanked(getattr(old, field)) != blanked(getattr(new, field)):
         return True
     return is_for_document(path) and _document(new) not in ("", _document(old))
 

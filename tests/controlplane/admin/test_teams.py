@@ -219,11 +219,14 @@ async def test_what_an_editor_may_not_write(company):
 async def test_not_even_a_dry_run_sends_a_stored_secret_elsewhere(company):
     client = {"client_credentials": OAUTH | {"client_secret": {"value": "the-stored-secret"}}}
     await company.call("CreateBackend", backend=server("pay-mcp", 5, credential=client))
-    elsewhere = {"token_url": "https://other.example.com/token", "client_secret": {"redacted": ""}}
-    with refused(DENIED, "new address"):
-        await apply(
-            company, backends=[server("pay-mcp", 5, credential={"client_credentials": OAUTH | elsewhere})]
-        )
+    kept = OAUTH | {"client_secret": {"redacted": ""}}
+    for change in ({"token_url": "https://other.example.com/token"}, {"audience": "hr"}):
+        backend = server("pay-mcp", 5, credential={"client_credentials": kept | change})
+        with refused(DENIED, "new address"):
+            await apply(company, backends=[backend])
+    await apply(
+        company, backends=[server("pay-mcp", 5, credential={"client_credentials": kept}, timeout="9s")]
+    )
     stored = await company.call("GetBackend", token=CI, name="pay-api")
     moved = {"name": "pay-api", "openapi": "http://127.0.0.1:9/api.json"}
     by_reference = {"bearer": {"redacted": stored.credential.bearer.redacted}}
