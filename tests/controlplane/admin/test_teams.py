@@ -14,10 +14,12 @@ from controlplane.admin.inspector import Inspector
 from controlplane.admin.teams import allowed
 from controlplane.admin.teams.edits import BackendChecks
 from controlplane.api.roles import Scope
+from controlplane.catalogs.hints import Restriction
 from controlplane.state.version import KINDS, Draft, State
 from tests.support.control import TOKENS, Follower, allow, control_plane, identity, refused
 from toolway import policy
 from toolway.identity import Authenticator, Caller
+from toolway.policy.patterns import Patterns, Target
 from toolway.v1 import admin_pb2
 from toolway.v1.backend_pb2 import Backend
 
@@ -200,6 +202,11 @@ REFUSED = [
     ("prerequisites", {"name": "pay-x", "tool": "secret-hr__a", "requires": "pay-api__read"}, "beyond"),
     ("rewrite_rules", {"name": "pay-x", "pattern": ".", "words": "pay"}, "needs a `backend`"),
     ("approvals", {"name": "pay-x", "by": ["identity:pat"]}, "needs `tools`"),
+    (
+        "guards",
+        {"name": "pay-x", "tools": ["pay-*"], "inspect": ["results"], "url": "http://127.0.0.1:7"},
+        "`url`",
+    ),
     ("admins", role("pay-x", "owner"), "only an owner"),
 ]
 
@@ -323,7 +330,7 @@ def test_a_pattern_within_a_scope_touches_no_backend_outside_it():
     covered = [text for text in texts if scope.covers(text)]
     assert len(covered) > 200
     for loose in (False, True):
-        for pattern in policy.patterns.Patterns(covered, loose=loose).all:
+        for pattern in Patterns(covered, loose=loose).all:
             assert not any(map(pattern.touches, outside)), pattern.text
 
 
@@ -348,6 +355,11 @@ def random_write(rng):
             ("policies", {"subjects": subjects, "allow": patterns()}),
             ("policies", {"subjects": subjects, "deny": patterns(), "when": rng.choice(["", "args.n > 1"])}),
             ("limits", {"subjects": subjects, "tools": patterns(), "rate": "1/day"}),
+            ("approvals", {"subjects": subjects, "tools": patterns(), "by": ["identity:pat"]}),
+            (
+                "guards",
+                {"subjects": subjects, "tools": patterns(), "inspect": ["results"], "find": ["email"]},
+            ),
             ("toolsets", {"tools": patterns(), "pinned_for": subjects, "name": f"{name}-set"}),
         ],
         [
@@ -373,12 +385,10 @@ async def rights_outside(plane):
         found[subject] = rights.may_use_built_in("run_code"), rights.sees_prompt("secret-hr", "p")
         for tool in snapshot.tools.values():
             if not tool.backend.startswith("pay-"):
-                limits = (
-                    policy.patterns.Patterns(x.tools or ["*"], loose=True) for x in snapshot.limits.values()
-                )
-                is_limited = any(limit.match(policy.patterns.Target.of(tool)) for limit in limits)
+                rules = (*snapshot.limits.values(), *snapshot.approvals.values(), *snapshot.guards.values())
+                is_held_back = any(Restriction(rule).patterns.match(Target.of(tool)) for rule in rules)
                 is_pinned = tool in rights.pinned()
-                found[subject, tool.listed] = rights.decide(tool, {"n": 2}).allowed, is_limited, is_pinned
+                found[subject, tool.listed] = rights.decide(tool, {"n": 2}).allowed, is_held_back, is_pinned
             elif tool.source == "wipe" and subject != "anonymous":
                 assert not rights.sees(tool)
     records = ((kind, each) for kind in KINDS for each in state.tables[kind].values())
