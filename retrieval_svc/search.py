@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from retrieval_svc.chains import Graph, complete
 from retrieval_svc.index.personal import PersonalIndex
 from retrieval_svc.index.scope import Scope
-from retrieval_svc.ranking.ranker import Ranker, Ranking
+from retrieval_svc.ranking.ranker import ONE_OF_SEVERAL, WHOLE_QUERY, Ranker, Ranking
 from retrieval_svc.rewrite import Rewriter
 from toolway.cluster.snapshot import Snapshot
 from toolway.v1.retrieval_pb2 import Explanation, Hit, SearchResponse, Step
@@ -19,7 +19,7 @@ DEFAULT_LIMIT = 15
 # the clearer the best hit is, the fewer follow it.
 LEAST_SHARE = 0.005
 # The same among several phrases, which are written in the API's words and make up for each other's misses.
-LEAST_SHARE_OF_SEVERAL = 0.1
+LEAST_SHARE_OF_SEVERAL = 0.2
 # A phrase's runners-up compete with at least this share, divided by the square of their rank. So a phrase
 # whose best is clear keeps some places beside one whose hits are all doubtful.
 RANK_SHARE = 0.1
@@ -77,9 +77,10 @@ class Search:
         personal: PersonalIndex | None = None,
     ) -> None:
         self._graph, self._scope, self._phrases, self._personal = knowledge.graph, scope, phrases, personal
+        effort = ONE_OF_SEVERAL if len(phrases) > 1 else WHOLE_QUERY
         self._rankings = [
             ranker.rank(
-                text, depth, scope, knowledge.rewriter.additions(text, scope.holds), explain, personal
+                text, depth, scope, knowledge.rewriter.additions(text, scope.holds), explain, personal, effort
             )
             if text.strip() or len(phrases) == 1
             else Ranking()

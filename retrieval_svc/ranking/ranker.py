@@ -6,6 +6,7 @@ group, since it gets a query with more words. A caller's personal tools are anot
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,14 +22,23 @@ from retrieval_svc.ranking.query import Query, QueryReader
 from retrieval_svc.ranking.scored import Group, Reasons, Scored
 from retrieval_svc.text.addition import Addition
 
-# How many tools each engine proposes for a query, and for each task within it. Scoring costs in
-# proportion, and recall no longer rises beyond these.
-QUERY_CANDIDATES = 100
+
+class Effort(NamedTuple):
+    # How many tools each engine proposes. Scoring costs in proportion.
+    candidates: int
+    # The model is spared if words alone give one tool this share of the score.
+    plain_share: float
+
+
+# Recall no longer rises beyond this.
+WHOLE_QUERY = Effort(100, 0.6)
+# Several phrases are in the API's own words, and each gets only a few places.
+ONE_OF_SEVERAL = Effort(30, 0.35)
+# How many tools each engine proposes for each task within a query.
 TASK_CANDIDATES = 25
 # A scope this small is scored whole, which costs less than asking the engines.
 SMALL_SCOPE = 200
-# Words leave no doubt if one tool has this share of the score, and holds this much of what the query says.
-PLAIN_SHARE = 0.8
+# The tool that spares the model must also hold this much of what the query says.
 PLAIN_COVER = 0.7
 # The tools of a backend that the query names have at least this share between them.
 NAMED_SHARE = 0.15
@@ -72,13 +82,14 @@ class Ranker:
         additions: Sequence[Addition] = (),
         explain: bool = False,
         personal: PersonalIndex | None = None,
+        effort: Effort = WHOLE_QUERY,
     ) -> Ranking:
         corpus, scope = self.corpus, scope or Scope(self.corpus)
         if not text.strip():
             first = scope.rows[np.argsort(corpus.order[scope.rows])[:limit]]
             return Ranking([corpus.tools[row].listed for row in first], [0.0] * len(first))
         exact = _named(text, scope, limit)
-        scored = self.score(text, limit, scope, additions, personal, also=exact)
+        scored = self.score(text, limit, scope, additions, personal, also=exact, effort=effort)
         if scored is None:
             return Ranking(doubtful=True)
         bonuses = {corpus.tools[row].listed: bonus for row, bonus in exact.items()}
@@ -107,22 +118,23 @@ class Ranker:
         personal: PersonalIndex | None = None,
         *,
         also: Iterable[int] = (),
+        effort: Effort = WHOLE_QUERY,
         spare_model: bool = True,
     ) -> Scored | None:
         """The engines' candidates and the rows in `also`, or None if there are none."""
         queries = self._read(text, additions, scope, personal)
         query = queries[""]
-        depths = [max(QUERY_CANDIDATES, limit)] + [TASK_CANDIDATES] * (len(query.texts) - 1)
+        depths = [max(effort.candidates, limit)] + [TASK_CANDIDATES] * (len(query.texts) - 1)
         # A backend with a query of its own, or one of several that are named, gets candidates of its own.
         apart = {*queries, *(query.backends[0] if len(set(query.backends[0])) > 1 else ())} - {""}
         filters = {backend: Filter([backend], []) for backend in apart}
         ids = self._by_words(query, depths, scope, scope.filter)
-        is_crowded = len(ids) >= QUERY_CANDIDATES
+        is_crowded = len(ids) >= effort.candidates
         for backend, within in filters.items():
             ids += self._by_words(queries.get(backend, query), [TASK_CANDIDATES], scope, within)
         if self.vectors and spare_model and is_crowded and len(query.texts) == 1 and all(query.terms[0]):
             scored = self._scored(self._rows(ids, scope, also), queries, personal)
-            if scored and _is_plain(scored):
+            if scored and _is_plain(scored, effort.plain_share):
                 return scored
         meanings = self._meanings(queries, personal)
         if meanings:
@@ -215,16 +227,16 @@ def _named(text: str, scope: Scope, limit: int) -> dict[int, int]:
     for name in dict.fromkeys([text.strip(), *(word for word in text.split() if "__" in word)]):
         for form in (name.strip(_QUOTES), name):
             rows = [row for row in corpus.rows_named.get(form.casefold(), ()) if scope.mask[row]]
-            for row in sorted(rows, key=corpus.order.__getitem__)[: QUERY_CANDIDATES + limit]:
+            for row in sorted(rows, key=corpus.order.__getitem__)[: WHOLE_QUERY.candidates + limit]:
                 found[row] = 2 if form in (corpus.tools[row].listed, corpus.tools[row].name) else 1
     return found
 
 
-def _is_plain(scored: Scored) -> bool:
+def _is_plain(scored: Scored, least_share: float) -> bool:
     """Whether the words alone leave no doubt. The model is half the cost of a search."""
     shares = scored.shares()[0]
     best = shares.argmax()
-    return bool(shares[best] >= PLAIN_SHARE and scored.features["query_covered"][0, best] >= PLAIN_COVER)
+    return bool(shares[best] >= least_share and scored.features["query_covered"][0, best] >= PLAIN_COVER)
 
 
 def _of_named_backends(scored: Scored, by_text: Floats) -> Floats:

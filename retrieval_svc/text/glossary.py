@@ -7,6 +7,7 @@ multilingual model reads the mixed text as well.
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from importlib.resources import files
 
 from retrieval_svc.text.analysis import STOP_WORDS, is_unspaced
@@ -16,6 +17,8 @@ MIN_STEM_CHARS = 4
 MIN_PART_CHARS = 6
 # A request states its task early, and this bounds the time spent on a pasted text.
 MAX_TRANSLATED_CHARS = 1000
+# Bounds the memory of the words that are kept with their translations.
+CACHED_WORDS = 4096
 
 _WORD = re.compile(r"(?<![A-Za-z0-9_@#./-])[A-Za-z\u00c0-\u024f]+(?![A-Za-z0-9_@/]|\.\w)|[^\W\x00-\u024f]+")
 _ACCENTS = re.compile("[\u0300-\u036f]")
@@ -40,12 +43,12 @@ def in_english(text: str, is_english: Callable[[str], bool], is_known: Callable[
     start = text[:MAX_TRANSLATED_CHARS]
     said = _WORD.findall(start)
     english = sum(word.lower() in STOP_WORDS for word in said)
-    foreign = [
-        word
+    found = {
+        word: parts
         for word in said
-        if not (word.isascii() and (word.lower() in STOP_WORDS or is_english(word.lower())))
-    ]
-    found = {word: parts for word in foreign if (parts := _translation(word))}
+        if (parts := _translation(word))
+        and not (word.isascii() and (word.lower() in STOP_WORDS or is_english(word.lower())))
+    }
     # One word that looks foreign is more likely a name, unless its letters are not English.
     if sum(len(parts) + (not word.isascii()) for word, parts in found.items()) < max(2, english + 1):
         return text
@@ -59,6 +62,7 @@ def in_english(text: str, is_english: Callable[[str], bool], is_known: Callable[
     return " ".join(_WORD.sub(translated, start).split()) + text[MAX_TRANSLATED_CHARS:]
 
 
+@lru_cache(CACHED_WORDS)
 def _translation(word: str) -> list[str]:
     """The English for each entry in a word, or in a run of a script without spaces."""
     word, parts, at = _folded(word), [], 0
