@@ -19,7 +19,7 @@ DEFAULT_LIMIT = 15
 # the clearer the best hit is, the fewer follow it.
 LEAST_SHARE = 0.005
 # The same among several phrases, which are written in the API's words and make up for each other's misses.
-LEAST_SHARE_OF_SEVERAL = 0.2
+LEAST_SHARE_OF_SEVERAL = 0.12
 # A phrase's runners-up compete with at least this share, divided by the square of their rank. So a phrase
 # whose best is clear keeps some places beside one whose hits are all doubtful.
 RANK_SHARE = 0.1
