@@ -76,7 +76,7 @@ class CallMethods:
         if (periods := counts.Periods.of(query).count) > most:
             raise UserError(
                 f"That time has {periods:,} buckets, and {most:,} is the most here. "
-                "Ask for a shorter time, longer buckets or a lower limit."
+                "Give a later `since`, longer buckets or a lower `limit`."
             )
         answers = await self.history.read(query)
         runs = [run for answer in answers for run in answer.counts]

@@ -31,6 +31,8 @@ _TABLES = (
     """CREATE TABLE toolway_history_losses (
         first_time BIGINT NOT NULL, last_time BIGINT NOT NULL, calls BIGINT NOT NULL)""",
 )
+# Bounds the loss that one batch reports, so that no worker can make their sum overflow.
+MAX_LOST_CALLS = 2**32
 # So many blocks of like size are merged into one.
 MERGE_BLOCKS = 16
 # A block spans at most this share of the retention time, and a call outstays its time by no more.
@@ -80,7 +82,8 @@ class Archive:
             if len(times := block.columns.time_array):
                 _insert(sql, block)
             if batch.lost_calls:
-                loss = batch.lost_since, int(times.max()) if len(times) else now, batch.lost_calls
+                until = int(times.max()) if len(times) else now
+                loss = batch.lost_since, until, min(batch.lost_calls, MAX_LOST_CALLS)
                 sql("INSERT INTO toolway_history_losses VALUES (?, ?, ?)", *loss)
 
         await self.part()

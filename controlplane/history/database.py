@@ -118,7 +118,7 @@ class Connection:
         try:
             return await asyncio.wrap_future(self._thread.submit(self._transact, work))
         except self._database.errors as error:
-            cause = " ".join(str(error).split()).rstrip(".")
+            cause = str(error).partition("\n")[0].rstrip(".")
             raise HistoryUnavailable(
                 f"The history in {self._database.name} cannot be used: {cause}."
             ) from None
