@@ -1,12 +1,12 @@
 """A cluster under load: clients, an admin who writes, an approver, and an observer of workers' configs."""
 
 import contextlib
-import functools
 import http.client
 import itertools
 import json
 import random
 import threading
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -24,6 +24,9 @@ KEY, CLERK_KEY, APPROVER_KEY = "k" * 40, "c" * 40, "a" * 40
 CLIENTS = 8
 # Long enough that a fault usually finds calls in flight.
 CALL_SECONDS = 0.05
+# An approved call is sent again this much later, so that a fault often falls in between.
+REPLAY_AFTER_CALLS = 8
+RACING_COPIES = 3
 NO_ANSWER = (OSError, http.client.HTTPException, IndexError)
 
 
@@ -175,30 +178,28 @@ class Load:
                 self.history.acknowledged.append(name)
 
     def _approve(self):
-        """Each call is approved once, and then sent to every worker at once until it waits anew."""
-        with ThreadPoolExecutor(len(self._ports)) as pool:
-            while not self._over.wait(0.25):
+        """Each call is approved once and sent, at times in several copies at once. Later it is sent again."""
+        earlier = deque(maxlen=REPLAY_AFTER_CALLS)
+        with ThreadPoolExecutor(RACING_COPIES) as pool:
+            while not self._over.wait(0.2):
                 call = f"{APPROVED}{self._site.number()}"
-                if request := self._send_until_it_waits(self._random.choice(self._ports), call):
+                if request := self._send_as_clerk(call):
                     self.history.approved.append(call)
                     decision = DecideApprovalRequestRequest(id=request, approve=True)
-                    if self._site.admin("DecideApprovalRequest", decision, APPROVER_KEY):
-                        send = functools.partial(self._send_until_it_waits, call=call)
-                        list(pool.map(send, self._ports))
+                    self._site.admin("DecideApprovalRequest", decision, APPROVER_KEY)
+                    copies = self._random.choice((1, RACING_COPIES))
+                    list(pool.map(self._send_as_clerk, [call] * copies))
+                    earlier.append(call)
+                    self._send_as_clerk(earlier[0])
 
-    def _send_until_it_waits(self, port, call):
-        """The id of the call's request. The call is repeated after any other outcome, as no agent should."""
-        while not self._over.is_set():
-            with contextlib.suppress(*NO_ANSWER, json.JSONDecodeError):
-                arguments = {"id": call, "seconds": CALL_SECONDS}
-                reply = (
-                    Wire(port, MODERN, key=CLERK_KEY)
-                    .start("tools/call", name="b__tally", arguments=arguments)
-                    .reply()
-                )
-                if request := reply.get("result", {}).get("_meta", {}).get("dev.toolway/approvalId"):
-                    return request
-            self._over.wait(CALL_SECONDS)
+    def _send_as_clerk(self, call):
+        """The id of the request for which the call waits, if it does."""
+        with contextlib.suppress(*NO_ANSWER, json.JSONDecodeError):
+            clerk = Wire(self._random.choice(self._ports), MODERN, key=CLERK_KEY)
+            reply = clerk.start(
+                "tools/call", name="b__tally", arguments={"id": call, "seconds": CALL_SECONDS}
+            ).reply()
+            return reply.get("result", {}).get("_meta", {}).get("dev.toolway/approvalId")
         return None
 
     def _observe(self):

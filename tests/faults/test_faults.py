@@ -95,7 +95,11 @@ def test_every_promise_holds_through_each_kind_of_fault(site):
 def test_a_worker_that_repeats_calls_is_caught():
     with Site(Planted) as site:
         history = run_faults(
-            site, 5, 20, [("worker", "kill")], until=lambda so_far: any(broken_promises(so_far))
+            site,
+            5,
+            20,
+            [("worker", "kill")],
+            until=lambda so_far: any(fault.startswith("ran twice") for fault in broken_promises(so_far)),
         )
     assert {fault.partition(":")[0] for fault in broken_promises(history)} == {"ran twice"}
 
