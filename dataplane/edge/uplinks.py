@@ -5,6 +5,7 @@ balancer, so the edge worker dials until it has reached each. A link outlasts th
 """
 
 import asyncio
+import functools
 import logging
 import ssl
 from collections.abc import Callable
@@ -116,10 +117,15 @@ class Uplinks:
         tls = self._tls
         if not (tls.ca or tls.cert) and (tls.plaintext or is_loopback(host)):
             return None
-        context = ssl.create_default_context(cafile=tls.ca)
-        if tls.cert:
-            context.load_cert_chain(tls.cert, tls.key)
-        return context
+        return _context(tls)
+
+
+@functools.cache
+def _context(tls: Tls) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=tls.ca)
+    if tls.cert:
+        context.load_cert_chain(tls.cert, tls.key)
+    return context
 
 
 def _reason(error: BaseException) -> str:

@@ -47,7 +47,11 @@ EVERYTHING = {
     },
     "control": {"replicas": 3, "consoleUrl": "https://console.example.com", "podAnnotations": {"a": "b"}},
     "retrieval": {"imageTag": "engines", "args": ["--lucene=pyserini"], "storage": {"className": "fast"}},
-    "worker": {"tlsSecretName": "public", "podSpec": {"nodeSelector": {"pool": "edge"}}},
+    "worker": {
+        "tlsSecretName": "public",
+        "relay": {"host": "relay.example.com"},
+        "podSpec": {"nodeSelector": {"pool": "edge"}},
+    },
     "ingress": {"host": "mcp.example.com", "className": "any", "tlsSecretName": "host"},
     "podMonitor": {"enabled": True},
 }
@@ -91,7 +95,8 @@ def test_what_it_renders_is_valid_and_fits_together(values, version):
             kubernetes_validate.validate(one, version, strict=True)
     workloads = of_kind(objects, "Deployment", "StatefulSet")
     labels = [one["spec"]["template"]["metadata"]["labels"] for one in workloads]
-    assert [one["spec"]["selector"] for one in of_kind(objects, "Service")] == [labels[i] for i in (1, 2, 0)]
+    served = (1, 2, 0, 0) if values is EVERYTHING else (1, 2, 0)
+    assert [one["spec"]["selector"] for one in of_kind(objects, "Service")] == [labels[i] for i in served]
     assert all(
         one["spec"]["selector"]["matchLabels"] in labels for one in of_kind(objects, "PodDisruptionBudget")
     )
@@ -227,7 +232,10 @@ def start_unit(network, control, token, links):
 
 
 def test_its_command_lines_and_the_units_make_a_cluster_with_mutual_tls(tmp_path):
-    found = {role: container for role, (_, container) in pods(render(SMALL)).items()}
+    found = {
+        role: container
+        for role, (_, container) in pods(render(SMALL | {"worker": {"relay": {"host": "worker-a"}}})).items()
+    }
     control, retrieval = (
         f"prod-toolway-{role}-0.prod-toolway-{role}.tools.svc.cluster.local"
         for role in ("control", "retrieval")
@@ -236,8 +244,8 @@ def test_its_command_lines_and_the_units_make_a_cluster_with_mutual_tls(tmp_path
     secret = {name: secrets.token_hex(32) for name in TOKENS}
     with Scripted(tools=["count"]) as desk, Network(tmp_path, [*hosts, "outpost"]) as network:
         at = network.addresses
-        # No certificate names a worker's pod.
-        links = write_secret(tmp_path / "links", [at[control], at[retrieval]])
+        # No certificate names a worker's pod, but for the one that stands for the relay's Service.
+        links = write_secret(tmp_path / "links", [at[control], at[retrieval], at["worker-a"]])
         for host, role in hosts.items():
             start_pod(network, host, found[role], secret, links)
         for host, role in hosts.items():
@@ -254,6 +262,7 @@ def test_its_command_lines_and_the_units_make_a_cluster_with_mutual_tls(tmp_path
             "backends": [
                 {"name": "desk", "urls": [desk.url]},
                 {"name": "plant", "urls": [desk.url], "workers": {"site": "edge"}},
+                {"name": "mill", "urls": [desk.url], "workers": {"site": "edge"}, "relay": True},
             ],
             "identities": [identity("ann")],
             "policies": [allow("all", subject="identity:ann")],
@@ -265,6 +274,7 @@ def test_its_command_lines_and_the_units_make_a_cluster_with_mutual_tls(tmp_path
         first, second = (f"http://{at[host]}:8400/mcp" for host in ("worker-a", "worker-b"))
         agent = Agent(first, "the-api-key-of-ann")
         assert [agent.text("desk__count", url) for url in (first, second, first)] == ["1", "2", "3"]
+        edge.expect(lambda: agent.text("mill__count") == "1", "a relayed call")
         network.processes[retrieval].expect(
             lambda: "desk__count" in agent.text("search_tools", query="count")
         )

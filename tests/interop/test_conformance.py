@@ -12,7 +12,17 @@ import mcp
 import pytest
 import yaml
 
-from tests.support.gateway import OPEN_TO_ALL, PATIENCE, Cluster, Gateway, Process, free_port, is_listening
+from tests.support.edge import AT_LAB, edge_worker, wait_for_links, worker_token
+from tests.support.gateway import (
+    OPEN_TO_ALL,
+    PATIENCE,
+    Cluster,
+    Gateway,
+    Process,
+    free_port,
+    is_listening,
+    is_ready,
+)
 from tests.support.mcp_tools import NODE_ENV, installed, loopback_only
 from tests.support.servers.balancer import Balancer
 
@@ -79,6 +89,15 @@ def test_the_gateway_passes_every_required_server_scenario(reference, tmp_path):
 def test_so_do_three_workers_behind_a_round_robin_balancer(reference, tmp_path):
     with Cluster(reference, workers=3, retrievals=0) as cluster, Balancer(cluster.workers, tmp_path) as nginx:
         check_server_scenarios(f"http://127.0.0.1:{nginx.port}/mcp/ref", tmp_path)
+
+
+def test_so_does_a_backend_behind_the_relay(reference, tmp_path):
+    config = reference | {"backends": [backend | AT_LAB for backend in reference["backends"]]}
+    with Cluster(workers=1, retrievals=0) as centre, edge_worker(centre, worker_token(centre)) as edge:
+        edge.expect(lambda: is_ready(edge.port))
+        centre.apply(config)
+        wait_for_links(edge)
+        check_server_scenarios(f"{centre.url}/ref", tmp_path)
 
 
 async def accept_defaults(context, params):

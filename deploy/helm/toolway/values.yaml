@@ -78,6 +78,10 @@ worker:
   # A Secret with tls.crt and tls.key, to serve MCP itself over HTTPS.
   tlsSecretName: ""
   service: {type: ClusterIP, annotations: {}}
+  # With a host, edge workers open their links to it on port 8405, through a Service of its own.
+  relay:
+    host: ""
+    service: {type: LoadBalancer, annotations: {}}
   args: []
   env: []
   # A worker is one process, and uses one core at most.

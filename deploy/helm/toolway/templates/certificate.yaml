@@ -15,6 +15,9 @@ spec:
   dnsNames:
     - "*.{{ include "toolway.name" $ }}-control.{{ include "toolway.domain" $ }}"
     - "*.{{ include "toolway.name" $ }}-retrieval.{{ include "toolway.domain" $ }}"
+    {{- with $.Values.worker.relay.host }}
+    - {{ quote . }}
+    {{- end }}
     # For `kubectl port-forward`.
     - localhost
 {{- end }}

@@ -14,6 +14,24 @@ spec:
     {{- include "toolway.selector" $role | nindent 4 }}
   ports:
     - {name: mcp, port: 8400, targetPort: mcp, appProtocol: {{ lower $scheme }}}
+{{- if $worker.relay.host }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "toolway.name" . }}-relay
+  labels:
+    {{- include "toolway.selector" $role | nindent 4 }}
+  annotations: {{ toJson $worker.relay.service.annotations }}
+spec:
+  type: {{ $worker.relay.service.type }}
+  # A new pod gets its links before it gets calls.
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "toolway.selector" $role | nindent 4 }}
+  ports:
+    - {name: relay, port: 8405, targetPort: relay}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -42,6 +60,10 @@ spec:
             - --listen=0.0.0.0:8400
             - --peer-listen=0.0.0.0:8404
             - --advertise=$(POD_IP)
+            {{- with $worker.relay.host }}
+            - --relay-listen=0.0.0.0:8405
+            - --relay-advertise={{ . }}
+            {{- end }}
             - --control={{ include "toolway.controls" . }}
             - {{ print "--public-url=" (include "toolway.publicUrl" .) | quote }}
             - --drain-seconds={{ $worker.drainSeconds }}
@@ -56,6 +78,9 @@ spec:
           ports:
             - {name: mcp, containerPort: 8400}
             - {name: peer, containerPort: 8404}
+            {{- if $worker.relay.host }}
+            - {name: relay, containerPort: 8405}
+            {{- end }}
             - {name: metrics, containerPort: 9464}
           startupProbe:
             {httpGet: {path: /healthz, port: mcp, scheme: {{ $scheme }}}, periodSeconds: 1, failureThreshold: 120}
