@@ -30,6 +30,7 @@ from dataplane.methods.dispatch import Dispatcher, Handler
 from dataplane.methods.prompts import Prompts
 from dataplane.methods.resources import Resources
 from dataplane.methods.subscriptions import Subscriptions
+from dataplane.methods.tasks import Tasks
 from dataplane.methods.tools import Tools
 from dataplane.metrics import export_readings
 from dataplane.peers import Peer
@@ -42,6 +43,7 @@ from dataplane.pipeline.isolation import Isolation
 from dataplane.pipeline.runner import Pipeline
 from dataplane.questions.legacy import LegacyQuestions
 from dataplane.questions.modern import ModernQuestions
+from dataplane.questions.tasks import TaskQuestions
 from dataplane.reloading import Reloader
 from dataplane.revocation import Revocation
 from dataplane.routing.rate_limits import Shard
@@ -113,14 +115,17 @@ class Gateway:
         self._recorder = recorder = Recorder(
             self._audit, self._history, payloads=options.audit_payloads, searches=options.record_searches
         )
+        backends = Backends(isolation, credentials, state)
         pipeline = Pipeline(
-            steps.in_order(self._results, approvals), Backends(isolation, credentials, state).of
+            steps.in_order(self._results, approvals), steps.after_a_task(self._results), backends.of
         )
         services = Services(pipeline, self._retrieval, member, held, isolation, recorder)
         tools = Tools(pipeline, Builtins(built_in(services) for built_in in BUILT_IN_TOOLS), isolation)
         self.streams = Streams(state, tools.fingerprints)
         subscriptions = Subscriptions(isolation, self.streams)
-        handlers = _handlers(tools, Prompts(isolation), Resources(isolation, held), subscriptions)
+        task_questions = TaskQuestions(legacy_questions.unanswered)
+        tasks = Tasks(tools, pipeline, isolation, task_questions, self._results, held)
+        handlers = _handlers(tools, tasks, Prompts(isolation), Resources(isolation, held), subscriptions)
         dispatcher = Dispatcher(handlers, self.calls, recorder, modern_questions, base_url)
 
         # The ways in.
@@ -249,10 +254,10 @@ class Gateway:
 
 
 def _handlers(
-    tools: Tools, prompts: Prompts, resources: Resources, subscriptions: Subscriptions
+    tools: Tools, tasks: Tasks, prompts: Prompts, resources: Resources, subscriptions: Subscriptions
 ) -> dict[str, Handler]:
     return {
-        "tools/call": tools.call_tool,
+        "tools/call": tasks.call_tool,
         "tools/list": tools.list_tools,
         "prompts/get": prompts.get_prompt,
         "prompts/list": prompts.list_prompts,
@@ -260,6 +265,10 @@ def _handlers(
         "resources/list": resources.list_resources,
         "resources/templates/list": resources.list_resources,
         "completion/complete": prompts.complete,
+        "tasks/get": tasks.get,
+        "tasks/result": tasks.result,
+        "tasks/update": tasks.update,
+        "tasks/cancel": tasks.cancel,
         "ping": lifecycle.ping,
         "logging/setLevel": lifecycle.set_log_level,
         "resources/subscribe": subscriptions.subscribe,

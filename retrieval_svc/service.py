@@ -257,7 +257,9 @@ class RetrievalService(RetrievalServicer):
             backends = access.snapshot.backends
             offered = {name for name in backends if not placement or placement.offers(backends[name])}
             listed = [
-                t.listed for t in tools if t.backend in offered and (names is None or t.listed in names)
+                t.listed
+                for t in tools
+                if t.backend in offered and not t.app_only and (names is None or t.listed in names)
             ]
             scope = remember(version.scopes, key, Scope(version.ranker.corpus, listed), MAX_SCOPES)
         return key, scope

@@ -116,6 +116,7 @@ class Standing(msgspec.Struct, array_like=True, gc=False):
     is_open: bool = False
     # `BackendSession.list_changes`, without and with `may_be_unheard`.
     list_changes: tuple[int, int] = (0, 0)
+    is_modern: bool = False
 
 
 class Notice(_Tagged):

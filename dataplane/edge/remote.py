@@ -142,6 +142,10 @@ class RemoteSession:
     def is_open(self) -> bool:
         return self._standing.is_open
 
+    @property
+    def is_modern(self) -> bool:
+        return self._standing.is_modern
+
     def list_changes(self, *, may_be_unheard: bool) -> int:
         changes = self._standing.list_changes[may_be_unheard]
         return changes and changes + self._twins * _CHANGES_PER_TWIN

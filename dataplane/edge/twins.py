@@ -133,7 +133,7 @@ class Twin:
             return Standing()
         session = self._handle.session
         changes = session.list_changes(may_be_unheard=False), session.list_changes(may_be_unheard=True)
-        return Standing(session.is_open, changes)
+        return Standing(session.is_open, changes, session.is_modern)
 
     def unlisten(self) -> None:
         if self._handle:

@@ -19,7 +19,9 @@ from dataplane.pipeline.forwarding import forward
 from dataplane.pipeline.isolation import Isolation
 from dataplane.protocol.envelope import text_param
 from dataplane.protocol.jsonrpc import encode, read
+from dataplane.protocol.profile import APPS, declares
 from dataplane.protocol.results import Result, rename_field
+from dataplane.routing.apps import app_resource
 from toolway.catalog.definitions import repaired_resource
 from toolway.policy import Decision, Rights
 from toolway.policy.patterns import RESOURCE, Target
@@ -116,6 +118,8 @@ class Resources:
 def admit_resource(call: Call, uri: str) -> tuple[Mount, str]:
     """A resource that the caller may read, as its backend and its own URI there."""
     found = call.view.resource(uri)
+    if found is None and declares(call.client, APPS):
+        found = app_resource(call.view, uri)
     if found is None:
         call.record.name = uri
         call.record.not_found(call.view.hiding_resource(uri))

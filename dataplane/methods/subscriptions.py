@@ -24,6 +24,7 @@ from dataplane.protocol.notifications import (
 )
 from dataplane.protocol.results import EMPTY, Result
 from dataplane.protocol.revisions import SUBSCRIPTION_KEY
+from dataplane.routing.apps import told_to
 from dataplane.routing.view import View
 from dataplane.sessions.feed import Feed, Stream
 from dataplane.sessions.session import Session
@@ -52,11 +53,11 @@ def _check_room(uris: list[str]) -> None:
         )
 
 
-def _handle(feed: Feed, session: Session, upstream: Upstream) -> SessionHandle:
+def _handle(feed: Feed, view: View, session: Session, upstream: Upstream) -> SessionHandle:
     """The handle that a legacy session listens on. It stays the same while the backend's config does."""
     handle = feed.handles.get(upstream.name)
     if handle is None or handle.ended or handle.mcp is not upstream.mcp:
-        handle = own_handle(session.caller, session.client, upstream, session)
+        handle = own_handle(session.caller, told_to(upstream.name, view, session.client), upstream, session)
     return handle
 
 
@@ -81,7 +82,7 @@ class Subscriptions:
         assert call.session
         feed = call.session.own_feed()
         _check_room([own for _, own in feed.subscriptions | {(mount.name, uri)}])
-        handle = feed.handles[mount.name] = _handle(feed, call.session, mount.upstream)
+        handle = feed.handles[mount.name] = _handle(feed, call.view, call.session, mount.upstream)
         await handle.subscribe(uri, feed)
         feed.subscriptions.add((mount.name, uri))
         await feed.follow(handle)
@@ -110,7 +111,7 @@ class Subscriptions:
         def follow_backends() -> None:
             for name in {*session.handles, *(backend for backend, _ in feed.subscriptions)}:
                 if mount := feed.view.config.mounts.get(name):
-                    handle = _handle(feed, session, mount.upstream)
+                    handle = _handle(feed, feed.view, session, mount.upstream)
                     if feed.handles.get(name) is not handle or feed not in handle.audience:
                         feed.handles[name] = handle
                         spawn(feed.follow(handle))
@@ -152,7 +153,7 @@ class Subscriptions:
                 mount, handle = feed.view.config.mounts.get(name), feed.handles.get(name)
                 if mount and (handle is None or handle.ended or handle.mcp is not mount.upstream.mcp):
                     handle = feed.handles[name] = own_handle(
-                        call.view.caller, call.client, mount.upstream, session
+                        call.view.caller, told_to(name, call.view, call.client), mount.upstream, session
                     )
                     following.append(spawn(feed.follow(handle)))
 

@@ -5,15 +5,21 @@ from operator import attrgetter
 from dataplane.builtins.base import Builtins
 from dataplane.calls.call import Call
 from dataplane.errors import INVALID_PARAMS, RpcError
+from dataplane.pipeline.backends import offers_extension
 from dataplane.pipeline.invocation import Invocation
 from dataplane.pipeline.isolation import Isolation
 from dataplane.pipeline.runner import Pipeline
 from dataplane.protocol.envelope import text_param
 from dataplane.protocol.jsonrpc import encode, read
 from dataplane.protocol.notes import with_notes
+from dataplane.protocol.profile import APPS, declares
 from dataplane.protocol.results import Result, Shape, fit_definition
+from dataplane.protocol.revisions import LATEST_LEGACY
+from dataplane.protocol.tasks import listed_as_task
+from dataplane.routing import apps
 from dataplane.routing.user_catalogs import connect_hint, find_tool, load_user_catalogs
 from dataplane.routing.view import View
+from toolway.catalog import Tool
 
 # Several clients read only the first page.
 PAGE_TOOLS = 2000
@@ -36,7 +42,7 @@ class Tools:
             self._isolation.show_additions(call)
         elif tool is None:
             await self._isolation.find_additions(call)
-            tool = await find_tool(view, name)
+            tool = await find_tool(view, name) or apps.app_tool(view, name)
         if tool is None:
             record.not_found(view.hiding_tool(name))
             hint = connect_hint(view, name)
@@ -46,43 +52,48 @@ class Tools:
         return with_notes(invocation.result, tool.definition)
 
     async def list_tools(self, call: Call) -> Result:
-        view, revision = call.view, call.client.revision
+        view, revision, hosts_apps = call.view, call.client.revision, declares(call.client, APPS)
         await self._isolation.find_additions(call)
         await load_user_catalogs(view)
         cursor = read(call.params.get("cursor"), str | None, "cursor")
-        pages, key = view.config.pages, (view.key(), cursor, revision)
+        pages, key = view.config.pages, (view.key(), cursor, revision, hosts_apps)
         page = pages.get(key)
         if page is None:
-            page = self._page(view, cursor, revision)
+            page = self._page(view, cursor, revision, hosts_apps)
             if len(pages) >= MAX_KEPT_PAGES or len(page) + sum(map(len, pages.values())) > MAX_KEPT_BYTES:
                 pages.clear()
             pages[key] = page
         # The page's shape is known, which spares it a scan.
         return Result(page, Shape())
 
-    def _page(self, view: View, cursor: str | None, revision: str) -> bytes:
-        tools = view.listed()
+    def _page(self, view: View, cursor: str | None, revision: str, hosts_apps: bool) -> bytes:
+        tools = [*view.listed(), *self._for_apps(view)] if hosts_apps else view.listed()
         start = 0
         if cursor is not None:
             # A cursor names the tool to go on from, so it holds on every worker and across changes elsewhere.
-            places = view.memo("places", lambda: {tool.listed: at for at, tool in enumerate(tools)})
+            places = view.memo(
+                f"places {hosts_apps}", lambda: {tool.listed: at for at, tool in enumerate(tools)}
+            )
             if (start := places.get(cursor, -1)) < 0:
                 raise RpcError(INVALID_PARAMS, "The cursor is not valid, or the list has changed: list again")
         parts = [] if start else [*self._builtins.definitions(view)]
         end = start + PAGE_TOOLS - len(parts)
-        held = view.endpoint.results == "held"
-        guards = view.guards
-        for tool in tools[start:end]:
-            may_break_schema = held or guards.changes_results(tool)
-            parts.append(fit_definition(tool.named(view.name_of(tool)), revision, may_break_schema))
+        parts += [_definition(view, tool, revision) for tool in tools[start:end]]
         more = b',"nextCursor":' + encode(tools[end].listed) if end < len(tools) else b""
         return b'{"tools":[%b]%b}' % (b",".join(parts), more)
+
+    def _for_apps(self, view: View) -> list[Tool]:
+        listed = apps.listed_for_apps(view)
+        return [tool for tool in listed if not self._builtins.find(view, view.name_of(tool))]
 
     def fingerprints(self, view: View) -> tuple[int, ...]:
         """Of the tools, the prompts and the backends with resources, to tell a client what has changed."""
 
         def work_out() -> tuple[int, ...]:
-            listed, parts = view.listed(), ("name" if view.mount else "listed", "definition")
+            listed, parts = (
+                [*view.listed(), *self._for_apps(view)],
+                ("name" if view.mount else "listed", "definition"),
+            )
             tools = tuple(tuple(map(attrgetter(part), listed)) for part in parts)
             resources = tuple(mount.name for mount in view.offering("resources"))
             return (
@@ -92,3 +103,13 @@ class Tools:
             )
 
         return view.memo("fingerprints", work_out)
+
+
+def _definition(view: View, tool: Tool, revision: str) -> bytes:
+    may_break_schema = view.endpoint.results == "held" or view.guards.changes_results(tool)
+    definition = fit_definition(tool.named(view.name_of(tool)), revision, may_break_schema)
+    if tool.view:
+        definition = apps.with_view(definition, view, tool)
+    if revision == LATEST_LEGACY and not tool.connects and offers_extension(view.config.mounts[tool.backend]):
+        definition = listed_as_task(definition)
+    return definition

@@ -9,6 +9,8 @@ from dataplane.calls.call import Call
 from dataplane.errors import Overloaded
 from dataplane.http.asgi import HttpError
 from dataplane.protocol.exchange import ClientProfile
+from dataplane.protocol.revisions import MODERN
+from dataplane.routing.apps import told_to
 from dataplane.sessions.directory import Directory
 from dataplane.sessions.session import Session
 from toolway.identity import ANONYMOUS, Caller
@@ -64,13 +66,20 @@ class Isolation:
 
     async def handle_for(self, call: Call, upstream: Upstream) -> SessionHandle:
         """The handle for one request, which must `release` it afterwards."""
+        caller, client = call.view.caller, call.client
+        if "extensions" in client.capabilities:
+            client = told_to(upstream.name, call.view, client)
         if call.session and not call.modern and upstream.isolation == "caller":
-            return call.session.handle(upstream)
-        caller = call.view.caller
-        if not await upstream.mcp.stateful(call.client, caller):
-            return upstream.pooled_handle(caller, call.client)
+            return call.session.handle(upstream, client)
+        if not await upstream.mcp.stateful(client, caller):
+            return upstream.pooled_handle(caller, client)
         session = await self.session_of(call) if upstream.isolation == "caller" else None
-        return own_handle(caller, call.client, upstream, session)
+        return own_handle(caller, client, upstream, session)
+
+    async def modern_handle(self, call: Call, mount: Mount) -> SessionHandle | None:
+        """A handle in the modern era, whatever the caller's, if the backend keeps no state in that era."""
+        caller, upstream, client = call.view.caller, mount.upstream, ClientProfile(MODERN)
+        return None if await upstream.mcp.stateful(client, caller) else upstream.pooled_handle(caller, client)
 
 
 def own_handle(
@@ -80,7 +89,7 @@ def own_handle(
     if upstream.isolation == "shared":
         return upstream.shared_handle(caller)
     if session and upstream.isolation == "caller":
-        return session.handle(upstream)
+        return session.handle(upstream, client)
     return upstream.passing_handle(caller, client)
 
 

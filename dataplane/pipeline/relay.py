@@ -3,6 +3,7 @@
 A legacy backend asks through `Exchange.ask`. A modern one ends its request with `input_required`:
 a modern client gets that as it is, with the state sealed, while for anyone else the gateway
 asks the questions itself and repeats the request with the answers. Those rounds share one deadline.
+A tool call that the backend turns into a task raises `TaskStarted`.
 """
 
 from typing import Any
@@ -16,10 +17,13 @@ from dataplane.calls.exchange import CallExchange, exchange_with
 from dataplane.calls.request_state import RequestState
 from dataplane.errors import URL_ELICITATION_REQUIRED, BackendError, Refused, RpcError
 from dataplane.pipeline.isolation import Isolation, release
+from dataplane.pipeline.tasks import BackendTask, TaskStarted
 from dataplane.protocol.exchange import Params
 from dataplane.protocol.jsonrpc import Json, encode, read
 from dataplane.protocol.questions import ELICIT, InputRequired, Question, fit_question, input_required
 from dataplane.protocol.results import Result, shape_of
+from dataplane.protocol.tasks import state_of
+from dataplane.routing.apps import told_to
 from toolway.catalog import Tool
 
 # Ends a backend that asks for ever.
@@ -32,7 +36,9 @@ async def forward(isolation: Isolation, call: Call, mount: Mount, params: Params
     """Relay a request for a prompt or a resource, which needs no pipeline."""
     handle = await isolation.handle_for(call, mount.upstream)
     try:
-        return await relay(exchange_with(mount, call, call.record), handle, call.method, params)
+        exchange = exchange_with(mount, call, call.record)
+        exchange.client = told_to(mount.name, call.view, call.client)
+        return await relay(exchange, handle, call.method, params)
     finally:
         release(handle)
 
@@ -54,6 +60,11 @@ async def relay(
             finally:
                 exchange.end_request()
             shape = shape_of(reply.result)
+            if tool and (shape.result_type == "task" or (shape.task and "task" in params)):
+                modern = shape.result_type == "task"
+                state = state_of(reply.result if modern else shape.task)
+                task = BackendTask(exchange, handle, state.task_id, reply.replica, modern=modern)
+                raise TaskStarted(task, state, reply.deadline)
             if shape.result_type != "input_required":
                 return Result(reply.result, shape, call.view.renamer(mount))
             asked = read(reply.result, InputRequired, "input_required from the backend")

@@ -19,6 +19,8 @@ class Method(NamedTuple):
     cacheable: bool = False
     # Its response is a stream that stays open, so nothing waits for it to end.
     endless: bool = False
+    # A server is silent on it until other work is done, so only `max_timeout` bounds it.
+    waits: bool = False
 
 
 METHODS = {
@@ -30,6 +32,10 @@ METHODS = {
     "resources/list": Method(safe=True, cacheable=True),
     "resources/templates/list": Method(safe=True, cacheable=True),
     "completion/complete": Method(safe=True),
+    "tasks/get": Method(safe=True, named_by="taskId"),
+    "tasks/result": Method(modern=False, safe=True, asks=True, waits=True),
+    "tasks/update": Method(legacy=False, named_by="taskId"),
+    "tasks/cancel": Method(named_by="taskId"),
     "ping": Method(modern=False, safe=True),
     "logging/setLevel": Method(modern=False),
     "resources/subscribe": Method(modern=False),
@@ -44,4 +50,5 @@ SAFE = frozenset(name for name, method in METHODS.items() if method.safe)
 ASKING = frozenset(name for name, method in METHODS.items() if method.asks)
 CACHEABLE = frozenset(name for name, method in METHODS.items() if method.cacheable)
 ENDLESS = frozenset(name for name, method in METHODS.items() if method.endless)
+WAITING = frozenset(name for name, method in METHODS.items() if method.waits)
 NAMED_BY = {name: method.named_by for name, method in METHODS.items() if method.named_by}

@@ -2,18 +2,39 @@
 
 from typing import Any
 
+from dataplane.protocol.exchange import ClientProfile
 from toolway.version import VERSION
 
 GATEWAY_INFO = {"name": "toolway", "version": VERSION}
-_TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
+# The extensions of MCP that the gateway acts on.
+TASKS = "io.modelcontextprotocol/tasks"
+APPS = "io.modelcontextprotocol/ui"
+APP_SETTINGS = {"mimeTypes": ["text/html;profile=mcp-app"]}
 
 
 def carried(capabilities: dict[str, Any]) -> dict[str, Any]:
-    """A caller's capabilities, without tasks, which the gateway does not route."""
-    extensions = capabilities.get("extensions")
-    if isinstance(extensions, dict) and _TASKS_EXTENSION in extensions:
-        extensions = {name: value for name, value in extensions.items() if name != _TASKS_EXTENSION}
-        capabilities = capabilities | {"extensions": extensions}
+    """A caller's capabilities, without its offer to run a server's questions as tasks of its own."""
     if "tasks" in capabilities:
-        capabilities = {name: value for name, value in capabilities.items() if name != "tasks"}
+        return {name: value for name, value in capabilities.items() if name != "tasks"}
     return capabilities
+
+
+def extensions_in(capabilities: dict[str, Any]) -> dict[str, Any]:
+    extensions = capabilities.get("extensions")
+    return extensions if isinstance(extensions, dict) else {}
+
+
+def declares(client: ClientProfile, extension: str) -> bool:
+    return extension in extensions_in(client.capabilities)
+
+
+def with_extension(client: ClientProfile, extension: str) -> ClientProfile:
+    extensions: dict[str, Any] = {extension: {}} | extensions_in(client.capabilities)
+    return ClientProfile(client.revision, client.capabilities | {"extensions": extensions}, client.info)
+
+
+def without_extension(client: ClientProfile, extension: str) -> ClientProfile:
+    if not declares(client, extension):
+        return client
+    others = {name: value for name, value in extensions_in(client.capabilities).items() if name != extension}
+    return ClientProfile(client.revision, client.capabilities | {"extensions": others}, client.info)

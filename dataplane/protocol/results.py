@@ -43,6 +43,7 @@ class Shape(msgspec.Struct, rename="camel", gc=False):
     content: list[_Part] | None = None
     messages: list[_Turn] | None = None
     contents: Raw = Raw()
+    task: Raw = Raw()
     structured_content: Raw = Raw()
     ttl_ms: Raw = Raw()
     cache_scope: Raw = Raw()

@@ -25,6 +25,8 @@ MAX_MEMO_ENTRIES = 4096
 MAX_URI_CHARACTERS = 32 * 1024
 # On /mcp a resource is `<backend>+<uri>`. That is still a URI, which older clients insist on.
 URI_JOINT = "+"
+# The view of an MCP App must keep this scheme, so it is `ui://<backend>+<the rest>`.
+VIEW_SCHEME = "ui://"
 
 T = TypeVar("T")
 _NO_HANDLES: Mapping[str, SessionHandle] = {}
@@ -39,8 +41,17 @@ class Endpoint(NamedTuple):
     results: str = ""
 
 
+def _prefixed(prefix: str, uri: str) -> str:
+    if uri.startswith(VIEW_SCHEME):
+        return VIEW_SCHEME + prefix + uri.removeprefix(VIEW_SCHEME)
+    return prefix + uri
+
+
 class View:
-    """A hidden tool, prompt or resource is absent here, exactly as one that does not exist."""
+    """A hidden tool, prompt or resource is absent here, exactly as one that does not exist.
+
+    A tool that is meant only for an MCP App is absent too, so that no model meets it. `apps.py` finds it.
+    """
 
     __slots__ = ("caller", "config", "endpoint", "handles", "mount", "rights")
 
@@ -70,9 +81,11 @@ class View:
             return self.rights.reaches(name)
         return not name or name in self.config.snapshot.toolsets
 
-    def tool(self, name: str) -> Tool | None:
+    def tool(self, name: str, *, or_app_only: bool = False) -> Tool | None:
         tool = self._any_tool(name)
-        return tool if tool and self.rights.sees(tool) and self._holds(tool) else None
+        if tool is None or (tool.app_only and not or_app_only):
+            return None
+        return tool if self.rights.sees(tool) and self._holds(tool) else None
 
     def _any_tool(self, name: str) -> Tool | None:
         tool = self.mount.tools.get(name) if self.mount else self.config.snapshot.tools.get(name)
@@ -116,7 +129,7 @@ class View:
 
     def personal_tools(self) -> list[Tool]:
         tools = (tool for own in self.personal() for tool in own.catalog.tools)
-        return [tool for tool in tools if self.rights.sees(tool) and self._holds(tool)]
+        return [tool for tool in tools if self.rights.sees(tool) and self._holds(tool) and not tool.app_only]
 
     def _holds(self, tool: Tool) -> bool:
         name = self.endpoint.name
@@ -126,6 +139,17 @@ class View:
         return tool.name if self.mount else tool.listed
 
     def tools(self) -> Sequence[Tool]:
+        if self._has_app_only_tools():
+            return self.memo("model's tools", lambda: [tool for tool in self._tools() if not tool.app_only])
+        return self._tools()
+
+    def _has_app_only_tools(self) -> bool:
+        memo, key = self.config.memo, "has app-only tools"
+        if key not in memo:
+            memo[key] = any(tool.app_only for tool in self.config.snapshot.tools.values())
+        return bool(memo[key])
+
+    def _tools(self) -> Sequence[Tool]:
         if self.mount:
             tools = self.rights.visible_of(self.mount.name)
         elif name := self.endpoint.name:
@@ -150,7 +174,10 @@ class View:
         return self.rights.may_use_built_in("read_result")
 
     def listed(self) -> Sequence[Tool]:
-        tools = list(filter(self._holds, self.rights.pinned())) if self.searches() else self.tools()
+        if self.searches():
+            tools: Sequence[Tool] = [t for t in self.rights.pinned() if self._holds(t) and not t.app_only]
+        else:
+            tools = self.tools()
         return self.memo("listed", partial(self.guards.all_shown, tools)) if self.config.guards else tools
 
     def offering(self, capability: str, feature: str = "") -> list[Mount]:
@@ -194,6 +221,8 @@ class View:
 
     def _resource_among(self, mounts: list[Mount], uri: str) -> tuple[Mount, str] | None:
         backend, joint, own = uri.partition(URI_JOINT)
+        if backend.startswith(VIEW_SCHEME):
+            backend, own = backend.removeprefix(VIEW_SCHEME), VIEW_SCHEME + own
         named = [mount for mount in mounts if mount.name == backend] if joint and not self.mount else []
         mounts, own = (named, own) if named else (mounts, uri)
         return (mounts[0], own) if len(mounts) == 1 else None
@@ -202,7 +231,7 @@ class View:
         """From the backend's URIs to this endpoint's, where they differ."""
         if self.endpoint.name or not mount.offers("resources"):
             return None
-        return (mount.name + URI_JOINT).__add__
+        return partial(_prefixed, mount.name + URI_JOINT)
 
     def key(self) -> Hashable:
         """Equal for views that show the same."""

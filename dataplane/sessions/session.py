@@ -96,15 +96,18 @@ class Session:
     def busy(self) -> bool:
         return bool(self.calls or self.listens or (self.feed and self.feed.stream))
 
-    def handle(self, upstream: Upstream) -> SessionHandle:
-        """A handle opens lazily. If the backend's config changed, a new one carries on from its binding."""
+    def handle(self, upstream: Upstream, client: ClientProfile | None = None) -> SessionHandle:
+        """A handle opens lazily. If the backend's config changed, a new one carries on from its binding.
+
+        A new handle tells its backend of `client`, which may offer less than the session's own does.
+        """
         handle = self.handles.get(upstream.name)
         if handle is None or handle.mcp is not upstream.mcp:
             if handle:
                 handle.disown()
             binding = self.state.bindings.get(upstream.name)
             handle = self.handles[upstream.name] = upstream.handle(
-                self.id, self.caller, self.client, self, binding
+                self.id, self.caller, client or self.client, self, binding
             )
             if self.feed and self.feed.stream:
                 spawn(self.feed.follow(handle))

@@ -78,7 +78,7 @@ class Wire:
         if self.revision == MODERN:
             stamp = {META + "protocolVersion": MODERN, META + "clientCapabilities": self.capabilities}
             params["_meta"] = stamp | params.get("_meta", {})
-            name = params.get("name") or params.get("uri")
+            name = params.get("name") or params.get("uri") or params.get("taskId")
             mirrored = {"MCP-Protocol-Version": MODERN, "Mcp-Method": method, "Mcp-Name": name}
         message = {"jsonrpc": "2.0", "id": id or next(self._ids), "method": method, "params": params}
         return self.http(body=message, headers=mirrored | (headers or {}))

@@ -69,7 +69,6 @@ def header(kind, name="Region"):
         (entry("b"), {"tools": {"b": {"name": "ok"}}}, "another tool is named"),
         (entry("b"), {"tools": {"b": {"fixed": {"orgs": 1}}}}, "Did you mean 'org'"),
         (entry("b"), {"tools": {"b": {"hidden": ["org"]}}}, "is required"),
-        (entry("b", execution={"taskSupport": "required"}), {}, "task"),
         (entry("b", inputSchema={"properties": {"r": header("array")}}), {}, "x-mcp-header"),
         (entry("b", inputSchema={"properties": {"r": {"items": header("string")}}}), {}, "x-mcp-header"),
         (entry("b", inputSchema={"properties": {"r": header("string", "a b")}}), {}, "x-mcp-header"),

@@ -53,6 +53,12 @@ class Tool(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     select: str = ""
     # REST only: the shape of a successful JSON reply, for describe_tool.
     reply_shape: str = ""
+    # MCP only: "optional" or "required" where the server runs it as a task of 2025-11-25.
+    task_support: str = ""
+    # MCP Apps only: the server's own URI of the tool's view, and who alone may call the tool.
+    view: str = ""
+    app_only: bool = False
+    model_only: bool = False
 
     def named(self, name: str) -> bytes:
         """The whole MCP tool object as JSON."""

@@ -156,8 +156,10 @@ def unused_exclusions(backend: Backend, *, strict: bool, **offered: Collection[s
 def _shaped_tool(shape: ToolSettings, name: str, entry: dict[str, Any]) -> Tool:
     definition = repaired_tool({key: value for key, value in entry.items() if key != "name"})
     schema = definition["inputSchema"]
-    if definition.get("execution", {}).get("taskSupport") == "required":
-        raise UserError("it runs only as a task, and the gateway routes no tasks")
+    task_support = definition.get("execution", {}).get("taskSupport")
+    if task_support == "required":
+        # The gateway runs the task for a client that asks for none.
+        definition["execution"]["taskSupport"] = "optional"
     mirrored = {mirror.path[0] for mirror in mirrors_of(schema)}
     if shape.hidden:
         properties, required = schema.get("properties", {}), schema.get("required", [])
@@ -184,7 +186,18 @@ def _shaped_tool(shape: ToolSettings, name: str, entry: dict[str, Any]) -> Tool:
         definition["annotations"] = hints
     tool = shape.tool(name, hints, msgspec.json.encode(definition))
     tool.aliases = aliases
+    tool.task_support = task_support if task_support in ("optional", "required") else ""
+    _note_app(tool, definition.get("_meta", {}))
     return tool
+
+
+def _note_app(tool: Tool, meta: dict[str, Any]) -> None:
+    """Takes what MCP Apps says of a tool. Older servers name its view under a flat key."""
+    ui = meta["ui"] if isinstance(meta.get("ui"), dict) else {}
+    view, visibility = ui.get("resourceUri") or meta.get("ui/resourceUri"), ui.get("visibility")
+    tool.view = view if isinstance(view, str) else ""
+    if isinstance(visibility, list):
+        tool.app_only, tool.model_only = "model" not in visibility, "app" not in visibility
 
 
 def _has_name(entry: Any) -> bool:

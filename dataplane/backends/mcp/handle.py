@@ -7,7 +7,7 @@ from dataplane.backends.mcp.interface import McpBackend
 from dataplane.errors import BACKEND_FAULTS
 from dataplane.protocol.exchange import Binding, ClientProfile, Params
 from dataplane.protocol.jsonrpc import read
-from dataplane.protocol.notifications import RESOURCE_UPDATED, RESOURCES_CHANGED
+from dataplane.protocol.notifications import RESOURCE_UPDATED, RESOURCES_CHANGED, TASK_CHANGED
 from dataplane.protocol.questions import answer_for_nobody
 from toolway.identity import Caller
 
@@ -33,6 +33,7 @@ class SessionHandle:
         "_registry",
         "_subscribers",
         "audience",
+        "client",
         "lasting",
         "mcp",
         "name",
@@ -51,7 +52,7 @@ class SessionHandle:
         binding: Binding | None = None,
         lasting: bool = True,
     ) -> None:
-        self.name, self.mcp, self.lasting = name, mcp, lasting
+        self.name, self.mcp, self.client, self.lasting = name, mcp, client, lasting
         self.audience: set[Audience] = set()
         self._owner, self._registry = owner, registry
         self._subscribers: dict[str, set[Audience]] = {}
@@ -68,7 +69,8 @@ class SessionHandle:
             )
         elif method == RESOURCES_CHANGED:
             hearers = self.audience
-        elif self._owner:
+        # No client knows a task by its backend's id.
+        elif self._owner and method != TASK_CHANGED:
             hearers = {self._owner}
         for hearer in hearers:
             hearer.hear(self.name, method, params)

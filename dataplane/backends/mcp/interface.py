@@ -20,6 +20,9 @@ class McpSession(Protocol):
     @property
     def is_open(self) -> bool: ...
 
+    @property
+    def is_modern(self) -> bool: ...
+
     def request(
         self,
         method: str,

@@ -21,6 +21,7 @@ from dataplane.backends.transport.errors import Unreachable
 from dataplane.background import spawn
 from dataplane.errors import BackendError, RpcError
 from dataplane.protocol.exchange import Binding, ClientProfile, Listener, Params
+from dataplane.protocol.profile import APP_SETTINGS, APPS
 from dataplane.protocol.revisions import LATEST_LEGACY, MODERN, is_modern
 from toolway.catalog import Catalog, Listing
 from toolway.identity import Caller
@@ -101,7 +102,9 @@ class McpServer:
         if self._per_user and caller is None:
             return Listing(per_user=True)
         # Probing a child for the modern era costs a process of its own, and old ones never answer.
-        client = ClientProfile(LATEST_LEGACY if self._connector.children else MODERN, EVERY_CAPABILITY)
+        revision = LATEST_LEGACY if self._connector.children else MODERN
+        # Servers list their views, and the tools of those, only to a host of apps.
+        client = ClientProfile(revision, EVERY_CAPABILITY | {"extensions": {APPS: APP_SETTINGS}})
         outbound = self._group.outbound
 
         async def read(connection: Connection, deadline: Deadline) -> Listing:

@@ -44,7 +44,7 @@ from dataplane.background import spawn
 from dataplane.errors import BackendError
 from dataplane.protocol import jsonrpc
 from dataplane.protocol.exchange import STATE_LOST, Binding, ClientProfile, Exchange, Listener, Params
-from dataplane.protocol.methods import RUNS_TOOL, SAFE
+from dataplane.protocol.methods import RUNS_TOOL, SAFE, WAITING
 from dataplane.protocol.notifications import PROMPTS_CHANGED, TOOLS_CHANGED
 from dataplane.protocol.questions import answer_for_nobody
 from toolway.backoff import Backoff
@@ -115,6 +115,13 @@ class _SessionOperation(Operation[T]):
         return isinstance(error, SessionGone) or (isinstance(error, TurnedAway) and self._home is None)
 
 
+async def _patiently(
+    work: Callable[[Connection, Deadline], Awaitable[T]], connection: Connection, deadline: Deadline
+) -> T:
+    with deadline.paused():
+        return await work(connection, deadline)
+
+
 class BackendSession:
     def __init__(
         self,
@@ -165,6 +172,8 @@ class BackendSession:
         self.caller = exchange.caller
         safe = method in SAFE or (tool is not None and tool.trusted_read_only)
         send = functools.partial(self._send, method, params, exchange, tool)
+        if safe and method in WAITING:
+            send = functools.partial(_patiently, send)
         return self.run(send, safe=safe, replica=replica, deadline=deadline)
 
     async def run(
@@ -378,6 +387,11 @@ class BackendSession:
     @property
     def is_open(self) -> bool:
         return self._home is not None
+
+    @property
+    def is_modern(self) -> bool:
+        """Whether what it has open speaks the modern era."""
+        return any(each.modern for each in ([self._home] if self._home else self._connections.values()))
 
     @property
     def idle_since(self) -> float | None:

@@ -29,6 +29,17 @@ def in_order(store: ResultStore, approvals: Approvals) -> list[StepChooser]:
         limits.choose,
         # Nothing comes between an approval and the backend, which has a queue and a deadline of its own.
         partial(approval.before, guards.around_backend, approvals),
+        *_on_results(store),
+    ]
+
+
+def after_a_task(store: ResultStore) -> list[StepChooser]:
+    """The steps that the result of a task passes when its client reads it."""
+    return [guards.around_backend, *_on_results(store)]
+
+
+def _on_results(store: ResultStore) -> list[StepChooser]:
+    return [
         unknown_fields.choose,
         select.choose,
         # The budget comes last, so that what is held has passed every other step.

@@ -9,7 +9,7 @@ from dataplane.backends.transport.errors import TurnedAway
 from dataplane.errors import HEADER_MISMATCH, METHOD_NOT_FOUND, BackendError, RpcError
 from dataplane.protocol.exchange import ClientProfile, Exchange, Params
 from dataplane.protocol.jsonrpc import encode, read
-from dataplane.protocol.profile import GATEWAY_INFO, carried
+from dataplane.protocol.profile import GATEWAY_INFO, TASKS, carried, without_extension
 from dataplane.protocol.revisions import (
     CAPABILITIES_KEY,
     CLIENT_INFO_KEY,
@@ -25,7 +25,7 @@ from toolway.v1.backend_pb2 import Backend
 from toolway.v1.status_pb2 import ERROR_KIND_PROTOCOL
 
 # Servers hide tools from clients that could not answer their questions, so discovery offers everything.
-EVERY_CAPABILITY = {
+EVERY_CAPABILITY: dict[str, Any] = {
     "elicitation": {"form": {}, "url": {}},
     "sampling": {"tools": {}},
     "roots": {"listChanged": True},
@@ -95,7 +95,7 @@ def may_take_older(refusal: BaseException) -> bool:
 def initialize_params(client: ClientProfile, revision: str) -> Params:
     return {
         "protocolVersion": revision,
-        "capabilities": carried(client.capabilities),
+        "capabilities": carried(without_extension(client, TASKS).capabilities),
         "clientInfo": _info_of(client),
     }
 
@@ -104,6 +104,9 @@ def stamped(params: Params, exchange: Exchange, modern: bool, request_id: int) -
     """The params with the `_meta` keys of this hop. The request's id is also its progress token."""
     meta: dict[str, Any] = {}
     if modern:
+        if "task" in params:
+            # The extension has no such parameter, since there the server decides.
+            params = {key: value for key, value in params.items() if key != "task"}
         meta[VERSION_KEY] = MODERN
         meta[CAPABILITIES_KEY] = carried(exchange.client.capabilities)
         meta[CLIENT_INFO_KEY] = _info_of(exchange.client)
