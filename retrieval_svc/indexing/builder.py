@@ -24,7 +24,7 @@ from toolway.catalog import Tool
 
 # A batch is resized to take about this long, which is how late a stop or a newer catalog is noticed.
 BATCH_SECONDS = 0.25
-# Tools in a batch. Endpoints refuse more than 2,048 texts, and a tool has up to ten.
+# Tools in a batch. Endpoints refuse more than 2,048 texts, and a tool has two.
 BATCH_SIZES = (8, 128)
 # Tools in one write to an engine: bounds the write's memory, and keeps it under Milvus's 64 MB.
 WRITE_SIZE = 4096
