@@ -10,6 +10,7 @@ import msgspec
 
 from dataplane.builtins.held_reader import HeldReader
 from dataplane.builtins.inventory import Inventory
+from dataplane.calls.failures import record_missing_tool
 from dataplane.calls.record import Recorder
 from dataplane.errors import Refused
 from dataplane.pipeline.invocation import Backend, Invocation
@@ -115,8 +116,7 @@ async def named_tool(services: Services, invocation: Invocation, name: str) -> T
         await services.isolation.find_additions(invocation.call)
         tool = await find_tool(view, name)
     if tool is None:
-        invocation.record.name = name
-        invocation.record.not_found(view.hiding_tool(name))
+        record_missing_tool(invocation.record, view, name)
         hint = (
             connect_hint(view, name)
             or Inventory.of(view).tool_meant(name)

@@ -6,6 +6,7 @@ from dataplane import errors
 from dataplane.calls.record import Outcome, Record
 from dataplane.errors import BackendError, Overloaded, Refused, RpcError
 from dataplane.guards.inspection import Blocked, Withheld
+from dataplane.routing.view import View
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,15 @@ class AwaitsApproval(Refused):
     def __init__(self, message: str, request_id: str) -> None:
         super().__init__(message)
         self.request_id = request_id
+
+
+def record_missing_tool(record: Record, view: View, name: str) -> None:
+    """On any endpoint the record gets the name on /mcp, by which the backend's team finds the call."""
+    record.name = name
+    if mount := view.mount:
+        tool = mount.tools.get(name)
+        record.name = tool.listed if tool else f"{mount.name}__{name}"
+    record.not_found(view.hiding_tool(name))
 
 
 def explain_failure(record: Record, failure: Exception) -> RpcError:

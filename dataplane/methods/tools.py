@@ -4,6 +4,7 @@ from operator import attrgetter
 
 from dataplane.builtins.base import Builtins
 from dataplane.calls.call import Call
+from dataplane.calls.failures import record_missing_tool
 from dataplane.errors import INVALID_PARAMS, RpcError
 from dataplane.pipeline.backends import offers_extension
 from dataplane.pipeline.invocation import Invocation
@@ -44,7 +45,7 @@ class Tools:
             await self._isolation.find_additions(call)
             tool = await find_tool(view, name) or apps.app_tool(view, name)
         if tool is None:
-            record.not_found(view.hiding_tool(name))
+            record_missing_tool(record, view, name)
             hint = connect_hint(view, name)
             raise RpcError(INVALID_PARAMS, f"Unknown tool: {name}{hint and '.'}{hint}")
         invocation = Invocation(call, record, tool, call.params.get("arguments"), direct=True)

@@ -30,7 +30,7 @@ def gateway():
             ann.call("search_tools", {"query": f"{SOUGHT} {PRIVATE}"})
             ann.call("desk__echo", {"text": PRIVATE})
             ann.call("call_tool", {"name": "desk__echo", "arguments": {"text": PRIVATE}})
-            ann.error("tools/call", name="desk__count")
+            Wire(up.port, key="the-api-key-of-ann", path="/mcp/desk").error("tools/call", name="count")
             # A worker that drains sends what it still has, and the history outlasts a restart.
             assert up.process.stop() == 0
             up.flags = ["--record-searches"]
