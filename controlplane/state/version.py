@@ -26,7 +26,7 @@ from toolway.v1.stored_pb2 import Keys, Mount, Root, StoredVersion
 
 # Covers everything in the store and in a backup, down to catalogs and plans. Raise it for any change that the
 # release before would misread, such as a new kind of resource or a field that narrows a policy.
-FORMAT = 1
+FORMAT = 2
 # Part of the format. With 10,000 identities, a change to one rewrites about 20 KB.
 SHARDS = 32
 
@@ -164,6 +164,8 @@ class Draft:
         root = Root()
         root.CopyFrom(state.root)
         root.number += 1
+        # An earlier release would overlook what it does not know, such as a rule for approval.
+        root.format = FORMAT
         root.followed_source = self.followed_source or root.followed_source
         root.manifest = digest_of(data)
         blobs[root.manifest] = data
@@ -188,7 +190,7 @@ def parse_root(data: bytes, what: str = "store") -> Root:
         raise FailedPrecondition(f"This {what} was not written by toolway, or is damaged.")
     if root.format > FORMAT:
         raise FailedPrecondition(
-            f"This {what} has format {root.format}, and this toolway reads only format {FORMAT}. "
+            f"This {what} has format {root.format}, and this toolway reads formats up to {FORMAT}. "
             "Upgrade toolway. Nothing was changed."
         )
     return root

@@ -50,7 +50,7 @@ RESOURCES = {
         PETS | {"name": "own", "credential": {"user_secret": {}}},
         {"name": "docs", "urls": ["http://docs.test/mcp"], "changes": "review"},
     ],
-    "identities": [identity("ann", groups=["staff"])],
+    "identities": [identity("ann", groups=["staff"]), identity("bob", groups=["staff"], suspended=True)],
     "policies": [
         {"name": "staff", "subjects": ["group:staff"], "allow": ["*"]},
         {"name": "low-ids", "subjects": ["group:staff"], "deny": ["pets__*"], "when": "args.id > 100"},
@@ -58,6 +58,9 @@ RESOURCES = {
     "issuers": [{"name": "sso", "url": "https://sso.test", "audiences": ["toolway"]}],
     "toolsets": [{"name": "all", "tools": ["*"]}],
     "limits": [{"name": "few", "subjects": ["group:staff"], "concurrency": 10}],
+    "admins": [{"name": "team", "subjects": ["group:staff"], "role": "editor", "scope": ["pets"]}],
+    "approvals": [{"name": "odd", "tools": ["pets__*"], "when": "args.id == 13", "by": ["group:staff"]}],
+    "guards": [{"name": "mail", "inspect": ["arguments"], "find": ["email"], "action": "block"}],
     "rewrite_rules": [{"name": "dog", "pattern": "dog", "words": "pet"}],
     "prerequisites": [{"name": "first", "tool": "pets__pets_rename", "requires": "docs__find"}],
 }

@@ -39,6 +39,8 @@ async def test_a_store_or_backup_of_each_format_is_served_without_an_apply(name)
                 await admin.call("WaitForVersion", workers=1)
                 agent = Wire(*cluster.workers, MODERN, key="the-api-key-of-ann")
                 assert_calls_arrive(agent, backends)
+                if int(file.stem) >= 2:
+                    await assert_oversight_holds(agent, admin)
                 await assert_nothing_is_missing(admin)
 
 
@@ -53,6 +55,13 @@ def assert_calls_arrive(agent, backends):
     denied = {"name": "pets__pets_rename", "arguments": {"id": 101}}
     assert agent.call("call_tool", denied)["isError"]
     assert not any("/101" in request.target for request in backends.seen)
+
+
+async def assert_oversight_holds(agent, admin):
+    assert "dev.toolway/approvalId" in agent.call("pets__pets_rename", {"id": 13})["_meta"]
+    assert "mail" in agent.text("pets__pets_rename", {"id": 7, "body": {"name": "rex@example.com"}})
+    assert (await admin.call("GetIdentity", name="bob")).suspended
+    assert (await admin.call("ListAdmins")).admins[0].scope == ["pets"]
 
 
 async def assert_nothing_is_missing(admin):
