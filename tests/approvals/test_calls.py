@@ -1,5 +1,6 @@
 """Calls that wait, as agents, approvers and users meet them on a real gateway."""
 
+import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,6 +31,13 @@ def said(result):
     return "\n".join(part["text"] for part in result["content"])
 
 
+def tried(world, trial):
+    """None at first, since a worker takes trials only a moment after it is ready."""
+    with contextlib.suppress(grpc.RpcError):
+        return world.admin.TryCall(trial, metadata=rpc.bearer(world.gateway.admin_token))
+    return None
+
+
 def test_every_route_waits_for_one_request_and_the_approved_call_runs_once(world):
     ann, arguments = world.client("ann"), world.fresh()
     results = [
@@ -45,8 +53,7 @@ def test_every_route_waits_for_one_request_and_the_approved_call_runs_once(world
     assert waits(world.client("bob").call("bank__refund", arguments)) not in (None, request)
     assert waits(ann.call("bank__refund", arguments | {"more": 1})) not in (None, request)
     trial = TryCallRequest(tool="bank__refund", arguments=json.dumps(arguments), subject="identity:ann")
-    tried = world.admin.TryCall(trial, metadata=rpc.bearer(world.gateway.admin_token))
-    assert (tried.outcome, world.runs(arguments)) == ("waiting", 0)
+    assert (wait_until(lambda: tried(world, trial)).outcome, world.runs(arguments)) == ("waiting", 0)
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda _: world.client("ann").call("bank__refund", arguments), range(8)))
     (ran,) = [result for result in results if not waits(result)]
