@@ -151,7 +151,7 @@ class Gateway:
             self.peers,
             pages,
             self._audit,
-            lambda: subscriber.started,
+            lambda: subscriber.started and self.sites.is_settled(),
         )
         self._trials = Trials(subscriber, state, directory, dispatcher, legacy_questions)
         export_readings(state, table, self.calls, self.streams)

@@ -22,5 +22,7 @@ def export_readings(state: ServingState, table: SessionTable, calls: Sized, stre
     by_backend(
         "tools", "Tools in the catalog.", lambda mount: len(mount.catalog.tools) if mount.catalog else 0
     )
-    by_backend("replicas", "Configured replicas.", lambda mount: len(mount.upstream.urls))
-    by_backend("healthy_replicas", "Replicas that take calls.", lambda mount: mount.upstream.replicas.healthy)
+    by_backend("replicas", "Configured replicas.", lambda mount: mount.upstream.replica_counts()[0])
+    by_backend(
+        "healthy_replicas", "Replicas that take calls.", lambda mount: mount.upstream.replica_counts()[1]
+    )

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from toolway.errors import UserError
+from toolway.net.ports import Address
 from toolway.options import HISTORY_DAYS, HISTORY_MEGABYTES, Tls
 from toolway.secrets.secret_files import DEFAULT_DATA_DIR
 
@@ -137,6 +138,10 @@ class ServingFlags:
     listen_cert: Annotated[Path | None, pem("Serve MCP over HTTPS with this certificate.")] = None
     listen_key: Annotated[Path | None, pem("Its private key.")] = None
     listen_ca: Annotated[Path | None, pem("Demand client certificates from this authority.")] = None
+    relay_listen: Annotated[str, flag("Where edge workers open their links; port 0 is any.", "HOST:PORT")] = (
+        "127.0.0.1:0"
+    )
+    relay_advertise: Annotated[str | None, flag("Where edge workers reach that port.", "HOST[:PORT]")] = None
     drain_seconds: Annotated[float, flag("How long calls may finish after SIGTERM.", "SECONDS")] = 30
     audit_payloads: Annotated[bool, flag("Audit arguments and results too.", None, "--audit-payloads")] = (
         False
@@ -150,6 +155,8 @@ class ServingFlags:
             "labels": pairs("--label", split(self.label or ())),
             "allowed_origins": split(self.allowed_origin or ()),
             "listen_tls": key_pair("--listen", Tls(self.listen_cert, self.listen_key, self.listen_ca)),
+            "relay_listen": str(Address.parse(self.relay_listen)),
+            "relay_advertise": self.relay_advertise,
             "drain_seconds": self.drain_seconds,
             "audit_payloads": self.audit_payloads,
             "record_searches": self.record_searches,

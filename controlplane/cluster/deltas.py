@@ -1,5 +1,6 @@
 """What a member is told of the config: only what its role, labels and token entitle it to."""
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Final
@@ -110,6 +111,10 @@ def _keep_from_edge(delta: Delta) -> None:
     kept = [gone for gone in delta.removed if gone.kind not in _NOT_FOR_EDGES]
     del delta.removed[:]
     delta.removed.extend(kept)
+    for guard in delta.changed.guards:
+        # A checker that takes a secret is out of an edge worker's reach, so its guard refuses there.
+        if guard.HasField("token") or "@" in guard.url or "?" in guard.url:
+            guard.url = "withheld:"
     # The secrets of an identity are hashes, by which the worker knows its own callers.
     for kind in KINDS.keys() - {"identities"}:
         for resource in getattr(delta.changed, kind):
@@ -128,6 +133,9 @@ def encode_membership(whole: Membership, edge: str) -> bytes:
     message = ToMember()
     message.membership.CopyFrom(whole)
     del message.membership.members[:]
+    holders = Counter(member.edge for member in whole.members)
+    for token in message.membership.worker_tokens:
+        token.workers = holders[token.id]
     if edge:
         del message.membership.worker_tokens[:]
         message.membership.relays.update({m.id: m.relay_address for m in whole.members if m.relay_address})

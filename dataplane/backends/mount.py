@@ -108,6 +108,10 @@ class Upstream:
         """The one handle of a backend with `isolation: shared`."""
         return self.pooled_handle(caller, _EVERYONE)
 
+    def replica_counts(self) -> tuple[int, int]:
+        """How many replicas there are, and how many of them take calls."""
+        return len(self.urls), self.replicas.healthy
+
     def report(self) -> BackendReport:
         report = BackendReport(
             name=self.name,

@@ -21,6 +21,7 @@ from dataplane.edge.messages import (
     Fault,
     Message,
     News,
+    Order,
     Piece,
     Reply,
     Request,
@@ -42,6 +43,7 @@ QUIET_BEATS, DEAD_BEATS = 3, 10
 PIECE_BYTES = 64 << 10
 # Protects a worker's memory from the other end. A REST reply becomes a result of over twice its size.
 MAX_MESSAGE_BYTES = 4 * MAX_REPLY_BYTES
+_OWN_FAULT = BackendFault("A worker of the relay failed; its log says why", True, ERROR_KIND_UNSPECIFIED)
 
 
 class Link(abc.ABC):
@@ -107,6 +109,9 @@ class Link(abc.ABC):
         if len(data) <= PIECE_BYTES:
             await self._write(data)
             return
+        if len(data) > MAX_MESSAGE_BYTES:
+            too_large = f"The relay carries at most {MAX_MESSAGE_BYTES >> 20} MiB at once"
+            raise BackendError(too_large, sent=not isinstance(message, Order))
         body = memoryview(data)[4:]
         async with self._large_turn:
             for start in range(0, len(body), PIECE_BYTES):
@@ -172,17 +177,13 @@ class Link(abc.ABC):
         task.add_done_callback(ended)
 
     async def _reply(self, id: int, work: Coroutine[Any, Any, Answer]) -> None:
-        outcome: Answer | Fault
         try:
-            outcome = await work
+            await self.send(Reply(id, await work))
         except BACKEND_FAULTS as error:
-            outcome = fault_of(error)
+            await self.send(Reply(id, fault_of(error)))
         except Exception:
             log.exception("A relayed request failed")
-            outcome = BackendFault(
-                "A worker of the relay failed; its log says why", True, ERROR_KIND_UNSPECIFIED
-            )
-        await self.send(Reply(id, outcome))
+            await self.send(Reply(id, _OWN_FAULT))
 
 
 def _broke(*, sent: bool) -> BackendError:

@@ -1,5 +1,6 @@
 """What travels on a link. MCP's own values stay JSON, so that no number or unknown field changes."""
 
+import itertools
 from typing import Any
 
 import msgspec
@@ -154,7 +155,9 @@ class Dropped(_Tagged):
 
 
 class Leaving(_Tagged):
-    """The edge worker finishes what it has, and wants no more."""
+    """The edge worker wants no more orders. The reply comes once all of those that it has are answered."""
+
+    id: int
 
 
 # What both ends send.
@@ -215,11 +218,15 @@ class Beat(_Tagged):
     pass
 
 
-Request = Order | Question | Bound
-News = Unlisten | Close | Notice | GiveWay | Dropped | Leaving
+Request = Order | Question | Bound | Leaving
+News = Unlisten | Close | Notice | GiveWay | Dropped
 Message = Request | News | Reply | Cancel | Piece | Beat
 
 read_message = msgspec.msgpack.Decoder(Message).decode
+
+
+# Of an edge worker's requests. An order has the id of its `PendingRequest`.
+next_id = itertools.count(1).__next__
 
 
 def params_of(json: bytes) -> Params:

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import math
 import socket
+import time
 from collections.abc import Coroutine
 from typing import Any, Protocol
 
@@ -42,6 +44,8 @@ log = logging.getLogger(__name__)
 
 # Protects memory from an edge worker that asks without cause. Each call or session may have a few open.
 REQUESTS_PER_USE = 8
+# The longest that a site which cannot reach a new worker keeps that worker from being ready.
+SETTLE_SECONDS = 5
 
 
 class RelayedSession(Protocol):
@@ -75,6 +79,9 @@ class SiteLink(Link):
             return self._ask(request, self.calls.get(request.order), self.sessions.get(request.session))
         if isinstance(request, Bound):
             return self._bind(request)
+        if isinstance(request, Leaving):
+            self.is_leaving = True
+            return self._see_off()
         raise ConnectionError("an edge worker gives no orders")
 
     async def _ask(
@@ -94,6 +101,11 @@ class SiteLink(Link):
             await session.bound(self, bound.binding)
         return Answer()
 
+    async def _see_off(self) -> Answer:
+        while open_orders := [reply for reply in self.waiting.values() if not reply.done()]:
+            await asyncio.wait(open_orders)
+        return Answer()
+
     def hear(self, news: News) -> None:
         match news:
             case Notice() if call := self.calls.get(news.order):
@@ -105,8 +117,6 @@ class SiteLink(Link):
                 call.exchange.give_way()
             case Dropped() if session := self.sessions.pop(news.session, None):
                 session.left(self, keep_state=news.keep_state)
-            case Leaving():
-                self.is_leaving = True
 
     def close(self) -> None:
         super().close()
@@ -121,6 +131,9 @@ class Sites:
         self.links: dict[str, SiteLink] = {}
         # The labels of each worker token that stands, by its id.
         self._labels: dict[str, frozenset[tuple[str, str]]] = {}
+        # The tokens that connected workers hold.
+        self._in_use: list[str] = []
+        self._first_asked: float | None = None
         self._server: asyncio.Server | None = None
 
     async def start(self, listener: socket.socket, tls: Tls) -> None:
@@ -139,9 +152,26 @@ class Sites:
     def follow(self, membership: Membership) -> None:
         """The links of a revoked token end here."""
         self._labels = {token.id: frozenset(token.labels.items()) for token in membership.worker_tokens}
+        self._in_use = [token.id for token in membership.worker_tokens if token.workers]
         for link in self.links.values():
             if link.placement.edge not in self._labels:
                 link.close()
+
+    def is_settled(self) -> bool:
+        """False while a new worker still expects links, and would call their sites offline."""
+        if self._first_asked is None:
+            self._first_asked = time.monotonic()
+        if self._state.config is None or time.monotonic() - self._first_asked > SETTLE_SECONDS:
+            return True
+        relayed = [
+            backend for backend in self._state.config.snapshot.backends.values() if self.relays(backend)
+        ]
+        unlinked = set(self._in_use) - {link.placement.edge for link in self.links.values()}
+        expected = [Placement(self._labels[edge], allow_commands=True, edge=edge) for edge in unlinked]
+        if any(placement.serves(backend) for placement in expected for backend in relayed):
+            return False
+        self._first_asked = -math.inf
+        return True
 
     def close(self) -> None:
         if self._server:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,12 +21,12 @@ from dataplane.protocol.jsonrpc import encode, read
 from toolway.catalog import Tool
 from toolway.identity import Caller
 
-_ids = itertools.count(1)
-
 
 async def _ask(link: Link, order: int, session: int, method: str, params: Params) -> Any:
     try:
-        answer = await link.request(messages.Question(next(_ids), order, session, method, encode(params)))
+        answer = await link.request(
+            messages.Question(messages.next_id(), order, session, method, encode(params))
+        )
     except BackendError as error:
         raise RpcError(INTERNAL_ERROR, str(error)) from None
     return msgspec.Raw(answer.json)
@@ -167,4 +166,6 @@ class Twin:
     async def bound(self, backend: str, binding: Binding | None) -> None:
         # Without a link there is nobody to tell, and the calls that wait for this have been cancelled.
         with contextlib.suppress(BackendError):
-            await self._link.request(messages.Bound(next(_ids), self._name.number, binding, self._standing()))
+            await self._link.request(
+                messages.Bound(messages.next_id(), self._name.number, binding, self._standing())
+            )

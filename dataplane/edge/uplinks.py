@@ -5,6 +5,7 @@ balancer, so the edge worker dials until it has reached each. A link outlasts th
 """
 
 import asyncio
+import contextlib
 import functools
 import logging
 import ssl
@@ -12,8 +13,9 @@ from collections.abc import Callable
 
 from dataplane.background import every, spawn
 from dataplane.edge import greeting
-from dataplane.edge.messages import Leaving
+from dataplane.edge.messages import Leaving, next_id
 from dataplane.edge.serving import CentreLink
+from dataplane.errors import BackendError
 from dataplane.peers.frames import BROKEN
 from dataplane.routing.state import ServingState
 from toolway.cluster.subscriber import Subscriber
@@ -55,13 +57,13 @@ class Uplinks:
 
     @property
     def is_busy(self) -> bool:
-        return any(link.running for link in self.links.values())
+        return any(link.running or link.waiting for link in self.links.values())
 
     def leave(self) -> None:
         """Tell the central workers to send their next calls to the site's other workers."""
         self._is_leaving = True
         for link in self.links.values():
-            link.post(Leaving())
+            spawn(_take_leave(link))
 
     def close(self) -> None:
         for task in self._dialing.values():
@@ -118,6 +120,11 @@ class Uplinks:
         if not (tls.ca or tls.cert) and (tls.plaintext or is_loopback(host)):
             return None
         return _context(tls)
+
+
+async def _take_leave(link: CentreLink) -> None:
+    with contextlib.suppress(BackendError):
+        await link.request(Leaving(next_id()))
 
 
 @functools.cache

@@ -64,12 +64,15 @@ class RelayedUpstream(Upstream):
         outcome: tuple[bool, str] = read(answer.json, tuple[bool, str])
         return outcome
 
-    def report(self) -> BackendReport:
+    def replica_counts(self) -> tuple[int, int]:
         """The site counts as the one replica. Its edge workers report on the real ones."""
+        return 1, min(1, len(self._site.heard_links()))
+
+    def report(self) -> BackendReport:
         report = self.stats.report()
-        report.name, report.replicas, report.healthy_replicas = self.name, 1, 1
-        if not self._site.heard_links():
-            error = offline()
-            report.healthy_replicas, report.last_error, report.error_kind = 0, str(error), error.kind
+        report.name = self.name
+        report.replicas, report.healthy_replicas = self.replica_counts()
+        if not report.healthy_replicas:
+            report.last_error, report.error_kind = str(error := offline()), error.kind
             report.error_time.FromSeconds(int(time.time()))
         return report

@@ -87,7 +87,9 @@ class Outlet:
 
 @pytest.fixture(scope="module")
 def site():
-    planted = {name: secrets.token_hex(12) for name in ("lab", "vault", "office", "env", "user", "webhook")}
+    planted = {
+        name: secrets.token_hex(12) for name in ("lab", "vault", "office", "env", "user", "webhook", "guard")
+    }
     with contextlib.ExitStack() as stack:
         name, inside = stack.enter_context(namespace())
         server = stack.enter_context(inside(lambda: Scripted(tools=["tally", "count"])))
@@ -121,6 +123,14 @@ def site():
                 ],
                 "identities": [identity("ann"), identity("bob")],
                 "policies": [allow("all", "lab__*", subject="identity:ann")],
+                "guards": [
+                    {
+                        "name": "g",
+                        "tools": ["vault__*"],
+                        "inspect": ["results"],
+                        "url": f"{server.url}?{planted['guard']}",
+                    }
+                ],
                 "approvals": [
                     {"name": "a", "tools": ["vault__*"], "by": ["identity:bob"], "webhook": {"value": hook}}
                 ],

@@ -12,10 +12,11 @@ import pytest
 
 from dataplane.edge.greeting import Hello
 from dataplane.peers.frames import frame
-from tests.support.control import allow, document, identity
+from tests.support.control import allow, document, identity, mcp
 from tests.support.edge import AT_LAB, edge_worker, wait_for_links, worker_token
 from tests.support.gateway import Cluster, free_port, wait_until
 from tests.support.openapi import recorder
+from tests.support.servers import small_mcp
 from tests.support.servers.scripted import Scripted
 from tests.support.wire import MODERN, Wire
 from toolway.secrets.worker_tokens import edge_of
@@ -39,6 +40,7 @@ def site():
             "backends": [
                 {"name": "old", "urls": [old.url], "credential": {"bearer": {"value": "the-secret-of-old"}}},
                 {"name": "new", "urls": [new.url], "assert_identity": True},
+                {"name": "child", "command": small_mcp.command()},
                 {"name": "api", "openapi": "api.json", "credential": {"user_secret": {}}},
             ],
             "identities": [identity("ann"), identity("bob")],
@@ -52,7 +54,9 @@ def site():
         centre.write(config)
         assert centre.run("apply", centre.file).returncode == 0
         (port,) = centre.workers
-        wait_until(lambda: {"old__echo", "new__echo"} <= set(Wire(port, MODERN, key=ANN).tool_names()))
+        wait_until(
+            lambda: {"old__echo", "new__echo", "child__echo"} <= set(Wire(port, MODERN, key=ANN).tool_names())
+        )
         for edge in edges:
             wait_for_links(edge)
         yield SimpleNamespace(**locals())
@@ -128,7 +132,7 @@ def test_a_rest_call_goes_under_the_users_own_secret(site):
     assert done.returncode == 0, done.stderr
     site.rest.replies["/read"] = 200, {"Content-Type": "application/json"}, b'{"size": 19.90}'
     wait_until(lambda: agent.call("api__read").get("structuredContent") == {"size": 19.9})
-    assert "the-secret-of-ann" in str(site.rest.seen[-1])
+    assert site.rest.seen[-1].headers["authorization"] == "Bearer the-secret-of-ann"
 
 
 def test_a_limit_an_approval_and_the_history_count_a_call_once(site):
@@ -142,6 +146,37 @@ def test_a_limit_an_approval_and_the_history_count_a_call_once(site):
         lambda: json.loads(site.centre.run("calls", "--tool=new__media", "--outcome=ok", "--json").stdout)
     )
     assert [line.get("edge") for line in kept] == [None]
+
+
+def test_a_new_secret_reaches_the_site_and_costs_a_session_nothing(site):
+    agent = client(site)
+    assert agent.text("old__count") == "1"
+    site.config["backends"][0]["credential"] = {"bearer": {"value": "the-next-secret-of-old"}}
+    site.centre.apply(site.config)
+    assert agent.text("old__count") == "2"
+    _, headers = [seen for seen in site.old.requests if seen[0].get("method") == "tools/call"][-1]
+    assert headers["authorization"] == "Bearer the-next-secret-of-old"
+
+
+def test_a_child_process_keeps_its_state_and_its_loss_is_told(site):
+    agent = client(site)
+    assert [agent.text("child__count") for _ in range(2)] == ["1", "2"]
+    site.config["backends"][2]["env"] = {"MODE": {"value": "another"}}
+    site.centre.apply(site.config)
+    assert "is lost" in agent.text("child__count")
+    assert agent.text("child__count") == "1"
+
+
+def test_relay_needs_a_selector_and_a_credential_without_the_callers_token(site):
+    exchange = {"token_exchange": {"token_url": "https://id.test/token", "client_id": "me"}}
+    for fault, words in (
+        ({"workers": {}}, "it needs `workers`"),
+        ({"credential": exchange}, "caller's token"),
+    ):
+        (site.centre.folder / "faulty.yaml").write_text(
+            json.dumps({"backends": [mcp("faulty", **AT_LAB | fault)]})
+        )
+        assert words in site.centre.run("apply", "faulty.yaml", "--dry-run").stderr
 
 
 def test_the_relay_port_takes_no_link_without_the_tokens_keys(site):

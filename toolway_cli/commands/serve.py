@@ -186,12 +186,6 @@ def worker(
     peer_listen: Annotated[
         str, flag("Where other workers forward to; port 0 is any.", "HOST:PORT")
     ] = "127.0.0.1:0",
-    relay_listen: Annotated[
-        str, flag("Where edge workers open their links; port 0 is any.", "HOST:PORT")
-    ] = "127.0.0.1:0",
-    relay_advertise: Annotated[
-        str | None, flag("The address at which edge workers reach that port.", "HOST[:PORT]")
-    ] = None,
     advertise: Advertise = None,
     metrics_listen: MetricsListen = None,
     audit_log: AuditLog = None,
@@ -210,8 +204,6 @@ def worker(
         allow_commands=allow_commands,
         public_url=public_url,
         peer_listen=str(Address.parse(peer_listen)),
-        relay_listen=str(Address.parse(relay_listen)),
-        relay_advertise=relay_advertise,
         advertise=advertise,
         metrics_listen=metrics_listen,
         audit_log=audit_log,

@@ -1,0 +1,136 @@
+"""A central worker's end of its links, against edge workers that the test plays."""
+
+import asyncio
+import contextlib
+import socket
+from types import SimpleNamespace
+
+import pytest
+
+from dataplane.backends.mcp.connections.pending import OwnExchange
+from dataplane.backends.transport.deadline import Timeouts
+from dataplane.edge import greeting, messages
+from dataplane.edge.link import PIECE_BYTES
+from dataplane.edge.site import Site
+from dataplane.edge.sites import Sites
+from dataplane.errors import BackendError
+from dataplane.peers.frames import frame, next_frame
+from dataplane.protocol.exchange import ClientProfile
+from dataplane.routing.state import ServingState
+from tests.support.control import eventually
+from toolway.cluster.snapshot import Snapshot
+from toolway.identity import Caller
+from toolway.options import Tls
+from toolway.secrets.sealing import BadSeal, KeyRing
+from toolway.secrets.worker_tokens import edge_keys
+from toolway.v1.backend_pb2 import Backend
+from toolway.v1.config_pb2 import Membership
+from toolway.v1.status_pb2 import Member
+
+pytestmark = pytest.mark.anyio
+
+KEYS = (b"the cluster's own key",)
+LAB = Backend(name="lab", workers={"site": "lab"}, relay=True)
+TOKENS = [{"id": f"{name}.1", "labels": {"site": name}, "workers": 1} for name in ("lab", "vault")]
+
+
+class Centre:
+    def __init__(self, stack):
+        config = SimpleNamespace(snapshot=Snapshot(sealing_keys=KEYS, backends={"lab": LAB}))
+        self.sites, self._stack = Sites(Member(id="centre"), ServingState(config)), stack
+        self.sites.follow(Membership(worker_tokens=TOKENS))
+        self.site, self.listener = (
+            Site(LAB, self.sites, Timeouts(LAB)),
+            socket.create_server(("127.0.0.1", 0)),
+        )
+
+    async def edge(self, name, keys_of=None):
+        reader, writer = await asyncio.open_connection(*self.listener.getsockname())
+        self._stack.callback(writer.close)
+        me, keys = (
+            Member(id=f"{name}.1.a", edge=f"{name}.1"),
+            KeyRing(edge_keys(KEYS, f"{keys_of or name}.1")),
+        )
+        await greeting.greet(reader, writer, me, keys, lambda _: True)
+        await eventually(lambda: me.id in self.sites.links)
+
+        async def read():
+            while isinstance(message := messages.read_message(await next_frame(reader)), messages.Beat):
+                pass
+            return message
+
+        return SimpleNamespace(read=read, send=lambda message: writer.write(frame(message)))
+
+    def call(self, arguments=b"{}"):
+        own = OwnExchange(Caller("identity:ann", token="her-key"), ClientProfile("2025-11-25"))
+        return asyncio.create_task(
+            self.site.order(self.site.pick(), messages.RestCall("echo", arguments), own)
+        )
+
+
+@pytest.fixture
+async def centre():
+    with contextlib.ExitStack() as stack:
+        made = Centre(stack)
+        await made.sites.start(made.listener, Tls())
+        stack.callback(made.sites.close)
+        yield made
+
+
+async def test_an_edge_worker_speaks_only_of_its_own_calls_and_gives_no_orders(centre):
+    lab, vault = await centre.edge("lab"), await centre.edge("vault")
+    call = centre.call()
+    order = await lab.read()
+    assert b"her-key" not in frame(order)
+    vault.send(messages.Reply(order.id, messages.Answer(b'"forged"')))
+    vault.send(messages.Question(1, order.id, 0, "roots/list", b"{}"))
+    assert isinstance((await vault.read()).outcome, messages.RpcFault)
+    vault.send(order)
+    await eventually(lambda: list(centre.sites.links) == ["lab.1.a"])
+    lab.send(messages.Reply(order.id, messages.Answer(b'"true"')))
+    assert (await call).json == b'"true"'
+
+
+async def test_one_tokens_keys_open_no_link_under_another(centre):
+    with pytest.raises(BadSeal):
+        await centre.edge("lab", keys_of="vault")
+
+
+async def test_a_revocation_ends_the_link_and_its_calls(centre):
+    lab = await centre.edge("lab")
+    call = centre.call()
+    await lab.read()
+    centre.sites.follow(Membership(worker_tokens=TOKENS[1:]))
+    with pytest.raises(BackendError, match="broke") as failure:
+        await call
+    assert failure.value.sent
+    with pytest.raises(asyncio.IncompleteReadError):
+        await centre.edge("lab")
+
+
+async def test_a_small_call_overtakes_a_large_one(centre):
+    lab = await centre.edge("lab")
+    calls = [centre.call(bytes(500 * PIECE_BYTES)), centre.call()]
+    while isinstance(message := await lab.read(), messages.Piece):
+        assert not message.last
+    assert message.work.arguments == b"{}"
+    for call in calls:
+        call.cancel()
+
+
+async def test_an_edge_worker_that_leaves_gets_no_more_calls_and_is_seen_off_after_its_last(centre):
+    lab = await centre.edge("lab")
+    call = centre.call()
+    order = await lab.read()
+    lab.send(messages.Leaving(1))
+    await eventually(lambda: not centre.site.links())
+    assert centre.sites.links["lab.1.a"].running
+    lab.send(messages.Reply(order.id, messages.Answer()))
+    await call
+    assert (await lab.read()).id == 1
+
+
+async def test_a_new_worker_waits_only_for_the_sites_that_it_relays_to(centre):
+    assert not centre.sites.is_settled()
+    await centre.edge("lab")
+    assert centre.sites.is_settled()
