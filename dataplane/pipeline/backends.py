@@ -17,7 +17,15 @@ from dataplane.pipeline.isolation import Isolation, release
 from dataplane.pipeline.relay import relay
 from dataplane.pipeline.tasks import TaskStarted
 from dataplane.protocol.exchange import ClientProfile, Params
-from dataplane.protocol.profile import APPS, TASKS, declares, extensions_in, with_extension, without_extension
+from dataplane.protocol.profile import (
+    APPS,
+    TASK_RUNNER,
+    TASKS,
+    declares,
+    extensions_in,
+    with_extension,
+    without_extension,
+)
 from dataplane.protocol.results import Result, text_result
 from dataplane.protocol.revisions import MODERN
 from dataplane.protocol.tasks import needs_tasks, takes_task
@@ -126,10 +134,11 @@ class McpTool(Backend):
         call, upstream, handle = invocation.call, self._mount.upstream, invocation.handle
         exchange.client = with_extension(exchange.client, TASKS)
         if not handle.session.is_modern:
-            handle = await self._isolation.modern_handle(call, self._mount) or handle
+            if stateless := await self._isolation.modern_handle(call, self._mount):
+                handle = stateless
             # A shared child must not be started twice.
-            if handle is invocation.handle and upstream.isolation != "shared":
-                handle = _use(invocation, upstream.passing_handle(call.view.caller, ClientProfile(MODERN)))
+            elif upstream.isolation != "shared":
+                handle = _use(invocation, upstream.passing_handle(call.view.caller, TASK_RUNNER))
         try:
             return await relay(exchange, handle, call.method, params, invocation.tool)
         except RpcError as refusal:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from dataplane.protocol.exchange import ClientProfile
+from dataplane.protocol.revisions import MODERN
 from toolway.version import VERSION
 
 GATEWAY_INFO = {"name": "toolway", "version": VERSION}
@@ -10,6 +11,9 @@ GATEWAY_INFO = {"name": "toolway", "version": VERSION}
 TASKS = "io.modelcontextprotocol/tasks"
 APPS = "io.modelcontextprotocol/ui"
 APP_SETTINGS = {"mimeTypes": ["text/html;profile=mcp-app"]}
+# Opens a session in the modern era alone, for a tool that runs only as a task of the extension. No caller's
+# profile is equal to it, since only the name and version of a caller's info are kept.
+TASK_RUNNER = ClientProfile(MODERN, {"extensions": {TASKS: {}}}, GATEWAY_INFO | {"title": "toolway's tasks"})
 
 
 def carried(capabilities: dict[str, Any]) -> dict[str, Any]:

@@ -35,6 +35,7 @@ def cluster(tmp_path_factory):
                 "command": fastmcp,
                 "env": {key: {"value": value} for key, value in QUIET.items()},
             },
+            {"name": "hasty", "urls": [f"http://127.0.0.1:{jobs}/mcp"], "max_timeout": "3s", "timeout": "3s"},
             {"name": "lab", "urls": [f"http://127.0.0.1:{lab}/mcp"]},
         ],
         "guards": [
@@ -116,6 +117,12 @@ def test_the_task_is_cancelled_when_a_client_without_tasks_leaves(cluster, revis
         wire.send(method="notifications/cancelled", params={"requestId": 9})
     answer.close()
     wait_until(lambda: happened(cluster, f"cancelled {gate}"), "the task to be cancelled")
+
+
+def test_a_task_that_outlasts_max_timeout_is_cancelled(cluster):
+    text = client(cluster, MODERN).text("hasty__reindex", {"gate": "never opened"})
+    assert "max_timeout" in text and "may have run" in text
+    wait_until(lambda: happened(cluster, "cancelled never opened"), "the task to be cancelled")
 
 
 def test_a_failed_task_says_why(cluster):

@@ -9,7 +9,7 @@ from dataplane.backends.transport.errors import TurnedAway
 from dataplane.errors import HEADER_MISMATCH, METHOD_NOT_FOUND, BackendError, RpcError
 from dataplane.protocol.exchange import ClientProfile, Exchange, Params
 from dataplane.protocol.jsonrpc import encode, read
-from dataplane.protocol.profile import GATEWAY_INFO, TASKS, carried, without_extension
+from dataplane.protocol.profile import GATEWAY_INFO, TASK_RUNNER, TASKS, carried, without_extension
 from dataplane.protocol.revisions import (
     CAPABILITIES_KEY,
     CLIENT_INFO_KEY,
@@ -59,7 +59,7 @@ def routes(config: Backend, client: ClientProfile, known: Route | None) -> list[
         allowed = {Route.SSE}
     elif config.transport == "streamable-http":
         allowed -= {Route.SSE}
-    if config.revision == MODERN:
+    if config.revision == MODERN or (client == TASK_RUNNER and config.revision not in LEGACY):
         return [Route.MODERN]
     if config.revision in LEGACY:
         allowed -= {Route.MODERN}
