@@ -1,6 +1,7 @@
 """Measures the call history.
 
 python -m benchmarks.history cost     what it adds to the CPU of a call, over worker and control plane
+                                          (further words are flags for the workers)
 python -m benchmarks.history query    how long queries take over 10 million calls on SQLite
 """
 
@@ -48,12 +49,12 @@ QUERIES = {
 }
 
 
-async def cost():
-    """Both gateways are driven at once. Neither has an audit log, so the history pays for the line too.
+async def cost(flags):
+    """Both gateways are driven at once. Without an audit log in `flags`, the history pays for the line too.
 
     Two like processes differ by a few percent, so each pair of gateways is started afresh.
     """
-    pairs = [await _pair(-1 if number % 2 else 1) for number in range(PAIRS)]
+    pairs = [await _pair(flags, -1 if number % 2 else 1) for number in range(PAIRS)]
     low, middle, high = statistics.quantiles(sum(on) / sum(off) for on, off in pairs)
     rows = [
         [name, *(f"{statistics.mean(costs):.1f}" for costs in zip(*side, strict=True))]
@@ -63,12 +64,12 @@ async def cost():
     return f"{table(['History', 'Worker, µs', 'Control plane, µs'], rows)}\n{ratio}"
 
 
-async def _pair(order):
+async def _pair(flags, order):
     """With and without a history: the microseconds that a call costs the worker and the control plane."""
     with Stand() as stand:
         config, targets = {"backends": [stand.mcp("b")]} | access(), []
         for env in ({}, {"TOOLWAY_HISTORY": "off"}):
-            cluster = stand.enter_context(Cluster(config, env, workers=1, retrievals=0))
+            cluster = stand.enter_context(Cluster(config, env, workers=1, retrievals=0, worker_flags=flags))
             services = (*cluster.workers.values(), *cluster.controls.values())
             processes = [psutil.Process(service.child.pid) for service in services]
             targets.append(Target(*cluster.workers, "/mcp", processes, "b__echo", token=KEY))
@@ -165,8 +166,8 @@ async def query(folder):
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["cost"]:
-            print(uvloop.run(cost()))
+        case ["cost", *flags]:
+            print(uvloop.run(cost(flags)))
         case ["query", *kept]:
             with tempfile.TemporaryDirectory() as scratch:
                 print(uvloop.run(query(*kept or [scratch])))
