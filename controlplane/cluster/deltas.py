@@ -28,7 +28,6 @@ _STAYS_AT_SITE: Final = (
     "api_keys",
     "tls",
     "env",
-    "cwd",
 )
 
 
@@ -172,5 +171,6 @@ def _relayed_view(backend: Backend, state: State) -> Backend:
     for field in _STAYS_AT_SITE:
         view.ClearField(field)
     view.urls[:], view.command[:] = map(withheld, backend.urls), map(withheld, backend.command)
+    view.cwd = backend.cwd and withheld(backend.cwd)
     view.openapi = backend.openapi and withheld(backend.openapi)
     return view

@@ -13,6 +13,7 @@ from dataplane.edge import greeting, messages
 from dataplane.edge.link import PIECE_BYTES
 from dataplane.edge.site import Site
 from dataplane.edge.sites import Sites
+from dataplane.edge.upstream import RelayedUpstream
 from dataplane.errors import BackendError
 from dataplane.peers.frames import frame, next_frame
 from dataplane.protocol.exchange import ClientProfile
@@ -25,7 +26,7 @@ from toolway.secrets.sealing import BadSeal, KeyRing
 from toolway.secrets.worker_tokens import edge_keys
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.config_pb2 import Membership
-from toolway.v1.status_pb2 import Member
+from toolway.v1.status_pb2 import ERROR_KIND_NO_LINK, Member
 
 pytestmark = pytest.mark.anyio
 
@@ -128,6 +129,13 @@ async def test_an_edge_worker_that_leaves_gets_no_more_calls_and_is_seen_off_aft
     lab.send(messages.Reply(order.id, messages.Answer()))
     await call
     assert (await lab.read()).id == 1
+
+
+async def test_a_site_is_reported_down_for_as_long_as_it_has_no_link(centre):
+    upstream = RelayedUpstream(LAB, [], centre.sites)
+    assert (upstream.report().healthy_replicas, upstream.report().error_kind) == (0, ERROR_KIND_NO_LINK)
+    await centre.edge("lab")
+    assert (upstream.report().healthy_replicas, upstream.report().last_error) == (1, "")
 
 
 async def test_a_new_worker_waits_only_for_the_sites_that_it_relays_to(centre):

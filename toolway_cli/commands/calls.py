@@ -173,6 +173,8 @@ def _call_row(line: dict[str, Any]) -> tuple[str, ...]:
         details.append(f"(policy {line['policy']})")
     if line.get("doubt"):
         details += ["nothing seemed to fit", line.get("query", "") and f"“{line['query']}”"]
+    if edge := line.get("edge"):
+        details.append(f"(told by the edge {edge})")
     who = line.get("email") or line["subject"]
     return (
         f"{line['time'][:19]}Z",
