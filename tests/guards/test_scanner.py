@@ -124,6 +124,14 @@ def test_a_member_is_masked_by_its_key_or_as_a_number(scanner, key, value, kind)
     assert masked(scanner, [{key: value, "n": 1}]) == [{key: f"[masked {kind}]", "n": 1}]
 
 
+@pytest.mark.parametrize(
+    "around", ["postgres://app:{:.12}@db:5432/main", "AccountKey={}==;", "00D5g000004HqPz!{} now"]
+)
+def test_a_rule_that_is_sifted_by_a_rare_part_still_finds_its_secret(scanner, around):
+    result = masked(scanner, around.format(token(86)))
+    assert "[masked secret]" in result and token(86)[:12] not in result
+
+
 @seed(1)
 @PROPERTY
 @given(st.sampled_from(sorted(PRIVATE)), st.integers(0, 3), st.randoms(use_true_random=True))

@@ -56,6 +56,8 @@ _BASE64 = re.compile(rb'"[A-Za-z0-9+/\\]*+={0,2}"')
 _STRING = rb'"(?:[^"\\\n]++|\\.)*+"?'
 _NUMBER = rb"-?\d[\d.eE+-]*+"
 _MEMBER = re.compile(rb"(?:(%b)\s*+:\s*+)?(%b|%b|true|false|null|[\[{])" % (_STRING, _STRING, _NUMBER))
+# Members are sifted this many at a time, and one by one only where that hits.
+_RUN = re.compile(rb'(?:(?:[^",]++|%b)*+(?:,|\Z)){1,24}+' % _STRING)
 _BRACKET = re.compile(rb"%b|([\[{])|([\]}])" % _STRING)
 
 _encode = msgspec.json.encode
@@ -114,8 +116,15 @@ class _Masking:
     ) -> bytes:
         """With `prose` the text is not JSON, but may quote some."""
         parts: list[bytes] = []
-        done = at = 0
-        while member := _MEMBER.search(json, at):
+        done = at = suspect = 0
+        while at < len(json):
+            if at >= suspect:
+                suspect = run.end() if (run := _RUN.match(json, at)) else len(json)
+                if not self._sieve.may_match(json[at:suspect]):
+                    at = suspect
+                    continue
+            if not (member := _MEMBER.search(json, at)):
+                break
             at = member.end()
             if not self._sieve.may_match(member[0]):
                 continue

@@ -36,6 +36,16 @@ _OWN_RULES = (
     SecretRule(r"(?i)bearer ([\w+/.~-]{20,}=*)", least_entropy=3.3),
     SecretRule(rf"(?i)authorization{_ASSIGNED}(?:basic|token) ([\w+/.~-]{{16,}}=*)", least_entropy=3.3),
 )
+# A few rules start with common characters, and would cost the sieve more than all the others together.
+# It looks only for a rare part of each. A rule that no longer has its part is sifted whole.
+_RARE_PARTS = {
+    r""":(?P<password>[^/@\s'"\x60]{1,256})@""": r""":[^/@\s'"\x60]+@""",
+    r"([A-Za-z0-9+/]{86}==)": r"(?:[A-Za-z0-9+/]{16}){5}==",
+    r"\d{15,16}(\||%)[0-9a-z\-_]{27,40}": r"\d{4}[|%][\w-]{27}",
+    r"![A-Za-z0-9._-]{80,260}": r"![A-Za-z0-9._-]{80}",
+    r"\.webhook\.office\.com": r"(?i)\.webhook\.office\.com",
+    r"@(?:gems.contribsys.com|enterprise.contribsys.com)": r"(?i)contribsys",
+}
 # A variable, a template or stars in the place of a secret, or a value that is only words.
 _PLACEHOLDER = re2.compile(
     r"\$\{?[A-Za-z_]+\}?|[{<%*\[].*[}>%*\]]|(?:[A-Z]?[a-z]+[_./-]?)+|[A-Z]+(?:_[A-Z]+)+"
@@ -80,7 +90,8 @@ def detector(rule: SecretRule) -> Detector:
             if secret and _entropy(secret) >= rule.least_entropy and not _PLACEHOLDER.fullmatch(secret):
                 yield found.span(group)
 
-    return Detector("secret", rule.pattern, spans)
+    rough = next((rough for part, rough in _RARE_PARTS.items() if part in rule.pattern), rule.pattern)
+    return Detector("secret", rough, spans)
 
 
 def _entropy(text: str) -> float:

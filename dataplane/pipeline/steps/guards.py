@@ -1,6 +1,7 @@
 """Guards inspect a call's arguments before any other step, and its result before any other step does."""
 
 from collections.abc import Awaitable
+from functools import partial
 
 from dataplane.guards.inspection import BLOCKED_DEFINITION, Blocked, Inspection, Withheld
 from dataplane.guards.rule import ARGUMENTS
@@ -19,7 +20,7 @@ def _guards_of(route: Route) -> Guards:
 
 def on_arguments(route: Route) -> Step | None:
     tool = route.tool
-    if route.mount is None and route.backend.counted:
+    if route.mount is None:
         return _for_the_audit_log(route)
     if not (all_guards := _guards_of(route)):
         return None
@@ -48,10 +49,15 @@ def _for_the_audit_log(route: Route) -> Step | None:
     guards = route.config.guards.by_owners()
 
     def conceal(invocation: Invocation) -> None:
-        caller = invocation.call.view.caller
-        invocation.record.inspection = guards.of(caller).inspection(caller, route.tool.listed)
+        record, caller = invocation.record, invocation.call.view.caller
+        # `call_tool` shares its record with the call that it passes on, which has guards of its own.
+        if record.inspection is None and record.mount is None:
+            record.inspection = guards.of(caller).inspection(caller, route.tool.listed)
 
-    return conceal if guards else None
+    def conceal_at_the_end(invocation: Invocation) -> None:
+        invocation.cleanups += (partial(conceal, invocation),)
+
+    return conceal_at_the_end if guards else None
 
 
 def around_backend(route: Route) -> Step:
