@@ -202,6 +202,10 @@ class Mount:
         session = self.upstream.shared_handle(ANONYMOUS).session if is_shared_child else None
         return await self.upstream.mcp.discover(known=self.catalog, session=session)
 
+    @functools.cached_property
+    def has_resources(self) -> bool:
+        return self.offers("resources")
+
     def offers(self, capability: str, feature: str = "") -> bool:
         """Whether an MCP backend declared this, such as `resources` and its `subscribe`."""
         if self.catalog and self.catalog.per_user:

@@ -88,9 +88,17 @@ class Memory:
         return True
 
     def take(self, hold: Hold, size: int) -> bool:
-        if not (self.has_room(hold.subject, size) or self.make_room(hold.subject, size, hold)):
+        subject = hold.subject
+        own = self._held.get(subject, 0) + size
+        # Every request comes this way, and nearly always has room.
+        if 0 < own <= self.free - size:
+            self._held[subject] = own
+            self.free -= size
+            hold.size += size
+        elif self.make_room(subject, size, hold):
+            self.change(hold, size)
+        else:
             return False
-        self.change(hold, size)
         return True
 
     def change(self, hold: Hold, size: int) -> None:

@@ -61,8 +61,8 @@ class Bodies:
 
     def admit(self, request: Request, subject: str) -> Hold:
         """Count a request towards its caller's share, until `request.release`."""
-        hold = request.hold = self._memory.hold(subject)
-        if not hold.take(REQUEST_BYTES + len(request.body)):
+        hold = request.hold = Hold(self._memory, subject)
+        if not self._memory.take(hold, REQUEST_BYTES + len(request.body)):
             raise _over_share()
         return hold
 
@@ -73,7 +73,7 @@ class Bodies:
         assert task
         hold, since = self.admit(request, subject), self._clock()
         while more:
-            if max(size, declared) > limit:
+            if size > limit or declared > limit:
                 raise HttpError(413, f"The body is larger than {limit // 1024:,} KiB")
             # Only bytes that have arrived count, so that a promise of a large body reserves nothing.
             if declared - size > REQUEST_BYTES and not self._memory.make_room(subject, declared - size):

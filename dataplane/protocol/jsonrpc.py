@@ -39,15 +39,6 @@ class Message(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(Message | list[Raw]).decode
 
 
-def _decoded(data: bytes | bytearray | Raw) -> Message | list[Raw]:
-    message: Message | list[Raw]
-    try:
-        message = _decode(data)
-    except msgspec.DecodeError:
-        message = _decode(without_lone_surrogates(bytes(data)))
-    return message
-
-
 def parse(data: bytes | bytearray | Raw) -> Message | list[Raw]:
     """One message, or the members of a batch. Raises the error that JSON-RPC gives to bad input.
 
@@ -56,7 +47,10 @@ def parse(data: bytes | bytearray | Raw) -> Message | list[Raw]:
     if not isinstance(data, Raw):
         data = as_utf8(data)
     try:
-        message = _decoded(data)
+        try:
+            message: Message | list[Raw] = _decode(data)
+        except msgspec.DecodeError:
+            message = _decode(without_lone_surrogates(bytes(data)))
     except msgspec.ValidationError as fault:
         raise RpcError(INVALID_REQUEST, f"Not a JSON-RPC message: {fault}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as fault:

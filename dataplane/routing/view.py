@@ -229,7 +229,7 @@ class View:
 
     def renamer(self, mount: Mount) -> Rename | None:
         """From the backend's URIs to this endpoint's, where they differ."""
-        if self.endpoint.name or not mount.offers("resources"):
+        if self.endpoint.name or not mount.has_resources:
             return None
         return partial(_prefixed, mount.name + URI_JOINT)
 
