@@ -12,6 +12,7 @@ afterwards. `timeout` bounds each silence of the backend. Within the deadline, t
 | The backend forgot its session, or changed era    | The call goes once more, on a new connection.      |
 | A replica failed before the call was sent         | The call goes to each other replica in turn.       |
 | A replica failed afterwards, or said 502 to 504   | The same, but only if the operation is `safe`.     |
+| A write was answered with 303                     | Nothing, whatever the place it leads to answers.   |
 | The call was sent and timed out                   | Nothing. The backend may still be working on it.   |
 
 An operation can be pinned to the replica that holds its state. It leaves that replica only if the
@@ -156,6 +157,8 @@ class OutboundClient:
                 cookies.take(response.headers)
             if response.status != 401 or renewed or not self.credentials.rejected(caller, authorization):
                 break
+            if response.after_write:
+                break
             response.discard()
             renewed = True
         response.redact = redact
@@ -163,8 +166,10 @@ class OutboundClient:
             try:
                 authorization.on_reply(caller, response.status, response.headers)
             except Refused:
-                response.discard()
-                raise
+                # A refusal would tell the caller that nothing ran.
+                if not response.after_write:
+                    response.discard()
+                    raise
         return response
 
     async def _probe(self, url: str) -> bool:

@@ -35,6 +35,7 @@ async def follow(
             except ValueError:
                 break
             response = await http.stream("HEAD" if method == "HEAD" else "GET", url, {"accept": "*/*"})
+            response.after_write = method not in ("GET", "HEAD")
             await response.read(deadline, memory)
     except BackendError as error:
         # The backend itself has answered, so it is not to blame and the call is not repeated.

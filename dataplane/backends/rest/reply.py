@@ -75,6 +75,11 @@ def result_of(
     failed = status >= 300 and status != 304
     if 300 <= status < 400 and failed:
         lines += "\nThe gateway did not follow this redirect."
+    if failed and response.after_write:
+        lines += (
+            "\nThe backend took the call and said where its outcome is, and only reading that has failed. "
+            "Do not send the call again before you have checked its effect."
+        )
     if why_unfinished:
         lines += f"\nThis is only the start of the reply. {why_unfinished}."
         if is_feed(response):

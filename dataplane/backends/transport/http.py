@@ -83,7 +83,7 @@ def _hang_up(connection: Connection) -> None:
 class BackendResponse:
     """A reply whose head has arrived. `body` is set by `read`. Close or discard one that is not read."""
 
-    __slots__ = ("_connection", "_content", "body", "headers", "redact", "status", "url")
+    __slots__ = ("_connection", "_content", "after_write", "body", "headers", "redact", "status", "url")
 
     def __init__(
         self, connection: Connection, head: RawResponseMessage, content: StreamReader, url: str
@@ -94,6 +94,8 @@ class BackendResponse:
         self.headers: Mapping[str, str] = head.headers
         # Set by whoever put a credential on the request.
         self.redact: Callable[[bytes], bytes] = bytes
+        # A write was redirected and may have run, so this reply's status says nothing about that write.
+        self.after_write = False
         content.on_eof(connection.release)
 
     async def chunk(self) -> bytes:
@@ -262,6 +264,7 @@ class HttpClient:
         except (KeyError, ValueError):
             return response
         repeats = response.status in (307, 308) or method in ("GET", "HEAD")
+        response.after_write = response.status == 303 and not repeats
         # After a 301 or 302 nobody knows whether a write took place.
         if not same_origin(url, response.url) or not (repeats or response.status == 303):
             return response
@@ -269,10 +272,12 @@ class HttpClient:
         if repeats:
             return await self.stream(method, url, headers, body, sign, hops + 1)
         try:
-            return await self.stream("GET", url, headers, None, sign, hops + 1)
+            response = await self.stream("GET", url, headers, None, sign, hops + 1)
         except BackendError as error:
             error.sent = True
             raise
+        response.after_write = True
+        return response
 
     async def probe(self, url: str) -> bool:
         """Whether a replica answers at all. The request carries no credential and changes nothing."""

@@ -14,7 +14,7 @@ from dataplane.backends.transport.errors import TimedOut, Unreachable
 from dataplane.backends.transport.replicas import Replicas, ReplicaState
 from dataplane.credentials import Authorization
 from dataplane.credentials.static import StaticSource
-from dataplane.errors import BackendError
+from dataplane.errors import BackendError, Refused
 from tests.support.backend_side import Mounted, Recorder
 from tests.support.manual_clock import ManualClock
 from tests.support.openapi import catalog, config, document
@@ -258,3 +258,76 @@ async def test_a_rest_backend_keeps_a_bounded_number_of_decoded_plans():
         for tool in tools:
             await api.call(tool, {}, Recorder())
     assert len(server.requests) == count > len(api._plans)
+
+
+def see_other(status):
+    async def answer(request):
+        request.reply(303, location="/made") if request.method == "POST" else request.reply(status)
+
+    return answer
+
+
+def refuse_the_account(caller, status, headers):
+    raise Refused("Connect your account, and call again.")
+
+
+@pytest.mark.parametrize("status", [401, 404])
+@pytest.mark.parametrize("on_reply", [None, refuse_the_account])
+async def test_a_write_that_was_answered_with_see_other_is_not_repeated(status, on_reply):
+    source, spec = Renewable(Authorization(on_reply=on_reply)), document({"/orders": {"post": {}}})
+    async with RawServer(see_other(status)) as server, rest([server], source, spec) as (start, _):
+        result = await start()
+    assert [request.method for request in server.requests] == ["POST", "GET"]
+    assert b"Do not send the call again" in result.json
+
+
+@pytest.mark.parametrize("status", [400, 401, 404, 429])
+async def test_a_tool_call_that_was_answered_with_see_other_may_have_run(status):
+    async def redirect_calls(request):
+        is_call = b"tools/call" in request.body or request.target == "/made"
+        await (see_other(status) if is_call else server.answer)(request)
+
+    async with SmallServer("sessions") as server, Mounted(urls=[server.url]) as mount:
+        server.handle = redirect_calls
+        with pytest.raises(BackendError) as raised:
+            await (await mount.session()).call("echo")
+    assert raised.value.sent
+    assert sum(b"tools/call" in request.body for request in server.requests) == 1
+
+
+async def test_a_running_call_is_not_repeated_because_another_could_not_be_sent():
+    async with (
+        SmallServer("sse") as one,
+        SmallServer("sse") as other,
+        Mounted(urls=[one.url, other.url], transport="sse") as mount,
+    ):
+        session = await mount.session()
+        running = asyncio.create_task(session.call("hang"))
+        await until(lambda: one.seen("tools/call") or other.seen("tools/call"))
+        home, spare = (one, other) if one.seen("tools/call") else (other, one)
+        # A server that shuts down gently stops listening, but keeps its stream until its calls end.
+        home._server.close()
+        for request in home.requests:
+            if request.method == "POST":
+                request.writer.close()
+        while not (running.done() or spare.seen("tools/call")):
+            with contextlib.suppress(BackendError):
+                await session.call("echo")
+        await until(lambda: running.done() or len(spare.seen("tools/call")) > 1)
+        assert "hang" not in [call["params"]["name"] for call in spare.seen("tools/call")]
+        assert running.exception().sent
+
+
+@pytest.mark.parametrize("status", [302, 303])
+async def test_a_tool_call_whose_redirect_is_not_followed_is_not_repeated(status):
+    async def redirect_calls(request):
+        if b"tools/call" not in request.body:
+            return await server.answer(request)
+        return request.reply(status, location="http://elsewhere.invalid/made")
+
+    async with SmallServer("modern") as server, Mounted(urls=[server.url]) as mount:
+        server.handle = redirect_calls
+        with pytest.raises(BackendError) as raised:
+            await (await mount.session()).call("echo")
+    assert raised.value.sent
+    assert sum(b"tools/call" in request.body for request in server.requests) == 1

@@ -26,7 +26,7 @@ from dataplane.backends.mcp.connections.pending import Kind, OwnExchange, Pendin
 from dataplane.backends.mcp.connections.question import PendingQuestion
 from dataplane.backends.transport.cookies import CookieJar
 from dataplane.backends.transport.deadline import Deadline
-from dataplane.backends.transport.errors import TurnedAway
+from dataplane.backends.transport.errors import TurnedAway, Unreachable
 from dataplane.backends.transport.http import NO_HEADERS, BackendResponse
 from dataplane.backends.transport.room import COPIES, SMALL_REPLY_BYTES
 from dataplane.background import spawn
@@ -309,7 +309,8 @@ class Connection(abc.ABC):
         """The server has ended the conversation."""
         if not self.ended.is_set():
             self.owner.lost(self)
-            self._end(error)
+            # The request that showed the loss may not have been sent, but those that wait for a reply were.
+            self._end(error if error.sent else Unreachable(str(error), sent=True, kind=error.kind))
             spawn(self.release(end_state=False))
 
     async def close(self, *, end_state: bool = True) -> None:

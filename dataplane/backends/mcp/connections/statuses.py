@@ -33,6 +33,9 @@ async def read_failure(
     except BackendError:
         body = b""
     response.discard()
+    if response.after_write:
+        message = f"The backend redirected the request, which ended in HTTP status {response.status}"
+        return BackendError(message, sent=True)
     if response.status in (401, 403):
         return Unauthorized(response.status, bearer_challenge(response.headers))
     wait = response.headers.get("retry-after", "")

@@ -24,6 +24,7 @@ from dataplane.backends.transport.room import SMALL_REPLY_BYTES, ReplyRoom
 from dataplane.background import spawn
 from dataplane.errors import BackendError, RpcError
 from dataplane.protocol.jsonrpc import Message
+from dataplane.protocol.methods import RUNS_TOOL
 from toolway.backoff import Backoff
 from toolway.identity import Caller
 from toolway.v1.status_pb2 import ERROR_KIND_CUT_OFF, ERROR_KIND_PROTOCOL
@@ -77,6 +78,8 @@ class StreamableConnection(Connection):
         )
         self.redact = response.redact
         if response.status >= 300:
+            # Some servers answer 301 or 302 where they mean 303.
+            response.after_write |= response.status < 303 and call.method in RUNS_TOOL
             raise await self._failure(response, call.id)
         if call.method in ("initialize", "server/discover"):
             self._url = response.url
