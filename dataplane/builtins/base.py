@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import msgspec
 
 from dataplane.builtins.held_reader import HeldReader
-from dataplane.builtins.inventory import Inventory
+from dataplane.builtins.inventory import MAX_NAME_CHARS, Inventory
 from dataplane.calls.failures import record_missing_tool
 from dataplane.calls.record import Recorder
 from dataplane.errors import Refused
@@ -23,6 +23,9 @@ from dataplane.routing.view import View
 from toolway.catalog import Tool
 from toolway.cluster.retrieval import RetrievalClient
 from toolway.v1.status_pb2 import Member
+
+# A built-in tool decodes its arguments on the event loop, where a longer list would hold up other calls.
+MAX_ARGUMENT_BYTES = 2 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +53,8 @@ class Builtin(Backend, abc.ABC, Generic[A]):
     read_only: ClassVar[bool] = False
     # The struct `A`.
     arguments: ClassVar[type[Any]]
+    # True for a tool whose arguments hold a payload that it bounds or passes on, and no list.
+    takes_payload: ClassVar[bool] = False
     budgeted = False
 
     def __init__(self, services: Services) -> None:
@@ -82,6 +87,8 @@ class Builtin(Backend, abc.ABC, Generic[A]):
         return encode({"name": cls.name, "description": cls.describe(tools), "inputSchema": schema} | hints)
 
     async def call(self, invocation: Invocation) -> None:
+        if len(invocation.raw or b"") > MAX_ARGUMENT_BYTES and not self.takes_payload:
+            raise Refused(f"The arguments of {self.name} may have {MAX_ARGUMENT_BYTES:,} bytes at most.")
         try:
             # Models write 5.0 or "5" for 5.
             asked = msgspec.json.decode(invocation.raw or b"{}", type=self.arguments, strict=False)
@@ -122,7 +129,7 @@ async def named_tool(services: Services, invocation: Invocation, name: str) -> T
             or Inventory.of(view).tool_meant(name)
             or " Use search_tools to find one."
         )
-        raise Refused(f"Unknown tool: {name}.{hint}")
+        raise Refused(f"Unknown tool: {name[:MAX_NAME_CHARS]}.{hint}")
     return tool
 
 

@@ -5,9 +5,10 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Raw
 
-from dataplane.builtins.base import Arguments, Builtin, named_tool
+from dataplane.builtins.base import MAX_ARGUMENT_BYTES, Arguments, Builtin, named_tool
 from dataplane.calls.record import Outcome
 from dataplane.errors import Refused
+from dataplane.pipeline import offload
 from dataplane.pipeline.invocation import Invocation
 from dataplane.pipeline.steps import select
 from dataplane.protocol.repair import without_lone_surrogates
@@ -32,6 +33,7 @@ class CallTool(Builtin[_Arguments]):
     name = "call_tool"
     description = "Call a tool that search_tools found."
     arguments = _Arguments
+    takes_payload = True
     counted = False
 
     async def run(self, invocation: Invocation, asked: _Arguments) -> Result:
@@ -42,7 +44,12 @@ class CallTool(Builtin[_Arguments]):
             raise Refused(f"{asked.name} is not marked read-only. Use call_tool.")
         if asked.select:
             select.check(asked.select)
-        inner = Invocation(invocation.call, record, tool, _object(asked.arguments), select=asked.select)
+        raw, subject = bytes(asked.arguments), invocation.call.view.caller.subject
+        if raw.startswith(b'"') and len(raw) > MAX_ARGUMENT_BYTES:
+            arguments = await offload.run(subject, _object, raw, size=len(raw))
+        else:
+            arguments = _object(raw)
+        inner = Invocation(invocation.call, record, tool, arguments, select=asked.select)
         await self.services.pipeline.run(inner)
         return inner.result
 
@@ -56,9 +63,8 @@ class CallReadOnlyTool(CallTool):
         return view.searches() and any(tool.trusted_read_only for tool in view.tools())
 
 
-def _object(raw: Raw) -> bytes | None:
+def _object(arguments: bytes) -> bytes | None:
     """Some clients send an open object as a string of JSON."""
-    arguments = bytes(raw)
     try:
         if arguments.startswith(b'"'):
             text = without_lone_surrogates(msgspec.json.decode(arguments).strip().encode())

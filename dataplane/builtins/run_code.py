@@ -42,6 +42,7 @@ class RunCode(Builtin[_Arguments]):
         "and no files, network or earlier state."
     )
     arguments = _Arguments
+    takes_payload = True
     counted = False
     budgeted = True
 

@@ -134,3 +134,19 @@ def test_no_hint_names_what_is_hidden(client):
 )
 def test_a_search_without_a_phrase_or_with_too_many_is_refused(client, arguments, cause):
     assert cause in refusal(client, "search_tools", **arguments)
+
+
+def test_a_huge_list_is_refused_before_it_is_decoded(client):
+    assert "2,097,152 bytes at most" in refusal(client, "search_tools", queries=["ab"] * 600_000)
+
+
+def test_a_huge_unknown_name_is_not_echoed(client):
+    assert len(refusal(client, "call_tool", name="n" * 3_000_000)) < 500
+
+
+def test_huge_arguments_in_a_string_are_read_like_small_ones(client):
+    for size in (10, 3_000_000):
+        said = refusal(client, "call_tool", name="farm__deleteBarn", arguments=json.dumps(["x" * size]))
+        assert said == '"arguments" must be an object.'
+        said = refusal(client, "call_tool", name="farm__deleteBarn", arguments=json.dumps({"b": "x" * size}))
+        assert "barn" in said
