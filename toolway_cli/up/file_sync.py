@@ -128,6 +128,9 @@ class FileSync:
             self._backoff.reset()
         try:
             await asyncio.to_thread(self._load)
+            # A save that began meanwhile may have been read in part. It is applied when it has come to rest.
+            if self._watch.stirred():
+                return
             response = await self._apply(admin, last, repeat=is_saved)
         except UserError as error:
             self._may_pass = self._could_pass(error)
