@@ -27,9 +27,6 @@ from toolway.v1.status_pb2 import (
     ERROR_KIND_TLS,
 )
 
-# A request that crosses the backend's closing of an idle connection is lost, and cannot be repeated.
-# uvicorn, Node and Apache close after 5 s, so a connection is given up before that.
-IDLE_SECONDS = 4.0
 # Leaves room for two lost SYNs. A call to a host that drops packets then moves on to another replica.
 CONNECT_SECONDS = 5.0
 
@@ -89,7 +86,6 @@ class Dialer:
         # `max_calls` bounds the calls, and so the connections. Streams must not queue behind them.
         connector = self._connector = aiohttp.TCPConnector(
             limit=0,
-            keepalive_timeout=IDLE_SECONDS,
             # True stands for aiohttp's shared context, which trusts the system's authorities.
             ssl=backend_context(self._tls) if self._tls.ca.value or self._tls.cert.value else True,
             resolver=_GuardedResolver() if self._guarded else aiohttp.ThreadedResolver(),
@@ -104,7 +100,7 @@ class Dialer:
         return aiohttp.ClientRequest("GET", origin.origin(), proxy=proxy, loop=asyncio.get_running_loop())
 
     async def connect(self, route: aiohttp.ClientRequest) -> Connection:
-        """An idle connection, or a new one. The error names no address, since it reaches the caller."""
+        """A new connection. The error names no address, since it reaches the caller."""
         try:
             return await (self._connector or self._new_connector()).connect(route, [], _TIMEOUT)
         except aiohttp.ClientConnectorCertificateError as error:

@@ -1,4 +1,4 @@
-"""A backend's HTTP client, on aiohttp's connection pool and response parser.
+"""A backend's HTTP client, on aiohttp's connector and response parser.
 
 `ClientSession` is left out: what it sets up for each request costs more than all the rest, and it
 repeats idempotent requests by itself. This sends a request once and its URL as given, keeps no
@@ -20,11 +20,13 @@ from aiohttp.http import HttpProcessingError, RawResponseMessage
 from yarl import URL
 
 from dataplane.backends.transport.deadline import Deadline
-from dataplane.backends.transport.dialer import IDLE_SECONDS, Dialer, basic_auth
+from dataplane.backends.transport.dialer import Dialer, basic_auth
 from dataplane.backends.transport.errors import TooLarge, Unreachable
+from dataplane.backends.transport.pool import IDLE_SECONDS, Pool, hang_up
 from dataplane.backends.transport.room import SMALL_REPLY_BYTES, ReplyRoom
 from dataplane.errors import BackendError, Refused
 from dataplane.fairness.memory import Hold
+from toolway.caching import remember
 from toolway.net.addresses import HTTP_TOKEN, origin_of
 from toolway.net.headers import CONNECTION_HEADERS, Sign
 from toolway.net.proxies import proxy_for
@@ -37,6 +39,8 @@ from toolway.version import VERSION
 MAX_REPLY_BYTES = 64 << 20
 # For one header of a reply. Content security policies and cookies pass aiohttp's own 8 KiB.
 MAX_HEADER_BYTES = 64 << 10
+# Calls in a row mostly have the same headers. These bound the memory of the ones that are kept written out.
+MAX_BLOCKS, MAX_BLOCK_CHARACTERS = 64, 4096
 # Ends a redirect loop.
 MAX_REDIRECTS = 5
 # What a replica, or the balancer in front of it, answers when it cannot serve anyone.
@@ -74,21 +78,29 @@ def _broken(error: Exception) -> Unreachable:
     )
 
 
-def _hang_up(connection: Connection) -> None:
-    if (protocol := connection.protocol) is not None:
-        protocol.abort()
-        connection.close()
-
-
 class BackendResponse:
     """A reply whose head has arrived. `body` is set by `read`. Close or discard one that is not read."""
 
-    __slots__ = ("_connection", "_content", "after_write", "body", "headers", "redact", "status", "url")
+    __slots__ = (
+        "_connection",
+        "_content",
+        "_pool",
+        "_timer",
+        "after_write",
+        "body",
+        "headers",
+        "redact",
+        "status",
+        "url",
+    )
 
     def __init__(
-        self, connection: Connection, head: RawResponseMessage, content: StreamReader, url: str
+        self, connection: Connection, pool: Pool, head: RawResponseMessage, content: StreamReader, url: str
     ) -> None:
-        self._connection, self._content = connection, content
+        # None once the reply has ended, when the connection may already serve another request.
+        self._connection: Connection | None = connection
+        self._pool, self._content = pool, content
+        self._timer: asyncio.TimerHandle | None = None
         self.url, self.status, self.body = url, head.code, b""
         # Names in any case.
         self.headers: Mapping[str, str] = head.headers
@@ -96,7 +108,14 @@ class BackendResponse:
         self.redact: Callable[[bytes], bytes] = bytes
         # A write was redirected and may have run, so this reply's status says nothing about that write.
         self.after_write = False
-        content.on_eof(connection.release)
+        content.on_eof(self._ended)
+
+    def _ended(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            self._pool.put(connection)
+        if self._timer:
+            self._timer.cancel()
 
     async def chunk(self) -> bytes:
         """What has arrived of the body since the last call, decompressed, or b"" at its end."""
@@ -139,13 +158,13 @@ class BackendResponse:
 
     def close(self) -> None:
         """Hang up, if the reply has not ended."""
-        _hang_up(self._connection)
+        if self._connection:
+            hang_up(self._connection)
 
     def discard(self) -> None:
         """Lose interest in a reply that is about to end, keeping its connection if it does."""
-        if self._connection.protocol is not None:
-            timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, _hang_up, self._connection)
-            self._connection.add_callback(timer.cancel)
+        if self._connection and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self.close)
 
 
 class _Origin:
@@ -155,7 +174,8 @@ class _Origin:
         origin_of(text)
         url = URL(text)
         proxy = proxy_for(url)
-        self.route = dialer.route(url, proxy)
+        self.route, self.pool = dialer.route(url, proxy), Pool()
+        self._blocks: dict[tuple[tuple[str, str], ...], str] = {}
         self._prefix = ""
         fields = {
             "Host": url.host_port_subcomponent,
@@ -168,21 +188,30 @@ class _Origin:
         self._lines = {name.lower(): f"{name}: {value}\r\n" for name, value in fields.items() if value}
 
     def message(self, method: str, target: str, headers: Mapping[str, str], body: bytes | None) -> bytes:
-        """Of two headers whose names differ only in case, the later is sent."""
         if not (target.isascii() and target.isprintable()) or " " in target or "#" in target:
             target = quote(target.partition("#")[0], safe=string.punctuation)
         if target[:1] != "/":
             target = "/" + target
+        fields = tuple(headers.items())
+        block = self._blocks.get(fields)
+        if block is None:
+            block = self._block(fields)
+            if len(block) <= MAX_BLOCK_CHARACTERS:
+                remember(self._blocks, fields, block, MAX_BLOCKS)
+        if body is not None or method in ("POST", "PUT", "PATCH"):
+            block = f"{block}Content-Length: {len(body or b'')}\r\n"
+        head = f"{method} {self._prefix}{target} HTTP/1.1\r\n{block}\r\n".encode()
+        return head + body if body else head
+
+    def _block(self, fields: tuple[tuple[str, str], ...]) -> str:
+        """The lines of these headers. Of two whose names differ only in case, the later is sent."""
         lines = self._lines.copy()
-        for name, value in headers.items():
+        for name, value in fields:
             if not value.isprintable() and _CONTROL.search(value):
                 raise Refused(f"The header {name} cannot hold a line break or another control character")
             if key := _header_key(name):
                 lines[key] = f"{name}: {value}\r\n"
-        if body is not None or method in ("POST", "PUT", "PATCH"):
-            lines["content-length"] = f"Content-Length: {len(body or b'')}\r\n"
-        head = f"{method} {self._prefix}{target} HTTP/1.1\r\n{''.join(lines.values())}\r\n".encode()
-        return head + body if body else head
+        return "".join(lines.values())
 
 
 class HttpClient:
@@ -213,16 +242,11 @@ class HttpClient:
         # Signed here, because a redirect leads to a URL that needs a signature of its own.
         fields = {**headers, **sign(method, url, headers, body)} if sign else headers
         message = origin.message(method, url[len(name) :], fields, body)
-        while True:
-            connection = await self._dialer.connect(origin.route)
-            protocol = connection.protocol
-            # What a backend sent on an idle connection must not pass for the reply to this request.
-            if protocol is not None and protocol.transport and not protocol.should_close:
-                break
-            unasked = protocol is not None and len(protocol) > 0
-            _hang_up(connection)
-            if not unasked:
-                raise Unreachable("The backend closed the connection", sent=False, kind=ERROR_KIND_CUT_OFF)
+        connection = origin.pool.take() or await self._dialer.connect(origin.route)
+        protocol = connection.protocol
+        if protocol is None or protocol.transport is None:
+            hang_up(connection)
+            raise Unreachable("The backend closed the connection", sent=False, kind=ERROR_KIND_CUT_OFF)
         try:
             # A new parser costs a tenth of the request, so only HEAD and what follows it get one.
             if protocol._parser is None or protocol._skip_payload or method == "HEAD":
@@ -234,9 +258,9 @@ class HttpClient:
             while head.code < 200:
                 head, content = await protocol.read()
         except BaseException as error:
-            _hang_up(connection)
+            hang_up(connection)
             raise _broken(error) if isinstance(error, _BROKEN) else error from None
-        response = BackendResponse(connection, head, content, url)
+        response = BackendResponse(connection, origin.pool, head, content, url)
         if head.code in _REDIRECTS and hops < MAX_REDIRECTS:
             return await self._follow(response, method, headers, body, sign, hops)
         return response
@@ -289,4 +313,6 @@ class HttpClient:
         return response.status not in UNAVAILABLE
 
     async def close(self) -> None:
+        for origin in self._origins.values():
+            origin.pool.close()
         await self._dialer.close()
