@@ -5,11 +5,12 @@ import hashlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import anyio
 
-from controlplane.admin import soundness
+from controlplane.admin import health, soundness
 from controlplane.admin.calls import CallMethods
 from controlplane.admin.followed_file import FollowedFile
 from controlplane.admin.inspector import Inspector
@@ -38,6 +39,7 @@ from controlplane.store.etcd import EtcdStore
 from controlplane.store.sqlite import SqliteStore
 from toolway.audit import Audit
 from toolway.cluster.members import advertised
+from toolway.cluster.problems import DOWN, FAILING
 from toolway.cluster.retrieval import RetrievalClient
 from toolway.errors import UserError
 from toolway.net import rpc
@@ -129,11 +131,13 @@ async def running(
         sessions = Sessions(store, cluster, publisher)
         overview = Overview(config, publisher, cluster, refresher, audit, file)
         admin = AdminService(config, mounts, writer, refresher, overview, file, Inspector(config))
-        _export_readings(config, cluster, refresher)
+        _export_readings(config, cluster, refresher, publisher)
         trials = Trials(config, cluster)
         retrieval = RetrievalClient(lambda: cluster.members.values(), options.tls)
         stack.push_async_callback(_shielded, retrieval.close)
-        console = ConsoleMethods(admin.overview, trials, retrieval, tokens.retrieval)
+        console = ConsoleMethods(
+            admin.overview, admin.inspector, cluster, trials, retrieval, tokens.retrieval
+        )
         approvals = ApprovalsService(config)
         history = History(options, config, advertised(options.listen, port, options.advertise), tokens)
         calls = CallMethods(history, config, admin.inspector)
@@ -201,7 +205,12 @@ async def running(
             raise group.exceptions[0] from group.exceptions[0].__cause__
 
 
-def _export_readings(config: Repository, cluster: Cluster, refresher: Refresher) -> None:
+def _export_readings(
+    config: Repository, cluster: Cluster, refresher: Refresher, publisher: Publisher
+) -> None:
+    def backends_in(state: str) -> dict[str, float]:
+        return health.backends_in(state, (link.status for link in publisher.links.values()))
+
     def failing() -> dict[str, float]:
         outcomes = ((name, refresher.outcomes.get(name)) for name in config.state.backends)
         return {name: bool(outcome and outcome.error) for name, outcome in outcomes}
@@ -209,6 +218,12 @@ def _export_readings(config: Repository, cluster: Cluster, refresher: Refresher)
     metrics.config_version(lambda: config.state.version.number)
     metrics.reading("toolway.store.reachable", "1 while the store answers.", lambda: not cluster.cut_off)
     metrics.reading("toolway.catalog.failing", "1 if the last refresh failed.", failing, "toolway.backend")
+    for state in (DOWN, FAILING):
+        about = f"1 while a worker of this control plane sees the backend {state}."
+        metrics.reading(f"toolway.backend.{state}", about, partial(backends_in, state), "toolway.backend")
+    metrics.reading(
+        "toolway.silent.members", "Members that stopped reporting.", lambda: len(publisher.silent)
+    )
 
 
 def _tokens(options: ControlOptions) -> ClusterTokens:

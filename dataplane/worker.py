@@ -125,6 +125,7 @@ def _member(options: WorkerOptions, peer_listener: socket.socket) -> Member:
         host=socket.gethostname(),
         listen=options.listen,
         edge=edge,
+        base_url=options.base_url,
     )
 
 

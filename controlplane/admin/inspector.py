@@ -10,7 +10,7 @@ import msgspec
 
 from controlplane.admin.teams import views
 from controlplane.api.paging import page
-from controlplane.api.roles import Scope
+from controlplane.api.roles import EVERYTHING, Scope
 from controlplane.errors import NotFound
 from controlplane.state.repository import Repository
 from controlplane.state.version import State
@@ -20,6 +20,7 @@ from toolway.cluster.expiries import Expiries
 from toolway.cluster.snapshot import Snapshot
 from toolway.cluster.snapshot_builder import index_tools, load_in_steps
 from toolway.errors import nearest
+from toolway.identity import Caller
 from toolway.v1 import admin_pb2 as pb
 
 # In a list. GetTool gives all of it.
@@ -72,6 +73,9 @@ class Inspector:
     async def list_tools(self, request: pb.ListToolsRequest, scope: Scope) -> pb.ListToolsResponse:
         return await asyncio.to_thread(_list_tools, await self._latest(scope), request)
 
+    async def list_own_tools(self, request: pb.ListToolsRequest, caller: Caller) -> pb.ListToolsResponse:
+        return await asyncio.to_thread(_list_own_tools, await self._latest(EVERYTHING), request, caller)
+
     async def get_tool(self, name: str, scope: Scope) -> pb.ToolInfo:
         snapshot = await self._latest(scope)
         tool = _find_tool(snapshot, name)
@@ -109,28 +113,43 @@ def _list_tools(snapshot: Snapshot, request: pb.ListToolsRequest) -> pb.ListTool
     tools: Iterable[Tool] = snapshot.tools.values()
     if request.subject:
         tools = policy.Access(snapshot).rights(policy.caller_named(snapshot, request.subject)).visible()
-    if backend := request.backend:
-        if backend not in snapshot.backends:
-            raise NotFound(
-                f"backends/{backend[:100]} does not exist.{nearest(backend[:100], snapshot.backends)}"
-            )
-        tools = (tool for tool in tools if tool.backend == backend)
-    wanted = request.filter.strip().casefold()
-    if "*" in wanted:
-        tools = (
-            t
-            for t in tools
-            if fnmatchcase(t.listed.casefold(), wanted) or fnmatchcase(t.name.casefold(), wanted)
-        )
-    elif words := wanted.split():
-        texts = ((tool, f"{tool.listed} {tool.name} {_description(tool)}".casefold()) for tool in tools)
-        tools = (tool for tool, text in texts if all(word in text for word in words))
-    found = sorted(tool.listed for tool in tools)
-    names, token = page(found, request.page_size, request.page_token)
+    if (backend := request.backend) and backend not in snapshot.backends:
+        raise NotFound(f"backends/{backend[:100]} does not exist.{nearest(backend[:100], snapshot.backends)}")
+    return _page_of_tools(snapshot, tools, request)
+
+
+def _list_own_tools(snapshot: Snapshot, request: pb.ListToolsRequest, caller: Caller) -> pb.ListToolsResponse:
+    """A backend that the caller cannot see gets the same answer as one that does not exist."""
+    return _page_of_tools(snapshot, policy.Access(snapshot).rights(caller).visible(), request)
+
+
+def _page_of_tools(
+    snapshot: Snapshot, tools: Iterable[Tool], request: pb.ListToolsRequest
+) -> pb.ListToolsResponse:
+    tools = [tool for tool in tools if request.backend in ("", tool.backend)]
+    personal = {tool.backend for tool in tools if tool.connects and snapshot.catalogs[tool.backend].per_user}
+    words = request.filter.casefold().split()
+    found = sorted(tool.listed for tool in tools if not words or _matches(tool, words))
+    names, token = page(found[request.skip :], request.page_size, request.page_token)
     infos = [
         _info(tool := snapshot.tools[name], _description(tool)[:MAX_DESCRIPTION_CHARACTERS]) for name in names
     ]
-    return pb.ListToolsResponse(tools=infos, next_page_token=token, total_size=len(found))
+    return pb.ListToolsResponse(
+        tools=infos, next_page_token=token, total_size=len(found), personal_backends=sorted(personal)
+    )
+
+
+def _matches(tool: Tool, words: list[str]) -> bool:
+    names = tool.listed.casefold(), tool.name.casefold()
+    if not all(any(fnmatchcase(name, word) for name in names) for word in words if "*" in word):
+        return False
+    plain = [word for word in words if "*" not in word]
+    text = f"{' '.join(names)} {_outline(tool).path} {_description(tool)}".casefold() if plain else ""
+    return all(word in text for word in plain)
+
+
+def _outline(tool: Tool) -> Outline:
+    return msgspec.msgpack.decode(tool.outline, type=Outline) if tool.outline else Outline("", "")
 
 
 def _description(tool: Tool) -> str:
@@ -139,7 +158,7 @@ def _description(tool: Tool) -> str:
 
 
 def _info(tool: Tool, description: str) -> pb.ToolInfo:
-    outline = msgspec.msgpack.decode(tool.outline, type=Outline) if tool.outline else Outline("", "")
+    outline = _outline(tool)
     return pb.ToolInfo(
         name=tool.listed,
         backend=tool.backend,

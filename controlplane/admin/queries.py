@@ -6,11 +6,13 @@ from typing import Any
 
 import grpc
 
+from controlplane.admin.inspector import Inspector
 from controlplane.admin.status import Overview
 from controlplane.admin.teams import views
 from controlplane.admin.trials import Trials
-from controlplane.api.auth import Method, RpcCall
-from controlplane.api.roles import EDITOR, VIEWER
+from controlplane.api.auth import CALLER, Method, RpcCall
+from controlplane.api.roles import EDITOR, PLANNER, VIEWER
+from controlplane.cluster.membership import Cluster
 from controlplane.errors import Denied, FailedPrecondition, NotFound
 from toolway.cluster.problems import problems
 from toolway.cluster.retrieval import RetrievalClient, RetrievalFailed, RetrievalRefused
@@ -24,6 +26,8 @@ from toolway.v1.retrieval_pb2 import SearchRequest, SearchResponse
 @dataclass
 class ConsoleMethods:
     overview: Overview
+    inspector: Inspector
+    cluster: Cluster
     trials: Trials
     retrieval: RetrievalClient
     retrieval_token: str = dataclasses.field(repr=False)
@@ -31,10 +35,27 @@ class ConsoleMethods:
     def methods(self) -> dict[str, Method]:
         return {
             "GetOverview": Method(self._overview, [VIEWER], scoped=True),
+            "GetProfile": Method(self._profile, [VIEWER, CALLER], scoped=True),
+            "ListOwnTools": Method(self._own_tools, [CALLER]),
             "ExplainSearch": Method(self._search, [VIEWER], scoped=True),
             "ExplainChain": Method(self._chain, [VIEWER], scoped=True),
             "TryCall": Method(self.trials.try_call, [EDITOR], scoped=True),
         }
+
+    async def _profile(self, _: pb.GetStatusRequest, call: RpcCall) -> pb.Profile:
+        return pb.Profile(
+            subject=call.subject,
+            role=call.roles.highest,
+            is_user=call.caller is not None,
+            signed_in=bool(call.caller and call.caller.sign_in),
+            base_url=self.cluster.base_url(),
+            may_edit=sorted(call.roles.scope(EDITOR).entries),
+            may_plan=sorted(call.roles.scope(PLANNER).entries),
+        )
+
+    async def _own_tools(self, request: pb.ListToolsRequest, call: RpcCall) -> pb.ListToolsResponse:
+        assert call.caller
+        return await self.inspector.list_own_tools(request, call.caller)
 
     async def _search(self, request: SearchRequest, call: RpcCall) -> SearchResponse:
         if not call.scope.is_everything:

@@ -1,6 +1,7 @@
 """Apply, and the five standard methods, written once for every kind of resource."""
 
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from controlplane.admin.teams.edits import Author
 from controlplane.admin.writes import Key, Outcome, Plan, Write, Writer, named
 from controlplane.api.auth import Method, RpcCall
 from controlplane.api.paging import page
-from controlplane.api.roles import PLANNER, VIEWER, Scope
+from controlplane.api.roles import EDITOR, PLANNER, VIEWER, Scope
 from controlplane.errors import Aborted, AlreadyExists, Denied, FailedPrecondition, NotFound
 from controlplane.state import secret_fields
 from controlplane.state.changes import changes_of
@@ -25,8 +26,13 @@ from toolway.cluster.members import DEFAULT_IDENTITY_SOURCE
 from toolway.errors import UserError, nearest
 from toolway.v1 import admin_pb2
 from toolway.v1.admin_pb2 import ApplyRequest, ApplyResponse, DeleteRequest, GetRequest, ListRequest
+from toolway.v1.backend_pb2 import Backend
+from toolway.v1.resources_pb2 import ResourceName
 
 MAX_SOURCE_CHARACTERS = 4096
+HIDDEN = "[hidden]"
+# A URL's user and password, and its query.
+_URL_SECRETS = re.compile(r"(?<=://)[^/?]+(?=@)|(?<=\?).+")
 
 
 def find(state: State, scope: Scope, kind: str, name: str, etag: str = "") -> Any:
@@ -48,6 +54,7 @@ class ResourceMethods:
     def methods(self) -> Iterator[tuple[str, Method]]:
         # A planner gets no further than a dry run: see `Author.of`.
         yield "Apply", Method(self.apply, [PLANNER], scoped=True)
+        yield "PlanDelete", Method(self.plan_delete, [PLANNER], scoped=True)
         for kind, message in KINDS.items():
             single = message.DESCRIPTOR.name
             yield f"List{_plural(kind)}", Method(functools.partial(self.list_, kind), [VIEWER], scoped=True)
@@ -104,6 +111,17 @@ class ResourceMethods:
             response.orphaned.add(kind=kind, name=name)
         return response
 
+    async def plan_delete(self, request: ResourceName, call: RpcCall) -> ApplyResponse:
+        kind = request.kind
+        if kind not in KINDS:
+            raise UserError(f"`kind` is one of {', '.join(KINDS)}.")
+
+        def plan(state: State) -> list[Key]:
+            return [(kind, find(state, call.scope, kind, request.name).name)]
+
+        write = Write(Author.of(call, dry_run=True), plan=plan, dry_run=True)
+        return await self.report(write, *await self._writer.write(write), call)
+
     async def report(self, write: Write, outcome: Outcome, state: State, call: RpcCall) -> ApplyResponse:
         """What a write did or would do, for the reply and for the audit log."""
         draft, scope = outcome.draft, write.author.scope
@@ -127,12 +145,12 @@ class ResourceMethods:
 
     async def get(self, kind: str, request: GetRequest, call: RpcCall) -> Any:
         state = await self._config.latest()
-        return secret_fields.redacted(find(state, call.scope, kind, request.name), state)
+        return _shown(find(state, call.scope, kind, request.name), state, call)
 
     async def list_(self, kind: str, request: ListRequest, call: RpcCall) -> Any:
         state = await self._config.latest()
         names, token = page(sorted(_names(state, call.scope, kind)), request.page_size, request.page_token)
-        resources = [secret_fields.redacted(state.tables[kind][name], state) for name in names]
+        resources = [_shown(state.tables[kind][name], state, call) for name in names]
         return getattr(admin_pb2, f"List{_plural(kind)}Response")(**{kind: resources}, next_page_token=token)
 
     async def create(self, kind: str, request: Any, call: RpcCall) -> Any:
@@ -169,6 +187,16 @@ class ResourceMethods:
         _, state = await self._writer.write(write)
         call.details["version"] = str(state.version)
         return secret_fields.redacted(state.tables[kind][name], state) if write.resources else Empty()
+
+
+def _shown(resource: Any, state: State, call: RpcCall) -> Any:
+    """Servers often take a token as an argument or in a URL, so only a backend's editors see those."""
+    shown = secret_fields.redacted(resource, state)
+    if isinstance(shown, Backend) and shown.name not in call.roles.scope(EDITOR):
+        shown.command[1:] = [HIDDEN for _ in shown.command[1:]]
+        shown.urls[:] = [_URL_SECRETS.sub(HIDDEN, url) for url in shown.urls]
+        shown.openapi = _URL_SECRETS.sub(HIDDEN, shown.openapi)
+    return shown
 
 
 def _names(state: State, scope: Scope, kind: str) -> list[str]:

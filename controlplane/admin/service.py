@@ -59,6 +59,7 @@ class AdminService:
             "ListChanges": in_scope(self._list_changes),
             "RefreshBackend": Method(self._refresh, [EDITOR], scoped=True),
             "AcceptChange": Method(self._accept, [EDITOR], scoped=True),
+            "RejectChange": Method(self._reject, [EDITOR], scoped=True),
             "RotateKeys": Method(self._rotate_keys, [OWNER]),
             "Export": Method(self._export, [OWNER]),
             "Restore": Method(self._restore, [OWNER]),
@@ -96,9 +97,17 @@ class AdminService:
 
     async def _accept(self, request: pb.AcceptChangeRequest, call: RpcCall) -> BackendStatus:
         call.name = f"backends/{request.name}"
-        call.details["change"] = (await self._status_of(request.name, call.scope)).pending_change
+        call.details["change"] = request.id[:100]
+        find(await self.config.latest(), call.scope, "backends", request.name)
         check = functools.partial(self.writer.check_backends, author=Author.of(call, dry_run=False))
-        await self.mounts.accept(request.name, request.id or call.details["change"], check)
+        await self.mounts.accept(request.name, request.id, check)
+        return await self._status_of(request.name, call.scope)
+
+    async def _reject(self, request: pb.AcceptChangeRequest, call: RpcCall) -> BackendStatus:
+        call.name = f"backends/{request.name}"
+        call.details["change"] = request.id[:100]
+        find(await self.config.latest(), call.scope, "backends", request.name)
+        await self.mounts.reject(request.name, request.id)
         return await self._status_of(request.name, call.scope)
 
     async def _rotate_keys(self, request: pb.RotateKeysRequest, call: RpcCall) -> pb.RotateKeysResponse:

@@ -4,6 +4,7 @@ import contextlib
 
 import anyio
 
+from controlplane.admin import health
 from controlplane.admin.followed_file import FollowedFile
 from controlplane.admin.teams import views
 from controlplane.api.roles import Scope
@@ -60,6 +61,7 @@ class Overview:
             version=state.version,
             backends=[self._refresher.status(state.backends[name]) for name in sorted(state.backends)],
             members=members,
+            silent_members=self._cluster.silent_members(),
             store=store.kind,
             control_planes=len(self._cluster.others) + 1,
             degraded=degraded,
@@ -67,7 +69,7 @@ class Overview:
             file_faults=self._file.faults(),
             audit_fault=self._audit.fault,
         )
-        return views.status(whole, scope)
+        return health.judge(views.status(whole, scope))
 
     async def wait(self, request: WaitForVersionRequest, scope: Scope) -> Status:
         seconds = request.timeout.ToNanoseconds() / 1e9 or DEFAULT_WAIT_SECONDS

@@ -22,6 +22,7 @@ from toolway.catalog import (
 from toolway.catalog.names import assign_names
 from toolway.catalog.plan import decode_plan
 from toolway.catalog.shaping import catalog_of
+from toolway.invisible import spelled_out
 from toolway.oauth.per_user import with_connect_tool
 from toolway.v1.admin_pb2 import CatalogChange
 from toolway.v1.backend_pb2 import Backend
@@ -142,6 +143,8 @@ def _definitions(catalog: Catalog) -> dict[str, list[bytes]]:
 
 
 def _lines(texts: list[bytes]) -> list[str]:
-    """Escaped to ASCII, which shows a reviewer the invisible characters that could hide instructions."""
-    shown = (json.dumps(msgspec.json.decode(text), indent=1, sort_keys=True) for text in texts)
-    return [line for text in shown for line in text.splitlines()]
+    """Invisible characters could hide instructions from a reviewer, so they are spelled out."""
+    shown = (
+        json.dumps(msgspec.json.decode(text), indent=1, sort_keys=True, ensure_ascii=False) for text in texts
+    )
+    return [spelled_out(line) for text in shown for line in text.split("\n")]

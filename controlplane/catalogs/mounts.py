@@ -117,16 +117,17 @@ class Mounts:
         memo = Memo()
 
         async def edit(draft: Draft) -> None:
-            mount = draft.base.mount(name)
-            if not mount.pending_change:
-                raise FailedPrecondition(f"No change to {name} waits for review.")
-            if change_id and change_id != id_of(mount.pending_change):
-                raise Aborted(
-                    f"{name} has changed again: the change that waits is {id_of(mount.pending_change)}."
-                )
+            mount = _under_review(draft, name, change_id)
             source = await self._read(mount.pending_source)
             await self._take(draft, draft.base.backends[name], source, memo, approved=True)
             await check(draft)
+
+        await self._config.change(edit)
+
+    async def reject(self, name: str, change_id: str) -> None:
+        async def edit(draft: Draft) -> None:
+            mount = draft.records[MOUNTS, name] = secret_fields.copy_of(_under_review(draft, name, change_id))
+            mount.rejected_change = mount.pending_change
 
         await self._config.change(edit)
 
@@ -135,6 +136,7 @@ class Mounts:
         for digest in filter(None, (mount.pending_change, *mount.changes)):
             change = CatalogChange.FromString(await self._read(digest))
             change.id, change.pending = id_of(digest), digest == mount.pending_change
+            change.rejected = change.pending and digest == mount.rejected_change
             found.append(change)
         return found
 
@@ -205,6 +207,18 @@ async def fetch_document(plain: Backend) -> bytes:
 
 def id_of(change_blob: str) -> str:
     return change_blob[:12]
+
+
+def _under_review(draft: Draft, name: str, change_id: str) -> Mount:
+    """The backend's mount, if the change that waits there is the one that the admin read."""
+    mount = draft.base.mount(name)
+    if not mount.pending_change:
+        raise FailedPrecondition(f"No change to {name} waits for review.")
+    if not change_id:
+        raise UserError(f"Give the id of the change that you read. `toolway changes {name}` shows both.")
+    if change_id != id_of(mount.pending_change):
+        raise Aborted(f"{name} has changed again. Read its new change, {id_of(mount.pending_change)}.")
+    return mount
 
 
 def _install(draft: Draft, mount: Mount, built: Built, inputs: str) -> None:

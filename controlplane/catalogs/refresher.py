@@ -125,7 +125,9 @@ class Refresher:
             kind=kind_of(backend),
             tools=mount.tools,
             skipped=mount.skipped,
-            pending_change=id_of(mount.pending_change),
+            pending_change=""
+            if mount.rejected_change == mount.pending_change
+            else id_of(mount.pending_change),
         )
         outcome = self.outcomes.get(backend.name)
         if outcome and outcome.etag == backend.etag:

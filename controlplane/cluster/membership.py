@@ -10,7 +10,9 @@ A plane's own keys vanish with it. Reports travel only when asked for, so an idl
 
 import asyncio
 import contextlib
+import itertools
 import secrets
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 import anyio
@@ -35,6 +37,10 @@ ANSWER_SECONDS = 1
 MEMBERS, REPORTS, NOTES, ASK = "live/members/", "live/reports/", "live/notes/", "live/ask"
 
 
+def _place(member: Member) -> tuple[str, str, str]:
+    return member.role, member.host, member.listen
+
+
 class Cluster:
     def __init__(self, store: Store, publisher: Publisher, starting: bool = False) -> None:
         self.id = secrets.token_hex(6)
@@ -42,6 +48,8 @@ class Cluster:
         self.others: dict[str, list[Member]] = {}
         # Every member, by id.
         self.members: dict[str, Member] = {}
+        # The silent members of each other plane.
+        self._silent: dict[str, list[Member]] = {}
         self.changed = Signal()
         self.listeners: dict[str, Callable[[bytes], None]] = {}
         self._store = store
@@ -74,6 +82,26 @@ class Cluster:
     async def leave(self) -> None:
         with contextlib.suppress(Unavailable), anyio.move_on_after(ANSWER_SECONDS):
             await self._store.commit({}, {}, [MEMBERS + self.id, REPORTS + self.id])
+
+    def base_url(self) -> str:
+        """The public URL of the central workers, or "" while none is connected. An edge worker has no say."""
+        return min(filter(None, (member.base_url for member in self.members.values())), default="")
+
+    def silent_members(self) -> list[Member]:
+        """The members of any plane that stopped reporting without leaving."""
+        own = [member for member, _ in self._publisher.silent.values()]
+        return sorted(itertools.chain(own, *self._silent.values()), key=lambda member: member.id)
+
+    def _forget_replaced(self, arrivals: list[Member]) -> None:
+        """Each member that arrives takes the place of one silent member at its address."""
+        moved = {member.id for members in self.others.values() for member in members}
+        places = Counter(_place(member) for member in arrivals if member.id not in self._publisher.silent)
+        for member, _ in list(self._publisher.silent.values()):
+            if member.id in moved:
+                self._publisher.forget_silent([member.id])
+            elif places[_place(member)]:
+                places[_place(member)] -= 1
+                self._publisher.forget_silent([member.id])
 
     def set_starting(self, starting: bool) -> None:
         if starting != self._starting:
@@ -112,6 +140,7 @@ class Cluster:
     def _announce(self) -> None:
         members = {member.id: member for members in self.others.values() for member in members}
         members |= {id: link.member for id, link in self._publisher.links.items()}
+        self._forget_replaced([member for id, member in members.items() if id not in self.members])
         self.members = dict(sorted(members.items()))
         self._publisher.announce(
             Membership(
@@ -127,6 +156,7 @@ class Cluster:
         while True:
             self._beat_due.clear()
             own = Membership(members=[link.member for link in self._publisher.links.values()])
+            own.silent.extend(member for member, _ in self._publisher.silent.values())
             roster = zstandard.compress(own.SerializeToString(deterministic=True))
             overdue = asyncio.get_running_loop().call_later(CUT_OFF_SECONDS, self._set_cut_off, True)
             try:
@@ -195,11 +225,12 @@ class Cluster:
         else:
             if timer := self._vanishing.pop(plane, None):
                 timer.cancel()
-            self.others[plane] = list(Membership.FromString(zstandard.decompress(entry.value)).members)
+            roster = Membership.FromString(zstandard.decompress(entry.value))
+            self.others[plane], self._silent[plane] = list(roster.members), list(roster.silent)
 
     def _start_vanishing(self, plane: str) -> None:
         def vanish() -> None:
-            for known in (self.others, self._reports, self._vanishing):
+            for known in (self.others, self._silent, self._reports, self._vanishing):
                 known.pop(plane, None)
             self._announce()
 

@@ -25,7 +25,7 @@ from toolway.cluster.config_version import ConfigVersion
 from toolway.cluster.limits import MAX_WORKERS_PER_TOKEN
 from toolway.errors import UserError
 from toolway.v1.config_pb2 import Discover, Discovered, FromMember, Hello, Membership, Part, ToMember
-from toolway.v1.status_pb2 import MemberStatus, Report
+from toolway.v1.status_pb2 import Member, MemberStatus, Report
 from toolway.v1.worker_tokens_pb2 import WorkerToken
 
 # Encoded deltas are shared among members. A full one may be as large as all catalogs together.
@@ -36,6 +36,10 @@ MAX_QUEUED_PUSHES = 20_000
 BEAT_SECONDS = 1
 # Members report every two seconds. One that is silent for this many beats is dropped.
 SILENT_BEATS = 12
+# After this many, status names it as a problem.
+SUSPECT_BEATS = 8
+# It stays named for this long, unless it comes back or another member takes its place.
+MISSED_SECONDS = 900
 # A member hears something within its three seconds of patience on any link faster than 200 kbit/s.
 PART_BYTES = 64 * 1024
 
@@ -69,6 +73,8 @@ class Publisher:
         if not held:
             self.released.set()
         self.links: dict[str, MemberStream] = {}
+        # The members that stopped reporting without leaving, by id, each with the time when it is forgotten.
+        self.silent: dict[str, tuple[Member, float]] = {}
         # Fire when a member comes or goes, and when it answers or reports.
         self.roster_changed = Signal()
         self.heard = Signal()
@@ -92,12 +98,22 @@ class Publisher:
     async def _beat(self) -> None:
         while True:
             await asyncio.sleep(BEAT_SECONDS)
+            now = time.monotonic()
+            self.forget_silent([id for id, (_, until) in self.silent.items() if until < now])
             for link in self.links.values():
                 link.silent_beats += 1
+                if link.silent_beats == SUSPECT_BEATS:
+                    self.silent[link.member.id] = link.member, now + MISSED_SECONDS
+                    self.roster_changed.fire()
                 if link.silent_beats > SILENT_BEATS:
                     link.scope.cancel()
                 elif not link.pushes:
                     link.push(ToMember())
+
+    def forget_silent(self, ids: list[str]) -> None:
+        for id in ids:
+            if self.silent.pop(id, None):
+                self.roster_changed.fire()
 
     def announce(self, membership: Membership) -> None:
         if membership != self._membership:
@@ -202,6 +218,7 @@ class Publisher:
 
     def _receive(self, link: MemberStream, message: FromMember) -> None:
         link.silent_beats = 0
+        self.forget_silent([link.member.id])
         match message.WhichOneof("kind"):
             case "ack":
                 link.answered = link.sent

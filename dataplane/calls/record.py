@@ -12,7 +12,7 @@ import msgspec
 from dataplane.backends.mount import Mount
 from dataplane.calls.history import HistorySender
 from dataplane.calls.tracing import SpanName, Trace
-from dataplane.errors import RpcError
+from dataplane.errors import INTERNAL_ERROR, BackendError, RpcError
 from dataplane.guards.inspection import Inspection
 from dataplane.http.asgi import Request
 from dataplane.protocol.exchange import ClientProfile
@@ -24,6 +24,7 @@ from toolway.identity import Caller
 from toolway.policy import Decision
 from toolway.policy.patterns import PROMPT, Target
 from toolway.telemetry.metrics import durations
+from toolway.v1.status_pb2 import ERROR_KIND_INTERNAL, ERROR_KIND_UNAVAILABLE
 
 # Callers choose the URIs that they ask for. In a span, a longer one is cut.
 MAX_SPAN_URI_CHARACTERS = 1024
@@ -146,8 +147,10 @@ class Recorder:
         seconds, mount, outcome = perf_counter() - record.started, record.mount, record.outcome
         error = "" if outcome is _OK and not isinstance(reply, RpcError) else _error_type(outcome, reply)
         _DURATIONS.record((record.method, mount.name if mount else "", outcome, error), seconds)
-        if mount and outcome is not Outcome.WAITING:
-            mount.upstream.stats.record(seconds, outcome is not _OK)
+        if mount and outcome is _OK:
+            mount.upstream.stats.answered(seconds)
+        elif mount and outcome is not Outcome.WAITING:
+            _count_failure(mount, record, reply, seconds)
         if record.trace:
             record.trace.end(record.span_name(), outcome.value, error, reply)
         if record.name and self._audit.is_on:
@@ -209,6 +212,24 @@ class Recorder:
         if record.inspection:
             line.guards = record.inspection.findings
         return line
+
+
+def _count_failure(mount: Mount, record: Record, reply: Json | RpcError | None, seconds: float) -> None:
+    """A call counts against its backend only if no other caller would have fared better."""
+    stats, status = mount.upstream.stats, record.status
+    if record.outcome is Outcome.FAILED:
+        stats.failed(seconds)
+    elif record.outcome is not Outcome.ERROR:
+        stats.refused()
+    elif status >= 500 or (isinstance(reply, RpcError) and reply.code == INTERNAL_ERROR):
+        kind = ERROR_KIND_UNAVAILABLE if status in (502, 503, 504) else ERROR_KIND_INTERNAL
+        said = f"HTTP {status}" if status else "with an internal error"
+        mount.upstream.replicas.note(BackendError(f"The backend answered {said}.", sent=True, kind=kind))
+        stats.failed(seconds)
+    elif status == 401 and not mount.upstream.credentials.per_user:
+        stats.failed(seconds)
+    else:
+        stats.answered(seconds)
 
 
 def _concealed(record: Record, kept: Any, form: Form) -> Any:

@@ -69,9 +69,7 @@ class RelayedUpstream(Upstream):
         return 1, min(1, len(self._site.heard_links()))
 
     def report(self) -> BackendReport:
-        report = BackendReport(name=self.name)
-        report.MergeFrom(self.stats.report())
-        report.replicas, report.healthy_replicas = self.replica_counts()
+        report = super().report()
         if not report.healthy_replicas:
             report.last_error, report.error_kind = str(error := offline()), error.kind
             report.error_time.FromSeconds(int(time.time()))

@@ -52,7 +52,7 @@ groups:
           description: "`toolway status` says whether it refused a newer one, and why."
 
       - alert: ToolwayBackendDown
-        expr: max by (toolway_backend) (toolway_backend_healthy_replicas == 0 and toolway_backend_replicas > 0)
+        expr: max by (toolway_backend) (toolway_backend_down) == 1
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -60,14 +60,20 @@ groups:
           description: "`toolway status` and the console show the last error."
 
       - alert: ToolwayCallsFailing
-        expr: |
-          sum by (toolway_backend) (rate(mcp_server_operation_duration_seconds_count{toolway_outcome="failed"}[5m]))
-            / sum by (toolway_backend) (rate(mcp_server_operation_duration_seconds_count[5m])) > 0.05
-        for: 5m
+        expr: max by (toolway_backend) (toolway_backend_failing) == 1
+        for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of calls to {{ $labels.toolway_backend }} get no answer."
-          description: Check the backend's load and its `timeout`. The workers log each failure.
+          summary: Most calls to {{ $labels.toolway_backend }} fail, through no fault of their callers.
+          description: "`toolway status` and the console show the cause."
+
+      - alert: ToolwayMemberSilent
+        expr: sum(toolway_silent_members) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A worker or retrieval service has stopped reporting, and calls to it may hang.
+          description: "`toolway status` names it. End its process, so that another takes its place."
 
       - alert: ToolwayCallsLimited
         expr: |

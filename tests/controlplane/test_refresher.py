@@ -154,6 +154,11 @@ async def test_a_backend_under_review_serves_what_was_approved_until_an_admin_ac
         second = (await plane.call("RefreshBackend", name="docs")).pending_change
         with refused("ABORTED", second):
             await plane.call("AcceptChange", name="docs", id=first)
+        with refused("INVALID_ARGUMENT", "the change that you read"):
+            await plane.call("AcceptChange", name="docs")
+        assert not (await plane.call("RejectChange", name="docs", id=second)).pending_change
+        assert not (await plane.call("RefreshBackend", name="docs")).pending_change
+        assert await served() == "Finds."
         assert not (await plane.call("AcceptChange", name="docs", id=second)).pending_change
         assert await served() == "Finds pages."
         assert [(c.id, c.pending) for c in (await plane.call("ListChanges", name="docs")).changes] == [

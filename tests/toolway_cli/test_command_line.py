@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from controlplane.admin.health import judge
 from tests.support.gateway import free_port, toolway
 from tests.support.needs import ROOT
 from toolway.cluster.problems import problems
@@ -120,7 +121,7 @@ def test_status_names_each_problem_with_what_to_do():
         ],
         members=[{"member": {"role": "worker"}, "report": {"backends": [replicas]}}],
     )
-    found = [(each.about, each.serious, each.advice.split()[:3]) for each in problems(state)]
+    found = [(each.about, each.serious, each.advice.split()[:3]) for each in problems(judge(state))]
     assert found == [
         ("search", True, ["Start", "`toolway", "retrieval`,"]),
         ("backend pets", True, ["Check", "that", "it"]),

@@ -127,7 +127,7 @@ def test_status_tells_when_a_backend_last_refused_the_credential(gateway):
     url = json.loads(run(gateway, "get backends shop --json"))["urls"][0]
     run(gateway, f"add --name expired --server {url} --bearer-env OLD {HERE / 'shop.yaml'}", env={"OLD": "x"})
     assert "401" in run(gateway, "call expired__listOrders --as boss", code=1)
-    told = r"backend expired: last error at 2\S+Z: .*\b401\b.*\n  Check its `credential`"
+    told = r"backend expired: 1 of 1 calls failed in the last 60 s: .*\b401\b.*\n  Check its `credential`"
     wait_until(lambda: re.search(told, gateway.run("status").stdout), "the notice")
     run(gateway, "delete backends expired")
 
@@ -140,9 +140,11 @@ def test_a_changed_definition_is_shown_and_served_once_accepted(gateway):
     run(gateway, "apply review.json --wait")
     server.write_text(server.read_text().replace("as solved", "as spam"))
     assert "waits for review" in run(gateway, "refresh reviewed")
-    assert "as spam" in run(gateway, "changes reviewed")
+    shown = run(gateway, "changes reviewed")
+    assert "as spam" in shown
+    run(gateway, "accept reviewed", code=2)
     assert "as solved" in run(gateway, "get tool reviewed__close_ticket")
-    run(gateway, "accept reviewed")
+    run(gateway, re.search("toolway (accept .*)", shown)[1])
     assert "as spam" in run(gateway, "get tool reviewed__close_ticket")
 
 

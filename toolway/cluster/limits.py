@@ -13,3 +13,5 @@ TRIAL_SECONDS = 45
 RESEND_SECONDS = 3600
 # Bounds what the holders of one worker token add to the roster in the store, and their links to one worker.
 MAX_WORKERS_PER_TOKEN = 64
+# A backend's health and latency are judged by the calls of this long a time.
+HEALTH_WINDOW_SECONDS = 60

@@ -4,6 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 
+from toolway.cluster.limits import HEALTH_WINDOW_SECONDS
 from toolway.v1.status_pb2 import (
     ERROR_KIND_AUTHORIZATION_SERVER,
     ERROR_KIND_CANNOT_START,
@@ -14,6 +15,7 @@ from toolway.v1.status_pb2 import (
     ERROR_KIND_DOCUMENT,
     ERROR_KIND_EXITED,
     ERROR_KIND_FORBIDDEN_ADDRESS,
+    ERROR_KIND_INTERNAL,
     ERROR_KIND_MAX_TIMEOUT,
     ERROR_KIND_NO_LINK,
     ERROR_KIND_NO_WORKER,
@@ -29,6 +31,9 @@ from toolway.v1.status_pb2 import (
     ErrorKind,
     Status,
 )
+
+# The states of a backend. controlplane/admin/health.py decides on them.
+OK, ERRING, DEGRADED, FAILING, DOWN = "ok", "erring", "degraded", "failing", "down"
 
 _RUN_BY_HAND = "Run its `command` by hand. With --log-level info, the worker logs its output."
 _AUDIT_ADVICE = "Free space, or restart what reads it. Lines wait in memory meanwhile, as many as fit."
@@ -52,6 +57,7 @@ ADVICE = {
     ERROR_KIND_SESSION_GONE: "Check whether it restarts. If a balancer hides replicas, list each in `urls`.",
     ERROR_KIND_CANNOT_START: "Install the program on the worker's host, or fix `command` or `cwd`.",
     ERROR_KIND_EXITED: _RUN_BY_HAND,
+    ERROR_KIND_INTERNAL: "Its own log should have the cause. `toolway calls` lists the calls that failed.",
 }
 # A child process has no address, so these kinds mean something else there.
 COMMAND_ADVICE = ADVICE | dict.fromkeys(
@@ -95,11 +101,25 @@ def reports_by_backend(status: Status) -> defaultdict[str, list[BackendReport]]:
     return reports
 
 
-def _is_news(seen: BackendReport, backend: BackendStatus) -> bool:
+def _trouble_with_calls(backend: BackendStatus, reports: list[BackendReport]) -> Iterator[Problem]:
     """A fault that also fails the backend's refresh is told once."""
-    if seen.last_error:
-        return seen.last_error not in backend.error
-    return seen.healthy_replicas < seen.replicas
+    troubled = [
+        seen
+        for seen in reports
+        if seen.state != OK and not (seen.last_error and seen.last_error in backend.error)
+    ]
+    if not troubled:
+        return
+    last = max(troubled, key=lambda seen: (seen.state != ERRING, seen.error_time.ToNanoseconds()))
+    if last.state in (DOWN, DEGRADED):
+        what = f"{last.replicas - last.healthy_replicas} of {last.replicas} replicas down"
+    elif last.faults_in_a_row > backend.traffic.faults:
+        what = f"its last {last.faults_in_a_row:,} calls failed"
+    else:
+        traffic = backend.traffic
+        what = f"{traffic.faults:,} of {traffic.calls:,} calls failed in the last {HEALTH_WINDOW_SECONDS} s"
+    problem = f"{what}: {last.last_error}" if last.last_error else what
+    yield Problem(f"backend {backend.name}", problem, _advice(backend, last.error_kind), last.state != ERRING)
 
 
 def why_unavailable(backend: BackendStatus) -> str:
@@ -119,20 +139,9 @@ def _backend_problems(backend: BackendStatus, reports: list[BackendReport]) -> I
     if backend.workers_without_commands:
         advice = "Start them with --allow-commands, or give the backend `workers` labels that they lack."
         yield Problem(about, why_unavailable(backend), advice)
-    down = [seen for seen in reports if seen.healthy_replicas < seen.replicas]
-    if failing := [seen for seen in down or reports if _is_news(seen, backend)]:
-        last = max(failing, key=lambda seen: seen.error_time.ToNanoseconds())
-        state = (
-            f"{last.replicas - last.healthy_replicas} of {last.replicas} replicas down"
-            if down
-            else "last error"
-        )
-        when = f" at {last.error_time.ToJsonString()[:19]}Z" if last.HasField("error_time") else ""
-        yield Problem(
-            about, f"{state}{when}: {last.last_error}", _advice(backend, last.error_kind), serious=bool(down)
-        )
+    yield from _trouble_with_calls(backend, reports)
     if backend.pending_change:
-        advice = f"Read it with `toolway changes {backend.name}`, then: toolway accept {backend.name}"
+        advice = f"Read it with `toolway changes {backend.name}`, which also says how to accept it."
         yield Problem(about, "a change of its definitions waits for review", advice, serious=False)
     if backend.HasField("paused_until"):
         until = backend.paused_until.ToJsonString()[:19]
@@ -156,7 +165,11 @@ def problems(status: Status) -> Iterator[Problem]:
         yield Problem("store", "it is full", status.store_full)
     for fault in status.file_faults:
         yield Problem("config file", fault.problem, fault.advice)
-    roles = {member.member.role for member in status.members}
+    for silent in status.silent_members:
+        problem = f"it has stopped reporting, and what is sent to it on {silent.host or 'its host'} may hang"
+        advice = "It is frozen, overloaded or cut off. End its process, so that another takes its place."
+        yield Problem(f"{silent.role} {silent.listen}", problem, advice)
+    roles = {member.member.role for member in status.members} | {each.role for each in status.silent_members}
     if "worker" not in roles:
         yield Problem(
             "workers", "none is connected", "Start `toolway worker`, with TOOLWAY_CLUSTER_TOKEN set."

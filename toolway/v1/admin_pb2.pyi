@@ -241,6 +241,51 @@ class Overview(_message.Message):
 Global___Overview: _TypeAlias = Overview  # noqa: Y015
 
 @_typing.final
+class Profile(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUBJECT_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    IS_USER_FIELD_NUMBER: _builtins.int
+    SIGNED_IN_FIELD_NUMBER: _builtins.int
+    BASE_URL_FIELD_NUMBER: _builtins.int
+    MAY_EDIT_FIELD_NUMBER: _builtins.int
+    MAY_PLAN_FIELD_NUMBER: _builtins.int
+    subject: _builtins.str
+    role: _builtins.str
+    """The caller's highest role in `admins`. Empty if they have none."""
+    is_user: _builtins.bool
+    """Whether they are a user, and not the holder of one of the cluster's own tokens."""
+    signed_in: _builtins.bool
+    """Whether they signed in at an issuer, and did not give a key."""
+    base_url: _builtins.str
+    """The workers' public URL, without /mcp. Empty while none is connected."""
+    @_builtins.property
+    def may_edit(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names over which they hold the role of an editor, and that of a planner."""
+
+    @_builtins.property
+    def may_plan(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        subject: _builtins.str = ...,
+        role: _builtins.str = ...,
+        is_user: _builtins.bool = ...,
+        signed_in: _builtins.bool = ...,
+        base_url: _builtins.str = ...,
+        may_edit: _abc.Iterable[_builtins.str] | None = ...,
+        may_plan: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_url", b"base_url", "is_user", b"is_user", "may_edit", b"may_edit", "may_plan", b"may_plan", "role", b"role", "signed_in", b"signed_in", "subject", b"subject"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Profile: _TypeAlias = Profile  # noqa: Y015
+
+@_typing.final
 class Problem(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -320,14 +365,17 @@ class ListToolsRequest(_message.Message):
     BACKEND_FIELD_NUMBER: _builtins.int
     FILTER_FIELD_NUMBER: _builtins.int
     SUBJECT_FIELD_NUMBER: _builtins.int
+    SKIP_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     page_token: _builtins.str
     backend: _builtins.str
     """Only this backend's tools."""
     filter: _builtins.str
-    """Words that must all occur in the name or description, ignoring case; or a name pattern with `*`."""
+    """Words that must all occur in the name, path or description, ignoring case. One with `*` is a name pattern."""
     subject: _builtins.str
     """Only the tools that this subject sees, such as `identity:NAME` or `group:NAME`."""
+    skip: _builtins.int
+    """Leave out so many of the first matches."""
     def __init__(
         self,
         *,
@@ -336,10 +384,11 @@ class ListToolsRequest(_message.Message):
         backend: _builtins.str = ...,
         filter: _builtins.str = ...,
         subject: _builtins.str = ...,
+        skip: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "filter", b"filter", "page_size", b"page_size", "page_token", b"page_token", "subject", b"subject"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "filter", b"filter", "page_size", b"page_size", "page_token", b"page_token", "skip", b"skip", "subject", b"subject"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -352,21 +401,27 @@ class ListToolsResponse(_message.Message):
     TOOLS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     TOTAL_SIZE_FIELD_NUMBER: _builtins.int
+    PERSONAL_BACKENDS_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
     total_size: _builtins.int
     """How many match, on all pages."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolInfo]: ...
+    @_builtins.property
+    def personal_backends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The backends that list further tools for each user who connects an account. Those tools are left out."""
+
     def __init__(
         self,
         *,
         tools: _abc.Iterable[Global___ToolInfo] | None = ...,
         next_page_token: _builtins.str = ...,
         total_size: _builtins.int = ...,
+        personal_backends: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "tools", b"tools", "total_size", b"total_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "personal_backends", b"personal_backends", "tools", b"tools", "total_size", b"total_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -561,9 +616,12 @@ class CatalogChange(_message.Message):
     TIME_FIELD_NUMBER: _builtins.int
     PENDING_FIELD_NUMBER: _builtins.int
     DEFINITIONS_FIELD_NUMBER: _builtins.int
+    REJECTED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     pending: _builtins.bool
     """It waits for AcceptChange."""
+    rejected: _builtins.bool
+    """An admin rejected it. It is still pending, and so may be accepted after all."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -575,10 +633,11 @@ class CatalogChange(_message.Message):
         time: _timestamp_pb2.Timestamp | None = ...,
         pending: _builtins.bool = ...,
         definitions: _abc.Iterable[Global___DefinitionChange] | None = ...,
+        rejected: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["definitions", b"definitions", "id", b"id", "pending", b"pending", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["definitions", b"definitions", "id", b"id", "pending", b"pending", "rejected", b"rejected", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -621,7 +680,7 @@ class AcceptChangeRequest(_message.Message):
     name: _builtins.str
     """The backend."""
     id: _builtins.str
-    """The change that was reviewed. ABORTED if another waits by now. Empty accepts whichever waits."""
+    """The change that was reviewed. It is required. ABORTED if another waits by now."""
     def __init__(
         self,
         *,

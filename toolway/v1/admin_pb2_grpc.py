@@ -12,6 +12,7 @@ from toolway.v1 import config_pb2 as toolway_dot_v1_dot_config__pb2
 from toolway.v1 import history_pb2 as toolway_dot_v1_dot_history__pb2
 from toolway.v1 import knowledge_pb2 as toolway_dot_v1_dot_knowledge__pb2
 from toolway.v1 import oversight_pb2 as toolway_dot_v1_dot_oversight__pb2
+from toolway.v1 import resources_pb2 as toolway_dot_v1_dot_resources__pb2
 from toolway.v1 import retrieval_pb2 as toolway_dot_v1_dot_retrieval__pb2
 from toolway.v1 import status_pb2 as toolway_dot_v1_dot_status__pb2
 from toolway.v1 import trial_pb2 as toolway_dot_v1_dot_trial__pb2
@@ -53,6 +54,11 @@ class AdminStub:
                 request_serializer=toolway_dot_v1_dot_admin__pb2.ApplyRequest.SerializeToString,
                 response_deserializer=toolway_dot_v1_dot_admin__pb2.ApplyResponse.FromString,
                 _registered_method=True)
+        self.PlanDelete = channel.unary_unary(
+                '/toolway.v1.Admin/PlanDelete',
+                request_serializer=toolway_dot_v1_dot_resources__pb2.ResourceName.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_admin__pb2.ApplyResponse.FromString,
+                _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/toolway.v1.Admin/GetStatus',
                 request_serializer=toolway_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
@@ -72,6 +78,16 @@ class AdminStub:
                 '/toolway.v1.Admin/ListTools',
                 request_serializer=toolway_dot_v1_dot_admin__pb2.ListToolsRequest.SerializeToString,
                 response_deserializer=toolway_dot_v1_dot_admin__pb2.ListToolsResponse.FromString,
+                _registered_method=True)
+        self.ListOwnTools = channel.unary_unary(
+                '/toolway.v1.Admin/ListOwnTools',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.ListToolsRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_admin__pb2.ListToolsResponse.FromString,
+                _registered_method=True)
+        self.GetProfile = channel.unary_unary(
+                '/toolway.v1.Admin/GetProfile',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_admin__pb2.Profile.FromString,
                 _registered_method=True)
         self.GetTool = channel.unary_unary(
                 '/toolway.v1.Admin/GetTool',
@@ -130,6 +146,11 @@ class AdminStub:
                 _registered_method=True)
         self.AcceptChange = channel.unary_unary(
                 '/toolway.v1.Admin/AcceptChange',
+                request_serializer=toolway_dot_v1_dot_admin__pb2.AcceptChangeRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_status__pb2.BackendStatus.FromString,
+                _registered_method=True)
+        self.RejectChange = channel.unary_unary(
+                '/toolway.v1.Admin/RejectChange',
                 request_serializer=toolway_dot_v1_dot_admin__pb2.AcceptChangeRequest.SerializeToString,
                 response_deserializer=toolway_dot_v1_dot_status__pb2.BackendStatus.FromString,
                 _registered_method=True)
@@ -457,6 +478,13 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PlanDelete(self, request, context):
+        """Reports what deleting a resource would do, as a dry run of Apply does for other changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
         """Reports backends, workers and retrieval services.
         """
@@ -480,6 +508,20 @@ class AdminServicer:
 
     def ListTools(self, request, context):
         """Lists the tools of every catalog, without their definitions.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListOwnTools(self, request, context):
+        """Lists the tools that the caller's own key or sign-in opens. It needs no role, and ignores `subject`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetProfile(self, request, context):
+        """Says who the caller is, and where their client connects. It needs no role.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -564,6 +606,13 @@ class AdminServicer:
 
     def AcceptChange(self, request, context):
         """Serves the definitions that wait for review.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RejectChange(self, request, context):
+        """Keeps the definitions that are served, and asks for no review until the backend changes again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -956,6 +1005,11 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=toolway_dot_v1_dot_admin__pb2.ApplyRequest.FromString,
                     response_serializer=toolway_dot_v1_dot_admin__pb2.ApplyResponse.SerializeToString,
             ),
+            'PlanDelete': grpc.unary_unary_rpc_method_handler(
+                    servicer.PlanDelete,
+                    request_deserializer=toolway_dot_v1_dot_resources__pb2.ResourceName.FromString,
+                    response_serializer=toolway_dot_v1_dot_admin__pb2.ApplyResponse.SerializeToString,
+            ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
                     request_deserializer=toolway_dot_v1_dot_admin__pb2.GetStatusRequest.FromString,
@@ -975,6 +1029,16 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.ListTools,
                     request_deserializer=toolway_dot_v1_dot_admin__pb2.ListToolsRequest.FromString,
                     response_serializer=toolway_dot_v1_dot_admin__pb2.ListToolsResponse.SerializeToString,
+            ),
+            'ListOwnTools': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListOwnTools,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.ListToolsRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_admin__pb2.ListToolsResponse.SerializeToString,
+            ),
+            'GetProfile': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetProfile,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.GetStatusRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_admin__pb2.Profile.SerializeToString,
             ),
             'GetTool': grpc.unary_unary_rpc_method_handler(
                     servicer.GetTool,
@@ -1033,6 +1097,11 @@ def add_AdminServicer_to_server(servicer, server):
             ),
             'AcceptChange': grpc.unary_unary_rpc_method_handler(
                     servicer.AcceptChange,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.AcceptChangeRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_status__pb2.BackendStatus.SerializeToString,
+            ),
+            'RejectChange': grpc.unary_unary_rpc_method_handler(
+                    servicer.RejectChange,
                     request_deserializer=toolway_dot_v1_dot_admin__pb2.AcceptChangeRequest.FromString,
                     response_serializer=toolway_dot_v1_dot_status__pb2.BackendStatus.SerializeToString,
             ),
@@ -1387,6 +1456,33 @@ class Admin:
             _registered_method=True)
 
     @staticmethod
+    def PlanDelete(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/PlanDelete',
+            toolway_dot_v1_dot_resources__pb2.ResourceName.SerializeToString,
+            toolway_dot_v1_dot_admin__pb2.ApplyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def GetStatus(request,
             target,
             options=(),
@@ -1484,6 +1580,60 @@ class Admin:
             '/toolway.v1.Admin/ListTools',
             toolway_dot_v1_dot_admin__pb2.ListToolsRequest.SerializeToString,
             toolway_dot_v1_dot_admin__pb2.ListToolsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListOwnTools(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/ListOwnTools',
+            toolway_dot_v1_dot_admin__pb2.ListToolsRequest.SerializeToString,
+            toolway_dot_v1_dot_admin__pb2.ListToolsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/GetProfile',
+            toolway_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
+            toolway_dot_v1_dot_admin__pb2.Profile.FromString,
             options,
             channel_credentials,
             insecure,
@@ -1806,6 +1956,33 @@ class Admin:
             request,
             target,
             '/toolway.v1.Admin/AcceptChange',
+            toolway_dot_v1_dot_admin__pb2.AcceptChangeRequest.SerializeToString,
+            toolway_dot_v1_dot_status__pb2.BackendStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RejectChange(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/RejectChange',
             toolway_dot_v1_dot_admin__pb2.AcceptChangeRequest.SerializeToString,
             toolway_dot_v1_dot_status__pb2.BackendStatus.FromString,
             options,

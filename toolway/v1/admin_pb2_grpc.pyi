@@ -14,6 +14,7 @@ from toolway.v1 import config_pb2 as _config_pb2
 from toolway.v1 import history_pb2 as _history_pb2
 from toolway.v1 import knowledge_pb2 as _knowledge_pb2
 from toolway.v1 import oversight_pb2 as _oversight_pb2
+from toolway.v1 import resources_pb2 as _resources_pb2
 from toolway.v1 import retrieval_pb2 as _retrieval_pb2
 from toolway.v1 import status_pb2 as _status_pb2
 from toolway.v1 import trial_pb2 as _trial_pb2
@@ -32,6 +33,8 @@ class AdminStub:
     def __init__(self, channel: _aio.Channel) -> None: ...
     Apply: _aio.UnaryUnaryMultiCallable[_admin_pb2.ApplyRequest, _admin_pb2.ApplyResponse]
     """Makes the store hold these resources, all or nothing."""
+    PlanDelete: _aio.UnaryUnaryMultiCallable[_resources_pb2.ResourceName, _admin_pb2.ApplyResponse]
+    """Reports what deleting a resource would do, as a dry run of Apply does for other changes."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _status_pb2.Status]
     """Reports backends, workers and retrieval services."""
     GetOverview: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _admin_pb2.Overview]
@@ -40,6 +43,10 @@ class AdminStub:
     """Returns once every member serves a version, or refuses it. DEADLINE_EXCEEDED names what is behind."""
     ListTools: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListToolsRequest, _admin_pb2.ListToolsResponse]
     """Lists the tools of every catalog, without their definitions."""
+    ListOwnTools: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListToolsRequest, _admin_pb2.ListToolsResponse]
+    """Lists the tools that the caller's own key or sign-in opens. It needs no role, and ignores `subject`."""
+    GetProfile: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _admin_pb2.Profile]
+    """Says who the caller is, and where their client connects. It needs no role."""
     GetTool: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _admin_pb2.ToolInfo]
     """Takes a tool's listed name, or `<backend>__<tool>`."""
     GetCatalog: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _config_pb2.CatalogBlob]
@@ -64,6 +71,8 @@ class AdminStub:
     """The latest changes that a backend made to its definitions, newest first."""
     AcceptChange: _aio.UnaryUnaryMultiCallable[_admin_pb2.AcceptChangeRequest, _status_pb2.BackendStatus]
     """Serves the definitions that wait for review."""
+    RejectChange: _aio.UnaryUnaryMultiCallable[_admin_pb2.AcceptChangeRequest, _status_pb2.BackendStatus]
+    """Keeps the definitions that are served, and asks for no review until the backend changes again."""
     ListApprovalRequests: _aio.UnaryUnaryMultiCallable[_approvals_pb2.ListApprovalRequestsRequest, _approvals_pb2.ListApprovalRequestsResponse]
     """The calls that wait for this approver, who needs no role. An owner sees all that wait."""
     DecideApprovalRequest: _aio.UnaryUnaryMultiCallable[_approvals_pb2.DecideApprovalRequestRequest, _approvals_pb2.ApprovalRequest]
@@ -148,6 +157,14 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         """Makes the store hold these resources, all or nothing."""
 
     @_abc_1.abstractmethod
+    def PlanDelete(
+        self,
+        request: _resources_pb2.ResourceName,
+        context: _aio.ServicerContext[_resources_pb2.ResourceName, _abc.Awaitable[_admin_pb2.ApplyResponse]],
+    ) -> _abc.Awaitable[_admin_pb2.ApplyResponse]:
+        """Reports what deleting a resource would do, as a dry run of Apply does for other changes."""
+
+    @_abc_1.abstractmethod
     def GetStatus(
         self,
         request: _admin_pb2.GetStatusRequest,
@@ -178,6 +195,22 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_admin_pb2.ListToolsRequest, _abc.Awaitable[_admin_pb2.ListToolsResponse]],
     ) -> _abc.Awaitable[_admin_pb2.ListToolsResponse]:
         """Lists the tools of every catalog, without their definitions."""
+
+    @_abc_1.abstractmethod
+    def ListOwnTools(
+        self,
+        request: _admin_pb2.ListToolsRequest,
+        context: _aio.ServicerContext[_admin_pb2.ListToolsRequest, _abc.Awaitable[_admin_pb2.ListToolsResponse]],
+    ) -> _abc.Awaitable[_admin_pb2.ListToolsResponse]:
+        """Lists the tools that the caller's own key or sign-in opens. It needs no role, and ignores `subject`."""
+
+    @_abc_1.abstractmethod
+    def GetProfile(
+        self,
+        request: _admin_pb2.GetStatusRequest,
+        context: _aio.ServicerContext[_admin_pb2.GetStatusRequest, _abc.Awaitable[_admin_pb2.Profile]],
+    ) -> _abc.Awaitable[_admin_pb2.Profile]:
+        """Says who the caller is, and where their client connects. It needs no role."""
 
     @_abc_1.abstractmethod
     def GetTool(
@@ -274,6 +307,14 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_admin_pb2.AcceptChangeRequest, _abc.Awaitable[_status_pb2.BackendStatus]],
     ) -> _abc.Awaitable[_status_pb2.BackendStatus]:
         """Serves the definitions that wait for review."""
+
+    @_abc_1.abstractmethod
+    def RejectChange(
+        self,
+        request: _admin_pb2.AcceptChangeRequest,
+        context: _aio.ServicerContext[_admin_pb2.AcceptChangeRequest, _abc.Awaitable[_status_pb2.BackendStatus]],
+    ) -> _abc.Awaitable[_status_pb2.BackendStatus]:
+        """Keeps the definitions that are served, and asks for no review until the backend changes again."""
 
     @_abc_1.abstractmethod
     def ListApprovalRequests(

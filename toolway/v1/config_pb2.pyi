@@ -301,6 +301,7 @@ class Membership(_message.Message):
     STARTING_FIELD_NUMBER: _builtins.int
     WORKER_TOKENS_FIELD_NUMBER: _builtins.int
     RELAYS_FIELD_NUMBER: _builtins.int
+    SILENT_FIELD_NUMBER: _builtins.int
     cut_off: _builtins.bool
     """This control plane cannot reach its store, so another may know of newer config."""
     starting: _builtins.bool
@@ -315,6 +316,10 @@ class Membership(_message.Message):
     def relays(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """For edge workers: the `relay_address` of each central worker, by its id."""
 
+    @_builtins.property
+    def silent(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Member]:
+        """Only between control planes: the members that stopped reporting without leaving."""
+
     def __init__(
         self,
         *,
@@ -323,10 +328,11 @@ class Membership(_message.Message):
         starting: _builtins.bool = ...,
         worker_tokens: _abc.Iterable[_worker_tokens_pb2.WorkerToken] | None = ...,
         relays: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        silent: _abc.Iterable[_status_pb2.Member] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut_off", b"cut_off", "members", b"members", "relays", b"relays", "starting", b"starting", "worker_tokens", b"worker_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut_off", b"cut_off", "members", b"members", "relays", b"relays", "silent", b"silent", "starting", b"starting", "worker_tokens", b"worker_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -59,6 +59,8 @@ class _ErrorKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorKind.V
     """Its `command` cannot be started."""
     ERROR_KIND_EXITED: _ErrorKind.ValueType  # 17
     """Its process has ended."""
+    ERROR_KIND_INTERNAL: _ErrorKind.ValueType  # 19
+    """It answered that it had failed itself, such as with the status 500."""
     ERROR_KIND_NO_LINK: _ErrorKind.ValueType  # 18
     """It is relayed, and no link to its site stands."""
 
@@ -98,6 +100,8 @@ ERROR_KIND_CANNOT_START: ErrorKind.ValueType  # 16
 """Its `command` cannot be started."""
 ERROR_KIND_EXITED: ErrorKind.ValueType  # 17
 """Its process has ended."""
+ERROR_KIND_INTERNAL: ErrorKind.ValueType  # 19
+"""It answered that it had failed itself, such as with the status 500."""
 ERROR_KIND_NO_LINK: ErrorKind.ValueType  # 18
 """It is relayed, and no link to its site stands."""
 Global___ErrorKind: _TypeAlias = ErrorKind  # noqa: Y015
@@ -115,6 +119,7 @@ class Status(_message.Message):
     STORE_FULL_FIELD_NUMBER: _builtins.int
     FILE_FAULTS_FIELD_NUMBER: _builtins.int
     AUDIT_FAULT_FIELD_NUMBER: _builtins.int
+    SILENT_MEMBERS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The store's config version."""
     store: _builtins.str
@@ -134,6 +139,10 @@ class Status(_message.Message):
     def file_faults(self) -> _containers.RepeatedCompositeFieldContainer[Global___FileFault]:
         """Under `toolway up`, each way in which the store differs from the config file."""
 
+    @_builtins.property
+    def silent_members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]:
+        """The members that stopped reporting without leaving, such as a frozen worker."""
+
     def __init__(
         self,
         *,
@@ -146,10 +155,11 @@ class Status(_message.Message):
         store_full: _builtins.str = ...,
         file_faults: _abc.Iterable[Global___FileFault] | None = ...,
         audit_fault: _builtins.str = ...,
+        silent_members: _abc.Iterable[Global___Member] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audit_fault", b"audit_fault", "backends", b"backends", "control_planes", b"control_planes", "degraded", b"degraded", "file_faults", b"file_faults", "members", b"members", "store", b"store", "store_full", b"store_full", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audit_fault", b"audit_fault", "backends", b"backends", "control_planes", b"control_planes", "degraded", b"degraded", "file_faults", b"file_faults", "members", b"members", "silent_members", b"silent_members", "store", b"store", "store_full", b"store_full", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -192,6 +202,8 @@ class BackendStatus(_message.Message):
     PAUSED_UNTIL_FIELD_NUMBER: _builtins.int
     ERROR_KIND_FIELD_NUMBER: _builtins.int
     WORKERS_WITHOUT_COMMANDS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    TRAFFIC_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     tools: _builtins.int
     tried: _builtins.bool
@@ -204,6 +216,8 @@ class BackendStatus(_message.Message):
     """`openapi`, `mcp` or `command`."""
     error_kind: Global___ErrorKind.ValueType
     """What sort of failure `error` is."""
+    state: _builtins.str
+    """`ok`, `starting`, `erring`, `degraded`, `failing` or `down`. docs/cli.md says what each means."""
     @_builtins.property
     def skipped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Each operation or tool that was left out, with the reason."""
@@ -217,6 +231,10 @@ class BackendStatus(_message.Message):
     @_builtins.property
     def workers_without_commands(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The addresses of workers that should run its `command`, but lack `--allow-commands`."""
+
+    @_builtins.property
+    def traffic(self) -> Global___BackendReport:
+        """The figures of all its workers together."""
 
     def __init__(
         self,
@@ -232,10 +250,12 @@ class BackendStatus(_message.Message):
         paused_until: _timestamp_pb2.Timestamp | None = ...,
         error_kind: Global___ErrorKind.ValueType = ...,
         workers_without_commands: _abc.Iterable[_builtins.str] | None = ...,
+        state: _builtins.str = ...,
+        traffic: Global___BackendReport | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["paused_until", b"paused_until", "refresh_time", b"refresh_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["paused_until", b"paused_until", "refresh_time", b"refresh_time", "traffic", b"traffic"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "error_kind", b"error_kind", "kind", b"kind", "name", b"name", "paused_until", b"paused_until", "pending_change", b"pending_change", "refresh_time", b"refresh_time", "skipped", b"skipped", "tools", b"tools", "tried", b"tried", "workers_without_commands", b"workers_without_commands"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "error_kind", b"error_kind", "kind", b"kind", "name", b"name", "paused_until", b"paused_until", "pending_change", b"pending_change", "refresh_time", b"refresh_time", "skipped", b"skipped", "state", b"state", "tools", b"tools", "traffic", b"traffic", "tried", b"tried", "workers_without_commands", b"workers_without_commands"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -251,12 +271,15 @@ class MemberStatus(_message.Message):
     REPORT_FIELD_NUMBER: _builtins.int
     REPORT_TIME_FIELD_NUMBER: _builtins.int
     REJECTED_VERSION_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The config version that it serves."""
     rejection: _builtins.str
     """Why it refused a newer version."""
     rejected_version: _builtins.str
     """The version that `rejection` is about."""
+    state: _builtins.str
+    """`ok`, `degraded`, `behind`, `draining`, `refused config` or `silent`."""
     @_builtins.property
     def member(self) -> Global___Member: ...
     @_builtins.property
@@ -272,10 +295,11 @@ class MemberStatus(_message.Message):
         report: Global___Report | None = ...,
         report_time: _timestamp_pb2.Timestamp | None = ...,
         rejected_version: _builtins.str = ...,
+        state: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member", "report", b"report", "report_time", b"report_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["member", b"member", "rejected_version", b"rejected_version", "rejection", b"rejection", "report", b"report", "report_time", b"report_time", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["member", b"member", "rejected_version", b"rejected_version", "rejection", b"rejection", "report", b"report", "report_time", b"report_time", "state", b"state", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -315,6 +339,7 @@ class Member(_message.Message):
     HOST_FIELD_NUMBER: _builtins.int
     LISTEN_FIELD_NUMBER: _builtins.int
     EDGE_FIELD_NUMBER: _builtins.int
+    BASE_URL_FIELD_NUMBER: _builtins.int
     RELAY_ADDRESS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Differs at every start."""
@@ -328,6 +353,8 @@ class Member(_message.Message):
     """Where clients reach it."""
     edge: _builtins.str
     """The id of its worker token, if it is an edge worker."""
+    base_url: _builtins.str
+    """The public URL of a central worker, without /mcp."""
     relay_address: _builtins.str
     """Where edge workers open their links to it. Empty for an edge worker."""
     @_builtins.property
@@ -343,11 +370,12 @@ class Member(_message.Message):
         host: _builtins.str = ...,
         listen: _builtins.str = ...,
         edge: _builtins.str = ...,
+        base_url: _builtins.str = ...,
         relay_address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "allow_commands", b"allow_commands", "edge", b"edge", "host", b"host", "id", b"id", "labels", b"labels", "listen", b"listen", "relay_address", b"relay_address", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "allow_commands", b"allow_commands", "base_url", b"base_url", "edge", b"edge", "host", b"host", "id", b"id", "labels", b"labels", "listen", b"listen", "relay_address", b"relay_address", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -409,16 +437,35 @@ class BackendReport(_message.Message):
     P50_MS_FIELD_NUMBER: _builtins.int
     P99_MS_FIELD_NUMBER: _builtins.int
     ERROR_KIND_FIELD_NUMBER: _builtins.int
+    CALLS_FIELD_NUMBER: _builtins.int
+    FAULTS_FIELD_NUMBER: _builtins.int
+    REFUSED_FIELD_NUMBER: _builtins.int
+    FAULTS_IN_A_ROW_FIELD_NUMBER: _builtins.int
+    ANSWERS_IN_A_ROW_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     replicas: _builtins.int
     healthy_replicas: _builtins.int
     last_error: _builtins.str
     calls_per_second: _builtins.float
     errors_per_second: _builtins.float
+    """Only faults count."""
     p50_ms: _builtins.float
+    """These two and the three counts are about the last minute."""
     p99_ms: _builtins.float
     error_kind: Global___ErrorKind.ValueType
     """What sort of failure `last_error` is."""
+    calls: _builtins.int
+    """The calls that were sent to the backend."""
+    faults: _builtins.int
+    """Those of `calls` that failed through no fault of their callers."""
+    refused: _builtins.int
+    """Further calls that ended at the gateway, such as for bad arguments or at a limit."""
+    faults_in_a_row: _builtins.int
+    """How the latest calls ended. One of the two is 0."""
+    answers_in_a_row: _builtins.int
+    state: _builtins.str
+    """As in `BackendStatus`. The control plane sets it."""
     @_builtins.property
     def error_time(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
@@ -434,10 +481,16 @@ class BackendReport(_message.Message):
         p50_ms: _builtins.float = ...,
         p99_ms: _builtins.float = ...,
         error_kind: Global___ErrorKind.ValueType = ...,
+        calls: _builtins.int = ...,
+        faults: _builtins.int = ...,
+        refused: _builtins.int = ...,
+        faults_in_a_row: _builtins.int = ...,
+        answers_in_a_row: _builtins.int = ...,
+        state: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error_time", b"error_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls_per_second", b"calls_per_second", "error_kind", b"error_kind", "error_time", b"error_time", "errors_per_second", b"errors_per_second", "healthy_replicas", b"healthy_replicas", "last_error", b"last_error", "name", b"name", "p50_ms", b"p50_ms", "p99_ms", b"p99_ms", "replicas", b"replicas"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers_in_a_row", b"answers_in_a_row", "calls", b"calls", "calls_per_second", b"calls_per_second", "error_kind", b"error_kind", "error_time", b"error_time", "errors_per_second", b"errors_per_second", "faults", b"faults", "faults_in_a_row", b"faults_in_a_row", "healthy_replicas", b"healthy_replicas", "last_error", b"last_error", "name", b"name", "p50_ms", b"p50_ms", "p99_ms", b"p99_ms", "refused", b"refused", "replicas", b"replicas", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

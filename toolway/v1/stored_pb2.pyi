@@ -210,6 +210,7 @@ class Mount(_message.Message):
     PENDING_SOURCE_FIELD_NUMBER: _builtins.int
     PENDING_CHANGE_FIELD_NUMBER: _builtins.int
     FORMER_HINTS_FIELD_NUMBER: _builtins.int
+    REJECTED_CHANGE_FIELD_NUMBER: _builtins.int
     catalog: _builtins.str
     source: _builtins.str
     """The OpenAPI document with its files, or the MCP server's listing."""
@@ -223,6 +224,8 @@ class Mount(_message.Message):
     pending_change: _builtins.str
     former_hints: _builtins.str
     """The hints that those former tools last had."""
+    rejected_change: _builtins.str
+    """Equals `pending_change` while an admin's rejection of that change stands."""
     @_builtins.property
     def skipped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -242,10 +245,11 @@ class Mount(_message.Message):
         pending_source: _builtins.str = ...,
         pending_change: _builtins.str = ...,
         former_hints: _builtins.str = ...,
+        rejected_change: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["catalog", b"catalog", "changes", b"changes", "former_hints", b"former_hints", "inputs", b"inputs", "names", b"names", "pending_change", b"pending_change", "pending_source", b"pending_source", "skipped", b"skipped", "source", b"source", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["catalog", b"catalog", "changes", b"changes", "former_hints", b"former_hints", "inputs", b"inputs", "names", b"names", "pending_change", b"pending_change", "pending_source", b"pending_source", "rejected_change", b"rejected_change", "skipped", b"skipped", "source", b"source", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,7 +34,8 @@ def changes(backend: Backend, *, as_json: Json = False, target: Target) -> None:
         for definition in change.definitions:
             output.say(f"\n{definition.kind} {definition.name}\n{definition.diff.rstrip()}")
         if change.pending:
-            output.say(f"\nIt waits for review. To serve it: toolway accept {backend} {change.id}")
+            state = "was rejected" if change.rejected else "waits for review"
+            output.say(f"\nIt {state}. To serve it: toolway accept {backend} {change.id}")
         output.say()
     if not found:
         output.note(f"{backend} has not changed its definitions.")
@@ -43,8 +44,9 @@ def changes(backend: Backend, *, as_json: Json = False, target: Target) -> None:
 def accept(
     backend: Backend,
     change: Annotated[
-        str, typer.Argument(help="The change that you read. Fails if another waits.", metavar="ID")
-    ] = "",
+        str,
+        typer.Argument(help="The change that you read. Fails if another waits.", metavar="ID"),
+    ],
     *,
     as_json: Json = False,
     target: Target,

@@ -177,21 +177,17 @@ def delete(
 
 def status(*, as_json: Json = False, target: Target) -> None:
     """Show backends, members and problems. Exits with 6 if there is a problem."""
-    import dataclasses
-
-    from toolway.cluster.problems import problems
+    from toolway.v1.admin_pb2 import GetStatusRequest
     from toolway_cli import admin, output
     from toolway_cli.views.status import show
 
-    state = admin.run(target, admin.AdminClient.status)
-    found = list(problems(state))
+    overview = admin.run(target, lambda api: api.call("GetOverview", GetStatusRequest()))
     if as_json:
-        output.say_json(
-            output.as_dict(state, complete=True) | {"problems": [*map(dataclasses.asdict, found)]}
-        )
+        found = [output.as_dict(problem, complete=True) for problem in overview.problems]
+        output.say_json(output.as_dict(overview.status, complete=True) | {"problems": found})
     else:
-        show(state, found)
-    if any(problem.serious for problem in found):
+        show(overview)
+    if any(problem.serious for problem in overview.problems):
         raise typer.Exit(Exit.UNHEALTHY)
 
 

@@ -50,6 +50,8 @@ def status(whole: Status, scope: Scope) -> Status:
         degraded=whole.degraded and f"the cluster is degraded. {_WITHHELD}",
         store_full=whole.store_full and _WITHHELD,
     )
+    for silent in whole.silent_members:
+        cut.silent_members.add(id=silent.id, role=silent.role, listen=silent.listen)
     tools = sum(backend.tools for backend in cut.backends)
     for each in whole.members:
         member = cut.members.add(

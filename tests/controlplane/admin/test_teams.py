@@ -286,10 +286,10 @@ async def test_an_editor_cannot_accept_hints_that_lift_a_wider_rule(company):
         await apply(company, backends=[server("pay-mcp", 5)])
         await company.call("WaitForVersion", token=PAT, backends_tried=True)
         worker.offers["pay-mcp"] = [{"name": "drop", "annotations": {"readOnlyHint": True}}]
-        assert (await company.call("RefreshBackend", token=PAT, name="pay-mcp")).pending_change
+        change = (await company.call("RefreshBackend", token=PAT, name="pay-mcp")).pending_change
         with refused(DENIED, "would lift"):
-            await company.call("AcceptChange", token=PAT, name="pay-mcp")
-        assert not (await company.call("AcceptChange", name="pay-mcp")).pending_change
+            await company.call("AcceptChange", token=PAT, name="pay-mcp", id=change)
+        assert not (await company.call("AcceptChange", name="pay-mcp", id=change)).pending_change
 
 
 async def test_a_teams_rule_on_a_group_shuts_nobody_out_of_other_tools(company):

@@ -72,7 +72,7 @@ async def test_no_method_answers_a_stranger_and_a_read_only_token_only_reads(tmp
             is_denied = (await post(http, method, TOKENS.read_only)).status_code == 403
             reads = method.startswith(("Get", "List", "Explain", "Summarize", "Wait"))
             # A request for approval shows a call's arguments.
-            assert is_denied != (reads and method != "ListApprovalRequests"), method
+            assert is_denied != (reads and method not in ("ListApprovalRequests", "ListOwnTools")), method
         assert (await post(http, "GetOverview", TOKENS.read_only)).json()["readOnly"]
         assert not (await post(http, "GetOverview")).json()["readOnly"]
 

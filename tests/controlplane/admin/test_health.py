@@ -1,0 +1,59 @@
+"""From the calls that a worker counts to the state and problems that the control plane tells."""
+
+import pytest
+
+from controlplane.admin.health import judge
+from dataplane.backends.stats import CallStats
+from toolway.cluster.problems import problems
+from toolway.v1.status_pb2 import Status
+
+
+class Clock:
+    time = 0.0
+
+    def now(self):
+        return self.time
+
+
+def judged(calls, apart=1, then=0):
+    """`calls` has a letter for each call: a for answered, f for failed and r for refused."""
+    clock = Clock()
+    stats = CallStats(clock)
+    for call in calls:
+        {"a": lambda: stats.answered(0.002), "f": lambda: stats.failed(3), "r": stats.refused}[call]()
+        clock.time += apart
+        stats.report()
+    clock.time += then
+    status = Status(backends=[{"name": "shop", "tried": True}])
+    status.members.add().report.backends.add(name="shop").MergeFrom(stats.report())
+    return judge(status)
+
+
+@pytest.mark.parametrize(
+    ("calls", "apart", "then", "state", "serious"),
+    [
+        ("aaaafff", 1, 0, "failing", [True]),
+        ("fafafaf", 1, 0, "failing", [True]),
+        ("fff", 100, 0, "failing", [True]),
+        ("aaaaaaaf", 1, 0, "erring", [False]),
+        ("f" * 40 + "aaaaa", 1, 0, "ok", []),
+        ("af", 1, 61, "ok", []),
+        ("fff", 1, 601, "ok", []),
+        ("rrrrrr", 1, 0, "ok", []),
+    ],
+)
+def test_a_backend_is_judged_by_its_recent_calls(calls, apart, then, state, serious):
+    status = judged(calls, apart, then)
+    assert status.backends[0].state == state
+    assert [each.serious for each in problems(status) if each.about == "backend shop"] == serious
+
+
+def test_old_latencies_leave_the_figures():
+    assert judged("a" * 400 + "f" * 60).backends[0].traffic.p50_ms == 3000
+    assert judged("fff", then=61).backends[0].traffic.p50_ms == 0
+
+
+def test_a_frozen_worker_is_a_problem_and_no_reason_to_start_a_first_one():
+    frozen = {"id": "1", "role": "worker", "listen": "127.0.0.1:8400"}
+    found = {each.about: each.serious for each in problems(judge(Status(silent_members=[frozen])))}
+    assert found == {"worker 127.0.0.1:8400": True, "search": True}
