@@ -12,6 +12,7 @@ import json
 import statistics
 import sys
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 import uvloop
@@ -23,27 +24,32 @@ from toolway.guards import detectors, secret_rules
 from toolway.guards.scanner import Form, Scanner, Wanted
 
 ROUNDS, SECONDS = 11, 0.4
-EVERYTHING = {"find": detectors.KINDS, "patterns": [r"EMP-\d{6}"], "fields": ["salary"]}
+GUARDS = {
+    "secrets, email, card": {"inspect": ["results"], "find": ["secrets", "email", "card"]},
+    "every kind, both ways": {"inspect": ["arguments", "results"], "find": detectors.KINDS},
+}
+OWN = {"name": "private", "patterns": [r"EMP-\d{6}"], "fields": ["salary"]}
+RESULTS = {
+    "small": {},
+    "10 KB of records": {"records": 10_000},
+    "the same, one address masked": {"records": 10_000, "owner": "kim"},
+}
 
 
 async def costs():
-    guards = [{"name": "all", "inspect": ["arguments", "results"]} | EVERYTHING]
     rows = []
     with Stand() as stand:
         backends = [stand.mcp("mcp"), stand.rest("rest")]
-        gateways = stand.toolway(backends, access(guards=guards)), stand.toolway(backends)
-        for backend in ("mcp", "rest"):
-            for result, arguments in (
-                ("small", {}),
-                ("10 KB of records", {"records": 10_000}),
-                ("the same, one address masked", {"records": 10_000, "owner": "kim"}),
-            ):
+        plain = stand.toolway(backends)
+        for guard, settings in GUARDS.items():
+            gateways = stand.toolway(backends, access(guards=[OWN | settings])), plain
+            for backend, (result, arguments) in product(("mcp", "rest"), RESULTS.items()):
                 targets = [one.target(f"{backend}__echo", arguments=arguments) for one in gateways]
                 rounds = [await _round(targets) for _ in range(ROUNDS)]
                 medians = (f"{statistics.median(side):.0f}" for side in zip(*rounds, strict=True))
-                low, middle, high = statistics.quantiles(guarded / plain for guarded, plain in rounds)
-                rows.append([backend, result, *medians, f"{middle:.2f} ({low:.2f} to {high:.2f})"])
-    return table(["Backend", "Result", "With guards, µs", "Without, µs", "Ratio (quartiles)"], rows)
+                low, middle, high = statistics.quantiles(ours / theirs for ours, theirs in rounds)
+                rows.append([guard, backend, result, *medians, f"{middle:.2f} ({low:.2f} to {high:.2f})"])
+    return table(["Guard", "Backend", "Result", "With, µs", "Without, µs", "Ratio (quartiles)"], rows)
 
 
 async def _round(targets):

@@ -51,7 +51,10 @@ class Inspection(msgspec.Struct, eq=False):
 
     def surely_passes(self, part: str, json: bytes) -> bool:
         """The quick test, which spares most payloads a coroutine."""
-        return all(rule.surely_passes(json) for rule in self.rules if part in rule.inspects)
+        for rule in self.rules:  # noqa: SIM110 (a generator would slow every call)
+            if part in rule.inspects and not rule.surely_passes(json):
+                return False
+        return True
 
     async def arguments(self, json: bytes) -> bytes:
         return await self._inspect(ARGUMENTS, "arguments", json, Form.DATA)

@@ -3,11 +3,11 @@
 from collections.abc import Awaitable
 from functools import partial
 
+from dataplane.errors import BackendError, RpcError
 from dataplane.guards.inspection import BLOCKED_DEFINITION, Blocked, Inspection, Withheld
-from dataplane.guards.rule import ARGUMENTS
+from dataplane.guards.rule import ARGUMENTS, RESULTS
 from dataplane.guards.selection import Guards
 from dataplane.pipeline.invocation import Invocation, Route, Step
-from dataplane.protocol.results import Result
 from toolway.policy.patterns import Target
 
 
@@ -25,6 +25,7 @@ def on_arguments(route: Route) -> Step | None:
     if not (all_guards := _guards_of(route)):
         return None
     may_be_blocked = all_guards.shown(tool) is None
+    reads_arguments = any(ARGUMENTS in rule.inspects for rule in all_guards.rules)
 
     def inspect(invocation: Invocation) -> Awaitable[None] | None:
         caller = invocation.call.view.caller
@@ -32,8 +33,9 @@ def on_arguments(route: Route) -> Step | None:
         if may_be_blocked and guards.shown(tool) is None:
             raise Blocked(BLOCKED_DEFINITION)
         inspection = invocation.record.inspection = guards.inspection(caller, tool.listed)
-        json = bytes(invocation.raw or b"{}")
-        if inspection is None or inspection.surely_passes(ARGUMENTS, json):
+        if inspection is None or not reads_arguments:
+            return None
+        if inspection.surely_passes(ARGUMENTS, json := bytes(invocation.raw or b"{}")):
             return None
         return inspect_closely(invocation, inspection, json)
 
@@ -64,17 +66,19 @@ def around_backend(route: Route) -> Step:
     """The step that calls the backend. It is one with the guards' own, which must also see its errors."""
     call = route.backend.call
 
-    async def send(invocation: Invocation) -> Result:
-        await call(invocation)
-        return invocation.result
-
     async def call_and_inspect(invocation: Invocation) -> None:
         if (inspection := invocation.record.inspection) is None:
             return await call(invocation)
         if "inputResponses" in invocation.call.params:
             invocation.call.params = await inspection.answers(invocation.call.params)
         try:
-            result = await inspection.outcome(send(invocation))
+            try:
+                await call(invocation)
+            except (RpcError, BackendError) as error:
+                raise await inspection.error(error) from None
+            result = invocation.result
+            if result.notes or not inspection.surely_passes(RESULTS, bytes(result.json)):
+                result = await inspection.result(result)
         except Blocked as blocked:
             raise Withheld(blocked) from None
         for note in inspection.notes:
