@@ -86,6 +86,8 @@ class Site:
             dict(exchange.headers),
         )
         deadline = deadline or Deadline(self.timeouts)
+        # A later round of a call, such as a poll of its task, may find that no time is left.
+        deadline.resume()
         link.calls[call.id] = call
         try:
             with deadline, deadline.paused():

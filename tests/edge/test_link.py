@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from dataplane.backends.mcp.connections.pending import OwnExchange
-from dataplane.backends.transport.deadline import Timeouts
+from dataplane.backends.transport.deadline import Deadline, Timeouts
 from dataplane.edge import greeting, messages
 from dataplane.edge.link import PIECE_BYTES
 from dataplane.edge.site import Site
@@ -19,6 +19,7 @@ from dataplane.peers.frames import frame, next_frame
 from dataplane.protocol.exchange import ClientProfile
 from dataplane.routing.state import ServingState
 from tests.support.control import eventually
+from tests.support.manual_clock import ManualClock
 from toolway.cluster.snapshot import Snapshot
 from toolway.identity import Caller
 from toolway.options import Tls
@@ -136,6 +137,15 @@ async def test_a_site_is_reported_down_for_as_long_as_it_has_no_link(centre):
     assert (upstream.report().healthy_replicas, upstream.report().error_kind) == (0, ERROR_KIND_NO_LINK)
     await centre.edge("lab")
     assert (upstream.report().healthy_replicas, upstream.report().last_error) == (1, "")
+
+
+async def test_no_later_round_of_a_call_is_sent_after_max_timeout(centre):
+    await centre.edge("lab")
+    clock, own = ManualClock(), OwnExchange(Caller("identity:ann"), ClientProfile("2025-11-25"))
+    deadline = Deadline(Timeouts(Backend(max_timeout={"seconds": 5}), clock))
+    await clock.advance(6)
+    with pytest.raises(BackendError, match="max_timeout"):
+        await centre.site.order(centre.site.pick(), messages.Listen(), own, deadline=deadline)
 
 
 async def test_a_new_worker_waits_only_for_the_sites_that_it_relays_to(centre):
