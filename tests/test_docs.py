@@ -46,7 +46,7 @@ SCENES = {
 }
 ANY_SCENE = (("shop", "pets", "billing"), [])
 # These are only parsed: services, which other tests start, and what needs a chat model or a cluster.
-RUN = re.compile(r"admin|grpcurl |curl |mkdir -p -m 700 ~|toolway (?!up|demo|control|worker|retrieval)")
+RUN = re.compile(r"admin|grpcurl |curl |mkdir -p -m 700 ~|toolway (?!up|demo|control|worker |retrieval)")
 NOT_RUN = re.compile(r"toolway (login|sign-ins)|(approve|deny) ID|--chat-url|--tls-ca|~/toolway.yaml")
 # Examples of a refusal. grpcurl exits with 64 plus the gRPC code.
 EXITS = {"toolway explain billing__refund amount=250": 4, "admin AcceptChange": 64 + 9}

@@ -6,7 +6,7 @@ import psutil
 
 from benchmarks.gateway.load import Target, cpu_per_call, table
 from benchmarks.gateway.stand import KEY, Stand, access
-from tests.support.edge import AT_LAB, edge_worker, wait_for_links, worker_token
+from tests.edge.kit import AT_LAB, edge_worker, wait_for_links, worker_token
 from tests.support.gateway import Cluster, wait_until
 from tests.support.wire import MODERN, Wire
 

@@ -19,8 +19,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.edge.kit import AT_LAB, edge_worker, wait_for_links, worker_token
 from tests.support.control import allow, identity, mcp
-from tests.support.edge import AT_LAB, edge_worker, wait_for_links, worker_token
 from tests.support.gateway import TOKENS, Cluster, free_port, wait_until
 from tests.support.servers.scripted import Scripted
 from tests.support.wire import MODERN, Wire

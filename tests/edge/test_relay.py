@@ -12,8 +12,8 @@ import pytest
 
 from dataplane.edge.greeting import Hello
 from dataplane.peers.frames import frame
+from tests.edge.kit import AT_LAB, edge_worker, wait_for_links, worker_token
 from tests.support.control import allow, document, identity, mcp
-from tests.support.edge import AT_LAB, edge_worker, wait_for_links, worker_token
 from tests.support.gateway import Cluster, free_port, wait_until
 from tests.support.openapi import recorder
 from tests.support.servers import small_mcp

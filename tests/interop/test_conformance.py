@@ -12,7 +12,7 @@ import mcp
 import pytest
 import yaml
 
-from tests.support.edge import AT_LAB, edge_worker, wait_for_links, worker_token
+from tests.edge.kit import AT_LAB, edge_worker, wait_for_links, worker_token
 from tests.support.gateway import (
     OPEN_TO_ALL,
     PATIENCE,

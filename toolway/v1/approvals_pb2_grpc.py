@@ -27,7 +27,7 @@ if _version_not_supported:
 
 
 class ApprovalsStub:
-    """Keeps the calls that wait for a person. Only workers call it (cluster token); approvers use `Admin`.
+    """Keeps the calls that wait for a person. Only workers call it; approvers use `Admin`.
     """
 
     def __init__(self, channel):
@@ -59,7 +59,7 @@ class ApprovalsStub:
 
 
 class ApprovalsServicer:
-    """Keeps the calls that wait for a person. Only workers call it (cluster token); approvers use `Admin`.
+    """Keeps the calls that wait for a person. Only workers call it; approvers use `Admin`.
     """
 
     def ClaimApproval(self, request, context):
@@ -121,7 +121,7 @@ def add_ApprovalsServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Approvals:
-    """Keeps the calls that wait for a person. Only workers call it (cluster token); approvers use `Admin`.
+    """Keeps the calls that wait for a person. Only workers call it; approvers use `Admin`.
     """
 
     @staticmethod

@@ -14,7 +14,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ApprovalsStub:
-    """Keeps the calls that wait for a person. Only workers call it (cluster token); approvers use `Admin`."""
+    """Keeps the calls that wait for a person. Only workers call it; approvers use `Admin`."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ClaimApproval: _aio.UnaryUnaryMultiCallable[_approvals_pb2.ApprovalClaim, _approvals_pb2.ApprovalRequest]
@@ -26,7 +26,7 @@ class ApprovalsStub:
     DecideInPerson: _aio.UnaryUnaryMultiCallable[_approvals_pb2.InPerson, _approvals_pb2.ApprovalRequest]
 
 class ApprovalsServicer(metaclass=_abc_1.ABCMeta):
-    """Keeps the calls that wait for a person. Only workers call it (cluster token); approvers use `Admin`."""
+    """Keeps the calls that wait for a person. Only workers call it; approvers use `Admin`."""
 
     @_abc_1.abstractmethod
     def ClaimApproval(

@@ -73,14 +73,14 @@ class CredentialsServicer:
     """
 
     def GetUserCredential(self, request, context):
-        """Cluster token. A credential that is not stored comes back with revision 0.
+        """For workers. A credential that is not stored comes back with revision 0.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def PutUserCredential(self, request, context):
-        """Cluster token. Compare-and-swap on `revision`: ABORTED if the stored one has another.
+        """For workers. Compare-and-swap on `revision`: ABORTED if the stored one has another.
         An empty `grant` deletes it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -88,7 +88,7 @@ class CredentialsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def WatchUserCredentials(self, request, context):
-        """Cluster token. Names each credential that changes. The first message is empty and says that the watch stands.
+        """For workers. Names each credential that changes. The first message is empty and says that the watch stands.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

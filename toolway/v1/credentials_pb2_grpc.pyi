@@ -18,13 +18,13 @@ class CredentialsStub:
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetUserCredential: _aio.UnaryUnaryMultiCallable[_credentials_pb2.UserCredentialName, _credentials_pb2.UserCredential]
-    """Cluster token. A credential that is not stored comes back with revision 0."""
+    """For workers. A credential that is not stored comes back with revision 0."""
     PutUserCredential: _aio.UnaryUnaryMultiCallable[_credentials_pb2.UserCredential, _credentials_pb2.UserCredential]
-    """Cluster token. Compare-and-swap on `revision`: ABORTED if the stored one has another.
+    """For workers. Compare-and-swap on `revision`: ABORTED if the stored one has another.
     An empty `grant` deletes it.
     """
     WatchUserCredentials: _aio.UnaryStreamMultiCallable[_empty_pb2.Empty, _credentials_pb2.UserCredential]
-    """Cluster token. Names each credential that changes. The first message is empty and says that the watch stands."""
+    """For workers. Names each credential that changes. The first message is empty and says that the watch stands."""
     ListUserCredentials: _aio.UnaryUnaryMultiCallable[_credentials_pb2.ListUserCredentialsRequest, _credentials_pb2.ListUserCredentialsResponse]
     """Any admin token. Gives no secrets."""
     SetUserSecret: _aio.UnaryUnaryMultiCallable[_credentials_pb2.SetUserSecretRequest, _empty_pb2.Empty]
@@ -41,7 +41,7 @@ class CredentialsServicer(metaclass=_abc_1.ABCMeta):
         request: _credentials_pb2.UserCredentialName,
         context: _aio.ServicerContext[_credentials_pb2.UserCredentialName, _abc.Awaitable[_credentials_pb2.UserCredential]],
     ) -> _abc.Awaitable[_credentials_pb2.UserCredential]:
-        """Cluster token. A credential that is not stored comes back with revision 0."""
+        """For workers. A credential that is not stored comes back with revision 0."""
 
     @_abc_1.abstractmethod
     def PutUserCredential(
@@ -49,7 +49,7 @@ class CredentialsServicer(metaclass=_abc_1.ABCMeta):
         request: _credentials_pb2.UserCredential,
         context: _aio.ServicerContext[_credentials_pb2.UserCredential, _abc.Awaitable[_credentials_pb2.UserCredential]],
     ) -> _abc.Awaitable[_credentials_pb2.UserCredential]:
-        """Cluster token. Compare-and-swap on `revision`: ABORTED if the stored one has another.
+        """For workers. Compare-and-swap on `revision`: ABORTED if the stored one has another.
         An empty `grant` deletes it.
         """
 
@@ -59,7 +59,7 @@ class CredentialsServicer(metaclass=_abc_1.ABCMeta):
         request: _empty_pb2.Empty,
         context: _aio.ServicerContext[_empty_pb2.Empty, _abc.AsyncIterator[_credentials_pb2.UserCredential]],
     ) -> _abc.AsyncIterator[_credentials_pb2.UserCredential]:
-        """Cluster token. Names each credential that changes. The first message is empty and says that the watch stands."""
+        """For workers. Names each credential that changes. The first message is empty and says that the watch stands."""
 
     @_abc_1.abstractmethod
     def ListUserCredentials(

@@ -54,7 +54,7 @@ class HistoryServicer:
     """
 
     def Append(self, request, context):
-        """Stores a worker's batch, unless it is stored already. Needs the cluster token.
+        """Stores a worker's batch, unless it is stored already. Only workers call it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

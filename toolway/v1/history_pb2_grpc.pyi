@@ -19,7 +19,7 @@ class HistoryStub:
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Append: _aio.UnaryUnaryMultiCallable[_history_pb2.CallBatch, _history_pb2.AppendResponse]
-    """Stores a worker's batch, unless it is stored already. Needs the cluster token."""
+    """Stores a worker's batch, unless it is stored already. Only workers call it."""
     ReadPart: _aio.UnaryUnaryMultiCallable[_history_pb2.PartQuery, _history_pb2.PartAnswer]
     """Answers from this control plane's own part. Needs the admin token."""
 
@@ -34,7 +34,7 @@ class HistoryServicer(metaclass=_abc_1.ABCMeta):
         request: _history_pb2.CallBatch,
         context: _aio.ServicerContext[_history_pb2.CallBatch, _abc.Awaitable[_history_pb2.AppendResponse]],
     ) -> _abc.Awaitable[_history_pb2.AppendResponse]:
-        """Stores a worker's batch, unless it is stored already. Needs the cluster token."""
+        """Stores a worker's batch, unless it is stored already. Only workers call it."""
 
     @_abc_1.abstractmethod
     def ReadPart(

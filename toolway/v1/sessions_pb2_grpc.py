@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class SessionsStub:
-    """Keeps one record per session, so that another worker can take it over. Needs the cluster token.
+    """Keeps one record per session, so that another worker can take it over. Only workers call it.
     """
 
     def __init__(self, channel):
@@ -53,7 +53,7 @@ class SessionsStub:
 
 
 class SessionsServicer:
-    """Keeps one record per session, so that another worker can take it over. Needs the cluster token.
+    """Keeps one record per session, so that another worker can take it over. Only workers call it.
     """
 
     def GetSession(self, request, context):
@@ -105,7 +105,7 @@ def add_SessionsServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Sessions:
-    """Keeps one record per session, so that another worker can take it over. Needs the cluster token.
+    """Keeps one record per session, so that another worker can take it over. Only workers call it.
     """
 
     @staticmethod

@@ -13,7 +13,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class SessionsStub:
-    """Keeps one record per session, so that another worker can take it over. Needs the cluster token."""
+    """Keeps one record per session, so that another worker can take it over. Only workers call it."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetSession: _aio.UnaryUnaryMultiCallable[_sessions_pb2.GetSessionRequest, _sessions_pb2.SessionRecord]
@@ -26,7 +26,7 @@ class SessionsStub:
     """Keeps records from expiring, and names those that the worker no longer owns."""
 
 class SessionsServicer(metaclass=_abc_1.ABCMeta):
-    """Keeps one record per session, so that another worker can take it over. Needs the cluster token."""
+    """Keeps one record per session, so that another worker can take it over. Only workers call it."""
 
     @_abc_1.abstractmethod
     def GetSession(
