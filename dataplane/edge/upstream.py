@@ -70,6 +70,7 @@ class RelayedUpstream(Upstream):
 
     def report(self) -> BackendReport:
         report = super().report()
+        report.replicas, report.healthy_replicas = self.replica_counts()
         if not report.healthy_replicas:
             report.last_error, report.error_kind = str(error := offline()), error.kind
             report.error_time.FromSeconds(int(time.time()))
