@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 
-from dataplane.background import every, spawn
+from dataplane.background import every
 from dataplane.builtins import BUILT_IN_TOOLS
 from dataplane.builtins.base import Builtins, Services
 from dataplane.builtins.held_reader import HeldReader
@@ -242,9 +242,7 @@ class Gateway:
         for link in self.uplinks.links.values():
             link.forget_user(backend, subject)
         for session in self.table.sessions_of(subject):
-            if handle := session.handles.pop(backend, None):
-                spawn(handle.end())
-                spawn(session.bound(backend, None))
+            session.restart(backend)
 
     async def _keep_alive(self) -> None:
         async for call in paced([*self.calls]):

@@ -10,6 +10,7 @@ from typing import Any
 
 import anyio
 
+from controlplane.admin.inspector import Inspector
 from controlplane.admin.teams import origins
 from controlplane.admin.teams.edits import Author, BackendChecks
 from controlplane.catalogs.mounts import Memo, Mounts
@@ -22,6 +23,7 @@ from controlplane.state.version import KINDS, MOUNTS, Draft, State
 from toolway import policy
 from toolway.cluster.members import DEFAULT_IDENTITY_SOURCE
 from toolway.errors import UserError
+from toolway.v1.access_pb2 import Toolset
 from toolway.v1.backend_pb2 import Backend
 
 # A kind and a name.
@@ -130,6 +132,8 @@ class Writer:
                 )
             await self._mount(backends, write.documents, outcome, memo)
             await self.check_backends(draft, author, outcome.with_secrets)
+            if not write.back_to:
+                await _check_exclusions(draft, Inspector(self._config))
             if not write.dry_run:
                 made_by = f"rollback to {write.back_to}" if write.back_to else write.source or ""
                 await undo.record(self._config.store, draft, author.subject, made_by, author.is_owner)
@@ -317,6 +321,20 @@ def _stamped(resource: Any, stored: Any) -> Any:
     if stored is None:
         resource.metadata.create_time.FromNanoseconds(now)
     return resource
+
+
+async def _check_exclusions(draft: Draft, inspector: Inspector) -> None:
+    """Only a pattern that the change adds to a toolset counts, so that a tool's removal blocks no apply."""
+    added = []
+    for (kind, name), new in draft.records.items():
+        if isinstance(new, Toolset):
+            before = getattr(draft.base.tables[kind].get(name), "exclude", ())
+            if patterns := [text for text in new.exclude if text not in before]:
+                added.append(Toolset(name=name, tools=new.tools, exclude=patterns))
+    if added:
+        after, _ = await asyncio.to_thread(draft.onto, draft.base)
+        idle = await asyncio.to_thread(list, policy.idle_exclusions(await inspector.snapshot(after), added))
+        _refuse([(("toolsets", name), f"exclude: {text!r} matches no tool.") for name, text in idle])
 
 
 def _check_together(state: State, draft: Draft, author: Author) -> None:

@@ -35,6 +35,10 @@ from dataplane.routing.user_catalogs import load_user_catalogs
 from toolway.catalog import Tool
 
 _MIRROR = b"mcp-param-"
+_RESTARTED = (
+    "The user's account at this backend has changed, which ended its session. "
+    "Whatever calls had left in that session is lost."
+)
 _NO_MODERN_ERA = (
     f"The backend runs this tool only as a task of MCP {MODERN}, which the gateway does not speak with it. "
     f"An admin can set the backend's `revision` to {MODERN}"
@@ -113,6 +117,10 @@ class McpTool(Backend):
                 started.invocation = invocation
                 raise
             invocation.result = await started.follow()
+        # A script sees no notes, so the note waits for a call whose result the model reads.
+        if (session := call.session) and self._mount.name in session.restarted and not call.script:
+            session.restarted = tuple(name for name in session.restarted if name != self._mount.name)
+            invocation.result = invocation.result.noted(_RESTARTED)
 
     async def _ask_for_task(self, invocation: Invocation, exchange: CallExchange, params: Params) -> None:
         """Asks in both forms, of which the connection keeps that of its own era."""

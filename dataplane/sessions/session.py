@@ -70,6 +70,7 @@ class Session:
         "id",
         "listens",
         "opened",
+        "restarted",
         "revision",
         "state",
         "used",
@@ -86,6 +87,8 @@ class Session:
         self.listens: dict[int, Stream] = {}
         self.opened = self.used = time.monotonic()
         self.closed = False
+        # The backends whose state was ended by a change of the caller's account, until the caller is told.
+        self.restarted: tuple[str, ...] = ()
         # It is an HTTP+SSE connection, and ends with it.
         self.connection = False
         # Of its record. The revision is 0 while it has none.
@@ -112,6 +115,14 @@ class Session:
             if self.feed and self.feed.stream:
                 spawn(self.feed.follow(handle))
         return handle
+
+    def restart(self, backend: str) -> None:
+        """End what is open at a backend, also if a former worker opened it."""
+        if handle := self.handles.pop(backend, None):
+            spawn(handle.end())
+        if backend in self.state.bindings:
+            self.restarted += (backend,)
+            spawn(self.bound(backend, None))
 
     def own_feed(self) -> Feed:
         if self.feed is None:

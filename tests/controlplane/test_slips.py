@@ -211,3 +211,19 @@ def test_only_the_latest_former_names_stay_reserved():
     kept = unpack(built.names, dict[str, str])
     assert {name.partition("-")[0] for name in kept} == {f"b__t{turn}" for turn in range(2, 7)}
     assert len(unpack(built.former_hints, dict)) == build.MAX_FORMER_NAMES
+
+
+async def test_a_toolsets_exclusion_that_matches_nothing_is_refused_when_it_is_added(plane):
+    def config(pattern, *tools):
+        toolset = {"name": "safe", "tools": ["a__*", "unlisted__*"], "exclude": [pattern]}
+        return {"backends": [rest("a", *tools), mcp("unlisted")], "toolsets": [toolset]}
+
+    for pattern in ("a__wpie*", "aa__wipe"):
+        for dry_run in (True, False):
+            with refused("INVALID_ARGUMENT", f"toolsets/safe: exclude: '{pattern}' matches no tool"):
+                await plane.apply(**config(pattern, "read", "wipe"), dry_run=dry_run)
+    await plane.apply(**config("unlisted__wipe", "read", "wipe"))
+    await plane.apply(**config("a__wipe*", "read", "wipe"))
+    await plane.apply(**config("a__wipe*", "read"))
+    with refused("INVALID_ARGUMENT", "matches no tool"):
+        await plane.call("CreateToolset", toolset={"name": "new", "tools": ["*"], "exclude": ["a__wipe"]})

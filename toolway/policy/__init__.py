@@ -1,7 +1,7 @@
 """Who may see and call what. List, search, describe, call and explain all ask this one package."""
 
 from toolway.policy.access import Access, Rights
-from toolway.policy.checks import check, check_config, warnings
+from toolway.policy.checks import check, check_config, idle_exclusions, warnings
 from toolway.policy.reports import caller_named, changes, explain
 from toolway.policy.rules import Decision
 
@@ -14,5 +14,6 @@ __all__ = [
     "check",
     "check_config",
     "explain",
+    "idle_exclusions",
     "warnings",
 ]

@@ -3,7 +3,7 @@
 import re
 import ssl
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 
 from google.protobuf.message import Message
@@ -212,10 +212,9 @@ def check_config(snapshot: Snapshot) -> None:
         _need(name not in snapshot.backends, f"The toolset {name} has the name of a backend.")
 
 
-def warnings(snapshot: Snapshot, *, of_keys: bool = True, of_subjects: bool = True) -> list[str]:
-    """Patterns and subjects that match nothing, and policies and keys that have expired."""
+def _matcher(snapshot: Snapshot) -> Callable[[str, bool], bool]:
+    """Gives a function that says whether a pattern, read loosely or not, matches anything."""
     shelves = Access(snapshot).tools_by_backend
-    groups = {group for identity in snapshot.identities.values() for group in identity.groups}
 
     @cache
     def matches_something(text: str, loose: bool) -> bool:
@@ -235,6 +234,22 @@ def warnings(snapshot: Snapshot, *, of_keys: bool = True, of_subjects: bool = Tr
                 if any(map(Patterns([text], loose=loose).match, prompts)):
                     return True
         return False
+
+    return matches_something
+
+
+def idle_exclusions(snapshot: Snapshot, toolsets: Iterable[Toolset]) -> Iterator[tuple[str, str]]:
+    """Each name and pattern under `exclude` that matches nothing, of the toolsets that hold anything."""
+    matches = _matcher(snapshot)
+    for toolset in toolsets:
+        if any(matches(text, False) for text in toolset.tools):
+            yield from ((toolset.name, text) for text in toolset.exclude if not matches(text, True))
+
+
+def warnings(snapshot: Snapshot, *, of_keys: bool = True, of_subjects: bool = True) -> list[str]:
+    """Patterns and subjects that match nothing, and policies and keys that have expired."""
+    matches_something = _matcher(snapshot)
+    groups = {group for identity in snapshot.identities.values() for group in identity.groups}
 
     def idle(
         owner: str, subjects: Iterable[str], exact: Iterable[str], loose: Iterable[str]

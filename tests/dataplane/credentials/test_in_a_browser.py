@@ -19,7 +19,7 @@ from playwright.async_api import async_playwright
 
 from tests.access.kit import Client
 from tests.dataplane.credentials.world import eventually
-from tests.support.gateway import PATIENCE, Gateway, Process, free_port, is_listening, toolway
+from tests.support.gateway import PATIENCE, Gateway, Process, free_port, is_listening, toolway, wait_until
 from tests.support.needs import ROOT, missing, program
 from tests.support.servers import small_mcp
 
@@ -226,6 +226,12 @@ def test_each_users_process_has_their_own_secret_and_a_bad_one_stops_nobody_else
     assert (anns["env"]["OWN"], bens["env"]["OWN"]) == ("ann", "[redacted]")
     assert anns["pid"] != bens["pid"]
     assert "bens-own" not in site.gateway.output()
+
+    assert [ann.text("local__count") for _ in range(2)] == ["1", "2"]
+    connect(ann, "anns-second-secret")
+    told = wait_until(lambda: (result := ann.call("local__count"))["content"][0]["text"] == "1" and result)
+    assert "is lost" in told["content"][-1]["text"]
+    assert len(ann.call("local__count")["content"]) == 1
 
 
 def test_a_client_proves_itself_with_a_private_key(site):
