@@ -146,9 +146,12 @@ async def running(
             admin.methods() | console.methods() | calls.methods() | approvals.admin_methods(),
         )
         if options.console_listen:
+            from controlplane.console.sign_in import SignIn
             from controlplane.console.web import serving
 
-            await stack.enter_async_context(serving(admin_handler, options))
+            await stack.enter_async_context(
+                serving(admin_handler, SignIn(config, cluster, sign_ins), options)
+            )
         credentials = CredentialsService(config)
         roles = {CLUSTER: "worker", EDGE: "worker", RETRIEVAL: "retrieval"}
         subscribe = Method(

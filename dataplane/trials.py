@@ -37,6 +37,8 @@ _Stream = grpc.aio.StreamStreamCall[TrialResult, Trial]
 # How soon a broken stream is opened again.
 RETRY_SECONDS = 0.2
 # It declares no capability, so no backend asks it a question.
+# How much a trial shows of a result that is too large for it.
+START_BYTES = 64 * 1024
 _CLIENT = ClientProfile(LATEST_LEGACY, {}, {"name": "toolway console", "version": VERSION})
 _TOO_SLOW = RpcError(BACKEND_FAILED, f"A trial is cancelled after {TRIAL_SECONDS} s. The call may have run.")
 _BROKEN = (grpc.aio.AioRpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
@@ -132,6 +134,7 @@ class Trials:
         reply = msgspec.json.decode(kept.reply, type=_Reply)
         if len(kept.reply) > MAX_TRIAL_BYTES:
             result.error = f"The reply has {len(kept.reply):,} bytes, and a trial shows {MAX_TRIAL_BYTES:,}."
+            result.result_start = bytes(reply.result)[:START_BYTES].decode(errors="ignore")
         else:
             result.result = bytes(reply.result).decode(errors="replace")
             result.error = reply.error.get("message", "")

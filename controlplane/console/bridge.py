@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import grpc
 from google.protobuf import json_format
@@ -16,6 +16,7 @@ from toolway.errors import UserError
 from toolway.v1 import admin_pb2
 
 ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"]
+M = TypeVar("M", bound=Message)
 
 _STATUSES = {
     StatusCode.INVALID_ARGUMENT: 400,
@@ -58,11 +59,7 @@ class _Context:
 
     async def read(self) -> Message:
         """Called only once the token is admitted."""
-        body = await self.read_body()
-        try:
-            return await asyncio.to_thread(json_format.Parse, body or b"{}", self.request)
-        except (json_format.ParseError, UnicodeDecodeError) as error:
-            raise UserError(f"The request does not fit {self.request.DESCRIPTOR.name}: {error}") from None
+        return await asyncio.to_thread(parsed, await self.read_body(), self.request)
 
     async def abort(self, code: StatusCode, details: str) -> NoReturn:
         raise Failed(code, details)
@@ -74,16 +71,32 @@ async def call(
     authorization: str,
     address: str,
     read_body: Callable[[], Awaitable[bytes]],
+    as_in_file: bool,
 ) -> bytes:
-    """The reply in protobuf's JSON form, with the fields that hold defaults. Raises `Failed`."""
+    """The reply in protobuf's JSON form. Raises `Failed`.
+
+    It has the fields that hold defaults too, unless it is to be `as_in_file`, with the config file's keys.
+    """
     method = ADMIN.methods_by_name.get(name) if name.isidentifier() and name.isascii() else None
     if method is None or method.client_streaming or method.server_streaming:
         raise Failed(StatusCode.NOT_FOUND, f"Admin has no unary method {name[:100]!r}.")
     details: Any = _Details(f"/{ADMIN.full_name}/{name}")
     handler: Any = admin.service(details)
     context = _Context(authorization, address, read_body, GetMessageClass(method.input_type)())
-    return await asyncio.to_thread(_as_json, await handler.stream_unary(None, context))
+    return await asyncio.to_thread(as_json, await handler.stream_unary(None, context), as_in_file)
 
 
-def _as_json(reply: Message) -> bytes:
-    return json_format.MessageToJson(reply, indent=None, always_print_fields_with_no_presence=True).encode()
+def parsed(body: bytes, request: M) -> M:
+    try:
+        return json_format.Parse(body or b"{}", request)
+    except (json_format.ParseError, UnicodeDecodeError) as error:
+        raise UserError(f"The request does not fit {request.DESCRIPTOR.name}: {error}") from None
+
+
+def as_json(reply: Message, as_in_file: bool = False) -> bytes:
+    return json_format.MessageToJson(
+        reply,
+        indent=None,
+        preserving_proto_field_name=as_in_file,
+        always_print_fields_with_no_presence=not as_in_file,
+    ).encode()

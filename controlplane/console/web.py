@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import json
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping
 from pathlib import Path
@@ -14,7 +15,9 @@ import grpc
 
 from controlplane.console import bridge
 from controlplane.console.connections import Connections
+from controlplane.console.sign_in import SignIn
 from toolway.errors import UserError
+from toolway.identity.sign_ins import SIGNED_IN_PATH
 from toolway.net.addresses import origin_of
 from toolway.net.asgi_server import EmbeddedServer
 from toolway.net.hosts import OwnHosts
@@ -25,8 +28,10 @@ Event = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Event]]
 
 STATIC = Path(__file__).parent / "static"
-# Twice the largest trial call, for JSON's escapes. Documents to mount go by gRPC.
+# Twice the largest trial call, for JSON's escapes. Larger documents to mount go by gRPC.
 MAX_BODY_BYTES = 2 * 1024 * 1024
+# A stranger may send this much to sign in or out. It leaves room for a token with many groups.
+MAX_SIGN_IN_BYTES = 64 * 1024
 # A head is read before its token. This leaves room for a JWT and for the cookies of a proxy.
 MAX_HEAD_BYTES = 64 * 1024
 # Lets a request that is under way send its reply.
@@ -52,9 +57,14 @@ _HEADERS = [
 
 class ConsoleApp:
     def __init__(
-        self, admin: grpc.GenericRpcHandler, options: ControlOptions, connections: Connections
+        self,
+        admin: grpc.GenericRpcHandler,
+        sign_in: SignIn,
+        options: ControlOptions,
+        connections: Connections,
     ) -> None:
         self._admin, self._has_tls, self._connections = admin, bool(options.tls.cert), connections
+        self._sign_in = sign_in
         try:
             self._public = options.console_url and origin_of(options.console_url)
         except ValueError:
@@ -63,11 +73,11 @@ class ConsoleApp:
             ) from None
         self._hosts = OwnHosts(options.console_listen or "", self._public)
         self._files = {
-            f"/{path.name}": (_TYPES[path.suffix], path.read_bytes())
-            for path in STATIC.iterdir()
+            f"/{path.relative_to(STATIC).as_posix()}": (_TYPES[path.suffix], path.read_bytes())
+            for path in STATIC.rglob("*")
             if path.suffix in _TYPES
         }
-        self._files["/"] = self._files.pop("/index.html")
+        self._files["/"] = self._files[SIGNED_IN_PATH] = self._files.pop("/index.html")
 
     async def __call__(
         self, scope: Event, receive: Receive, send: Callable[[Event], Awaitable[None]]
@@ -90,6 +100,14 @@ class ConsoleApp:
         method, path = scope["method"], scope["path"]
         if method in ("GET", "HEAD") and path in self._files:
             return self._files[path]
+        if (method, path) == ("GET", "/sign-in"):
+            return _JSON, json.dumps({"authorizeUrl": self._sign_in.authorize_url()}).encode()
+        if method == "POST" and path in ("/sign-in", "/sign-out"):
+            try:
+                body = await _body(receive, MAX_SIGN_IN_BYTES)
+            except UserError as error:
+                raise bridge.Failed(grpc.StatusCode.INVALID_ARGUMENT, str(error)) from None
+            return _JSON, await self._sign_in.answer(path, body)
         if method != "POST" or not path.startswith("/api/"):
             raise bridge.Failed(grpc.StatusCode.NOT_FOUND, "The console is at /, and methods at POST /api/.")
         peer = ":".join(map(str, scope["client"] or ()))
@@ -97,9 +115,10 @@ class ConsoleApp:
 
         def read_once_admitted() -> Awaitable[bytes]:
             self._connections.keep(scope["client"])
-            return _body(receive)
+            return _body(receive, MAX_BODY_BYTES)
 
-        return _JSON, await bridge.call(self._admin, name, token, peer, read_once_admitted)
+        as_in_file = scope["query_string"] == b"form=file"
+        return _JSON, await bridge.call(self._admin, name, token, peer, read_once_admitted, as_in_file)
 
     def _refusal(self, host: str, origin: str | None) -> str:
         """Under TLS any host will do, since a page that rebinds a name has no certificate for it."""
@@ -115,28 +134,31 @@ class ConsoleApp:
         return "Only the console's own pages may use it. Behind a proxy, give --console-url."
 
 
-async def _body(receive: Receive) -> bytes:
+async def _body(receive: Receive, limit: int) -> bytes:
     body = bytearray()
-    while len(body) <= MAX_BODY_BYTES:
+    while len(body) <= limit:
         event = await receive()
         if event["type"] == "http.disconnect":
             raise UserError("The request was cut short.")
         body += event["body"]
-        if not event.get("more_body") and len(body) <= MAX_BODY_BYTES:
+        if not event.get("more_body") and len(body) <= limit:
             return bytes(body)
-    raise UserError(f"A request to the console may have {MAX_BODY_BYTES:,} bytes. Use gRPC for larger ones.")
+    raise UserError(f"A request to the console may have {limit:,} bytes. Use gRPC for larger ones.")
 
 
 @contextlib.asynccontextmanager
 async def serving(
-    admin: grpc.GenericRpcHandler, options: ControlOptions, stranger_seconds: float = STRANGER_SECONDS
+    admin: grpc.GenericRpcHandler,
+    sign_in: SignIn,
+    options: ControlOptions,
+    stranger_seconds: float = STRANGER_SECONDS,
 ) -> AsyncIterator[None]:
     """Serve on `options.console_listen` while the block lasts."""
     address = Address.parse(options.console_listen or "")
     # This port opens the whole admin API, so other machines need the certificate that the gRPC port demands.
     tls = dataclasses.replace(options.tls, ca=None) if is_loopback(address.host) else options.tls
     connections = Connections(stranger_seconds)
-    app = ConsoleApp(admin, options, connections)
+    app = ConsoleApp(admin, sign_in, options, connections)
     server = EmbeddedServer(
         app,
         tls,

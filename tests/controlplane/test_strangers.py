@@ -78,5 +78,5 @@ async def test_a_server_that_reads_before_it_knows_takes_small_requests_and_does
 async def test_the_console_ends_a_connection_that_shows_no_token(tmp_path, seconds, sent):
     port = free_port()
     options = ControlOptions(listen="", data_dir=tmp_path, console_listen=f"127.0.0.1:{port}")
-    async with serving(None, options, seconds):
+    async with serving(None, None, options, seconds):
         assert await is_closed_after(port, sent)

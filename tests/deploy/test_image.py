@@ -26,7 +26,7 @@ def test_the_files_that_it_copies_build_a_wheel_with_every_package_and_the_conso
             (shutil.copytree if (ROOT / source).is_dir() else shutil.copy)(ROOT / source, tmp_path / target)
     subprocess.run([program("uv"), "build", "--quiet", "--wheel"], cwd=tmp_path, check=True)
     held = set(zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))).namelist())
-    wanted = [*(ROOT / name / "__init__.py" for name in PACKAGES), *STATIC.iterdir()]
+    wanted = [*(ROOT / name / "__init__.py" for name in PACKAGES), *STATIC.rglob("*.*")]
     assert {str(path.relative_to(ROOT)) for path in wanted} <= held
 
 

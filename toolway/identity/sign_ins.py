@@ -12,6 +12,8 @@ CLI_CLIENT = "toolway-cli"
 CONSOLE_CLIENT = "toolway-console"
 # The path of their redirect URIs.
 SIGNED_IN_PATH = "/signed-in"
+# Where a sign-in starts, under the workers' public URL.
+AUTHORIZE_PATH = "/oauth/authorize"
 
 # How long the gateway's own pages know a user before they ask the issuer again.
 BROWSER_SECONDS = 15 * 60

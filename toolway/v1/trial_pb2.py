@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16toolway/v1/trial.proto\x12\ntoolway.v1\"]\n\x0eTryCallRequest\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12\x11\n\targuments\x18\x02 \x01(\t\x12\x11\n\x07subject\x18\x03 \x01(\tH\x00\x12\r\n\x03key\x18\x04 \x01(\tH\x00\x42\x08\n\x06\x63\x61ller\"M\n\x05Trial\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12(\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x1a.toolway.v1.TryCallRequest\"\x86\x01\n\x0bTrialResult\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x0f\n\x07subject\x18\x03 \x01(\t\x12\x0f\n\x07outcome\x18\x04 \x01(\t\x12\x0e\n\x06policy\x18\x05 \x01(\t\x12\n\n\x02ms\x18\x06 \x01(\x01\x12\x0e\n\x06result\x18\x07 \x01(\t\x12\r\n\x05\x65rror\x18\x08 \x01(\t2@\n\x06Trials\x12\x36\n\x04Take\x12\x17.toolway.v1.TrialResult\x1a\x11.toolway.v1.Trial(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16toolway/v1/trial.proto\x12\ntoolway.v1\"]\n\x0eTryCallRequest\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12\x11\n\targuments\x18\x02 \x01(\t\x12\x11\n\x07subject\x18\x03 \x01(\tH\x00\x12\r\n\x03key\x18\x04 \x01(\tH\x00\x42\x08\n\x06\x63\x61ller\"M\n\x05Trial\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12(\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x1a.toolway.v1.TryCallRequest\"\x9c\x01\n\x0bTrialResult\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x0f\n\x07subject\x18\x03 \x01(\t\x12\x0f\n\x07outcome\x18\x04 \x01(\t\x12\x0e\n\x06policy\x18\x05 \x01(\t\x12\n\n\x02ms\x18\x06 \x01(\x01\x12\x0e\n\x06result\x18\x07 \x01(\t\x12\r\n\x05\x65rror\x18\x08 \x01(\t\x12\x14\n\x0cresult_start\x18\t \x01(\t2@\n\x06Trials\x12\x36\n\x04Take\x12\x17.toolway.v1.TrialResult\x1a\x11.toolway.v1.Trial(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,7 +36,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TRIAL']._serialized_start=133
   _globals['_TRIAL']._serialized_end=210
   _globals['_TRIALRESULT']._serialized_start=213
-  _globals['_TRIALRESULT']._serialized_end=347
-  _globals['_TRIALS']._serialized_start=349
-  _globals['_TRIALS']._serialized_end=413
+  _globals['_TRIALRESULT']._serialized_end=369
+  _globals['_TRIALS']._serialized_start=371
+  _globals['_TRIALS']._serialized_end=435
 # @@protoc_insertion_point(module_scope)

@@ -89,6 +89,7 @@ class TrialResult(_message.Message):
     MS_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    RESULT_START_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     worker: _builtins.str
     subject: _builtins.str
@@ -102,6 +103,8 @@ class TrialResult(_message.Message):
     """The MCP result as JSON."""
     error: _builtins.str
     """Why there is no result."""
+    result_start: _builtins.str
+    """The start of a result that is too large to be given whole. It is not valid JSON."""
     def __init__(
         self,
         *,
@@ -113,10 +116,11 @@ class TrialResult(_message.Message):
         ms: _builtins.float = ...,
         result: _builtins.str = ...,
         error: _builtins.str = ...,
+        result_start: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "ms", b"ms", "outcome", b"outcome", "policy", b"policy", "result", b"result", "subject", b"subject", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "ms", b"ms", "outcome", b"outcome", "policy", b"policy", "result", b"result", "result_start", b"result_start", "subject", b"subject", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
