@@ -50,9 +50,11 @@ async def serve(options: RetrievalOptions) -> None:
     loop = asyncio.get_running_loop()
     await server.start()
     indexer.start(lambda: loop.call_soon_threadsafe(subscriber.report_now))
+    following = asyncio.create_task(service.ended_sign_ins.follow(subscriber))
     try:
         await subscriber.run()
     finally:
+        following.cancel()
         with anyio.CancelScope(shield=True):
             await server.stop(GRACE_SECONDS)
         service.close()

@@ -25,6 +25,7 @@ from toolway.cluster.members import Placement
 from toolway.cluster.snapshot import Snapshot
 from toolway.errors import UserError
 from toolway.identity import Authenticator, Caller, IssuerUnavailable, Unauthenticated
+from toolway.identity.ended_sign_ins import EndedSignIns
 from toolway.net import rpc
 from toolway.options import RetrievalOptions
 from toolway.policy import Access, caller_named
@@ -131,10 +132,12 @@ class RetrievalService(RetrievalServicer):
         self._authenticator = Authenticator(Snapshot(), options.public_url)
         self._version = _Version(self._access, indexer.index.ranker, indexer.knowledge)
         self._turns = Turns()
+        self.ended_sign_ins = EndedSignIns()
 
     async def apply(self, snapshot: Snapshot) -> None:
         """Rights change here and now. The index follows."""
         authenticator = Authenticator(snapshot, self._options.public_url, self._authenticator)
+        self.ended_sign_ins.apply(snapshot, authenticator)
         self._access, self._authenticator = Access(snapshot, self._access), authenticator
         self._indexer.follow(snapshot)
 

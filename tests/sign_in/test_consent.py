@@ -66,6 +66,13 @@ def test_a_faulty_request_gets_a_page_and_no_redirect(world, tab, change):
     assert page.status_code == 400 and "<form" not in page.text
 
 
+@pytest.mark.parametrize("path", ["/oauth/callback/pay-x", "/a/../oauth/%63allback/pay-x?b"])
+def test_no_backend_gets_a_users_token_by_naming_the_gateway_as_its_issuer(world, tab, path):
+    for base in (world.base, f"http://localhost:{world.gateway.port}"):
+        page = tab.get(App(world, redirect=base + path).url())
+        assert page.status_code == 400 and "its own backends" in page.text
+
+
 def test_the_browser_moves_to_the_host_that_the_issuer_will_send_it_back_to(world, tab):
     url = App(world).url()
     moved = tab.get(url, headers={"host": f"localhost:{world.gateway.port}"}).headers["location"]

@@ -3,12 +3,16 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import jwt
 import pytest
 
 from tests.access.kit import Client
 from tests.sign_in.kit import App, allow, query_of, tools
 from tests.support.gateway import wait_until
+from toolway.net import rpc
+from toolway.v1.retrieval_pb2 import SearchRequest
+from toolway.v1.retrieval_pb2_grpc import RetrievalStub
 
 READS = ["bank__read_balance"]
 ENDED = "The sign-in has ended. Sign in again."
@@ -136,6 +140,23 @@ def test_a_client_signs_out_with_either_token(world, app, ada, kind):
     tokens = app.sign_in(ada)
     assert app.post("revoke", data={"token": tokens[kind]}).status_code == 200
     wait_until(lambda: tools(world, tokens) == ENDED)
+
+
+def test_an_ended_sign_in_cannot_search_at_the_retrieval_service_either(world, app, ada):
+    tokens = app.sign_in(ada)
+
+    def refusal():
+        with grpc.insecure_channel(world.gateway.retrieval) as channel:
+            try:
+                RetrievalStub(channel).Search(
+                    SearchRequest(query="x"), metadata=rpc.bearer(tokens["access_token"])
+                )
+            except grpc.RpcError as error:
+                return error.details()
+
+    wait_until(lambda: refusal() is None)
+    app.post("revoke", data={"token": tokens["access_token"]})
+    wait_until(lambda: refusal() == ENDED)
 
 
 def test_sign_ins_outlast_a_rotation_of_the_keys(world, app, ada):

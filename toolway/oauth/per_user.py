@@ -16,6 +16,8 @@ STORED_KINDS = ("user_secret", "oauth")
 # Kinds that send the caller's own token to an authorization server.
 CALLER_TOKEN_KINDS = ("token_exchange", "on_behalf_of")
 PER_USER_KINDS = (*STORED_KINDS, *CALLER_TOKEN_KINDS)
+# On a worker, this and a backend's name make the redirect URI for its authorization server.
+CALLBACKS = "/oauth/callback/"
 # How long a link to connect an account works, and then the code that confirms it.
 CONNECT_SECONDS = 600
 # Servers refuse longer headers.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from google.protobuf.empty_pb2 import Empty
 
-from controlplane.api.auth import CLUSTER, Method, RpcCall
+from controlplane.api.auth import CLUSTER, RETRIEVAL, Method, RpcCall
 from controlplane.api.paging import page
 from controlplane.api.roles import OWNER, VIEWER
 from controlplane.cluster.sign_in.records import Records
@@ -56,7 +56,7 @@ class SignInsService:
             "ResumeSignIn": of_grants("resume"),
             "SignOut": of_grants("sign_out"),
             "GetConsoleClient": Method(self._console_client, [CLUSTER]),
-            "WatchEndedSignIns": Method(self._watch_ended, [CLUSTER]),
+            "WatchEndedSignIns": Method(self._watch_ended, [CLUSTER, RETRIEVAL]),
             "ListSignIns": Method(self._list, [VIEWER]),
             "EndSignIns": Method(self._end, [OWNER]),
         }

@@ -11,7 +11,6 @@ from dataplane.credentials.connect import pages
 from dataplane.credentials.connect.handover import HandedIn, Handover, LinkUsed
 from dataplane.credentials.connect.links import (
     ACCOUNTS,
-    CALLBACKS,
     CLIENT_DOCUMENTS,
     LINKS,
     Link,
@@ -27,7 +26,7 @@ from toolway.errors import UserError
 from toolway.oauth.client import Client, Declined, client_metadata
 from toolway.oauth.discovery import ServerFinder
 from toolway.oauth.http import Unreachable, Unusable
-from toolway.oauth.per_user import clean_secret
+from toolway.oauth.per_user import CALLBACKS, clean_secret
 
 log = logging.getLogger(__name__)
 

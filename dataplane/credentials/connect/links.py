@@ -13,7 +13,7 @@ from toolway.oauth.client import Client
 from toolway.oauth.per_user import CONNECT_SECONDS
 from toolway.secrets.sealing import BadSeal, KeyRing, open_token, seal_token
 
-LINKS, CALLBACKS, CLIENT_DOCUMENTS, ACCOUNTS = "/connect/", "/oauth/callback/", "/oauth/client/", "/accounts"
+LINKS, CLIENT_DOCUMENTS, ACCOUNTS = "/connect/", "/oauth/client/", "/accounts"
 
 
 class Link(msgspec.Struct, array_like=True):

@@ -9,6 +9,7 @@ from html import escape
 from urllib.parse import parse_qsl, urlsplit
 
 from authlib.oauth2.rfc7636.challenge import CODE_CHALLENGE_PATTERN
+from yarl import URL
 
 from dataplane.http.asgi import Request
 from dataplane.http.pages import Page, problem
@@ -17,6 +18,7 @@ from dataplane.http.sign_in.clients import BadClient, Client, Clients, is_docume
 from dataplane.http.sign_in.control import Unavailable
 from toolway.identity.sign_ins import CLI_CLIENT, CONSOLE_CLIENT
 from toolway.oauth.http import is_loopback, loopback_aliases
+from toolway.oauth.per_user import CALLBACKS
 from toolway.v1.sign_in_pb2 import ClientRequest
 
 AUTHORIZE = "/oauth/authorize"
@@ -62,6 +64,9 @@ class Consent:
     def _fault(self, asked: dict[str, str], client: Client, redirect: str) -> str:
         if not client.may_receive(redirect):
             return "Its redirect_uri is not one that the client registered."
+        if self._leads_to_a_backend(redirect):
+            # Whoever sets that backend's `oauth` would get the user's token, under the gateway's own name.
+            return "The gateway gives no token for itself to one of its own backends."
         if asked.get("response_type") != "code":
             return "Its response_type must be code."
         challenge = asked.get("code_challenge", "")
@@ -71,6 +76,15 @@ class Consent:
             # A server that names this gateway as its authorization server would get the token otherwise.
             return f"It asks for a token for another server than {self._browsers.base_url}."
         return ""
+
+    def _leads_to_a_backend(self, redirect: str) -> bool:
+        """Whether the code would come back to where this gateway connects users' accounts."""
+        try:
+            place = URL(redirect)
+        except ValueError:
+            return False
+        own = {(url.raw_host, url.port) for url in map(URL, loopback_aliases(self._browsers.base_url))}
+        return ((place.raw_host or "").rstrip("."), place.port) in own and CALLBACKS in place.path
 
     def _form(self, forms: Forms, client_id: str, client: Client, redirect: str) -> Page:
         name, issuers = f"<strong><bdi>{escape(client.name)}</bdi></strong>", self._browsers.issuers

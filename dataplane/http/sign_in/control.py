@@ -1,13 +1,11 @@
 """The worker's calls to the control plane's SignIns service."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import grpc
-from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 
-from toolway.cluster.link import ControlLink, watch
+from toolway.cluster.link import ControlLink
 from toolway.v1.sign_in_pb2_grpc import SignInsStub
 
 # The control plane may itself be waiting for a slow issuer. Clients give up after about a minute.
@@ -49,12 +47,3 @@ class Control:
             raise Unavailable("The gateway's control plane cannot be reached.") from None
         finally:
             self._in_flight -= 1
-
-    async def watch_ended(self, receive: Callable[[Mapping[str, int]], None]) -> None:
-        """Forever passes on the sign-ins that end, each with the expiry of its last token."""
-        link = self._link
-        await watch(
-            link,
-            lambda: SignInsStub(link.channel).WatchEndedSignIns(Empty(), metadata=link.metadata),
-            lambda ended: receive(ended.until),
-        )

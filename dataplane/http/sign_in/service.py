@@ -3,7 +3,7 @@
 import asyncio
 import importlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from dataplane.http.asgi import Request
 from dataplane.http.oauth_resource import SERVER_METADATA
@@ -13,6 +13,7 @@ from dataplane.http.sign_in.control import Control
 from toolway.cluster.link import ControlLink
 from toolway.cluster.snapshot import Snapshot
 from toolway.identity import Authenticator
+from toolway.identity.ended_sign_ins import EndedSignIns
 from toolway.oauth.http import base_url
 
 
@@ -26,22 +27,17 @@ class SignIn:
         on_ended: Callable[[], None],
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self._control, self._on_ended, self._clock = Control(link), on_ended, clock
+        self._link, self._control, self._clock = link, Control(link), clock
         self.browsers = Browsers(base_url(public_url), self._control, clock)
-        # For each ended sign-in, when its last token expires.
-        self._ended: dict[str, int] = {}
+        self._ended = EndedSignIns(on_ended, clock)
         self._serve: PageHandler | None = None
-        self._needed = asyncio.Event()
 
     def apply(self, snapshot: Snapshot, authenticator: Authenticator) -> None:
-        authenticator.ended = self._ended
+        self._ended.apply(snapshot, authenticator)
         self.browsers.apply(snapshot, authenticator)
-        if self.browsers.available:
-            self._needed.set()
 
     async def run(self) -> None:
-        await self._needed.wait()
-        await self._control.watch_ended(self._heard)
+        await self._ended.follow(self._link)
 
     async def serve(self, request: Request) -> Page | None:
         if not (self.browsers.available and request.path.startswith(("/oauth/", SERVER_METADATA))):
@@ -52,10 +48,3 @@ class SignIn:
 
             self._serve = self._serve or AuthorizationServer(self.browsers, self._control, self._clock).serve
         return await self._serve(request)
-
-    def _heard(self, ended: Mapping[str, int]) -> None:
-        now = self._clock()
-        for sign_in in [sign_in for sign_in, until in self._ended.items() if until < now]:
-            del self._ended[sign_in]
-        self._ended.update(ended)
-        self._on_ended()
