@@ -41,6 +41,7 @@ from toolway.audit import Audit
 from toolway.cluster.members import advertised
 from toolway.cluster.problems import DOWN, FAILING
 from toolway.cluster.retrieval import RetrievalClient
+from toolway.cluster.timings import TIMINGS, Timings
 from toolway.errors import UserError
 from toolway.net import rpc
 from toolway.net.ports import Address
@@ -76,8 +77,6 @@ SERVICES = tuple(
         "WorkerTokens",
     )
 )
-# An etcd that starts at the same time, as in a compose file, is up well within this.
-STORE_WAIT_SECONDS = 20
 # Lets a write that is under way send its reply.
 STOP_SECONDS = 0.1
 
@@ -102,7 +101,7 @@ async def serve(options: ControlOptions) -> None:
 
 @contextlib.asynccontextmanager
 async def running(
-    options: ControlOptions, tokens: ClusterTokens | None = None
+    options: ControlOptions, tokens: ClusterTokens | None = None, timings: Timings = TIMINGS
 ) -> AsyncIterator[ControlPlane]:
     """A control plane that serves while the block lasts."""
     async with contextlib.AsyncExitStack() as stack:
@@ -114,17 +113,17 @@ async def running(
         vault = Vault(tokens.secret_key)
         audit = stack.enter_context(contextlib.closing(Audit(options.audit_log)))
         authorizer: Authorizer = Authorizer(tokens, audit)
-        store = _store(options)
+        store = _store(options, timings)
         stack.push_async_callback(_shielded, store.aclose)
         config = Repository(store, vault)
         mounts = Mounts(config)
         writer = Writer(config, mounts)
-        await _open(config, writer, audit, _mark(options))
+        await _open(config, writer, audit, _mark(options), timings.store_wait)
 
         sign_ins = SignInsService(config, audit, options.console_url)
         authorizer.callers = Callers(config, sign_ins.records.ended)
-        publisher = Publisher(config, held=options.under_up)
-        cluster = Cluster(store, publisher, starting=options.under_up)
+        publisher = Publisher(config, held=options.under_up, timings=timings)
+        cluster = Cluster(store, publisher, starting=options.under_up, timings=timings)
         authorizer.edges = worker_tokens = WorkerTokens(store, cluster)
         file = FollowedFile(config, publisher, cluster)
         refresher = Refresher(config, mounts, publisher, cluster, audit)
@@ -195,7 +194,7 @@ async def running(
                 ):
                     tasks.start_soon(part.run)
                 tasks.start_soon(worker_tokens.run)
-                tasks.start_soon(collector.run, config)
+                tasks.start_soon(collector.run, config, timings)
                 await worker_tokens.loaded.wait()
                 await server.start()
                 try:
@@ -239,11 +238,11 @@ def _tokens(options: ControlOptions) -> ClusterTokens:
     return tokens
 
 
-def _store(options: ControlOptions) -> Store:
+def _store(options: ControlOptions, timings: Timings) -> Store:
     if not options.etcd:
         return SqliteStore(options.data_dir / DATABASE)
     return EtcdStore(
-        options.etcd, options.etcd_prefix, options.etcd_tls, options.etcd_user, options.etcd_password
+        options.etcd, options.etcd_prefix, options.etcd_tls, options.etcd_user, options.etcd_password, timings
     )
 
 
@@ -255,8 +254,8 @@ def _mark(options: ControlOptions) -> Path | None:
     return options.data_dir / f"store-in-use-{place}" if options.under_up else None
 
 
-async def _open(config: Repository, writer: Writer, audit: Audit, mark: Path | None) -> None:
-    deadline = anyio.current_time() + STORE_WAIT_SECONDS
+async def _open(config: Repository, writer: Writer, audit: Audit, mark: Path | None, patience: float) -> None:
+    deadline = anyio.current_time() + patience
     while True:
         try:
             await soundness.check(config.store, mark)

@@ -15,21 +15,20 @@ from controlplane.state import blobs, undo
 from controlplane.state.repository import Repository
 from controlplane.state.version import load_tables
 from controlplane.store import Conflict, Unavailable, write_unless_changed
+from toolway.cluster.timings import Timings
 from toolway.v1.stored_pb2 import CollectionMark, Root
 
 MARK = "collection/mark"
 # Far longer than any apply or read of an older version takes.
 GRACE_SECONDS = 3600
-# The first look waits until the start is over.
-LOOK_SECONDS = (10, 300)
 
 
-async def run(config: Repository) -> None:
-    await asyncio.sleep(LOOK_SECONDS[0])
+async def run(config: Repository, timings: Timings) -> None:
+    await asyncio.sleep(timings.collection[0])
     while True:
         with contextlib.suppress(Unavailable):
             await collect(config, time.time())
-        await asyncio.sleep(LOOK_SECONDS[1])
+        await asyncio.sleep(timings.collection[1])
 
 
 async def collect(config: Repository, now: float) -> None:

@@ -21,6 +21,7 @@ import zstandard
 from controlplane.cluster.publisher import Publisher
 from controlplane.signals import Signal
 from controlplane.store import MAX_TRANSACTION_BYTES, Entry, Full, SharedStore, Store, Unavailable, follow
+from toolway.cluster.timings import TIMINGS, Timings
 from toolway.v1.config_pb2 import Membership
 from toolway.v1.status_pb2 import Member, MemberStatus, Status
 from toolway.v1.worker_tokens_pb2 import WorkerToken
@@ -28,8 +29,6 @@ from toolway.v1.worker_tokens_pb2 import WorkerToken
 BEAT_SECONDS = 1
 # A beat that takes longer marks this plane as cut off from the store.
 CUT_OFF_SECONDS = 2
-# The members of a plane that vanished stay listed this long. After a stall of the store it is soon back.
-VANISH_SECONDS = 1.5
 # Gathers members that arrive together into one announcement. It grows with the cluster, as the cost does.
 ROSTER_SECONDS_PER_MEMBER = 0.002
 ANSWER_SECONDS = 1
@@ -42,7 +41,9 @@ def _place(member: Member) -> tuple[str, str, str]:
 
 
 class Cluster:
-    def __init__(self, store: Store, publisher: Publisher, starting: bool = False) -> None:
+    def __init__(
+        self, store: Store, publisher: Publisher, starting: bool = False, timings: Timings = TIMINGS
+    ) -> None:
         self.id = secrets.token_hex(6)
         # The members of each other plane.
         self.others: dict[str, list[Member]] = {}
@@ -52,7 +53,7 @@ class Cluster:
         self._silent: dict[str, list[Member]] = {}
         self.changed = Signal()
         self.listeners: dict[str, Callable[[bytes], None]] = {}
-        self._store = store
+        self._store, self._timings = store, timings
         self._publisher = publisher
         self.cut_off = False
         self._starting = starting
@@ -235,4 +236,4 @@ class Cluster:
             self._announce()
 
         if plane not in self._vanishing:
-            self._vanishing[plane] = asyncio.get_running_loop().call_later(VANISH_SECONDS, vanish)
+            self._vanishing[plane] = asyncio.get_running_loop().call_later(self._timings.vanish, vanish)

@@ -23,6 +23,7 @@ from controlplane.state.secret_fields import copy_of
 from controlplane.state.version import State
 from toolway.cluster.config_version import ConfigVersion
 from toolway.cluster.limits import MAX_WORKERS_PER_TOKEN
+from toolway.cluster.timings import TIMINGS, Timings
 from toolway.errors import UserError
 from toolway.v1.config_pb2 import Discover, Discovered, FromMember, Hello, Membership, Part, ToMember
 from toolway.v1.status_pb2 import Member, MemberStatus, Report
@@ -32,8 +33,6 @@ from toolway.v1.worker_tokens_pb2 import WorkerToken
 DELTAS_CACHED = 8
 # Pushes that wait for one member. A worker learns of a dropped one when it next renews its sessions.
 MAX_QUEUED_PUSHES = 20_000
-# An idle stream carries an empty message this often, which tells the member that this plane is not frozen.
-BEAT_SECONDS = 1
 # Members report every two seconds. One that is silent for this many beats is dropped.
 SILENT_BEATS = 12
 # After this many, status names it as a problem.
@@ -67,7 +66,8 @@ class MemberStream:
 
 
 class Publisher:
-    def __init__(self, config: Repository, held: bool = False) -> None:
+    def __init__(self, config: Repository, held: bool = False, timings: Timings = TIMINGS) -> None:
+        self._timings = timings
         # Members get no config until this is set. Under `up`, the store first holds the last run's config.
         self.released = asyncio.Event()
         if not held:
@@ -97,7 +97,7 @@ class Publisher:
 
     async def _beat(self) -> None:
         while True:
-            await asyncio.sleep(BEAT_SECONDS)
+            await asyncio.sleep(self._timings.beat)
             now = time.monotonic()
             self.forget_silent([id for id, (_, until) in self.silent.items() if until < now])
             for link in self.links.values():
@@ -143,7 +143,7 @@ class Publisher:
             raise Denied(f"This token admits only the role {role!r}.")
         while not self.released.is_set():
             await context.write(ToMember())
-            with anyio.move_on_after(BEAT_SECONDS):
+            with anyio.move_on_after(self._timings.beat):
                 await self.released.wait()
         if edge:
             await self._admit_edge(first.hello, edge)

@@ -16,6 +16,7 @@ import grpc
 from google.protobuf.message import Message
 
 from controlplane.store import Compacted, Conflict, Entry, Full, Refused, Unavailable, check_limits
+from toolway.cluster.timings import TIMINGS, Timings
 from toolway.errors import UserError
 from toolway.net import rpc
 from toolway.options import Tls
@@ -23,15 +24,11 @@ from toolway.v1 import etcd_pb2 as etcd
 
 M = TypeVar("M", bound=Message)
 
-# How long a call keeps trying. It covers an election, which takes etcd one to three seconds.
-DEADLINE_SECONDS = 6
 # How long the first attempts may stall: on a frozen member, and on one that passed the call to a frozen
 # leader. The next attempt gets the rest of the time, in case the cause is a slow disk.
 ATTEMPT_SECONDS = (1.25, 1.25)
 PROBE_SECONDS = 0.5
 RETRY_SECONDS = 0.05
-# How long a dead control plane's members stay listed. It outlasts a move to another member of etcd.
-LEASE_SECONDS = 4
 # Entries in one reply. No scan covers values that are both large and many.
 PAGE_SIZE = 2000
 MAX_PREFIX_BYTES = 200
@@ -66,7 +63,9 @@ class EtcdStore:
         tls: Tls = Tls(),  # noqa: B008
         user: str | None = None,
         password: str | None = None,
+        timings: Timings = TIMINGS,
     ) -> None:
+        self.timings = timings
         # Without the slash, a store at /a would hold the keys of one at /ab.
         self._prefix = (prefix.rstrip("/") + "/").encode()
         if len(self._prefix) > MAX_PREFIX_BYTES:
@@ -160,7 +159,7 @@ class EtcdStore:
 
     async def _grant(self) -> int:
         self._lease = (
-            await self._call("Lease/LeaseGrant", etcd.EtcdGrant(seconds=LEASE_SECONDS), etcd.EtcdLease)
+            await self._call("Lease/LeaseGrant", etcd.EtcdGrant(seconds=self.timings.lease), etcd.EtcdLease)
         ).id
         return self._lease
 
@@ -187,9 +186,9 @@ class EtcdStore:
 
     async def _call(self, method: str, request: Message, reply: type[M]) -> M:
         clock = asyncio.get_running_loop().time
-        deadline = clock() + DEADLINE_SECONDS
+        deadline = clock() + self.timings.store_deadline
         allowances = iter(ATTEMPT_SECONDS if len(self._channels) > 1 else ())
-        patience = next(allowances, DEADLINE_SECONDS)
+        patience = next(allowances, self.timings.store_deadline)
         while True:
             member = self._current
             timeout = min(patience, max(deadline - clock(), RETRY_SECONDS))
@@ -214,7 +213,7 @@ class EtcdStore:
                 else:
                     self._leave(member)
                 if error.code() == _Code.DEADLINE_EXCEEDED:
-                    patience = next(allowances, DEADLINE_SECONDS)
+                    patience = next(allowances, self.timings.store_deadline)
                 if clock() + RETRY_SECONDS >= deadline:
                     raise Unavailable(reason) from None
             await asyncio.sleep(RETRY_SECONDS)

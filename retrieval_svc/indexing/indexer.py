@@ -65,10 +65,10 @@ class _Chore:
 
 
 class Indexer:
-    def __init__(self, options: RetrievalOptions) -> None:
+    def __init__(self, options: RetrievalOptions, knowledge_seconds: float = KNOWLEDGE_SECONDS) -> None:
         """Raises UserError for a model or engine that can never work."""
         check_model(options.model, options.embedding_url)
-        self._options = options
+        self._options, self._knowledge_seconds = options, knowledge_seconds
         self._dense_engine = dense_engines(options.milvus, options.milvus_ca)
         self.index = Index(lexical_engine(options.lucene))
         self._analysis = AnalysisFile(options.data_dir / "analysis.cache")
@@ -152,7 +152,7 @@ class Indexer:
             with self._derived:
                 self._derived.wait_for(
                     lambda: self.knowledge.holds_for(snapshot) or self._wanted is not snapshot,
-                    KNOWLEDGE_SECONDS if new <= MAX_AWAITED_TOOLS else 0,
+                    self._knowledge_seconds if new <= MAX_AWAITED_TOOLS else 0,
                 )
             self._reported = snapshot.version
             self._vectors.wake()

@@ -2,15 +2,8 @@ import secrets
 
 import pytest
 
-from controlplane.catalogs import collector
 from tests.support.control import control_plane
 from tests.support.servers.etcd import Etcd
-
-
-@pytest.fixture(autouse=True)
-def no_collection(monkeypatch):
-    """Tests compare what the store holds, however long they take."""
-    monkeypatch.setattr(collector, "LOOK_SECONDS", (3600, 3600))
 
 
 @pytest.fixture(scope="session")

@@ -9,16 +9,13 @@ import anyio.to_thread
 import grpc
 import pytest
 
-from controlplane import server
 from controlplane.cluster import membership
 from controlplane.state.repository import ROOT
 from controlplane.store import Conflict, Unavailable
-from controlplane.store import etcd as etcd_store
-from tests.support.control import Follower, allow, control_plane, eventually, mcp, refused
+from tests.support.control import Follower, allow, control_plane, eventually, mcp, refused, timed
 from tests.support.gateway import free_port
 from tests.support.servers.etcd import Etcd
 from tests.support.servers.relay import Relay
-from toolway.cluster import subscriber
 from toolway.errors import UserError
 
 pytestmark = pytest.mark.anyio
@@ -136,8 +133,7 @@ async def test_status_membership_and_discovery_span_control_planes(pair):
 
 
 async def test_the_members_of_a_plane_that_died_without_a_word_leave_the_list(tmp_path, on_etcd, monkeypatch):
-    monkeypatch.setattr(etcd_store, "LEASE_SECONDS", 2)
-    monkeypatch.setattr(membership, "VANISH_SECONDS", 0.1)
+    on_etcd |= {"timings": timed(lease=2, vanish=0.1)}
     monkeypatch.setattr(membership.Cluster, "leave", lambda self: asyncio.sleep(0))
     async with control_plane(tmp_path, **on_etcd) as a, Follower(a) as worker:
         async with control_plane(tmp_path, **on_etcd) as b, Follower(b):
@@ -168,10 +164,9 @@ async def test_a_worker_behind_one_balanced_address_leaves_a_plane_that_lost_the
     async def unreachable(*_):
         raise Unavailable("no route")
 
-    monkeypatch.setattr(subscriber, "CUT_OFF_SECONDS", (0.1, 0.1))
     own, other = pair
     await own.apply(policies=[allow("revoked")])
-    async with Relay(own) as balancer, Follower(balancer) as worker:
+    async with Relay(own) as balancer, Follower(balancer, timings=timed(cut_off=(0.1, 0.1))) as worker:
         balancer.plane = other
         monkeypatch.setattr(own.config.store, "_call", unreachable)
         own.config.store._leave(0)
@@ -248,16 +243,15 @@ async def test_a_restore_of_etcd_is_noticed_and_reaches_workers_as_a_newer_versi
         assert_never_went_back(*workers)
 
 
-async def test_while_etcd_is_frozen_writes_fail_and_new_workers_still_get_config(
-    tmp_path, etcd, on_etcd, monkeypatch
-):
+async def test_while_etcd_is_frozen_writes_fail_and_new_workers_still_get_config(tmp_path, etcd, on_etcd):
     async with control_plane(tmp_path, **on_etcd) as plane:
         await plane.apply(policies=[allow("before")])
         etcd.freeze(0)
         try:
-            with monkeypatch.context() as patch, refused("UNAVAILABLE", "etcd at"):
-                patch.setattr(etcd_store, "DEADLINE_SECONDS", 0.3)
+            plane.config.store.timings = timed(store_deadline=0.3)
+            with refused("UNAVAILABLE", "etcd at"):
                 await plane.call("CreatePolicy", policy=allow("during"))
+            plane.config.store.timings = timed()
             async with Follower(plane) as worker:
                 assert list(worker.snapshot.policies) == ["before"]
                 etcd.thaw(0)
@@ -267,10 +261,8 @@ async def test_while_etcd_is_frozen_writes_fail_and_new_workers_still_get_config
             etcd.thaw(0)
 
 
-async def test_an_etcd_that_never_answers_ends_the_start_with_its_address(tmp_path, monkeypatch):
-    monkeypatch.setattr(etcd_store, "DEADLINE_SECONDS", 0.2)
-    monkeypatch.setattr(server, "STORE_WAIT_SECONDS", 0)
+async def test_an_etcd_that_never_answers_ends_the_start_with_its_address(tmp_path):
     url = f"http://127.0.0.1:{free_port()}"
     with pytest.raises(UserError, match=f"Cannot use the store: etcd at {url}"):
-        async with control_plane(tmp_path, etcd=(url,)):
+        async with control_plane(tmp_path, etcd=(url,), timings=timed(store_deadline=0.2, store_wait=0)):
             pass

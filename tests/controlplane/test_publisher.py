@@ -4,7 +4,6 @@ import asyncio
 
 import pytest
 
-from controlplane.cluster import publisher
 from tests.support.control import (
     TOKENS,
     Follower,
@@ -15,10 +14,11 @@ from tests.support.control import (
     mcp,
     refused,
     rest,
+    timed,
 )
 from tests.support.gateway import free_port
 from tests.support.servers.relay import Relay
-from toolway.cluster import snapshot_builder, subscriber
+from toolway.cluster import snapshot_builder
 from toolway.cluster.problems import problems
 from toolway.errors import UserError
 from toolway.identity import hash_key
@@ -186,20 +186,21 @@ async def test_waiting_for_a_version_that_the_store_never_had_fails_at_once(plan
             await plane.call("WaitForVersion", version=version)
 
 
-async def test_a_config_that_takes_longer_to_arrive_than_a_member_bears_silence_still_arrives(
-    plane, monkeypatch
-):
-    monkeypatch.setattr(subscriber, "SILENCE_SECONDS", (1.5, 1.5))
+async def test_a_config_that_takes_longer_to_arrive_than_a_member_bears_silence_still_arrives(plane):
+    timings = timed(silence=(1.5, 1.5))
     await plane.apply(rewrite_rules=[{"name": "large", "pattern": "a", "words": "word " * 500_000}])
-    async with Relay(plane, bytes_per_second=1_000_000) as wire, Follower(wire) as worker:
+    async with Relay(plane, bytes_per_second=1_000_000) as wire, Follower(wire, timings=timings) as worker:
         assert len(worker.snapshot.rewrite_rules["large"].words) == 2_500_000
 
 
-async def test_both_ends_give_up_on_a_link_that_falls_silent(plane, monkeypatch):
-    monkeypatch.setattr(publisher, "BEAT_SECONDS", 0.1)
-    monkeypatch.setattr(subscriber, "REPORT_SECONDS", 0.1)
-    monkeypatch.setattr(subscriber, "SILENCE_SECONDS", (1.2, 30))
-    async with Relay(plane) as wire, Follower(wire) as worker, Follower(plane) as frozen:
+async def test_both_ends_give_up_on_a_link_that_falls_silent(tmp_path):
+    timings = timed(beat=0.1, report=0.1, silence=(1.2, 30))
+    async with (
+        control_plane(tmp_path, timings=timings) as plane,
+        Relay(plane) as wire,
+        Follower(wire, timings=timings) as worker,
+        Follower(plane, timings=timings) as frozen,
+    ):
         wire.swallow_open_connections()
         frozen.subscriber._send_report = lambda: None
         await worker.holds((await plane.apply(policies=[allow("new")])).version)

@@ -50,8 +50,10 @@ def content(made):
     )
 
 
-def start(folder, tools):
-    made = indexer.Indexer(RetrievalOptions(listen="", control=(), token="", data_dir=folder, model="none"))
+def start(folder, tools, **timings):
+    made = indexer.Indexer(
+        RetrievalOptions(listen="", control=(), token="", data_dir=folder, model="none"), **timings
+    )
     made.start(lambda: None)
     made.follow(replace(snapshot(tools), version="store/1"))
     return made
@@ -136,9 +138,8 @@ def test_a_large_catalog_is_reported_before_its_chains_are_derived(tmp_path, mon
     monkeypatch.setattr(
         Knowledge, "of", lambda new, old=None: (not old or released.wait()) and derive(new, old)
     )
-    monkeypatch.setattr(indexer, "KNOWLEDGE_SECONDS", 3600)
     monkeypatch.setattr(indexer, "MAX_AWAITED_TOOLS", len(TOOLS) - 1)
-    service = start(tmp_path, TOOLS)
+    service = start(tmp_path, TOOLS, knowledge_seconds=3600)
     try:
         wait_until(lambda: service.report().version)
         assert "being derived" in service.degraded()

@@ -16,6 +16,7 @@ from controlplane.server import running
 from toolway.catalog import Listing
 from toolway.cluster.snapshot import Snapshot
 from toolway.cluster.subscriber import Subscriber
+from toolway.cluster.timings import Timings
 from toolway.net import rpc
 from toolway.options import ControlOptions, MemberOptions, Tls
 from toolway.secrets.cluster_tokens import ClusterTokens
@@ -113,10 +114,17 @@ class Plane(Client):
     """Also has `config` and `sessions`, the control plane's own, and `stop`."""
 
 
+def timed(**timings):
+    """Nothing is collected, so that a test can compare what the store holds however long it takes."""
+    return Timings(collection=(3600, 3600), **timings)
+
+
 @contextlib.asynccontextmanager
-async def control_plane(data_dir, tokens=TOKENS, listen="127.0.0.1:0", client_tls=NO_TLS, **options):
+async def control_plane(
+    data_dir, tokens=TOKENS, listen="127.0.0.1:0", client_tls=NO_TLS, timings=None, **options
+):
     options = ControlOptions(listen=listen, data_dir=data_dir, **options)
-    async with in_background(running(options, tokens)) as (inside, stop):
+    async with in_background(running(options, tokens, timings or timed())) as (inside, stop):
         plane = Plane(f"127.0.0.1:{inside.port}", client_tls)
         plane.config, plane.sessions, plane.stop = inside.config, inside.sessions, stop
         async with plane.channel:
@@ -126,13 +134,15 @@ async def control_plane(data_dir, tokens=TOKENS, listen="127.0.0.1:0", client_tl
 class Follower:
     """Records what a subscriber hands over. `offers` has the tools or error of each backend."""
 
-    def __init__(self, *planes, role="worker", token=None, offers=None, tls=NO_TLS, **member):
+    def __init__(self, *planes, role="worker", token=None, offers=None, tls=NO_TLS, timings=None, **member):
         token = token or (TOKENS.cluster if role == "worker" else TOKENS.retrieval)
         options = MemberOptions(
             listen="", control=tuple(plane.address for plane in planes), token=token, tls=tls
         )
         self.id = secrets.token_hex(4)
-        self.subscriber = Subscriber(Member(id=self.id, role=role, **member), options, self)
+        self.subscriber = Subscriber(
+            Member(id=self.id, role=role, **member), options, self, timings or timed()
+        )
         self.offers = {} if offers is None else offers
         self.snapshot, self.history, self.moved, self.discovered = Snapshot(), [], [], []
         self.refuses = lambda snapshot: False

@@ -22,6 +22,7 @@ from toolway.cluster.expiries import Expiries
 from toolway.cluster.problems import BackendFailure
 from toolway.cluster.snapshot import Snapshot
 from toolway.cluster.snapshot_builder import SnapshotBuilder
+from toolway.cluster.timings import TIMINGS, Timings
 from toolway.cooperative import paced
 from toolway.errors import UserError, first_error
 from toolway.net import rpc
@@ -35,19 +36,12 @@ from toolway.v1.status_pb2 import ERROR_KIND_TIMEOUT, Member, Report
 
 log = logging.getLogger(__name__)
 
-REPORT_SECONDS = 2
 # The pause between attempts to connect grows from the first to the second.
 RETRY_SECONDS = (0.05, 0.5)
-# A control plane speaks every second. After this much silence it is taken for frozen or unreachable.
-# The wait doubles, up to the second value, for as long as no stream delivers the config.
-SILENCE_SECONDS = (3, 30)
 # A control plane that has just started knows nobody, so former members stay listed this long.
 REJOIN_SECONDS = 3
 # A shorter outage, such as the start of all services together, is not worth a warning.
 QUIET_SECONDS = 3
-# How long to stay with a control plane that has lost its store, and so hears of no revocation. Even a single
-# address may lead to another. The stay doubles, up to the second value, while they all have lost it.
-CUT_OFF_SECONDS = (1, 8)
 # Bounds a discovery whose backend keeps answering but never finishes.
 DISCOVERY_SECONDS = 180
 # A policy applies for at most this long after it has expired.
@@ -71,7 +65,9 @@ class WorkerHandlers(Handlers, Protocol):
 
 
 class Subscriber:
-    def __init__(self, member: Member, options: MemberOptions, handlers: Handlers) -> None:
+    def __init__(
+        self, member: Member, options: MemberOptions, handlers: Handlers, timings: Timings = TIMINGS
+    ) -> None:
         self.member = member
         # Every member of the cluster, this one included. Replaced, never changed in place.
         self.members: list[Member] = []
@@ -83,7 +79,7 @@ class Subscriber:
         self.started = False
         # For calls on `channel`.
         self.metadata = rpc.bearer(options.token)
-        self._options = options
+        self._options, self._timings = options, timings
         self._handlers = handlers
         self._replica = SnapshotBuilder()
         self._served = ConfigVersion()
@@ -99,8 +95,8 @@ class Subscriber:
         metrics.reading(
             "toolway.control.connected", "1 while a control plane is heard.", lambda: self.connected
         )
-        self._patience = SILENCE_SECONDS[0]
-        self._stay = CUT_OFF_SECONDS[0]
+        self._patience = self._timings.silence[0]
+        self._stay = self._timings.cut_off[0]
         self._leave_at = math.inf
         self._ended = asyncio.Event()
 
@@ -186,7 +182,7 @@ class Subscriber:
             except grpc.aio.AioRpcError as error:
                 return error.code(), error.details() or ""
             except TimeoutError:
-                self._patience = min(2 * self._patience, SILENCE_SECONDS[1])
+                self._patience = min(2 * self._patience, self._timings.silence[1])
                 # The connection may be dead without knowing it.
                 self._drop_connection()
                 return grpc.StatusCode.UNAVAILABLE, "it does not answer"
@@ -198,7 +194,7 @@ class Subscriber:
                     continue
                 message, parts = ToMember.FromString(b"".join(parts)), []
             await self._receive(message, tasks)
-        self._stay = min(2 * self._stay, CUT_OFF_SECONDS[1])
+        self._stay = min(2 * self._stay, self._timings.cut_off[1])
         self._drop_connection()
         return grpc.StatusCode.UNAVAILABLE, "it cannot reach its store"
 
@@ -214,7 +210,7 @@ class Subscriber:
 
     async def _report(self) -> None:
         while True:
-            with anyio.move_on_after(REPORT_SECONDS):
+            with anyio.move_on_after(self._timings.report):
                 await self._report_due.wait()
             self._report_due.clear()
             while self.connected and self._stale:
@@ -272,7 +268,7 @@ class Subscriber:
             )
         self._outbox.put_nowait(FromMember(ack=Ack(version=self._served, rejection=rejection)))
         if delta.full:
-            self._patience = SILENCE_SECONDS[0]
+            self._patience = self._timings.silence[0]
             self.report_now()
 
     def _set_members(self, membership: Membership) -> None:
@@ -286,7 +282,7 @@ class Subscriber:
                 self.member.labels.update(member.labels)
         self.members = list({member.id: member for member in (*self._former, *self._listed)}.values())
         if not membership.cut_off:
-            self._leave_at, self._stay = math.inf, CUT_OFF_SECONDS[0]
+            self._leave_at, self._stay = math.inf, self._timings.cut_off[0]
         elif self._served:
             self._leave_at = min(self._leave_at, anyio.current_time() + self._stay)
 
