@@ -18,7 +18,7 @@ from dataplane.backends.transport.deadline import Deadline
 from dataplane.builtins.held_reader import HeldReader
 from dataplane.calls.call import Call
 from dataplane.calls.exchange import exchange_with
-from dataplane.calls.failures import explain_failure
+from dataplane.calls.failures import explain_failure, record_missing_tool
 from dataplane.calls.record import Outcome
 from dataplane.calls.task_id import (
     MAX_ID_CHARACTERS,
@@ -226,8 +226,7 @@ class Tasks:
             await load_user_catalogs(view)
             tool = view.tool(sealed.tool, or_app_only=True)
         if tool is None or tool.backend != sealed.backend:
-            call.record.name = sealed.tool
-            call.record.not_found(view.hiding_tool(sealed.tool))
+            record_missing_tool(call.record, view, sealed.tool)
             raise unknown_task()
         return tool, view.config.mounts[tool.backend]
 

@@ -45,7 +45,7 @@ class Tools:
             await self._isolation.find_additions(call)
             tool = await find_tool(view, name) or apps.app_tool(view, name)
         if tool is None:
-            record_missing_tool(record, view, name)
+            record_missing_tool(record, view, apps.audited_name(view, name))
             hint = connect_hint(view, name)
             raise RpcError(INVALID_PARAMS, f"Unknown tool: {name}{hint and '.'}{hint}")
         invocation = Invocation(call, record, tool, call.params.get("arguments"), direct=True)

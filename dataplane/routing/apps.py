@@ -57,6 +57,12 @@ def app_tool(view: View, name: str) -> Tool | None:
     return seen[0] if seen and len(meant) == 1 and not seen[0].model_only else None
 
 
+def audited_name(view: View, name: str) -> str:
+    """The endpoint's name for a tool that an app asked for by its own, if that tool is hidden."""
+    hidden = (tool for tool in _by_own_name(view).get(name, ()) if not view.rights.sees(tool))
+    return next(map(view.name_of, hidden), name)
+
+
 def app_resource(view: View, uri: str) -> tuple[Mount, str] | None:
     """The resource that an app means by its server's own URI, while only one backend here has apps."""
     backends = _showing_backends(view)

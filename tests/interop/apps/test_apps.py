@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.control import allow, identity
-from tests.support.gateway import PATIENCE, Gateway
+from tests.support.gateway import PATIENCE, Gateway, wait_until
 from tests.support.mcp_tools import NODE_ENV, installed
 from tests.support.needs import program
 from tests.support.servers.scripted import Scripted
@@ -106,6 +106,11 @@ def test_an_apps_call_passes_policy_and_never_reaches_another_backend(gateway):
     for name in ("add_to_map", "reset"):
         assert wire.error("tools/call", name=name)["message"] == f"Unknown tool: {name}"
         assert name not in tools_of(wire)
+
+    def denied():
+        return json.loads(gateway.run("calls", "--outcome", "denied", "--json").stdout)
+
+    assert "map__add_to_map" in [line["name"] for line in wait_until(denied, "the audit lines")]
 
 
 def test_the_model_never_meets_a_tool_that_is_only_for_the_app(gateway):

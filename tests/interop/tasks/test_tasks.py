@@ -167,6 +167,11 @@ def test_the_questions_of_an_extension_task_reach_every_kind_of_client(cluster):
         == {"taskId": task_id}
     )
 
+    wire = client(cluster, MODERN, FORMS)
+    asked = wire.call("jobs__greet")
+    answers = {key: {"action": "accept", "content": {"name": "Di"}} for key in asked["inputRequests"]}
+    assert wire.text("jobs__greet", requestState=asked["requestState"], inputResponses=answers) == "Hello, Di"
+
     wire = client(cluster, MODERN, TASKS | FORMS)
     task_id = wire.call("jobs__greet")["taskId"]
     [key] = status(wire, task_id, "input_required")["inputRequests"]
