@@ -22,6 +22,12 @@ class Thinker(Recorder):
         self.call, self.mount = SimpleNamespace(may_start_again=False), SimpleNamespace(upstream=upstream)
         self._clock = clock
 
+    def begin_request(self):
+        pass
+
+    def end_request(self):
+        self.mount.upstream.concurrency.release(self.caller.subject)
+
     async def ask(self, method, params):
         self.asked.append(method)
         await self._clock.sleep(6)
