@@ -186,8 +186,8 @@ def fit_definition(definition: bytes, revision: str, held: bool = False) -> byte
     """
     if (revision >= MODERN and not held) or b'"outputSchema"' not in definition:
         return definition
-    fields = msgspec.json.decode(definition)
-    schema = fields.get("outputSchema")
+    fields = msgspec.json.decode(definition, type=_Object)
+    schema = msgspec.json.decode(fields.get("outputSchema", b"null"))
     if schema is None or (not held and isinstance(schema, dict) and schema.get("type") == "object"):
         return definition
     del fields["outputSchema"]

@@ -12,7 +12,7 @@ import msgspec
 from dataplane.backends.rest import pages
 from dataplane.backends.rest.decoding import Redact, json_in, label_of, text_of
 from dataplane.backends.transport.http import BackendResponse
-from dataplane.protocol.results import Result
+from dataplane.protocol.results import Result, Shape
 from toolway.catalog.media_types import OCTETS
 
 # An error page must not fill the model's context.
@@ -105,6 +105,8 @@ def result_of(
         content = [{"type": "text", "text": text}, *([msgspec.Raw(after[1:])] if after else [])]
         structured = msgspec.Raw(value) if value[0] == 123 else {"result": msgspec.Raw(value)}
         json = _encode({"content": content, "structuredContent": structured, "isError": False})
+        # Text and an object suit every client as they are, which spares the result a scan on the event loop.
+        return Result(json, Shape(), notes=notes)
     else:
         json = b'{"content":[%b%b],"isError":false}' % (_text_block(text), after)
     return Result(json, notes=notes)

@@ -2,6 +2,7 @@
 
 import contextlib
 import decimal
+import math
 from collections import deque
 from collections.abc import Awaitable
 from functools import lru_cache
@@ -105,6 +106,8 @@ def _with_every_digit(function: str, argument: Any, result: Any) -> Any:
     """These functions would round numbers to what a float holds."""
     if function == "to_string" and type(argument) is not str:
         return _encode(argument).decode()
+    if function in ("ceil", "floor"):
+        return getattr(math, function)(decimal.Decimal(_encode(argument).decode()))
     if type(result) is not float:
         return result
     if function == "to_number" and type(argument) is str:

@@ -101,3 +101,5 @@ def test_legacy_clients_get_no_output_schema_that_is_not_an_object():
     definition = b'{"name":"a","outputSchema":{"type":"array"}}'
     assert fit_definition(definition, "2025-11-25") == b'{"name":"a"}'
     assert fit_definition(definition, revisions.MODERN) == definition
+    exact = b'{"inputSchema":{"enum":[0.12345678901234567890]}'
+    assert fit_definition(exact + b',"outputSchema":{}}', "2025-11-25") == exact + b"}"
