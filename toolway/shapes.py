@@ -16,6 +16,8 @@ import msgspec
 MIN_FIELDS_ALIKE = 4
 # Bounds the work on a schema that is a list of itself.
 MAX_NESTED_LISTS = 4
+# Objects further down stay `{…}`, which bounds the recursion that joins the text.
+MAX_DEPTH = 32
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -51,7 +53,8 @@ def write_shape(root: T, inspect: Inspect[T], room: int) -> str:
         if len(found) >= MIN_FIELDS_ALIKE and (first := first_with.setdefault(tuple(found), path)) != path:
             return [f"like {first or 'the whole'}"]
         pieces: _Pieces = ["{…}"]
-        waiting.append((path, found, pieces))
+        if path.count(".") < MAX_DEPTH:
+            waiting.append((path, found, pieces))
         return pieces
 
     whole = briefly("", root)

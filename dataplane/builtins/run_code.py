@@ -10,7 +10,7 @@ from dataplane.builtins.base import Arguments, Builtin
 from dataplane.builtins.scripts.calls import ScriptCalls
 from dataplane.builtins.scripts.ending import Ending
 from dataplane.builtins.scripts.values import to_json
-from dataplane.errors import Refused
+from dataplane.errors import Refused, RpcError
 from dataplane.pipeline.invocation import Invocation
 from dataplane.protocol.jsonrpc import encode
 from dataplane.protocol.results import Result, text_result
@@ -24,6 +24,8 @@ MAX_CODE_CHARACTERS = 1_000_000
 MAX_SCRIPT_SECONDS = 15 * 60
 # A note is never held, so what a script printed is cut here. So are an error and a line that it names.
 SHOWN_PRINTED_CHARACTERS, SHOWN_ERROR_CHARACTERS, SHOWN_LINE_CHARACTERS = 8_000, 2_400, 160
+# A protocol error is never held either, so the list of calls in one is cut here.
+SHOWN_ACCOUNT_CHARACTERS = 30_000
 # An error in deep recursion would otherwise name a thousand lines.
 MAX_CALLING_LINES = 3
 
@@ -62,16 +64,23 @@ class RunCode(Builtin[_Arguments]):
             raise Refused("The script is empty.")
         if len(asked.code) > MAX_CODE_CHARACTERS:
             raise Refused(f"A script may have {MAX_CODE_CHARACTERS:,} characters at most.")
-        calls, subject = ScriptCalls(self.services, invocation), invocation.call.view.caller.subject
+        call, calls = (
+            invocation.call,
+            ScriptCalls(self.services, invocation, may_catch="except" in asked.code),
+        )
         functions = (calls.call_tool, calls.read_result)
         try:
             async with asyncio.timeout(MAX_SCRIPT_SECONDS):
-                ending = await self._sandbox.run(subject, asked.code, functions)
+                ending = await self._sandbox.run(call.view.caller.subject, asked.code, functions)
                 await calls.finish(failed=bool(ending.error or calls.stopped))
         except TimeoutError:
             ending = Ending(error=f"A script may take {MAX_SCRIPT_SECONDS // 60} minutes.")
         finally:
             await calls.cancel()
+            # The gateway stopped the request, as it does when rights are revoked or the worker shuts down.
+            if error := call.stop_error:
+                account = _cut(calls.account(with_replies=False), SHOWN_ACCOUNT_CHARACTERS)
+                call.stop_error = RpcError(error.code, f"{error.message}\n\n{account}")
         return _result_of(ending, calls)
 
 
@@ -84,11 +93,12 @@ def _result_of(ending: Ending, calls: ScriptCalls) -> Result:
         if value is None and len(printed) > SHOWN_PRINTED_CHARACTERS:
             value, printed = printed, ""
         try:
-            return _with_printed(_value_result(value), printed)
+            return Result(_value_result(value), notes=_printed(printed) + calls.unread_notes())
         except ValueError as error:
             ending.error = f"It ran to its end, but its value cannot be returned: {error}."
     report = f"{_failure(ending)}\n\n{calls.account()}"
-    return _with_printed(text_result(report, failed=True, meta=calls.meta), printed)
+    notes = _printed(printed) + calls.unread_notes()
+    return Result(text_result(report, failed=True, meta=calls.meta), notes=notes)
 
 
 def _value_result(value: Any) -> bytes:
@@ -105,9 +115,9 @@ def _failure(ending: Ending) -> str:
     return "\n".join([*where, *callers, _cut(ending.error, SHOWN_ERROR_CHARACTERS)])
 
 
-def _with_printed(result: bytes, printed: str) -> Result:
+def _printed(printed: str) -> tuple[str, ...]:
     shown = _cut(printed.rstrip(), SHOWN_PRINTED_CHARACTERS)
-    return Result(result, notes=(f"The script printed:\n{shown}",) if shown else ())
+    return (f"The script printed:\n{shown}",) if shown else ()
 
 
 def _cut(text: str, room: int) -> str:

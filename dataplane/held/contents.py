@@ -1,6 +1,7 @@
 """A tool's result, taken apart by what each part costs a model's context."""
 
 import contextlib
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -53,6 +54,21 @@ class File(NamedTuple):
 
 _read_result = msgspec.json.Decoder(_Result).decode
 _read_block = msgspec.json.Decoder(_Block).decode
+
+
+def _number(text: str) -> float | Decimal:
+    """A float, unless that would be another number. Some servers write each float with 17 digits."""
+    number = float(text)
+    if repr(number) == text:
+        return number
+    try:
+        exact = Decimal(text)
+    except ArithmeticError:
+        return number
+    return number if exact in (Decimal(repr(number)), Decimal(f"{number:.17g}")) else exact
+
+
+_read_exactly = msgspec.json.Decoder(float_hook=_number).decode
 
 
 class Contents:
@@ -121,7 +137,7 @@ class Contents:
     def for_script(self) -> Any:
         """The structured content, or else the text. Where there is a file or a link, it is the blocks."""
         if self.structured:
-            return msgspec.json.decode(self.structured)
+            return _read_exactly(self.structured)
         if self.files or self.others:
-            return [msgspec.json.decode(block) for block in self.blocks]
+            return [_read_exactly(block) for block in self.blocks]
         return "\n".join(self.texts)

@@ -81,7 +81,8 @@ class Dispatcher:
                 raise
             task.uncancel()
             reply = call.stop_error
-            record.reason = reply.message if reply else ""
+            # The lines after the first may quote arguments.
+            record.reason = reply.message.partition("\n")[0] if reply else ""
         finally:
             call.task = None
             self._calls.discard(call)

@@ -224,3 +224,20 @@ def test_explain_names_the_rules_that_a_call_would_meet(world):
     assert reason('{"amount": 500}').endswith("it. The rule large needs approval from group:finance.")
     assert "approval" not in reason('{"amount": 5}')
     assert "group:finance when args.amount > 100." in reason("")
+
+
+def test_a_script_stops_at_a_call_that_waits_and_runs_it_once_it_is_approved(world):
+    ann, before, large, after = (
+        world.client("ann"),
+        world.fresh(amount=1),
+        world.fresh(),
+        world.fresh(amount=2),
+    )
+    steps = [f"await call_tool('bank__refund', {arguments})" for arguments in (before, large, after)]
+    code = f"{steps[0]}\ntry:\n    {steps[1]}\nexcept Exception:\n    pass\n{steps[2]}"
+    stopped = ann.call("run_code", {"code": code})
+    assert stopped["isError"] and waits(stopped) in said(stopped)
+    assert "1 ran, 1 did not run" in said(stopped)
+    world.decide(waits(stopped))
+    assert not ann.call("run_code", {"code": "\n".join(steps[1:])})["isError"]
+    assert [world.runs(arguments) for arguments in (before, large, after)] == [1, 1, 1]

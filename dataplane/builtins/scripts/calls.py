@@ -37,6 +37,8 @@ MAX_RESULT_BYTES = 256 * 1024 * 1024
 SHOWN_ARGUMENT_BYTES, SHOWN_REPLY_CHARACTERS = 200, 120
 # An error's text goes into the script's exception, and from there to the model.
 MAX_ERROR_CHARACTERS = 2_000
+# Notes that the script did not ask for go to the model: the last ones of this many tools, cut to this length.
+MAX_NOTED_TOOLS, SHOWN_NOTE_CHARACTERS = 5, 1_000
 
 
 class _State(enum.StrEnum):
@@ -55,6 +57,13 @@ class _Entry:
     state: _State = _State.NOT_RUN
     read_only: bool = False
     reply: str = ""
+    # The script asked for the gateway's notes on the reply. If it did not, they are kept for the model.
+    takes_notes: bool = False
+    unread_notes: str = ""
+
+    def __str__(self) -> str:
+        arguments = self.arguments[:SHOWN_ARGUMENT_BYTES].decode(errors="ignore")
+        return f"{self.name} {arguments}{'…' * (len(self.arguments) > SHOWN_ARGUMENT_BYTES)}"
 
 
 class _Stop(BaseException):
@@ -64,7 +73,9 @@ class _Stop(BaseException):
 class ScriptCalls:
     """The calls of one script. `script` is the invocation of `run_code` itself."""
 
-    def __init__(self, services: Services, script: Invocation) -> None:
+    def __init__(self, services: Services, script: Invocation, *, may_catch: bool) -> None:
+        """`may_catch` is false for a script without `except`, which ends at any failure that it awaits."""
+        self._may_catch = may_catch
         self._services, self._script, self._call = services, script, script.call
         self._tally = script.call.script = ScriptTally()
         self._entries: list[_Entry] = []
@@ -75,23 +86,25 @@ class ScriptCalls:
         # Why the gateway stopped the script, if it did, and the `_meta` of the call that was the cause.
         self.stopped = ""
         self.meta: dict[str, Any] = {}
-        # The failure of a call that outlasted the script.
-        self.unseen_failure = ""
+        # The first failure of a call, and the failure of one that the script cannot have seen.
+        self._first_failure = self.unseen_failure = ""
         self._closed = False
 
-    def call_tool(self, name: Any, arguments: Any = None) -> Coroutine[Any, Any, Any]:
+    def call_tool(self, name: Any, arguments: Any = None, *, notes: Any = False) -> Coroutine[Any, Any, Any]:
         self._count_call()
         if not isinstance(name, str) or not isinstance(arguments, dict | None):
             raise TypeError("call_tool takes a tool's name and a dict of its arguments")
         try:
-            encoded = to_json(arguments or {})
+            encoded = to_json(arguments or {}, strict=True)
         except ValueError as error:
             # Finding that out took the worker's time, so the script may not try again.
             raise self._stop(f"A call's arguments cannot be sent: {error}.") from None
         self._tally.argument_bytes += len(encoded)
         if self._tally.argument_bytes > MAX_ARGUMENT_BYTES:
             raise self._stop(f"A script may send {MAX_ARGUMENT_BYTES >> 20} MiB of arguments in all.")
-        self._entries.append(entry := _Entry(name[:200], encoded))
+        tool = self._call.view.tool(name)
+        entry = _Entry(name[:200], encoded, read_only=bool(tool and tool.read_only), takes_notes=bool(notes))
+        self._entries.append(entry)
         return self._start(self._run(entry))
 
     def read_result(self, id: Any) -> Coroutine[Any, Any, Any]:
@@ -105,7 +118,9 @@ class ScriptCalls:
         self._closed = failed
         if running := [*self._running]:
             await asyncio.wait(running)
-            if not failed and (failure := next(filter(None, (task.result()[1] for task in running)), "")):
+        if not failed:
+            unseen = [task.result()[1] for task in running] if self._may_catch else [self._first_failure]
+            if failure := next(filter(None, unseen), ""):
                 self.unseen_failure = f"The script did not await a call, and {failure}"
 
     async def cancel(self) -> None:
@@ -113,7 +128,7 @@ class ScriptCalls:
             task.cancel()
         await self.finish(failed=True)
 
-    def account(self) -> str:
+    def account(self, *, with_replies: bool = True) -> str:
         """Reads are counted, and each other call is listed, since it must not be repeated blindly."""
         reads = Counter(entry.name for entry in self._entries if entry.read_only)
         others = [entry for entry in self._entries if not entry.read_only]
@@ -124,13 +139,18 @@ class ScriptCalls:
             states = ", ".join(f"{count} {state}" for state, count in counts.items())
             lines = [f"Of the calls that may change something, {states}. Do not repeat those that ran."]
         for number, entry in enumerate(others, 1):
-            arguments = entry.arguments[:SHOWN_ARGUMENT_BYTES].decode(errors="ignore")
-            more = "…" * (len(entry.arguments) > SHOWN_ARGUMENT_BYTES)
-            reply = f": {entry.reply}" if entry.reply else ""
-            lines.append(f"{number}. {entry.name} {arguments}{more} {entry.state}{reply}")
+            reply = f": {entry.reply}" if entry.reply and with_replies else ""
+            lines.append(f"{number}. {entry} {entry.state}{reply}")
         if reads:
             lines.append(f"Read-only calls: {', '.join(f'{name} ({n})' for name, n in reads.items())}.")
         return "\n".join(lines)
+
+    def unread_notes(self) -> tuple[str, ...]:
+        """Without these, a script that took the first page for the whole list would seem to be right."""
+        last = {entry.name: entry for entry in self._entries if entry.unread_notes}
+        lines = [f"{entry}: {entry.unread_notes}" for entry in last.values()][-MAX_NOTED_TOOLS:]
+        head = "Each tool's last notes (a script gets `result, notes` from call_tool with notes=True):"
+        return ("\n".join([head, *lines]),) if lines else ()
 
     def _count_call(self) -> None:
         if self.stopped:
@@ -174,7 +194,14 @@ class ScriptCalls:
                 contents = await self._invoke(invocation, entry)
                 reply = invocation.result.json
                 if not contents.is_error:
-                    return self._value_of(contents, len(reply)), ""
+                    value, notes = self._value_of(contents, len(reply)), invocation.result.notes
+                    if entry.takes_notes:
+                        return (value, [*notes]), ""
+                    text = "\n".join(notes)
+                    entry.unread_notes = text[:SHOWN_NOTE_CHARACTERS] + "…" * (
+                        len(text) > SHOWN_NOTE_CHARACTERS
+                    )
+                    return value, ""
                 record.fail(Outcome.ERROR)
                 return None, self._failed(entry, "\n".join(contents.texts), contents.meta)
             except asyncio.CancelledError:
@@ -224,6 +251,7 @@ class ScriptCalls:
     def _failed(self, entry: _Entry, message: str, meta: Any) -> str:
         entry.reply = _brief(message)
         failure = f"{entry.name} failed: {message[:MAX_ERROR_CHARACTERS]}"
+        self._first_failure = self._first_failure or failure
         # To go on past a call that waits for a person would run later steps ahead of it.
         if isinstance(meta, dict) and APPROVAL_ID_KEY in meta:
             entry.state = _State.NOT_RUN

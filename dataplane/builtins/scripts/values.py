@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import math
 import re
 from typing import Any
 
@@ -15,12 +16,17 @@ PART_BYTES = 64
 
 # The sandbox gives a coroutine back as this text.
 _COROUTINE = re.compile(r"<coroutine (external_future\(\d+\)|object \w+.{0,40})>")
+# It gives a view of a dict, and some iterators, as these.
+_UNLISTED = re.compile(r"<(map|filter) object>|dict_(keys|values|items)\(\[.*\]\)")
 # The encoder writes these itself.
-_ENCODABLE = (bool, float, type(None), datetime.date, datetime.time, datetime.timedelta)
+_ENCODABLE = (type(None), datetime.date, datetime.time, datetime.timedelta)
 
 
-def to_json(value: Any) -> bytes:
-    """Raises `ValueError` for a value that is too large or too deep. Bytes become base64."""
+def to_json(value: Any, *, strict: bool = False) -> bytes:
+    """Raises `ValueError` for a value that is too large or too deep. Bytes become base64.
+
+    A part that JSON cannot hold becomes its `repr`, or null for NaN. With `strict` it raises as well.
+    """
     room = MAX_VALUE_BYTES
 
     def plain(part: Any) -> Any:
@@ -30,6 +36,8 @@ def to_json(value: Any) -> bytes:
             raise ValueError("it is too large")
         if isinstance(part, str) and _COROUTINE.fullmatch(part):
             raise ValueError("it holds a call that lacks `await`")
+        if strict and isinstance(part, str) and _UNLISTED.fullmatch(part):
+            raise ValueError(f"{part[:40]} is no list, so put it in `list()`")
         if isinstance(part, str | bytes):
             room -= len(part)
             return part
@@ -42,10 +50,19 @@ def to_json(value: Any) -> bytes:
             return part
         if isinstance(part, _ENCODABLE):
             return part
-        if isinstance(part, decimal.Decimal | BaseException):
+        if isinstance(part, float) and math.isfinite(part):
+            return part
+        if isinstance(part, decimal.Decimal) and part.is_finite():
+            room -= len(str(part))
+            return part
+        if isinstance(part, BaseException):
             return plain(str(part))
         # An instance of a class that the script defined arrives with its attributes.
-        return plain(part.attributes if hasattr(part, "attributes") else repr(part))
+        if hasattr(part, "attributes"):
+            return plain(part.attributes)
+        if strict:
+            raise ValueError(f"JSON cannot hold {repr(part)[:80]}")
+        return None if isinstance(part, float | decimal.Decimal) else plain(repr(part))
 
     def key(name: Any) -> str:
         name = plain(name)

@@ -18,6 +18,7 @@ ISSUES = [
 ]
 LOG = "".join(f"{line} é 日本\n" for line in range(9000))
 ARCHIVE = random.Random(1).randbytes(200_000)
+BALANCE = b'{"exact":[12345678901234567890.12,0.123456789012345678901],"plain":[0.10000000000000001,19.90]}'
 
 
 class _Tracker(BaseHTTPRequestHandler):
@@ -29,8 +30,8 @@ class _Tracker(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.seen.append(f"{self.command} {self.path}")
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        status, media_type = 200, "application/json"
+        sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        status, media_type, link = 200, "application/json", ""
         match self.path.split("/")[1:]:
             case ["log"]:
                 body, media_type = LOG.encode(), "text/plain; charset=utf-8"
@@ -38,6 +39,10 @@ class _Tracker(BaseHTTPRequestHandler):
                 body, media_type = ARCHIVE, "application/zip"
             case ["picture"]:
                 body, media_type = ARCHIVE, "image/png"
+            case ["balance"]:
+                body = sent or BALANCE
+            case ["page"]:
+                body, link = b"[1, 2]", '</page?after=2>; rel="next"'
             case ["meet"]:
                 body = b"%d" % self.server.meeting.wait(60)
             case ["issues", "404"]:
@@ -49,6 +54,8 @@ class _Tracker(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", media_type)
         self.send_header("Content-Length", str(len(body)))
+        if link:
+            self.send_header("Link", link)
         self.end_headers()
         self.wfile.write(body)
 
@@ -65,13 +72,15 @@ def _document():
     number = {"name": "number", "in": "path", "required": True, "schema": {"type": "integer"}}
     owner = {"type": "object", "properties": {"login": {"type": "string"}}}
     issue = {"type": "object", "properties": {"number": {"type": "integer"}, "owner": owner}}
+    anything = {"requestBody": {"content": {"application/json": {"schema": {"type": "object"}}}}}
     paths = {
+        "/balance": {"get": operation("balance"), "post": operation("pay") | anything},
         "/issues": {"get": operation("list", {"type": "array", "items": issue}), "post": operation("import")},
         "/issues/{number}": {
             "get": operation("get", issue, number),
             "delete": operation("delete", None, number),
         },
-    } | {f"/{name}": {"get": operation(name)} for name in ("log", "archive", "picture", "meet")}
+    } | {f"/{name}": {"get": operation(name)} for name in ("log", "archive", "picture", "meet", "page")}
     return {"openapi": "3.0.3", "info": {"title": "Tracker", "version": "1"}, "paths": paths}
 
 

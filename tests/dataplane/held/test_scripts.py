@@ -122,6 +122,56 @@ def test_a_call_that_was_not_awaited_still_ends_before_the_script_does(site, see
     assert seen == ["DELETE /issues/7"]
 
 
+def test_a_call_that_was_not_awaited_and_failed_long_before_the_end_fails_the_script(site):
+    code = "call_tool('tracker__remove', {'number': 7})\nawait call_tool('tracker__list')\n'done'"
+    assert "did not await a call, and tracker__remove failed" in failure(site.client(), code)
+
+
+def test_reads_that_never_started_are_not_listed_as_writes(site):
+    calls = "[call_tool('tracker__list') for _ in range(199)]"
+    report = failure(site.client(), f"waiting = {calls}\n1 / 0")
+    assert report.endswith("safe to run the script again.\nRead-only calls: tracker__list (199).")
+
+
+def test_numbers_keep_their_value_on_the_way_through_a_script(site):
+    code = "got = await call_tool('tracker__balance')\ngot['plain'] = sum(got['plain'])\n"
+    text = site.client().text("run_code", {"code": code + "await call_tool('tracker__pay', {'body': got})"})
+    assert text == '{"exact":[12345678901234567890.12,0.123456789012345678901],"plain":20.0}'
+
+
+@pytest.mark.parametrize("part", ["float('nan')", "{'a': 1}.keys()", "map(str, [1])", "len"])
+def test_an_argument_that_json_cannot_hold_is_not_sent_as_something_else(site, seen, part):
+    code = f"await call_tool('tracker__pay', {{'body': {{'to': {part}}}}})"
+    assert "arguments cannot be sent" in failure(site.client(), code)
+    assert not seen
+
+
+def test_the_notes_on_a_reply_reach_the_script_or_else_the_model(site):
+    note = 'HTTP 200 OK\nlink: </page?after=2>; rel="next"'
+    assert value(site.client(), "await call_tool('tracker__page', notes=True)") == [
+        {"result": [1, 2]},
+        [note],
+    ]
+    shown = run(site.client(), "len((await call_tool('tracker__page'))['result'])")["structuredContent"]
+    assert shown["result"] == 2 and note in shown["_gateway_notes"][0]
+
+
+def test_a_script_that_the_gateway_stops_still_names_its_writes(site, seen):
+    client = site.client(revision="2025-11-25", capabilities=FORMS)
+    code = "await call_tool('tracker__delete', {'number': 1})\nawait call_tool('old__ask')"
+    answer = client.start("tools/call", name="run_code", arguments={"code": code})
+    next(answer)
+    denial = {"name": "stop", "subjects": ["identity:ann"], "deny": ["tracker__delete"]}
+    site.cluster.apply(site.config | {"policies": [*site.config["policies"], denial]})
+    try:
+        lines = answer.reply()["error"]["message"].splitlines()
+    finally:
+        site.cluster.apply(site.config)
+    assert "revoked" in lines[0]
+    assert lines[-2:] == ['1. tracker__delete {"number":1} ran', "2. old__ask {} may have run"]
+    assert "Do not repeat" not in (site.cluster.folder / "audit.jsonl").read_text()
+
+
 def test_a_call_that_waits_for_approval_stops_even_a_script_that_catches_everything(site, seen):
     code = "try:\n    await call_tool('new__waiting')\nexcept BaseException:\n    pass\n"
     result = run(site.client(), code + "await call_tool('tracker__delete', {'number': 1})")

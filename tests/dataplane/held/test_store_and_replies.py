@@ -146,3 +146,10 @@ def test_a_policy_can_name_each_built_in_tool():
 def test_a_setting_that_could_not_work_is_refused(resource, cause):
     with pytest.raises(UserError, match=cause):
         validation.check(resource)
+
+
+def test_a_deeply_nested_value_has_an_outline():
+    value = 1
+    for _ in range(900):
+        value = {"a": value}
+    assert outline(value, 2400).startswith("{a: {a: ")
