@@ -30,7 +30,7 @@ from toolway_cli.main import command
 CLI = command()
 # What a page takes to be mounted already, and what following it must print.
 SCENES = {
-    "README.md": ((), ["pets__findPetsByStatus", "Rex", "files__list_tickets"]),
+    "README.md": (("shop",), ["(after shop__listOrders)", '"status": "refunded"']),
     "docs/access.md": (("billing",), ["Nothing to change", "small-refunds"]),
     "docs/admin-api.md": ((), ['"name": "docs__read_page"', '"score"', '"name": "team-a"']),
     "docs/approvals.md": (("billing",), ["No call waits for you."]),
@@ -97,6 +97,7 @@ def furnish(folder, text, rest="http://127.0.0.1:1"):
     }
     for place, name in re.findall(r"(?:~/([\w./]+/))?\b([\w-]+\.(?:key|crt|pem|txt))\b", text):
         files[place + name] = f"the-text-of-the-file-{name}"
+    files |= manual.saved_files(text)
     if "signing.pem" in text:
         form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         pem = files["signing.pem"] = ec.generate_private_key(ec.SECP256R1()).private_bytes(*form).decode()
@@ -167,7 +168,8 @@ def check_page(text):
     for config in configs(text):
         check_config(config)
     for kind, block in manual.blocks(text):
-        assert kind == "sh" or not re.search("^toolway ", block, re.MULTILINE), f"mark this as sh: {block}"
+        has_command = re.search("^toolway (?!is )", block, re.MULTILINE)
+        assert kind == "sh" or not has_command, f"mark this as sh: {block}"
         if kind == "sh":
             for statement in manual.statements(block):
                 for words in manual.commands(statement):
@@ -312,7 +314,11 @@ def has_commands(page):
     return any(to_run(block) for kind, block in manual.blocks(PAGES[page].read_text()) if kind == "sh")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page in SCENES or has_commands(page)])
+# test_tutorial.py follows the tutorial, which starts a gateway of its own.
+FOLLOWED = [page for page in PAGES if page != "docs/tutorial.md" and (page in SCENES or has_commands(page))]
+
+
+@pytest.mark.parametrize("page", FOLLOWED)
 def test_a_page_can_be_followed_on_a_real_gateway(page):
     mounted, expected = SCENES.get(page, ANY_SCENE)
     printed = follow(PAGES[page].read_text(), mounted)

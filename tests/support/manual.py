@@ -21,6 +21,11 @@ def blocks(text):
     return FENCE.findall(text)
 
 
+def saved_files(text):
+    """The name and text of each file that a page tells its reader to save."""
+    return dict(re.findall(r"Save this as `(.+?)`:\n\n```\w*\n((?s:.*?))^```$", text, re.MULTILINE))
+
+
 def spans(text):
     """The pieces of code in running text and tables."""
     return [" ".join(span.split()) for span in CODE.findall(FENCE.sub("", text))]
