@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from controlplane.admin.inspector import Inspector
+from controlplane.admin.teams import views
 from controlplane.api.auth import Method, RpcCall
 from controlplane.api.roles import VIEWER
 from controlplane.history import counts
@@ -56,7 +57,7 @@ class CallMethods:
         lines = sorted(((line.time, line.json) for answer in answers for line in answer.lines), reverse=True)
         reply, end = pb.ListCallsResponse(coverage=_coverage(answers)), skip + size
         for _, line in lines[skip:end]:
-            reply.calls.add().update(msgspec.json.decode(line))
+            reply.calls.add().update(views.call(msgspec.json.decode(line), call.scope))
         if len(lines) > end:
             last = lines[end - 1][0]
             reply.next_page_token = f"{last}-{sum(at == last for at, _ in lines[:end])}"

@@ -77,6 +77,8 @@ class Trials:
         if not result.outcome:
             raise TimedOut(f"The worker on {worker.host} gave no answer. The call may have run.")
         call.details |= {"caller": result.subject, "call_outcome": result.outcome}
+        if result.policy not in call.scope:
+            result.ClearField("policy")
         return result
 
     async def _worker_for(self, tool: str, scope: Scope) -> Member:

@@ -11,8 +11,10 @@ from typing import Any
 import anyio
 
 from controlplane.admin.inspector import Inspector
-from controlplane.admin.teams import origins
+from controlplane.admin.teams import origins, views
+from controlplane.admin.teams.allowed import is_within
 from controlplane.admin.teams.edits import Author, BackendChecks
+from controlplane.api.roles import Scope
 from controlplane.catalogs.mounts import Memo, Mounts
 from controlplane.cluster import credentials
 from controlplane.errors import Denied, FailedPrecondition
@@ -23,6 +25,7 @@ from controlplane.state.version import KINDS, MOUNTS, Draft, State
 from toolway import policy
 from toolway.cluster.members import DEFAULT_IDENTITY_SOURCE
 from toolway.errors import UserError
+from toolway.secrets.stand_ins import is_stand_in, stand_in
 from toolway.v1.access_pb2 import Toolset
 from toolway.v1.backend_pb2 import Backend
 
@@ -38,6 +41,8 @@ MAX_FAULT_CHARACTERS = 450
 MAX_PARALLEL_MOUNTS = 8
 # Of the resources that a message or an audit line would name.
 MAX_NAMED = 50
+
+_NOT_COMPARED = "A planner's dry run does not compare secrets, and takes each to be the stored one."
 
 
 @dataclass
@@ -133,7 +138,7 @@ class Writer:
             await self._mount(backends, write.documents, outcome, memo)
             await self.check_backends(draft, author, outcome.with_secrets)
             if not write.back_to:
-                await _check_exclusions(draft, Inspector(self._config))
+                await _check_exclusions(draft, Inspector(self._config), author.scope)
             if not write.dry_run:
                 made_by = f"rollback to {write.back_to}" if write.back_to else write.source or ""
                 await undo.record(self._config.store, draft, author.subject, made_by, author.is_owner)
@@ -225,6 +230,9 @@ def _stage(write: Write, outcome: Outcome) -> list[tuple[Backend, dict[str, byte
             if not write.dry_run and (missing := secret_fields.stand_ins(resource)):
                 raise UserError(f"{next(iter(missing))}: only a dry run may leave a secret out.")
             validation.check(resource)
+            # An API key can be tried at the gateway anyway.
+            if not (write.back_to or kind == "identities" or is_within(author.editable, *key)):
+                _drop_guesses(resource, stored, kept, outcome)
             _assume_stored_secrets(resource, stored, outcome)
         except UserError as error:
             faults.append((key, str(error)))
@@ -287,6 +295,16 @@ def _stays_suspended(identity: Any, stored: Any) -> bool:
     return stays
 
 
+def _drop_guesses(resource: Any, stored: Any, kept: Collection[str], outcome: Outcome) -> None:
+    """A planner's dry run would otherwise tell whether a given value is the stored secret."""
+    held = secret_fields.secrets_in(stored)
+    for path, secret in secret_fields.secrets_in(resource).items():
+        if path in held and path not in kept and not is_stand_in(secret.value):
+            secret.value = stand_in()
+            if _NOT_COMPARED not in outcome.warnings:
+                outcome.warnings.append(_NOT_COMPARED)
+
+
 def _assume_stored_secrets(resource: Any, stored: Any, outcome: Outcome) -> None:
     """A dry run takes a secret that it lacks to be the stored one, unless that would go to a new host."""
     missing = secret_fields.stand_ins(resource)
@@ -323,7 +341,7 @@ def _stamped(resource: Any, stored: Any) -> Any:
     return resource
 
 
-async def _check_exclusions(draft: Draft, inspector: Inspector) -> None:
+async def _check_exclusions(draft: Draft, inspector: Inspector, scope: Scope) -> None:
     """Only a pattern that the change adds to a toolset counts, so that a tool's removal blocks no apply."""
     added = []
     for (kind, name), new in draft.records.items():
@@ -333,7 +351,8 @@ async def _check_exclusions(draft: Draft, inspector: Inspector) -> None:
                 added.append(Toolset(name=name, tools=new.tools, exclude=patterns))
     if added:
         after, _ = await asyncio.to_thread(draft.onto, draft.base)
-        idle = await asyncio.to_thread(list, policy.idle_exclusions(await inspector.snapshot(after), added))
+        seen = views.snapshot(await inspector.snapshot(after), scope)
+        idle = await asyncio.to_thread(list, policy.idle_exclusions(seen, added))
         _refuse([(("toolsets", name), f"exclude: {text!r} matches no tool.") for name, text in idle])
 
 

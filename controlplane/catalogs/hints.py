@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from toolway.catalog import Tool
-from toolway.cluster.restrictions import resources
+from toolway.catalog import Tool, decode_catalog
+from toolway.cluster.restrictions import resources, restricts
 from toolway.cluster.snapshot import Snapshot
 from toolway.policy.conditions import Condition, route_of, target_facts
 from toolway.policy.patterns import Patterns, Target
@@ -38,10 +38,17 @@ class Restriction:
 
     def __init__(self, rule: Any) -> None:
         self.patterns = Patterns(rule.deny if isinstance(rule, Policy) else rule.tools or ["*"], loose=True)
+        self._whole_names = Patterns((p.text for p in self.patterns.all if "*" not in p.text), loose=True)
         self._condition = Condition(when) if (when := getattr(rule, "when", "")) else None
 
     def touches(self, backend: str) -> bool:
         return any(pattern.touches(backend) for pattern in self.patterns.all)
+
+    def dropped(self, before: Sequence[Tool], after: Sequence[Tool]) -> Tool | None:
+        """A tool that the rule names in full, and that has gone. It could come back under any name."""
+        kept = {tool.source for tool in after}
+        gone = (tool for tool in before if tool.source not in kept)
+        return next((tool for tool in gone if self._whole_names.match(Target.of(tool))), None)
 
     def lifted(self, was: Tool, now: Tool) -> bool:
         """Whether the rule could stop a call of the first tool and let the same call of the second pass."""
@@ -78,6 +85,40 @@ def lifted(snapshot: Snapshot, changes: Sequence[tuple[Tool, Hints]]) -> Iterato
                     if _lifts(condition, holds_back, facts | before._asdict(), facts):
                         yield f"the new hints of {tool.name} would lift {name}"
                         break
+
+
+def beyond_a_team(snapshot: Snapshot, backend: str, served: bytes, offered: bytes) -> Iterator[str]:
+    """A sentence for each change between two catalogs that an editor might not be allowed to make.
+
+    A team may run its backend's server or publish its document, so a refresh can stand in for an edit.
+    """
+    before, after = decode_catalog(served), decode_catalog(offered)
+    for origin in sorted(set(after.origins) - set(before.origins)):
+        yield f"its calls would go to {origin}"
+    pairs = [pair for pair in same_operations(before.tools, after.tools) if pair[0].source != pair[1].source]
+    for name, resource in resources(snapshot):
+        if (
+            restricts(resource)
+            and not resource.metadata.delegated
+            and (rule := Restriction(resource)).touches(backend)
+        ):
+            renamed = (was for was, now in pairs if rule.lifted(was, now))
+            if tool := rule.dropped(before.tools, after.tools) or next(renamed, None):
+                yield f"{name} holds back {tool.name}, which has gone or has a new name"
+
+
+def same_operations(before: Sequence[Tool], after: Sequence[Tool]) -> Iterator[tuple[Tool, Tool]]:
+    """Pairs the tools that have the same name at their source, or the same method and path."""
+    known = {key: tool for tool in before for key in _keys(tool)}
+    for tool in after:
+        yield from ((known[key], tool) for key in _keys(tool) if key in known)
+
+
+def _keys(tool: Tool) -> Sequence[tuple[str, ...]]:
+    route = route_of(tool)
+    # The name of a path's parameter makes no difference to the server.
+    path = "/".join("{}" if step.startswith("{") else step for step in route.path.split("/") if step)
+    return [(tool.source,), (route.method, path)] if route.method else [(tool.source,)]
 
 
 def _lifts(condition: Condition, holds_back: bool, old: Facts, new: Facts) -> bool:

@@ -159,6 +159,9 @@ class Mounts:
             names, former_hints = await self._read(before.names), await self._read(before.former_hints)
             built = await self._build(Job(settings, source, names, served, former_hints=former_hints), memo)
             lifted = "" if approved else next(hints.lifted(draft.base.snapshot(), built.new_hints), "")
+            if built.change and backend.metadata.delegated and not (approved or lifted):
+                doubts = hints.beyond_a_team(draft.base.snapshot(), backend.name, served, built.catalog)
+                lifted = await asyncio.to_thread(next, doubts, "")
             record = ""
             if built.change:
                 change = CatalogChange.FromString(built.change)
@@ -233,5 +236,8 @@ def _settings(backend: Backend) -> tuple[bytes, str]:
     shaping = secret_fields.blanked(backend)
     for name in KEEP_CATALOG:
         shaping.ClearField(name)  # type: ignore[arg-type]
-    settings = shaping.SerializeToString(deterministic=True)
-    return settings, blobs.digest_of(VERSION.encode() + settings)
+    inputs = blobs.digest_of(VERSION.encode() + shaping.SerializeToString(deterministic=True))
+    # A client certificate shapes no tool, but a refresh must know of it to keep it from a new origin.
+    if backend.tls.HasField("cert"):
+        shaping.tls.cert.SetInParent()
+    return shaping.SerializeToString(deterministic=True), inputs

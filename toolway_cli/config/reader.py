@@ -178,6 +178,14 @@ class Reader:
             text = VARIABLE.sub(lambda found: self._variable(found[1], place, found[2]), text)
             is_path = (field.name == "ca" or place[-2] == "tls") and "-----BEGIN" not in text
             return self._secret_file(text, place) if is_path else text
+        if "user_secret" in value:
+            settings = f"{{variable: {place[-1]}}}" if place[-2] == "env" else "{}"
+            settings = f"{{header: {place[-1]}}}" if place[-2] == "headers" else settings
+            raise Fault(
+                place,
+                f"for each user's own secret, give the backend `credential: {{user_secret: {settings}}}` "
+                "in place of this.",
+            )
         match self.message(value, Secret.DESCRIPTOR, place):
             case {"env": name}:
                 return self._variable(name, place)

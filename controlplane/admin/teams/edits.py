@@ -35,6 +35,8 @@ class Author:
     is_owner: bool = True
     # The author may write only what `allowed` lists.
     is_limited: bool = False
+    # What the author may change for real. In a dry run, `scope` may hold more.
+    editable: Scope = EVERYTHING
 
     @classmethod
     def of(cls, call: RpcCall, dry_run: bool) -> "Author":
@@ -43,7 +45,8 @@ class Author:
         if not scope.entries:
             raise Denied(f"{call.subject} is a {call.role}, and may make only dry runs.")
         is_owner = call.role == OWNER
-        return cls(call.subject, scope, is_owner, not (is_owner or (dry_run and scope.is_everything)))
+        is_limited = not (is_owner or (dry_run and scope.is_everything))
+        return cls(call.subject, scope, is_owner, is_limited, call.roles.scope(EDITOR))
 
     def name_faults(self, keys: Iterable[Key]) -> list[Fault]:
         found = ((key, allowed.why_not_named(self.scope, *key)) for key in keys if self.is_limited)
@@ -99,16 +102,14 @@ class BackendChecks:
         if had - has and self._rules.single_out(name, before):
             return "a wider rule names this backend, so only an owner may delete it or move it."
         if new is None:
-            return ""
+            return self._rules.why_freed(None, Backend(name=name), before, b"")
         if has - had and name in self.with_secrets:
             return _MOVED
         if name in self.with_users and kind_of(new) in STORED_KINDS and (has - had or _moves_users(old, new)):
             return "users' stored credentials would go to a new address. Ask an owner."
         if reason := self._why_not_there(name, has - had, has if self._is_rerouted(old, new) else set()):
             return reason
-        if tool := self._rules.freed_tool(old, new, before, after):
-            return f"the new name or hints of {tool} would lift a wider rule. Ask an owner."
-        return ""
+        return self._rules.why_freed(old, new, before, after)
 
     def _is_rerouted(self, old: Backend | None, new: Backend) -> bool:
         """Whether calls could go to other paths. A server that an owner shares out tells teams by them."""

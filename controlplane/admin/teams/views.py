@@ -84,6 +84,14 @@ def verdicts(answer: ExplainAccessResponse, whole: Snapshot, scope: Scope) -> Ex
     return answer
 
 
+def call(line: dict[str, Any], scope: Scope) -> dict[str, Any]:
+    """A line of the call history. The reason for a denial quotes its policy."""
+    if not line.get("policy") or line["policy"] in scope:
+        return line
+    reason = {"reason": "A rule outside your scope stands in the way."} if line["outcome"] == "denied" else {}
+    return line | reason | {"policy": None}
+
+
 def hits(answer: SearchResponse, scope: Scope) -> SearchResponse:
     _keep(answer.tools, lambda hit: scope.covers(hit.name))
     for hit in answer.tools:

@@ -1,25 +1,25 @@
 """Finds an edit of a backend that would free its tools from a rule which the editor cannot change.
 
-Rules know tools by their names and hints, and an editor can change both. Three ways are closed here:
+Rules know tools by their names and hints, and an editor can change both. Four ways are closed here:
 
 - a tool that stays the same operation, but gets another name or other hints;
+- a tool that a rule names, which goes so that it can come back under another name;
 - an override that would do so once its tool is mounted or discovered;
 - the same server under another backend's name, whether as a second backend or after the first has gone.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
 from controlplane.admin.teams.allowed import why_not
 from controlplane.api.roles import Scope
-from controlplane.catalogs.hints import Restriction
+from controlplane.catalogs.hints import Restriction, same_operations
 from controlplane.state.version import State
 from toolway.catalog import Tool, decode_catalog
 from toolway.catalog.shaping import ToolSettings
 from toolway.cluster.restrictions import resources, restricts
-from toolway.policy.conditions import route_of
 from toolway.v1.backend_pb2 import Backend
 
 # What a server may say of a tool: nothing, or that it is as safe as can be.
@@ -38,13 +38,19 @@ class WiderRules:
     def _touching(self, backend: str) -> list[Restriction]:
         return [rule for rule in self._rules if rule.touches(backend)]
 
-    def freed_tool(self, old: Backend | None, new: Backend, before: bytes, after: bytes) -> str:
-        """A tool that some wider rule would hold back less, or nothing. Takes the encoded catalogs."""
+    def why_freed(self, old: Backend | None, new: Backend, before: bytes, after: bytes) -> str:
+        """Says which tool some wider rule would hold back less, or nothing. Takes the encoded catalogs."""
         if not (rules := self._touching(new.name)):
             return ""
-        for was, now in (*_overridden(old or Backend(name=new.name), new), *_same_operations(before, after)):
+        had, has = (
+            decode_catalog(each).tools if each and before != after else [] for each in (before, after)
+        )
+        for was, now in (*_overridden(old or Backend(name=new.name), new), *same_operations(had, has)):
             if any(rule.lifted(was, now) for rule in rules):
-                return was.name
+                return f"the new name or hints of {was.name} would lift a wider rule. Ask an owner."
+        for rule in rules:
+            if tool := rule.dropped(had, has):
+                return f"a wider rule names {tool.name}, so only an owner may remove or rename it."
         return ""
 
     def single_out(self, backend: str, catalog: bytes) -> bool:
@@ -72,18 +78,3 @@ def _overridden(old: Backend, new: Backend) -> Iterator[tuple[Tool, Tool]]:
                 shapes = ToolSettings(old, key), ToolSettings(new, key)
                 was, now = (shape.tool(shape.name or key, shape.hints(given), b"{}") for shape in shapes)
                 yield was, now
-
-
-def _same_operations(before: bytes, after: bytes) -> Iterator[tuple[Tool, Tool]]:
-    """Pairs the tools that have the same name at their source, or the same method and path."""
-    if before and after and before != after:
-        known = {key: tool for tool in decode_catalog(before).tools for key in _keys(tool)}
-        for tool in decode_catalog(after).tools:
-            yield from ((known[key], tool) for key in _keys(tool) if key in known)
-
-
-def _keys(tool: Tool) -> Sequence[tuple[str, ...]]:
-    route = route_of(tool)
-    # The name of a path's parameter makes no difference to the server.
-    path = "/".join("{}" if step.startswith("{") else step for step in route.path.split("/") if step)
-    return [(tool.source,), (route.method, path)] if route.method else [(tool.source,)]
