@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from toolway_cli.config.schema import json_schema
+from toolway.config_keys.schema import json_schema
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 MARKER = "<!-- The rest is written by scripts/generate_reference.py. -->\n"

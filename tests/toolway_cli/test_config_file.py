@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from tests.support.needs import ROOT
 from toolway import documents
+from toolway.config_keys import fields
+from toolway.config_keys.schema import json_schema
 from toolway.errors import UserError
 from toolway.v1.resources_pb2 import Resources
-from toolway_cli.config import fields
 from toolway_cli.config.file import ConfigFile
-from toolway_cli.config.schema import json_schema
 from toolway_cli.up.watch import STILL_SECONDS, FileWatch
 
 CLEAN = """\

@@ -193,7 +193,7 @@ def status(*, as_json: Json = False, target: Target) -> None:
 
 def schema() -> None:
     """Print the JSON Schema of the config file, for editors."""
+    from toolway.config_keys.schema import json_schema
     from toolway_cli import output
-    from toolway_cli.config.schema import json_schema
 
     output.say_json(json_schema())

@@ -14,10 +14,10 @@ from typing import Any
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from toolway import documents
+from toolway.config_keys import fields
 from toolway.errors import UserError, nearest
 from toolway.secrets.stand_ins import stand_in
 from toolway.v1.common_pb2 import Secret
-from toolway_cli.config import fields
 
 Place = tuple[str | int, ...]
 
@@ -29,12 +29,6 @@ DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) *([a-z]+) *")
 # Ten years. Anything longer is a slip, and far longer overflows the timers.
 MAX_SECONDS = 10 * 366 * 86400
 TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-INTEGERS = {
-    FieldDescriptor.CPPTYPE_UINT32: range(2**32),
-    FieldDescriptor.CPPTYPE_UINT64: range(2**64),
-    FieldDescriptor.CPPTYPE_INT32: range(-(2**31), 2**31),
-    FieldDescriptor.CPPTYPE_INT64: range(-(2**63), 2**63),
-}
 
 
 class Fault(Exception):
@@ -134,7 +128,7 @@ class Reader:
             if str(value).lower() not in TRUTHS:
                 raise Fault(place, f"expected true or false, but found {_kind(value)}.")
             return TRUTHS[str(value).lower()]
-        return _number(value, INTEGERS.get(field.cpp_type), place)
+        return _number(value, fields.INTEGERS.get(field.cpp_type), place)
 
     def _text(self, value: Any, place: Place) -> str:
         if isinstance(value, str):

@@ -7,10 +7,9 @@ from typing import Any
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
+from toolway.config_keys import fields
 from toolway.v1.common_pb2 import Secret
 from toolway.v1.resources_pb2 import Resources
-from toolway_cli.config import fields
-from toolway_cli.config.reader import INTEGERS
 
 Schema = dict[str, Any]
 
@@ -86,7 +85,7 @@ def _single(field: FieldDescriptor, definitions: Schema) -> Schema:
     if message is None:
         if choices := fields.choices(field):
             return {"enum": choices, "default": choices[0]}
-        if whole := INTEGERS.get(field.cpp_type):
+        if whole := fields.INTEGERS.get(field.cpp_type):
             return {"type": "integer", "minimum": whole.start}
         types = {FieldDescriptor.CPPTYPE_STRING: SCALAR, FieldDescriptor.CPPTYPE_BOOL: {"type": "boolean"}}
         return types.get(field.cpp_type, {"type": "number"})

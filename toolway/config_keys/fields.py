@@ -19,6 +19,12 @@ ISSUER_CA = "toolway.v1.Issuer.ca"
 OVERLAYS = "toolway.v1.Backend.overlays"
 # Filled from `openapi` by the command line.
 FILES = "toolway.v1.Backend.files"
+INTEGERS = {
+    FieldDescriptor.CPPTYPE_UINT32: range(2**32),
+    FieldDescriptor.CPPTYPE_UINT64: range(2**64),
+    FieldDescriptor.CPPTYPE_INT32: range(-(2**31), 2**31),
+    FieldDescriptor.CPPTYPE_INT64: range(-(2**63), 2**63),
+}
 
 
 def _option(field: FieldDescriptor, extension: Any) -> Any:
