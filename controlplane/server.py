@@ -135,7 +135,7 @@ async def running(
         retrieval = RetrievalClient(lambda: cluster.members.values(), options.tls)
         stack.push_async_callback(_shielded, retrieval.close)
         console = ConsoleMethods(
-            admin.overview, admin.inspector, cluster, trials, retrieval, tokens.retrieval
+            config, admin.overview, admin.inspector, cluster, trials, retrieval, tokens.retrieval
         )
         approvals = ApprovalsService(config)
         history = History(options, config, advertised(options.listen, port, options.advertise), tokens)

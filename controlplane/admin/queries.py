@@ -14,6 +14,7 @@ from controlplane.api.auth import CALLER, Method, RpcCall
 from controlplane.api.roles import EDITOR, PLANNER, VIEWER
 from controlplane.cluster.membership import Cluster
 from controlplane.errors import Denied, FailedPrecondition, NotFound
+from controlplane.state.repository import Repository
 from toolway.cluster.problems import problems
 from toolway.cluster.retrieval import RetrievalClient, RetrievalFailed, RetrievalRefused
 from toolway.errors import UserError
@@ -25,6 +26,7 @@ from toolway.v1.retrieval_pb2 import SearchRequest, SearchResponse
 
 @dataclass
 class ConsoleMethods:
+    config: Repository
     overview: Overview
     inspector: Inspector
     cluster: Cluster
@@ -67,7 +69,8 @@ class ConsoleMethods:
     async def _chain(self, request: ExplainRequest, call: RpcCall) -> ExplainResponse:
         views.require(call.scope, "tools", request.tool)
         try:
-            return views.chain(await self._ask_retrieval("Explain", request), call.scope)
+            answer = await self._ask_retrieval("Explain", request)
+            return views.chain(answer, self.config.state.tables["prerequisites"], call.scope)
         except NotFound:
             if call.scope.is_everything:
                 raise

@@ -1,6 +1,7 @@
 """Cuts replies down to what an admin's scope holds."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 from controlplane.admin.teams.allowed import is_within
@@ -101,9 +102,14 @@ def hits(answer: SearchResponse, scope: Scope) -> SearchResponse:
     return answer
 
 
-def chain(answer: ExplainResponse, scope: Scope) -> ExplainResponse:
+def chain(answer: ExplainResponse, prerequisites: Iterable[str], scope: Scope) -> ExplainResponse:
+    """An edge's evidence may quote the name of any of the config's `prerequisites`."""
     _keep(answer.order, scope.covers)
     _keep(answer.edges, lambda edge: scope.covers(edge.tool) and scope.covers(edge.requires))
+    wider = [f'"{name}"' for name in prerequisites if name not in scope]
+    for edge in answer.edges:
+        if any(name in edge.evidence for name in wider):
+            edge.evidence = "a prerequisite outside your scope"
     return answer
 
 
