@@ -119,6 +119,8 @@ def test_durations_take_seconds_or_units(typed, milliseconds):
         ("credential: {bearer: $DOCS_TOKEN}", "write {env: DOCS_TOKEN}"),
         ("credential: {bearer: a, api_key: b}", "only one of 'bearer' and 'api_key'"),
         ("credential:", "has no value"),
+        ("env: {TOKEN: {user_secret: {}}}", "`credential: {user_secret: {variable: TOKEN}}`"),
+        ("headers: {X-Key: {user_secret: true}}", "`credential: {user_secret: {header: X-Key}}`"),
         ("openapi: nowhere.yaml", "nowhere.yaml: No such file"),
         ("isolation: sharred", "Did you mean 'shared'?"),
         ("timeout: 5 fortnights", "is not a duration"),
