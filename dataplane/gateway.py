@@ -11,6 +11,7 @@ from dataplane.calls.call import Call
 from dataplane.calls.history import HistorySender
 from dataplane.calls.record import Recorder
 from dataplane.credentials import Credentials
+from dataplane.edge.messages import AccountChanged
 from dataplane.edge.serving import CentreLink
 from dataplane.edge.sites import Sites
 from dataplane.edge.uplinks import Uplinks
@@ -94,7 +95,7 @@ class Gateway:
 
         # The relay. A central worker uses `sites`, and an edge worker `uplinks`.
         self.sites = Sites(member, state)
-        subscriber.on_membership = self.sites.follow
+        subscriber.on_membership, self.sites.on_account = self.sites.follow, self._account_changed_at_site
         link_on = partial(CentreLink, state=state, credentials=credentials, memory=self.memory)
         self.uplinks = Uplinks(subscriber, state, options.tls, link_on)
         self._reloader = Reloader(
@@ -234,6 +235,12 @@ class Gateway:
         if self.state.config and (mount := self.state.config.mounts.get(backend)):
             views = (feed.view for feed in self.streams.feeds)
             retry_user_catalog(mount, subject, views, self.state.changed.set)
+        for link in self.uplinks.links.values():
+            link.post(AccountChanged(backend, subject, is_gone=False))
+
+    def _account_changed_at_site(self, change: AccountChanged) -> None:
+        """Only edge workers follow the accounts at a relayed backend."""
+        (self._forget_user if change.is_gone else self._user_connected)(change.backend, change.subject)
 
     def _forget_user(self, backend: str, subject: str) -> None:
         """A user's credential for a backend has changed, so what was opened under the old one ends."""

@@ -1,11 +1,13 @@
 """One connection between an edge worker and a central one, which carries many requests at once, both ways.
 
-A large message goes in pieces, between which small ones pass, so that it holds up no other call. Each end
-says something every second, since a network that drops packets closes no connection.
+A large message goes in pieces, between which others pass. It waits only for those in its own lane, which are
+of about its size. Each end says something every second, since a network that drops packets closes no
+connection.
 """
 
 import abc
 import asyncio
+import bisect
 import contextlib
 import logging
 from collections.abc import Coroutine
@@ -43,6 +45,8 @@ QUIET_BEATS, DEAD_BEATS = 3, 10
 PIECE_BYTES = 64 << 10
 # Protects a worker's memory from the other end. A REST reply becomes a result of over twice its size.
 MAX_MESSAGE_BYTES = 4 * MAX_REPLY_BYTES
+# The largest message of each lane. A lane carries one at a time, so their sum bounds what is half received.
+LANE_BYTES = (512 << 10, 4 << 20, 32 << 20, MAX_MESSAGE_BYTES)
 _OWN_FAULT = BackendFault("A worker of the relay failed; its log says why", True, ERROR_KIND_UNSPECIFIED)
 
 
@@ -53,8 +57,8 @@ class Link(abc.ABC):
         # This end's requests that wait for a reply, and the other end's that run here, each by id.
         self.waiting: dict[int, asyncio.Future[Answer | Fault | None]] = {}
         self.running: dict[int, asyncio.Task[None]] = {}
-        self._large_turn = asyncio.Lock()
-        self._pieces = bytearray()
+        self._turns = [asyncio.Lock() for _ in LANE_BYTES]
+        self._pieces = [bytearray() for _ in LANE_BYTES]
 
     @abc.abstractmethod
     def answer(self, request: Request) -> Coroutine[Any, Any, Answer]:
@@ -112,11 +116,11 @@ class Link(abc.ABC):
         if len(data) > MAX_MESSAGE_BYTES:
             too_large = f"The relay carries at most {MAX_MESSAGE_BYTES >> 20} MiB at once"
             raise BackendError(too_large, sent=not isinstance(message, Order))
-        body = memoryview(data)[4:]
-        async with self._large_turn:
+        body, lane = memoryview(data)[4:], bisect.bisect_left(LANE_BYTES, len(data))
+        async with self._turns[lane]:
             for start in range(0, len(body), PIECE_BYTES):
                 end = start + PIECE_BYTES
-                await self._write(frame(Piece(body[start:end], start == 0, end >= len(body))))
+                await self._write(frame(Piece(body[start:end], start == 0, end >= len(body), lane)))
 
     def post(self, message: Message) -> None:
         """Send without waiting."""
@@ -153,14 +157,20 @@ class Link(abc.ABC):
             self.hear(message)
 
     def _gather(self, piece: Piece) -> None:
+        lane, pieces = piece.lane, self._pieces
+        if not 0 <= lane < len(pieces):
+            raise ConnectionError("there is no such lane")
         if piece.first:
-            self._pieces = bytearray()
-        self._pieces += piece.data
-        if len(self._pieces) > MAX_MESSAGE_BYTES:
+            pieces[lane] = bytearray()
+        pieces[lane] += piece.data
+        if len(pieces[lane]) > LANE_BYTES[lane]:
             raise ConnectionError("the message is too large")
         if piece.last:
-            whole, self._pieces = self._pieces, bytearray()
-            self._receive(read_message(whole))
+            message, pieces[lane] = read_message(pieces[lane]), bytearray()
+            # Each level of such nesting would hold one more copy of the whole.
+            if isinstance(message, Piece):
+                raise ConnectionError("the pieces make up another piece")
+            self._receive(message)
 
     def _start(self, request: Request) -> None:
         id = request.id

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Raw
 
 from dataplane.backends.rest.request import Built
+from dataplane.credentials import NeedsConnection
 from dataplane.credentials.assertions import PASSED_CLAIMS
 from dataplane.errors import BackendError, Overloaded, Refused, RpcError
 from dataplane.protocol.exchange import Binding, Params
@@ -154,6 +155,14 @@ class Dropped(_Tagged):
     keep_state: bool
 
 
+class AccountChanged(_Tagged):
+    """A user has connected an account, or the one that they had is gone or replaced."""
+
+    backend: str
+    subject: str
+    is_gone: bool
+
+
 class Leaving(_Tagged):
     """The edge worker wants no more orders. The reply comes once all of those that it has are answered."""
 
@@ -181,6 +190,8 @@ class RpcFault(_Tagged):
 
 class RefusalFault(_Tagged):
     message: str
+    # Set if the caller has yet to connect an account, which they do here.
+    connect_url: str | None = None
 
 
 class OverloadFault(_Tagged):
@@ -207,11 +218,12 @@ class Cancel(_Tagged):
 
 
 class Piece(_Tagged):
-    """Of a large message. A first piece also ends a message that was abandoned."""
+    """Of a large message. A first piece also ends a message that was abandoned in its lane."""
 
     data: memoryview
     first: bool
     last: bool
+    lane: int = 0
 
 
 class Beat(_Tagged):
@@ -219,7 +231,7 @@ class Beat(_Tagged):
 
 
 Request = Order | Question | Bound | Leaving
-News = Unlisten | Close | Notice | GiveWay | Dropped
+News = Unlisten | Close | Notice | GiveWay | Dropped | AccountChanged
 Message = Request | News | Reply | Cancel | Piece | Beat
 
 read_message = msgspec.msgpack.Decoder(Message).decode
@@ -241,7 +253,7 @@ def fault_of(error: RpcError | Refused | Overloaded | BackendError) -> Fault:
         return OverloadFault(str(error), error.retry_after)
     if isinstance(error, BackendError):
         return BackendFault(str(error), error.sent, error.kind)
-    return RefusalFault(str(error))
+    return RefusalFault(str(error), error.url if isinstance(error, NeedsConnection) else None)
 
 
 def error_of(fault: Fault) -> Exception:
@@ -251,6 +263,8 @@ def error_of(fault: Fault) -> Exception:
         return Overloaded(fault.message, fault.retry_after)
     if isinstance(fault, BackendFault):
         return BackendError(fault.message, sent=fault.sent, kind=ErrorKind.ValueType(fault.kind))
+    if fault.connect_url is not None:
+        return NeedsConnection(fault.message, fault.connect_url)
     return Refused(fault.message)
 
 

@@ -109,6 +109,8 @@ class CentreLink(Link):
         def is_theirs(twin: Twin) -> bool:
             return twin.is_personal and (twin.upstream.name, twin.caller.subject) == (backend, subject)
 
+        # This goes first, so that the central worker still knows which sessions had state to lose.
+        self.post(messages.AccountChanged(backend, subject, is_gone=True))
         for twin in self._drop(is_theirs, keep_state=False):
             spawn(twin.end(keep_state=False))
 

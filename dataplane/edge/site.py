@@ -1,6 +1,7 @@
 """The way from a central worker to one relayed backend: which link a call takes, and the call itself."""
 
 import hashlib
+from collections.abc import Mapping
 
 from dataplane.backends.mcp.connections.pending import PendingRequest
 from dataplane.backends.transport.deadline import Deadline, Timeouts
@@ -24,6 +25,11 @@ MAX_IDENTITIES = 4096
 def offline() -> BackendError:
     message = "The backend's site is offline: none of its edge workers is linked to this worker"
     return BackendError(message, sent=False, kind=ERROR_KIND_NO_LINK)
+
+
+def _without_token(headers: Mapping[str, str], token: str | None) -> dict[str, str]:
+    """A client or a proxy may repeat the caller's token in a header that the backend's config forwards."""
+    return {name: value for name, value in headers.items() if not (token and token in value)}
 
 
 class Site:
@@ -83,7 +89,7 @@ class Site:
             encode(exchange.client),
             exchange.log_level,
             exchange.wants_progress,
-            dict(exchange.headers),
+            _without_token(exchange.headers, caller.token),
         )
         deadline = deadline or Deadline(self.timeouts)
         # A later round of a call, such as a poll of its task, may find that no time is left.

@@ -1,11 +1,12 @@
 """A central worker's end of the relay: the links that edge workers have opened to it."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import socket
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
 from dataplane.backends.mcp.connections.base import MAX_OPEN_QUESTIONS
@@ -13,6 +14,7 @@ from dataplane.backends.mcp.connections.pending import PendingRequest
 from dataplane.edge import greeting
 from dataplane.edge.link import Link
 from dataplane.edge.messages import (
+    AccountChanged,
     Answer,
     Bound,
     Dropped,
@@ -25,10 +27,11 @@ from dataplane.edge.messages import (
     Standing,
     params_of,
 )
-from dataplane.errors import INTERNAL_ERROR, RpcError
+from dataplane.errors import INTERNAL_ERROR, BackendError, RpcError
 from dataplane.peers.frames import BROKEN, tls_context
 from dataplane.protocol.exchange import Binding, Listener
 from dataplane.protocol.jsonrpc import encode
+from dataplane.protocol.notifications import CANCELLED, LOG, PROGRESS
 from dataplane.routing.state import ServingState
 from toolway.cluster.limits import MAX_WORKERS_PER_TOKEN
 from toolway.cluster.members import Placement
@@ -46,6 +49,10 @@ log = logging.getLogger(__name__)
 REQUESTS_PER_USE = 8
 # The longest that a site which cannot reach a new worker keeps that worker from being ready.
 SETTLE_SECONDS = 5
+# A client's session has one record of bounded size, in which its other backends need room too.
+MAX_BINDING_BYTES = 16 << 10
+# These name a request by the client's own id or token, which may be that of a call to any backend.
+_ABOUT_A_REQUEST = (CANCELLED, PROGRESS)
 
 
 class RelayedSession(Protocol):
@@ -65,9 +72,15 @@ class SiteLink(Link):
     """The edge worker can speak only of the calls and sessions that were sent down this very link."""
 
     def __init__(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, worker: str, placement: Placement
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        worker: str,
+        placement: Placement,
+        on_account: Callable[[Placement, AccountChanged], None],
     ) -> None:
         super().__init__(reader, writer)
+        self._on_account = on_account
         self.worker, self.placement, self.is_leaving = worker, placement, False
         self.calls: dict[int, PendingRequest] = {}
         self.sessions: dict[int, RelayedSession] = {}
@@ -96,6 +109,8 @@ class SiteLink(Link):
         return Answer(answer if isinstance(answer, bytes) else encode(answer))
 
     async def _bind(self, bound: Bound) -> Answer:
+        if len(encode(bound.binding)) > MAX_BINDING_BYTES:
+            raise BackendError("The backend's session has too long an id", sent=False)
         if session := self.sessions.get(bound.session):
             session.stands(self, bound.standing)
             await session.bound(self, bound.binding)
@@ -109,10 +124,16 @@ class SiteLink(Link):
     def hear(self, news: News) -> None:
         match news:
             case Notice() if call := self.calls.get(news.order):
-                call.tell(news.method, params_of(news.params))
+                if news.method in (PROGRESS, LOG):
+                    call.tell(news.method, params_of(news.params))
             case Notice() if session := self.sessions.get(news.session):
                 session.stands(self, news.standing or Standing())
-                session.listener.notify(news.method, params_of(news.params))
+                # One backend's malformed notification must not end the link that all the others use.
+                with contextlib.suppress(RpcError):
+                    if news.method not in _ABOUT_A_REQUEST:
+                        session.listener.notify(news.method, params_of(news.params))
+            case AccountChanged():
+                self._on_account(self.placement, news)
             case GiveWay() if call := self.calls.get(news.order):
                 call.exchange.give_way()
             case Dropped() if session := self.sessions.pop(news.session, None):
@@ -127,6 +148,7 @@ class SiteLink(Link):
 class Sites:
     def __init__(self, me: Member, state: ServingState) -> None:
         self._me, self._state = me, state
+        self.on_account: Callable[[AccountChanged], None] = lambda change: None
         # By edge worker. Replaced, never changed in place.
         self.links: dict[str, SiteLink] = {}
         # The labels of each worker token that stands, by its id.
@@ -179,6 +201,11 @@ class Sites:
         for link in self.links.values():
             link.close()
 
+    def _account_changed(self, placement: Placement, change: AccountChanged) -> None:
+        backend = self._state.config and self._state.config.snapshot.backends.get(change.backend)
+        if backend and self.relays(backend) and placement.serves(backend):
+            self.on_account(change)
+
     def _keys_of(self, edge: str) -> KeyRing:
         if self._state.config is None or edge not in self._labels:
             raise ConnectionRefusedError
@@ -197,7 +224,7 @@ class Sites:
                 hello = await greeting.welcome(reader, writer, self._me.id, self._keys_of)
             if hello.edge in self._labels and self._has_room_for(hello):
                 placement = Placement(self._labels[hello.edge], hello.allow_commands, hello.edge)
-                await self._keep(SiteLink(reader, writer, hello.worker, placement))
+                await self._keep(SiteLink(reader, writer, hello.worker, placement, self._account_changed))
         except (*BROKEN, BadSeal):
             pass
         finally:

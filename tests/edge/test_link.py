@@ -16,7 +16,15 @@ from dataplane.edge.sites import Sites
 from dataplane.edge.upstream import RelayedUpstream
 from dataplane.errors import BackendError
 from dataplane.peers.frames import frame, next_frame
-from dataplane.protocol.exchange import ClientProfile
+from dataplane.protocol.exchange import Binding, ClientProfile
+from dataplane.protocol.notifications import (
+    CANCELLED,
+    LOG,
+    PROGRESS,
+    RESOURCE_UPDATED,
+    TOOLS_CHANGED,
+    is_loud_enough,
+)
 from dataplane.routing.state import ServingState
 from tests.support.control import eventually
 from tests.support.manual_clock import ManualClock
@@ -63,11 +71,19 @@ class Centre:
 
         return SimpleNamespace(read=read, send=lambda message: writer.write(frame(message)))
 
-    def call(self, arguments=b"{}"):
+    def call(self, arguments=b"{}", **exchange):
         own = OwnExchange(Caller("identity:ann", token="her-key"), ClientProfile("2025-11-25"))
+        vars(own).update(exchange)
         return asyncio.create_task(
             self.site.order(self.site.pick(), messages.RestCall("echo", arguments), own)
         )
+
+    def session(self, notify):
+        """Gives the number of a session on the lab's link."""
+        listener = SimpleNamespace(notify=notify)
+        session = SimpleNamespace(listener=listener, stands=lambda *_: None, left=lambda *_, **__: None)
+        self.site.pick().sessions[7] = session
+        return 7
 
 
 @pytest.fixture
@@ -108,6 +124,75 @@ async def test_a_revocation_ends_the_link_and_its_calls(centre):
     assert failure.value.sent
     with pytest.raises(asyncio.IncompleteReadError):
         await centre.edge("lab")
+
+
+async def test_no_forwarded_header_takes_the_callers_token_to_the_site(centre):
+    lab = await centre.edge("lab")
+    call = centre.call(headers={"X-Original-Authorization": "Bearer her-key", "X-Tenant": "north"})
+    assert (await lab.read()).headers == {"X-Tenant": "north"}
+    call.cancel()
+
+
+async def test_an_edge_worker_tells_a_client_nothing_of_its_other_calls(centre):
+    lab, heard = await centre.edge("lab"), []
+
+    async def notify(method, params):
+        heard.append(method)
+
+    call, session = centre.call(notify=notify), centre.session(lambda method, params: heard.append(method))
+    order = await lab.read()
+    for method in (CANCELLED, RESOURCE_UPDATED, LOG):
+        lab.send(messages.Notice(order.id, 0, method, b"{}"))
+    for method in (CANCELLED, PROGRESS, TOOLS_CHANGED):
+        lab.send(messages.Notice(0, session, method, b"{}"))
+    lab.send(messages.Reply(order.id, messages.Answer()))
+    await call
+    assert sorted(heard) == [LOG, TOOLS_CHANGED]
+
+
+async def test_a_backends_malformed_notification_costs_the_other_calls_nothing(centre):
+    lab = await centre.edge("lab")
+    call, session = centre.call(), centre.session(lambda method, params: is_loud_enough(params, "info"))
+    order = await lab.read()
+    lab.send(messages.Notice(0, session, LOG, b'{"level": 1e999}'))
+    lab.send(messages.Reply(order.id, messages.Answer(b"1")))
+    assert (await call).json == b"1"
+
+
+async def test_a_binding_cannot_crowd_other_backends_out_of_a_sessions_record(centre):
+    lab = await centre.edge("lab")
+    lab.send(messages.Bound(1, 7, Binding("url", session_id="x" * 40_000), messages.Standing()))
+    assert isinstance((await lab.read()).outcome, messages.BackendFault)
+
+
+async def test_pieces_within_pieces_end_the_link(centre):
+    lab = await centre.edge("lab")
+    message = messages.Beat()
+    for _ in range(2):
+        message = messages.Piece(memoryview(frame(message)[4:]), True, True)
+    lab.send(message)
+    await eventually(lambda: not centre.sites.links)
+
+
+async def test_an_edge_worker_tells_only_of_accounts_at_its_own_backends(centre):
+    heard = []
+    centre.sites.on_account = heard.append
+    for name in ("vault", "lab"):
+        edge = await centre.edge(name)
+        edge.send(messages.AccountChanged("lab", f"identity:{name}", False))
+        edge.send(messages.Leaving(1))
+        await edge.read()
+    assert [change.subject for change in heard] == ["identity:lab"]
+
+
+async def test_a_call_of_a_few_pieces_overtakes_a_large_one(centre):
+    lab = await centre.edge("lab")
+    calls, pieces = [centre.call(bytes(count * PIECE_BYTES)) for count in (500, 3)], 0
+    while not (await lab.read()).last:
+        pieces += 1
+    assert pieces < 500
+    for call in calls:
+        call.cancel()
 
 
 async def test_a_small_call_overtakes_a_large_one(centre):

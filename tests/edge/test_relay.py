@@ -42,6 +42,7 @@ def site():
                 {"name": "new", "urls": [new.url], "assert_identity": True},
                 {"name": "child", "command": small_mcp.command()},
                 {"name": "api", "openapi": "api.json", "credential": {"user_secret": {}}},
+                {"name": "own", "urls": [old.url], "credential": {"user_secret": {}}},
             ],
             "identities": [identity("ann"), identity("bob")],
             "policies": [allow("all", subject="authenticated")],
@@ -133,6 +134,22 @@ def test_a_rest_call_goes_under_the_users_own_secret(site):
     site.rest.replies["/read"] = 200, {"Content-Type": "application/json"}, b'{"size": 19.90}'
     wait_until(lambda: agent.call("api__read").get("structuredContent") == {"size": 19.9})
     assert site.rest.seen[-1].headers["authorization"] == "Bearer the-secret-of-ann"
+
+
+def test_a_users_own_tools_come_and_go_with_their_account(site):
+    agent = client(site)
+    wait_until(lambda: "own__connect" in agent.tool_names())
+    wait_until(lambda: "open this link" in agent.error("tools/call", name="own__count")["message"])
+    events = agent.http("GET")
+    with ThreadPoolExecutor() as pool:
+        told = pool.submit(next, events)
+        assert site.centre.run("credentials", "set", "own", "ann", input="her-own-secret").returncode == 0
+    assert told.result()["method"] == "notifications/tools/list_changed"
+    events.close()
+    assert agent.text("own__count") == "1"
+    assert "own__count" not in client(site, key=BOB).tool_names()
+    assert site.centre.run("credentials", "revoke", "--backend=own", "--subject=ann").returncode == 0
+    wait_until(lambda: "own__count" not in agent.tool_names())
 
 
 def test_a_limit_an_approval_and_the_history_count_a_call_once(site):
