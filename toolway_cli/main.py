@@ -26,10 +26,12 @@ from toolway_cli.commands import (
 from toolway_cli.evaluate import evaluate, rules
 from toolway_cli.exits import Exit, Failure
 from toolway_cli.flags import grouped
+from toolway_cli.help import Command, Root
 
 # Plain help, because drawing it with rich takes longer than everything else.
 app = typer.Typer(
     name="toolway",
+    cls=Root,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -55,50 +57,69 @@ def _root(
     """
 
 
-COMMANDS: dict[str, Callable[..., None]] = {
-    "demo": serve.demo,
-    "up": serve.up,
-    "add": mount.add,
-    "import": mount.import_,
-    "validate": manage.validate,
-    "apply": manage.apply,
-    "versions": versions.versions,
-    "rollback": versions.rollback,
-    "get": manage.get,
-    "delete": manage.delete,
-    "status": manage.status,
-    "search": use.search,
-    "call": use.call,
-    "run": use.run,
-    "explain": use.explain,
-    "calls": calls.calls,
-    "usage": calls.usage,
-    "eval": evaluate,
-    "connect": connect,
-    "login": sign_ins.login,
-    "logout": sign_ins.logout,
-    "refresh": definitions.refresh,
-    "changes": definitions.changes,
-    "accept": definitions.accept,
-    "export": backup.export,
-    "restore": backup.restore,
-    "keygen": keys.keygen,
-    "suspend": keys.suspend,
-    "resume": keys.resume,
-    "admin-token": keys.admin_token,
-    "rotate-keys": keys.rotate_keys,
-    "schema": manage.schema,
-    "control": serve.control,
-    "worker": serve.worker,
-    "retrieval": serve.retrieval,
+COMMANDS: dict[str, dict[str, Callable[..., None] | typer.Typer]] = {
+    "Run a gateway": {
+        "demo": serve.demo,
+        "up": serve.up,
+        "control": serve.control,
+        "worker": serve.worker,
+        "retrieval": serve.retrieval,
+    },
+    "Use tools": {
+        "search": use.search,
+        "call": use.call,
+        "run": use.run,
+        "explain": use.explain,
+        "connect": connect,
+    },
+    "Change the config": {
+        "add": mount.add,
+        "import": mount.import_,
+        "validate": manage.validate,
+        "apply": manage.apply,
+        "get": manage.get,
+        "delete": manage.delete,
+        "versions": versions.versions,
+        "rollback": versions.rollback,
+        "schema": manage.schema,
+    },
+    "Keep tools and search current": {
+        "refresh": definitions.refresh,
+        "changes": definitions.changes,
+        "accept": definitions.accept,
+        "eval": evaluate,
+        "rules": rules.app,
+    },
+    "See what happens": {
+        "status": manage.status,
+        "calls": calls.calls,
+        "usage": calls.usage,
+    },
+    "People and keys": {
+        "login": sign_ins.login,
+        "logout": sign_ins.logout,
+        "approvals": approvals.approvals,
+        "sign-ins": sign_ins.sign_ins,
+        "credentials": keys.credentials,
+        "keygen": keys.keygen,
+        "suspend": keys.suspend,
+        "resume": keys.resume,
+        "admin-token": keys.admin_token,
+        "worker-tokens": worker_tokens.worker_tokens,
+    },
+    "Look after the store": {
+        "export": backup.export,
+        "restore": backup.restore,
+        "rotate-keys": keys.rotate_keys,
+    },
 }
-for name, function in COMMANDS.items():
-    app.command(name, cls=mount.AddCommand if name == "add" else None)(grouped(function))
-app.add_typer(rules.app, name="rules")
-app.add_typer(approvals.approvals, name="approvals")
-app.add_typer(sign_ins.sign_ins, name="sign-ins")
-app.add_typer(worker_tokens.worker_tokens, name="worker-tokens")
-app.add_typer(keys.credentials, name="credentials")
+for title, members in COMMANDS.items():
+    for name, member in members.items():
+        if isinstance(member, typer.Typer):
+            app.add_typer(member, name=name, rich_help_panel=title)
+        else:
+            kind = mount.AddCommand if name == "add" else Command
+            app.command(name, cls=kind, rich_help_panel=title)(grouped(member))
 
 
 def command() -> Any:

@@ -129,3 +129,14 @@ def test_status_names_each_problem_with_what_to_do():
         ("backend docs", True, ["Check", "its", "`credential`,"]),
         ("backend files", True, ["Run", "its", "`command`"]),
     ]
+
+
+def test_help_puts_commands_and_flags_in_groups(tmp_path):
+    def sections(*words):
+        parts = toolway(*words, "--help", cwd=tmp_path).stdout.split("\n\n")
+        return dict(part.split(":\n", 1) for part in parts if ":\n" in part)
+
+    commands, flags = sections(), sections("up")
+    assert "demo" in commands["Run a gateway"] and "approvals" in commands["People and keys"]
+    assert "--etcd-ca" in flags["Storage"] and "--etcd" not in flags["Options"]
+    assert "[FILE]" in flags["Arguments"] and "--listen " in flags["Options"]

@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
-import typer.core
 
 from toolway.errors import UserError
 from toolway_cli.flags import DryRun, Json, Target, flag, pairs, split
+from toolway_cli.help import Command
 
 ToFile = Annotated[Path | None, flag("Write to this config file, not to a running gateway.", "FILE")]
 Replace = Annotated[bool, flag("Overwrite a running gateway's backend of that name.", None, "--replace")]
 
 
-class AddCommand(typer.core.TyperCommand):
+class AddCommand(Command):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Every word after a program's name belongs to the program, flags too."""
         with_value = {
