@@ -60,7 +60,7 @@ class Inspector:
     async def warnings(self, state: State, scope: Scope) -> list[str]:
         snapshot = views.snapshot(await self.snapshot(state), scope, deciding=False)
         found = await asyncio.to_thread(policy.warnings, snapshot, of_keys=scope.is_everything)
-        return [*found, *_idle_prerequisites(snapshot)]
+        return [*found, *_idle_prerequisites(snapshot), *_idle_rewrite_rules(snapshot)]
 
     async def access_changes(self, before: State, after: State, scope: Scope) -> list[pb.AccessChange]:
         old, new = [await self._in_force(state, scope) for state in (before, after)]
@@ -107,6 +107,12 @@ def _idle_prerequisites(snapshot: Snapshot) -> Iterable[str]:
             is_known = backend in snapshot.catalogs or backend not in snapshot.backends
             if is_known and "*" not in name and not _find_tool(snapshot, name):
                 yield f"The prerequisite {edge.name} names {name}, which is no tool."
+
+
+def _idle_rewrite_rules(snapshot: Snapshot) -> Iterable[str]:
+    for rule in snapshot.rewrite_rules.values():
+        if rule.backend and rule.backend not in snapshot.backends:
+            yield f"The rewrite rule {rule.name} names {rule.backend}, which is no backend."
 
 
 def _list_tools(snapshot: Snapshot, request: pb.ListToolsRequest) -> pb.ListToolsResponse:

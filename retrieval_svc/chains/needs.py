@@ -67,7 +67,8 @@ class _ToolNeeds:
             if not required and lacks_subject and noun and self._is_subject(noun):
                 required, evidence, lacks_subject = True, f"{evidence}, which the tool acts on", False
             # To list things, one need not have one.
-            filters = not required and profile.reads and profile.many and words[-1:] == profile.noun[-1:]
+            is_own = words[-1:] == profile.noun[-1:] or (profile.route and argument.path == "id")
+            filters = not required and profile.reads and profile.many and is_own
             if not filters and (suppliers := self._ranked(reference)):
                 yield Need(argument.path, words, required, evidence, suppliers)
 

@@ -227,3 +227,9 @@ async def test_a_toolsets_exclusion_that_matches_nothing_is_refused_when_it_is_a
     await plane.apply(**config("a__wipe*", "read"))
     with refused("INVALID_ARGUMENT", "matches no tool"):
         await plane.call("CreateToolset", toolset={"name": "new", "tools": ["*"], "exclude": ["a__wipe"]})
+
+
+async def test_a_rewrite_rule_for_a_backend_that_does_not_exist_is_pointed_out(plane):
+    rules = [{"name": name, "pattern": "x", "words": "y", "backend": name} for name in ("farm", "fram")]
+    done = await plane.apply(backends=[rest("farm", "read")], rewrite_rules=rules)
+    assert done.warnings == ["The rewrite rule fram names fram, which is no backend."]

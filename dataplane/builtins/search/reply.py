@@ -11,6 +11,8 @@ from toolway.v1.retrieval_pb2 import Hit, SearchResponse, Step
 
 # The first hit is the one that is called four times in five, so its schema may be this large.
 FIRST_SCHEMA_BYTES = 16 * 1024
+# Where nothing seems to fit, the first hit is seldom called.
+DOUBTED_SCHEMA_BYTES = 2 * 1024
 # The best hits of the other phrases will be called too. Their schemas share this much room.
 PHRASE_SCHEMAS_BYTES = 4 * 1024
 # A hit with this score is a runner-up.
@@ -43,13 +45,17 @@ def reply_of(
     """
     steps = (name for hit in found.tools for step in hit.requires for name in (step.name, step.alternative))
     tools = {name: tool for name in {*steps, *(hit.name for hit in found.tools)} if (tool := find(name))}
-    entries = _entries(found.tools, tools, shared_by)
+    first_room = DOUBTED_SCHEMA_BYTES if found.doubt else FIRST_SCHEMA_BYTES
+    entries = _entries(found.tools, tools, shared_by, first_room)
     remarks = {"doubt": found.doubt or ("" if entries else NO_HIT), "degraded": found.degraded}
     return msgspec.json.encode({key: text for key, text in remarks.items() if text} | {"tools": entries})
 
 
 def _entries(
-    hits: Sequence[Hit], tools: Mapping[str, Tool], shared_by: Callable[[str], frozenset[str]]
+    hits: Sequence[Hit],
+    tools: Mapping[str, Tool],
+    shared_by: Callable[[str], frozenset[str]],
+    first_room: int,
 ) -> list[Entry]:
     hits = [hit for hit in hits if hit.name in tools]
     briefs = [brief_of(tools[hit.name].definition, shared_by(tools[hit.name].backend)) for hit in hits]
@@ -72,7 +78,7 @@ def _entries(
         return SHORT_REPLY_BYTES - len(msgspec.json.encode(entries))
 
     others = list(enumerate(hits))[1:]
-    give_schemas([0] if hits else [], FIRST_SCHEMA_BYTES)
+    give_schemas([0] if hits else [], first_room)
     give_schemas([at for at, hit in others if hit.best_of], PHRASE_SCHEMAS_BYTES)
     for entry, brief in zip(entries, briefs, strict=True):
         if entry.input_schema and len(brief.schema) - len(entry.input_schema) <= max(spare_room(), 0):

@@ -135,3 +135,9 @@ def test_says_that_it_is_degraded_or_in_doubt_only_when_it_is():
 @given(JSON, JSON)
 def test_a_schema_of_any_shape_comes_through_whole(schema, description):
     assert reply({"inputSchema": schema, "description": description})["tools"][0]["inputSchema"] == schema
+
+
+def test_a_doubtful_first_hit_does_not_bring_a_large_schema():
+    large = taking({f"filter_{n}": TEXT for n in range(300)})
+    assert "inputSchema" in reply(large)["tools"][0]
+    assert "inputSchema" not in reply(large, doubt="Nothing fits.")["tools"][0]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.backend_side import Mounted
-from tests.support.gateway import OPEN_TO_ALL, Gateway
+from tests.support.gateway import OPEN_TO_ALL, Gateway, wait_until
 from tests.support.wire import MODERN, Wire
 
 
@@ -87,3 +87,17 @@ def test_a_listen_stream_that_the_gateway_ends_is_cancelled_and_then_answered():
         cancelled, result = stream
     assert (cancelled["method"], cancelled["params"]["requestId"]) == ("notifications/cancelled", 7)
     assert (result["id"], "result" in result) == (7, True)
+
+
+def test_a_personal_tool_is_ranked_like_the_others_and_found_by_its_caller_alone(odd):
+    ann, stranger = Wire(odd.port, key=odd.key), Wire(odd.port)
+    ann.call("stream__unlock")
+
+    def found(client, query):
+        reply = client.call("search_tools", {"query": query})["structuredContent"]
+        return "degraded" not in reply and [hit["name"] for hit in reply["tools"]]
+
+    wait_until(lambda: found(ann, "stream extra"), "the index")
+    assert found(ann, "stream extra")[0] == "stream__extra"
+    assert found(ann, "rest export")[0] == "rest__export"
+    assert "stream__extra" not in found(stranger, "stream extra")

@@ -155,3 +155,15 @@ def test_a_change_derives_nothing_again_for_an_unrelated_backend():
     new = Graph([*FARM, tool("shop__ListCarts"), tool("shop__Pay", "CartId")], previous=old)
     assert new.needs["farm__CreateBarn"] is old.needs["farm__CreateBarn"]
     assert "shop__Pay" in new.needs
+
+
+def test_the_filter_id_of_a_list_is_not_the_id_of_a_thing_in_its_name():
+    tools = [
+        rest("GET /api/farm/barns/", "id?", name="farm_barns_list"),
+        rest("POST /api/farm/barns/", name="farm_barns_create", returns=["id"]),
+        rest("GET /api/farm/barns/{id}/", name="farm_barns_retrieve"),
+        rest("GET /api/farm/barn-types/{id}/", name="farm_barn_types_retrieve"),
+        rest("GET /api/farm/barn-types/", "id?", name="farm_barn_types_list"),
+    ]
+    goal = tools[-1].listed
+    assert not dict(complete(Graph(tools, ()), "list barn types", [goal], 15, sees_all))[goal]
