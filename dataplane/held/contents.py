@@ -36,7 +36,8 @@ class _Result(msgspec.Struct, rename="camel"):
     structured_content: Raw = Raw()
     is_error: bool | None = None
     result_type: str | None = None
-    meta: dict[str, Raw] | None = msgspec.field(name="_meta", default=None)
+    # PHP writes an empty object as a list.
+    meta: dict[str, Raw] | list[Raw] | None = msgspec.field(name="_meta", default=None)
 
 
 class File(NamedTuple):
@@ -87,11 +88,14 @@ class Contents:
                 f"The backend sent a result that is not valid MCP: {fault}", sent=True
             ) from None
         self.structured = b"" if parsed.structured_content == Raw(b"null") else parsed.structured_content
-        self.is_error, self.meta = bool(parsed.is_error), parsed.meta or {}
+        self.is_error, self.meta = bool(parsed.is_error), parsed.meta if isinstance(parsed.meta, dict) else {}
         self.is_complete = parsed.result_type in (None, "complete")
 
     def _sort(self, encoded: Raw) -> None:
-        block = _read_block(encoded)
+        try:
+            block = _read_block(encoded)
+        except msgspec.ValidationError:
+            block = _Block()
         resource = block.resource
         if block.type == "text":
             self.texts.append(block.text)

@@ -186,7 +186,8 @@ class Tasks:
 
     async def _finished(self, invocation: Invocation, outcome: Awaitable[Result]) -> Result:
         await self._pipeline.finish(invocation, outcome)
-        return with_notes(invocation.result, invocation.tool.definition if invocation.direct else b"{}")
+        is_checked = invocation.direct and not invocation.call.view.may_break_output_schema(invocation.tool)
+        return with_notes(invocation.result, invocation.tool.definition if is_checked else b"{}")
 
     async def _find(self, call: Call) -> _Found | FinishedTask:
         """May raise `Elsewhere`. The task of a tool that is now hidden answers as one that does not exist."""

@@ -50,7 +50,8 @@ class Tools:
             raise RpcError(INVALID_PARAMS, f"Unknown tool: {name}{hint and '.'}{hint}")
         invocation = Invocation(call, record, tool, call.params.get("arguments"), direct=True)
         await self._pipeline.run(invocation, built_in)
-        return with_notes(invocation.result, tool.definition)
+        is_unchecked = invocation.result.notes and not built_in and view.may_break_output_schema(tool)
+        return with_notes(invocation.result, b"{}" if is_unchecked else tool.definition)
 
     async def list_tools(self, call: Call) -> Result:
         view, revision, hosts_apps = call.view, call.client.revision, declares(call.client, APPS)
@@ -107,8 +108,7 @@ class Tools:
 
 
 def _definition(view: View, tool: Tool, revision: str) -> bytes:
-    may_break_schema = view.endpoint.results == "held" or view.guards.changes_results(tool)
-    definition = fit_definition(tool.named(view.name_of(tool)), revision, may_break_schema)
+    definition = fit_definition(tool.named(view.name_of(tool)), revision, view.may_break_output_schema(tool))
     if tool.view:
         definition = apps.with_view(definition, view, tool)
     if revision == LATEST_LEGACY and not tool.connects and offers_extension(view.config.mounts[tool.backend]):

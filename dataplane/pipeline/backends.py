@@ -117,7 +117,7 @@ class McpTool(Backend):
                 started.invocation = invocation
                 raise
             invocation.result = await started.follow()
-        # A script sees no notes, so the note waits for a call whose result the model reads.
+        # A script may pass over a note, so this one waits for a call whose result the model reads.
         if (session := call.session) and self._mount.name in session.restarted and not call.script:
             session.restarted = tuple(name for name in session.restarted if name != self._mount.name)
             invocation.result = invocation.result.noted(_RESTARTED)

@@ -21,7 +21,8 @@ from dataplane.pipeline.tasks import BackendTask, TaskStarted
 from dataplane.protocol.exchange import Params
 from dataplane.protocol.jsonrpc import Json, encode, read
 from dataplane.protocol.questions import ELICIT, InputRequired, Question, fit_question, input_required
-from dataplane.protocol.results import Result, shape_of
+from dataplane.protocol.repair import repaired_result
+from dataplane.protocol.results import Result, Shape, shape_of
 from dataplane.protocol.tasks import state_of
 from dataplane.routing.apps import told_to
 from toolway.catalog import Tool
@@ -59,14 +60,14 @@ async def relay(
                 )
             finally:
                 exchange.end_request()
-            shape = shape_of(reply.result)
+            result, shape = _scanned(reply.result, tool)
             if tool and (shape.result_type == "task" or (shape.task and "task" in params)):
                 modern = shape.result_type == "task"
                 state = state_of(reply.result if modern else shape.task)
                 task = BackendTask(exchange, handle, state.task_id, reply.replica, modern=modern)
                 raise TaskStarted(task, state, reply.deadline)
             if shape.result_type != "input_required":
-                return Result(reply.result, shape, call.view.renamer(mount))
+                return Result(result, shape, call.view.renamer(mount))
             asked = read(reply.result, InputRequired, "input_required from the backend")
             replica, deadline = reply.replica, reply.deadline
             # Only the process that made a state can read it, and a passing handle's child ends with the call.
@@ -82,6 +83,16 @@ async def relay(
         if error.code == URL_ELICITATION_REQUIRED and call.modern and not call.script:
             return Result(_urls_to_visit(call, error))
         raise
+
+
+def _scanned(result: Raw, tool: Tool | None) -> tuple[Json, Shape]:
+    try:
+        return result, shape_of(result)
+    except BackendError:
+        if tool is None:
+            raise
+    mended = repaired_result(bytes(result))
+    return mended, shape_of(mended)
 
 
 def _retry(params: Params, answers: Any, state: str | None) -> Params:

@@ -6,8 +6,10 @@ Apart from the check for UTF-8, only text that has failed to parse comes here.
 """
 
 import codecs
+import contextlib
 import json
 import re
+from typing import Any
 
 import msgspec
 
@@ -17,6 +19,7 @@ _LONE_SURROGATE = re.compile(
     rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]\w\w\\u[dD])[c-fC-F]\w\w)"
 )
 _NO_ESCAPE = re.compile(rb'\\(?!["/bfnrt]|u[0-9a-fA-F]{4})')
+_BLOCK_TYPES = ("text", "image", "audio", "resource", "resource_link")
 # Text is checked in pieces that fit the processor's cache, so that a large message is not held twice.
 _PIECE_BYTES = 64 << 10
 
@@ -52,3 +55,27 @@ def repaired(text: bytes) -> bytes | None:
         return msgspec.json.encode(_lenient(text.decode()))
     except (ValueError, RecursionError):
         return None
+
+
+def repaired_result(result: bytes) -> bytes:
+    """A tool's result with `content` as a list of blocks and `isError` as a boolean, if it is an object."""
+    try:
+        fields: dict[str, Any] = msgspec.json.decode(result, type=dict[str, msgspec.Raw])
+        if (content := bytes(fields.get("content", b"null"))) != b"null":
+            listed = content if content.startswith(b"[") else b"[%b]" % content
+            fields["content"] = list(map(_block, msgspec.json.decode(listed, type=list[msgspec.Raw])))
+        if "isError" in fields:
+            said = msgspec.json.decode(fields["isError"])
+            with contextlib.suppress(msgspec.ValidationError):
+                said = msgspec.convert(said, bool, strict=False)
+            fields["isError"] = bool(said)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return result
+    return msgspec.json.encode(fields)
+
+
+def _block(item: msgspec.Raw) -> object:
+    value = msgspec.json.decode(item)
+    if isinstance(value, dict) and value.get("type") in _BLOCK_TYPES:
+        return item
+    return {"type": "text", "text": value if isinstance(value, str) else bytes(item).decode()}

@@ -173,6 +173,10 @@ class View:
             return False
         return self.rights.may_use_built_in("read_result")
 
+    def may_break_output_schema(self, tool: Tool) -> bool:
+        """Such a tool is listed without its `outputSchema`."""
+        return self.endpoint.results == "held" or self.guards.changes_results(tool)
+
     def listed(self) -> Sequence[Tool]:
         if self.searches():
             tools: Sequence[Tool] = [t for t in self.rights.pinned() if self._holds(t) and not t.app_only]

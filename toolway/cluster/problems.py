@@ -149,8 +149,8 @@ def _backend_problems(backend: BackendStatus, reports: list[BackendReport]) -> I
         advice = f"See what changes with `toolway changes {backend.name}`. `toolway refresh` reads them now."
         yield Problem(about, problem, advice, serious=False)
     if backend.skipped:
-        problem = f"{len(backend.skipped):,} of its operations left out, such as {backend.skipped[0]}"
-        advice = f"Fix the {'document' if backend.kind == 'openapi' else 'server'}."
+        problem = f"{len(backend.skipped):,} of its tools or settings skipped, such as {backend.skipped[0]}"
+        advice = f"Fix the {'document' if backend.kind == 'openapi' else 'server'} or the config."
         yield Problem(about, problem, f"{advice} `toolway status --json` lists them all.", serious=False)
 
 

@@ -117,7 +117,7 @@ def _config(url, old, new):
 @pytest.fixture(scope="session")
 def site():
     """Two workers before a REST tracker, and before an MCP server of each era."""
-    tools = ("echo", "count", "ask", "hang", "large", "waiting")
+    tools = ("echo", "count", "ask", "hang", "large", "waiting", "report")
     with (
         ThreadingHTTPServer(("127.0.0.1", 0), _Tracker) as tracker,
         Scripted(tools=tools) as old,

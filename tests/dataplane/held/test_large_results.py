@@ -170,3 +170,8 @@ def test_a_result_whose_worker_is_gone_says_whether_the_call_is_safe_to_repeat(s
     assert site.cluster.workers.pop(port).stop() == 0
     assert site.client().text("read_result", {"id": read}).endswith("so it is safe to repeat.")
     assert site.client().text("read_result", {"id": written}).endswith("so it is not safe to repeat.")
+
+
+def test_a_closed_output_schema_that_is_not_listed_keeps_no_note_out(site):
+    result = site.client(path="/mcp/new?results=held").call("report")
+    assert "toolway://results/" in result["structuredContent"]["_gateway_notes"][0]

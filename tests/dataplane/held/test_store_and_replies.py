@@ -153,3 +153,9 @@ def test_a_deeply_nested_value_has_an_outline():
     for _ in range(900):
         value = {"a": value}
     assert outline(value, 2400).startswith("{a: {a: ")
+
+
+def test_a_result_that_is_passed_on_while_small_can_be_held_and_read_by_a_script():
+    odd = {"type": "text", "text": {"id": 7}}
+    contents = Contents(json.dumps({"content": [odd], "_meta": []}).encode())
+    assert contents.for_script() == [odd]

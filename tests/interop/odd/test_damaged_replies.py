@@ -69,11 +69,26 @@ def test_unclean_json_loses_no_result(odd, backend):
         b'{"jsonrpc":"2.0","id":"@ID@","result":%b}',
         b'{"jsonrpc":"2.0","id":@ID@.0,"result":%b,"error":{},"method":null}',
         b'{"id":@ID@,"result":%b}',
+        b'\x1b[0m{"jsonrpc":"2.0","id":@ID@,"result":%b}\0',
     ],
 )
 def test_a_lax_envelope_loses_no_result(odd, backend, envelope):
     reply = say(Wire(odd.port), backend, envelope % (RESULT % (b"and", b"1")))
     assert reply["result"]["content"][0]["text"] == "before and after"
+
+
+@pytest.mark.parametrize(
+    ("result", "text", "failed"),
+    [
+        (b'{"content":"Paid"}', "Paid", False),
+        (b'{"content":["Paid"],"isError":"false"}', "Paid", False),
+        (b'{"content":{"type":"text","text":"Declined"},"isError":1}', "Declined", True),
+        (b'{"content":{"paid":19.90}}', '{"paid":19.90}', False),
+    ],
+)
+def test_a_result_with_fields_of_the_wrong_type_is_not_lost(odd, result, text, failed):
+    got = say(Wire(odd.port), "json", ENVELOPES[0] % result)["result"]
+    assert (got["content"], got.get("isError", False)) == ([{"type": "text", "text": text}], failed)
 
 
 @pytest.mark.parametrize("backend", MCP)

@@ -28,6 +28,7 @@ TOOLS = (
     "zoned",
 )
 ZONED = {"type": "object", "properties": {"zone": {"type": "string", "x-mcp-header": "Zone"}}}
+CLOSED = {"report": {"outputSchema": {"type": "object", "additionalProperties": False}}}
 FORM = {
     "message": "Which?",
     "requestedSchema": {"type": "object", "properties": {"pick": {"type": "string"}}},
@@ -189,7 +190,8 @@ class _Handler(BaseHTTPRequestHandler):
                 }
                 return {
                     "tools": [
-                        {"name": n, "description": f"Runs {n}.", "inputSchema": s} for n, s in schemas.items()
+                        {"name": n, "description": f"Runs {n}.", "inputSchema": s} | CLOSED.get(n, {})
+                        for n, s in schemas.items()
                     ]
                 }
             case "tools/call":
@@ -270,6 +272,9 @@ class _Handler(BaseHTTPRequestHandler):
                 return text("[1, 2]") | {"structuredContent": [1, 2]}
             case "large":
                 return text("x" * arguments["size"])
+            case "report":
+                sound = {"type": "audio", "mimeType": "audio/wav", "data": "AAAA" * 10_000}
+                return {"content": [sound], "structuredContent": {}}
             case "waiting":
                 return text("It needs approval.") | {
                     "isError": True,

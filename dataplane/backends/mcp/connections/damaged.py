@@ -22,6 +22,8 @@ EDGE_BYTES = 512
 # An error that is no JSON-RPC error object is quoted up to here.
 MAX_ERROR_CHARACTERS = 2_000
 
+# A child may leave a terminal's colour code before its message, and C code the end of a string after it.
+_COLOUR_CODES = re.compile(rb"\A(?:\x1b\[[0-9;]*m)+")
 _OPENING = re.compile(rb'\W*\{\s*"(?:jsonrpc|id|result|error)"')
 _KIND = re.compile(rb'"(method|result|error)"\s*:')
 _ID = re.compile(rb'"id"\s*:\s*"?(\d{1,10})')
@@ -39,6 +41,7 @@ class _Reply(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def salvaged(data: bytes) -> Message | list[Raw] | None:
+    data = _COLOUR_CODES.sub(b"", data).rstrip(b"\0 \r\n")
     if (text := repaired(bytes(as_utf8(data)))) is None:
         return None
     try:
