@@ -24,6 +24,7 @@ from toolway.policy.patterns import Target
 
 # The parser recurses, so a longer or deeper condition is refused before it can exhaust the stack.
 MAX_CHARACTERS = 4096
+# Protects the parser's stack from a short condition that nests deeply.
 MAX_NESTING = 24
 # The fields that a condition reads are kept as a tree, which is also walked by recursion.
 MAX_FIELD_DEPTH = 100

@@ -56,6 +56,7 @@ class Identity(_message.Message):
     CLAIMS_FIELD_NUMBER: _builtins.int
     SUSPENDED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    """Rules name this caller as `identity:NAME`."""
     etag: _builtins.str
     expires: _builtins.str
     """When all its keys stop working: an ISO 8601 date or time, in UTC unless it names a zone."""
@@ -64,15 +65,21 @@ class Identity(_message.Message):
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...
     @_builtins.property
-    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Rules name these groups as `group:NAME`. None by default."""
+
     @_builtins.property
-    def api_key(self) -> _common_pb2.Secret: ...
+    def api_key(self) -> _common_pb2.Secret:
+        """A key of at least 16 characters, as `toolway keygen` makes. Only its hash is stored."""
+
     @_builtins.property
     def api_keys(self) -> _containers.RepeatedCompositeFieldContainer[Global___ApiKey]:
         """Further keys that work beside `api_key`, so that a rotation can overlap."""
 
     @_builtins.property
-    def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Scopes that policies treat like those of a JWT. None by default."""
+
     @_builtins.property
     def claims(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Conditions see these as `caller.claims`."""
@@ -110,7 +117,9 @@ class ApiKey(_message.Message):
     expires: _builtins.str
     """When this key stops working, in the form of `Identity.expires`."""
     @_builtins.property
-    def key(self) -> _common_pb2.Secret: ...
+    def key(self) -> _common_pb2.Secret:
+        """A key of at least 16 characters. Only its hash is stored."""
+
     def __init__(
         self,
         *,
@@ -169,6 +178,7 @@ class Issuer(_message.Message):
     SCOPE_PREFIX_FIELD_NUMBER: _builtins.int
     ALIASES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    """Rules name this issuer's users as `jwt:NAME/SUB`."""
     etag: _builtins.str
     url: _builtins.str
     """The `iss` of its tokens."""
@@ -274,6 +284,7 @@ class Login(_message.Message):
     PARAMS_FIELD_NUMBER: _builtins.int
     TOKEN_KEYS_FIELD_NUMBER: _builtins.int
     client_id: _builtins.str
+    """The id of the client that you registered at the issuer."""
     client_auth: _builtins.str
     """Where the client secret goes: in `Authorization: Basic`, or in the form."""
     @_builtins.property
@@ -328,6 +339,7 @@ class Policy(_message.Message):
     BUILT_INS_FIELD_NUMBER: _builtins.int
     EXPIRES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    """The name by which audit lines and `toolway explain` cite this policy."""
     etag: _builtins.str
     when: _builtins.str
     """A CEL condition on `caller`, `tool` and `args`."""
@@ -342,9 +354,13 @@ class Policy(_message.Message):
         """`identity:NAME`, `group:NAME`, `scope:NAME`, `jwt:ISSUER/SUB`, `jwt:ISSUER/*`, `authenticated` or `anonymous`."""
 
     @_builtins.property
-    def allow(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def allow(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Patterns of what the subjects may use, such as `pets__*`. `*` is any run of characters."""
+
     @_builtins.property
-    def deny(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def deny(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Patterns of what the subjects may not use, whatever any policy allows."""
+
     @_builtins.property
     def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Scopes that a call needs for `allow` to hold. A caller without them sees the tool, and is asked to sign in again."""
@@ -413,6 +429,7 @@ class AdminRole(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     SCOPE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    """The name of this entry, which no other has."""
     etag: _builtins.str
     role: _builtins.str
     """A viewer reads, a planner also makes dry runs, an editor writes what teams may write, and an owner anything."""
@@ -458,8 +475,10 @@ class Toolset(_message.Message):
     EXCLUDE_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    """The toolset is served at `/mcp/NAME`."""
     etag: _builtins.str
     description: _builtins.str
+    """What the toolset is for."""
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...
     @_builtins.property
@@ -510,6 +529,7 @@ class Limit(_message.Message):
     PER_FIELD_NUMBER: _builtins.int
     ACROSS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    """The name of this limit, which no other has."""
     etag: _builtins.str
     rate: _builtins.str
     """Such as `10/second`, `600/minute`, `5000/hour` or `20000/day`."""

@@ -293,7 +293,9 @@ class Backend(_message.Message):
         """Headers of the caller's request that are passed on."""
 
     @_builtins.property
-    def tls(self) -> Global___BackendTls: ...
+    def tls(self) -> Global___BackendTls:
+        """A private authority or a client certificate. By default the system's authorities are trusted."""
+
     @_builtins.property
     def timeout(self) -> _duration_pb2.Duration:
         """How long a call may be silent. Progress starts it again."""
@@ -401,7 +403,9 @@ class BackendTls(_message.Message):
         """A PEM client certificate chain, for mutual TLS."""
 
     @_builtins.property
-    def key(self) -> _common_pb2.Secret: ...
+    def key(self) -> _common_pb2.Secret:
+        """The PEM private key of `cert`."""
+
     def __init__(
         self,
         *,

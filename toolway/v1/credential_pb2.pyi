@@ -118,8 +118,11 @@ class BasicCredential(_message.Message):
     USERNAME_FIELD_NUMBER: _builtins.int
     PASSWORD_FIELD_NUMBER: _builtins.int
     username: _builtins.str
+    """The user's name at the backend."""
     @_builtins.property
-    def password(self) -> _common_pb2.Secret: ...
+    def password(self) -> _common_pb2.Secret:
+        """That user's password."""
+
     def __init__(
         self,
         *,
@@ -141,8 +144,11 @@ class HeaderCredential(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     VALUE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    """The header's name, such as `X-Api-Key`."""
     @_builtins.property
-    def value(self) -> _common_pb2.Secret: ...
+    def value(self) -> _common_pb2.Secret:
+        """The header's whole value."""
+
     def __init__(
         self,
         *,
@@ -205,8 +211,11 @@ class OAuthClient(_message.Message):
     asks the MCP server for it (RFC 9728).
     """
     token_url: _builtins.str
+    """Where tokens are fetched. By default the server's metadata says."""
     authorization_url: _builtins.str
+    """Where `oauth` sends a user to sign in. By default the server's metadata says."""
     revocation_url: _builtins.str
+    """Where a disconnected account's token is revoked. By default the server's metadata says."""
     client_id: _builtins.str
     """With `oauth`, leave this out to register a client on first use (RFC 7591)."""
     client_auth: _builtins.str
@@ -216,6 +225,7 @@ class OAuthClient(_message.Message):
     resource: _builtins.str
     """The RFC 8707 resource. For an MCP server it defaults to the first URL, except at Entra ID; `none` sends none."""
     audience: _builtins.str
+    """The `audience` parameter, which some servers need. By default none is sent."""
     registration_url: _builtins.str
     """Where `oauth` registers its client. By default the server's metadata says."""
     metadata_issuer: _builtins.str
@@ -225,9 +235,13 @@ class OAuthClient(_message.Message):
     key_id: _builtins.str
     """The `kid` by which the server knows `private_key`. By default none is sent."""
     @_builtins.property
-    def client_secret(self) -> _common_pb2.Secret: ...
+    def client_secret(self) -> _common_pb2.Secret:
+        """The secret of `client_id`. Leave it out for a public client, or with `private_key`."""
+
     @_builtins.property
-    def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The scopes to ask for. An `oauth` credential that finds its own issuer also finds these."""
+
     @_builtins.property
     def params(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Further parameters: of the authorization request for `oauth`, otherwise of the token request."""

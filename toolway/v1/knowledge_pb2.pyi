@@ -33,10 +33,12 @@ class RewriteRule(_message.Message):
     ORIGIN_FIELD_NUMBER: _builtins.int
     BACKEND_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    """The name of this rule, which no other has."""
     etag: _builtins.str
     pattern: _builtins.str
     """An RE2 pattern."""
     words: _builtins.str
+    """The words that are added to a query which matches `pattern`."""
     origin: _builtins.str
     """Where the rule came from."""
     backend: _builtins.str
@@ -76,6 +78,7 @@ class Prerequisite(_message.Message):
     ARGUMENT_FIELD_NUMBER: _builtins.int
     REMOVE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    """The name of this correction, which no other has."""
     etag: _builtins.str
     tool: _builtins.str
     """The tool that needs something."""

@@ -36,6 +36,7 @@ class Approval(_message.Message):
     EXPIRES_FIELD_NUMBER: _builtins.int
     WEBHOOK_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    """The name of this rule, which no other has."""
     etag: _builtins.str
     when: _builtins.str
     """A CEL condition, as in a policy. A call waits unless it is false, and so also if it fails."""
@@ -102,6 +103,7 @@ class Guard(_message.Message):
     TOKEN_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    """The name of this guard, which no other has."""
     etag: _builtins.str
     action: _builtins.str
     """What is done with a finding: hide it, refuse the whole payload, or only name it in the audit log."""

@@ -40,27 +40,49 @@ class Resources(_message.Message):
     APPROVALS_FIELD_NUMBER: _builtins.int
     GUARDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def backends(self) -> _containers.RepeatedCompositeFieldContainer[_backend_pb2.Backend]: ...
+    def backends(self) -> _containers.RepeatedCompositeFieldContainer[_backend_pb2.Backend]:
+        """The REST services and MCP servers whose tools the gateway offers."""
+
     @_builtins.property
-    def identities(self) -> _containers.RepeatedCompositeFieldContainer[_access_pb2.Identity]: ...
+    def identities(self) -> _containers.RepeatedCompositeFieldContainer[_access_pb2.Identity]:
+        """The callers who hold API keys."""
+
     @_builtins.property
-    def policies(self) -> _containers.RepeatedCompositeFieldContainer[_access_pb2.Policy]: ...
+    def policies(self) -> _containers.RepeatedCompositeFieldContainer[_access_pb2.Policy]:
+        """Who may use which tools. Without a policy, nothing is allowed."""
+
     @_builtins.property
-    def issuers(self) -> _containers.RepeatedCompositeFieldContainer[_access_pb2.Issuer]: ...
+    def issuers(self) -> _containers.RepeatedCompositeFieldContainer[_access_pb2.Issuer]:
+        """The identity providers whose users may call."""
+
     @_builtins.property
-    def toolsets(self) -> _containers.RepeatedCompositeFieldContainer[_access_pb2.Toolset]: ...
+    def toolsets(self) -> _containers.RepeatedCompositeFieldContainer[_access_pb2.Toolset]:
+        """Named choices of tools, each with its own URL."""
+
     @_builtins.property
-    def limits(self) -> _containers.RepeatedCompositeFieldContainer[_access_pb2.Limit]: ...
+    def limits(self) -> _containers.RepeatedCompositeFieldContainer[_access_pb2.Limit]:
+        """Limits on callers' rate and concurrency."""
+
     @_builtins.property
-    def rewrite_rules(self) -> _containers.RepeatedCompositeFieldContainer[_knowledge_pb2.RewriteRule]: ...
+    def rewrite_rules(self) -> _containers.RepeatedCompositeFieldContainer[_knowledge_pb2.RewriteRule]:
+        """Words that search adds to the queries that match a pattern."""
+
     @_builtins.property
-    def prerequisites(self) -> _containers.RepeatedCompositeFieldContainer[_knowledge_pb2.Prerequisite]: ...
+    def prerequisites(self) -> _containers.RepeatedCompositeFieldContainer[_knowledge_pb2.Prerequisite]:
+        """Corrections to the derived order in which tools are called."""
+
     @_builtins.property
-    def admins(self) -> _containers.RepeatedCompositeFieldContainer[_access_pb2.AdminRole]: ...
+    def admins(self) -> _containers.RepeatedCompositeFieldContainer[_access_pb2.AdminRole]:
+        """Who may read or change the config."""
+
     @_builtins.property
-    def approvals(self) -> _containers.RepeatedCompositeFieldContainer[_oversight_pb2.Approval]: ...
+    def approvals(self) -> _containers.RepeatedCompositeFieldContainer[_oversight_pb2.Approval]:
+        """The calls that wait until a person agrees."""
+
     @_builtins.property
-    def guards(self) -> _containers.RepeatedCompositeFieldContainer[_oversight_pb2.Guard]: ...
+    def guards(self) -> _containers.RepeatedCompositeFieldContainer[_oversight_pb2.Guard]:
+        """What is masked, blocked or flagged in arguments, results and definitions."""
+
     def __init__(
         self,
         *,

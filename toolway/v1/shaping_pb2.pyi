@@ -30,13 +30,21 @@ class ToolFilter(_message.Message):
     PATHS_FIELD_NUMBER: _builtins.int
     METHODS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Globs of tools' names, as the document or server gives them."""
+
     @_builtins.property
-    def tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Globs of a REST operation's tags."""
+
     @_builtins.property
-    def paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Globs of a REST operation's path, such as `/admin/*`."""
+
     @_builtins.property
-    def methods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def methods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """HTTP methods, such as `DELETE`."""
+
     def __init__(
         self,
         *,
@@ -69,11 +77,15 @@ class ToolOverride(_message.Message):
     VALIDATE_FIELD_NUMBER: _builtins.int
     SELECT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    """A new name for the tool, without its backend's prefix."""
     description: _builtins.str
+    """Replaces the description that models and search read."""
     read_only: _builtins.bool
     """True also admits the tool to `call_read_only_tool`."""
     destructive: _builtins.bool
+    """Replaces the hint that the tool may destroy data."""
     idempotent: _builtins.bool
+    """Replaces the hint that a repeated call changes nothing more."""
     validate: _builtins.bool
     """False sends a REST operation's arguments without checking them against its schema. The default is true."""
     select: _builtins.str

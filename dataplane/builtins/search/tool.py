@@ -28,6 +28,7 @@ from toolway.cooperative import paced
 from toolway.net import rpc
 from toolway.v1.retrieval_pb2 import Hit, PersonalTool, SearchRequest, SearchResponse
 
+# Bounds the part of the model's context that one search can take.
 MAX_LIMIT = 100
 MAX_PHRASES = 8
 # The retrieval service takes no more personal tools than this.

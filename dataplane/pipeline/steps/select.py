@@ -20,6 +20,7 @@ from dataplane.pipeline.invocation import Invocation, Route, Step
 from dataplane.protocol.jsonrpc import Json
 from dataplane.protocol.results import Result
 
+# Bounds the work of parsing an expression.
 MAX_EXPRESSION_CHARACTERS = 1_000
 # An expression can double its data at each step, so its work is bounded. The work is
 # counted in values visited or produced: this much, and this much more for each byte of the result.
