@@ -22,6 +22,7 @@ from controlplane.cluster.publisher import Publisher
 from controlplane.signals import Signal
 from controlplane.store import MAX_TRANSACTION_BYTES, Entry, Full, SharedStore, Store, Unavailable, follow
 from toolway.cluster.timings import TIMINGS, Timings
+from toolway.secrets.worker_tokens import name_of
 from toolway.v1.config_pb2 import Membership
 from toolway.v1.status_pb2 import Member, MemberStatus, Status
 from toolway.v1.worker_tokens_pb2 import WorkerToken
@@ -36,8 +37,9 @@ ANSWER_SECONDS = 1
 MEMBERS, REPORTS, NOTES, ASK = "live/members/", "live/reports/", "live/notes/", "live/ask"
 
 
-def _place(member: Member) -> tuple[str, str, str]:
-    return member.role, member.host, member.listen
+def _place(member: Member) -> tuple[str, str, str, str]:
+    """An edge worker may claim any host, so it replaces only one whose token has the same name."""
+    return member.role, name_of(member.edge), member.host, member.listen
 
 
 class Cluster:

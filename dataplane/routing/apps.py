@@ -53,8 +53,20 @@ def app_tool(view: View, name: str) -> Tool | None:
         backends = " and ".join(tool.backend for tool in seen)
         advice = f"Connect the client to /mcp/{seen[0].backend} and its like to use their apps"
         raise RpcError(INVALID_PARAMS, f"The apps of {backends} each have a tool named {name}. {advice}")
-    # The app whose own tool is hidden must not reach another backend's tool of that name.
-    return seen[0] if seen and len(meant) == 1 and not seen[0].model_only else None
+    return seen[0] if seen and _is_unique(view, name) and not seen[0].model_only else None
+
+
+def _is_unique(view: View, name: str) -> bool:
+    """The app whose own tool is hidden or unmounted must not reach another backend's tool of that name."""
+
+    def unmounted() -> set[str]:
+        backends = _showing_backends(view)
+        stored = (view.config.mounts[backend].catalog for backend in backends)
+        own = (each.catalog for each in view.personal())
+        catalogs = [*stored, *(each for each in own if each.tools and each.tools[0].backend in backends)]
+        return {source for catalog in catalogs if catalog for source in catalog.unmounted}
+
+    return len(_by_own_name(view)[name]) == 1 and name not in view.memo("unmounted", unmounted)
 
 
 def audited_name(view: View, name: str) -> str:
@@ -93,10 +105,9 @@ def listed_for_apps(view: View) -> list[Tool]:
     listed = [tool for tool in tools if tool.app_only and not tool.model_only]
     for tool in tools:
         is_free = view.tool(tool.source, or_app_only=True) is None
-        is_unique = len(by_name[tool.source]) == 1
         # A backend may have thousands of other tools, which a list of search tools is there to leave out.
         is_wanted = tool.view or tool.app_only or not view.searches()
-        if is_free and is_unique and is_wanted and not tool.model_only:
+        if is_free and _is_unique(view, tool.source) and is_wanted and not tool.model_only:
             listed.append(_under_own_name(tool))
     return listed
 

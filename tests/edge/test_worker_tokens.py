@@ -1,11 +1,15 @@
 """What the holder of a worker token gets from the control plane, and what it is refused."""
 
 import asyncio
+import math
 import secrets
+from types import SimpleNamespace
 
 import pytest
 import zstandard
 
+from controlplane.cluster.membership import Cluster
+from controlplane.cluster.publisher import Publisher
 from controlplane.server import SERVICES
 from tests.support.control import TOKENS, Follower, allow, control_plane, eventually, identity, mcp, refused
 from toolway.audit import CallLine, encode_lines
@@ -15,7 +19,7 @@ from toolway.secrets.worker_tokens import edge_of
 from toolway.v1 import admin_pb2
 from toolway.v1.approvals_pb2 import ApprovalClaim, ApprovalRequest
 from toolway.v1.history_pb2 import CallBatch
-from toolway.v1.status_pb2 import BackendReport, Report
+from toolway.v1.status_pb2 import BackendReport, Member, Report
 from toolway.v1.trial_pb2 import TrialResult
 
 pytestmark = pytest.mark.anyio
@@ -113,6 +117,17 @@ async def test_it_claims_no_other_label_and_no_other_workers_id(plane):
         await Follower(plane, token=token).__aenter__()
     with refused("PERMISSION_DENIED"):
         await plane.call("Trials.Take", iter([TrialResult(worker="0123456789ab")]), token=token)
+
+
+async def test_it_hides_no_central_workers_silence_by_claiming_its_address():
+    place = {"host": "centre", "listen": "0.0.0.0:8400"}
+    publisher = Publisher(config=None)
+    publisher.silent["lost"] = Member(id="lost", role="worker", **place), math.inf
+    cluster = Cluster(SimpleNamespace(), publisher)
+    for edge, silent in (("lab.1", ["lost"]), ("", [])):
+        cluster.others = {"plane": [Member(id=f"{edge}.new", role="worker", edge=edge, **place)]}
+        cluster.set_worker_tokens([])
+        assert [member.id for member in cluster.silent_members()] == silent
 
 
 async def test_it_reports_on_and_lists_only_its_own_backends(plane):

@@ -114,6 +114,8 @@ class Catalog(msgspec.Struct, kw_only=True, omit_defaults=True):
     origins: list[str] = []
     # Each operation or tool that was left out, with the reason.
     skipped: list[str] = []
+    # MCP Apps only: the server's names of the tools that are not mounted, which its app may still call.
+    unmounted: list[str] = []
     tools: list[Tool] = []
 
 

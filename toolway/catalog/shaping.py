@@ -116,7 +116,8 @@ def catalog_of(backend: Backend, listing: Listing, *, strict: bool = False) -> C
             prompts.setdefault(entry["name"], repaired_prompt(entry))
         except UserError as error:
             skipped.append(f"the prompt {entry['name']}: {error}")
-    info = listing.server_info
+    info, has_app = listing.server_info, any(tool.view for tool in tools.values())
+    unmounted = {entry["name"] for entry in named} - {tool.source for tool in tools.values()}
     return Catalog(
         title=str(info.get("title") or info.get("name") or ""),
         description=listing.instructions or str(info.get("description") or ""),
@@ -125,6 +126,7 @@ def catalog_of(backend: Backend, listing: Listing, *, strict: bool = False) -> C
         prompts=list(prompts.values()),
         per_user=listing.per_user,
         skipped=skipped,
+        unmounted=sorted(unmounted) if has_app else [],
         tools=list(tools.values()),
     )
 

@@ -26,6 +26,7 @@ registerAppTool(server, "show", { _meta: { ui: { resourceUri: uri } } }, async (
 );
 registerAppTool(server, `add_to_${name}`, forApp, async () => text(`${name} counts ${++count}`));
 registerAppTool(server, "reset", forApp, async () => text(`${name} is reset`));
+registerAppTool(server, "clear", forApp, async () => text(`${name} is clear`));
 registerAppTool(server, `plan_${name}`, { _meta: { ui: { visibility: ["model"] } } }, async () => text("planned"));
 server.server.oninitialized = () => {
   if (hostsApps()) registerAppTool(server, "zoom", forApp, async () => text("zoomed"));

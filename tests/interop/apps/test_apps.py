@@ -44,7 +44,11 @@ def gateway(bundles):
 
     with Scripted(modern=True, tools=["echo"]) as plain:
         config = {
-            "backends": [app("chart"), app("map"), {"name": "plain", "urls": [plain.url]}],
+            "backends": [
+                app("chart") | {"exclude": {"names": ["clear"]}},
+                app("map"),
+                {"name": "plain", "urls": [plain.url]},
+            ],
             "identities": [identity(name) for name in ("ann", "bob", "cy", "di")],
             "toolsets": [{"name": "maps", "tools": ["map__*"], "pinned_for": ["identity:di"]}],
             "policies": [
@@ -111,6 +115,12 @@ def test_an_apps_call_passes_policy_and_never_reaches_another_backend(gateway):
         return json.loads(gateway.run("calls", "--outcome", "denied", "--json").stdout)
 
     assert "map__add_to_map" in [line["name"] for line in wait_until(denied, "the audit lines")]
+
+
+def test_an_app_whose_tool_the_config_leaves_out_reaches_no_other_backends(gateway):
+    assert client(gateway).error("tools/call", name="clear")["message"] == "Unknown tool: clear"
+    assert "clear" not in tools_of(client(gateway))
+    assert client(gateway).text("map__clear") == "map is clear"
 
 
 def test_the_model_never_meets_a_tool_that_is_only_for_the_app(gateway):
