@@ -78,3 +78,6 @@ part langchain python_packages langchain==1.7.1 langchain-mcp-adapters==0.3.2
 # A server with tasks, and MCP Apps' own package with a bundler for its browser side.
 part fastmcp python_packages 'fastmcp[tasks]==4.2.10'
 part apps npm_packages @modelcontextprotocol/{ext-apps@2.2.0,client@2.6.0,server@2.6.0} esbuild@0.25.12
+
+# They lint and type-check the console's JavaScript.
+part js-checks npm_packages @biomejs/biome@2.6.9 typescript@7.0.2

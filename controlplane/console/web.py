@@ -16,6 +16,7 @@ import grpc
 from controlplane.console import bridge
 from controlplane.console.connections import Connections
 from controlplane.console.sign_in import SignIn
+from toolway.config_keys.schema import json_schema
 from toolway.errors import UserError
 from toolway.identity.sign_ins import SIGNED_IN_PATH
 from toolway.net.addresses import origin_of
@@ -78,6 +79,7 @@ class ConsoleApp:
             if path.suffix in _TYPES
         }
         self._files["/"] = self._files[SIGNED_IN_PATH] = self._files.pop("/index.html")
+        self._files["/schema.json"] = _JSON, json.dumps(json_schema()).encode()
 
     async def __call__(
         self, scope: Event, receive: Receive, send: Callable[[Event], Awaitable[None]]

@@ -119,6 +119,7 @@ def test_a_broken_backend_is_added_found_in_status_and_deleted(gateway):
     assert "desk serves 4 tools" in run(gateway, f"add --name desk {sys.executable} {HERE / 'support.py'}")
     assert "fails" in run(gateway, f"add --name broken --kind mcp http://127.0.0.1:{free_port()}/mcp", code=6)
     assert "Problem: backend broken" in run(gateway, "status", code=6)
+    assert re.search(r"broken +(down|failing) +0 .*\ndesk +ok +4 ", run(gateway, "get backends"))
     run(gateway, "delete backends desk nosuch", code=5)
     assert run(gateway, "delete backends desk broken") == "Deleted backends/desk\nDeleted backends/broken\n"
 

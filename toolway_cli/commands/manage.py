@@ -145,7 +145,8 @@ def get(
     elif kind == "tools":
         output.table(("tool", "description"), [(tool.name, tool.description) for tool in every])
     else:
-        listing.show_table(kind, every)
+        state = admin.run(target, admin.AdminClient.status) if kind == "backends" else None
+        listing.show_table(kind, every, state)
 
 
 def delete(

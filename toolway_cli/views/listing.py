@@ -7,6 +7,7 @@ import yaml
 
 from toolway.errors import UserError, nearest
 from toolway.v1.resources_pb2 import Resources
+from toolway.v1.status_pb2 import Status
 from toolway_cli import output
 from toolway_cli.admin import type_name
 
@@ -49,17 +50,20 @@ def show_one(kind: str, resource: Any) -> None:
     output.say(f"# From {resource.metadata.source or 'the admin API'}\n{as_yaml({kind: [entry]})}".rstrip())
 
 
-def show_table(kind: str, resources: Sequence[Any]) -> None:
+def show_table(kind: str, resources: Sequence[Any], status: Status | None = None) -> None:
+    """With the `status`, each backend also gets its state and its number of tools."""
+    live = {each.name: (each.state, f"{each.tools:,}") for each in status.backends} if status else {}
     columns = [name for name in COLUMNS.get(kind, ()) if any(getattr(each, name) for each in resources)]
     rows = [
         (
             each.name,
+            *(live.get(each.name, ("-", "-")) if status else ()),
             *(_cell(name, getattr(each, name)) for name in columns),
             each.metadata.source or "admin API",
         )
         for each in resources
     ]
-    output.table(("name", *columns, "source"), rows)
+    output.table(("name", *(("state", "tools") if status else ()), *columns, "source"), rows)
 
 
 def _cell(column: str, value: Any) -> str:

@@ -21,8 +21,6 @@ from toolway.oauth.http import is_loopback, loopback_aliases
 from toolway.oauth.per_user import CALLBACKS
 from toolway.v1.sign_in_pb2 import ClientRequest
 
-AUTHORIZE = "/oauth/authorize"
-
 
 class Consent:
     def __init__(self, browsers: Browsers, clients: Clients) -> None:

@@ -10,8 +10,9 @@ from dataplane.http.oauth_resource import SERVER_METADATA
 from dataplane.http.pages import Page, public_json
 from dataplane.http.sign_in.browsers import LOGIN, Browsers
 from dataplane.http.sign_in.clients import BadClient, Clients, register, short_id
-from dataplane.http.sign_in.consent import AUTHORIZE, Consent
+from dataplane.http.sign_in.consent import Consent
 from dataplane.http.sign_in.control import Control, Refused, Unavailable
+from toolway.identity.sign_ins import AUTHORIZE_PATH
 from toolway.v1 import sign_in_pb2 as pb
 
 REGISTER, TOKEN, REVOKE = "/oauth/register", "/oauth/token", "/oauth/revoke"
@@ -33,7 +34,7 @@ class AuthorizationServer:
 
     async def serve(self, request: Request) -> Page | None:
         path = request.path
-        if path == AUTHORIZE:
+        if path == AUTHORIZE_PATH:
             return await self._consent.authorize(request)
         if path.startswith(LOGIN):
             return await self._browsers.login(request)
@@ -57,7 +58,7 @@ class AuthorizationServer:
     def _metadata(self) -> dict[str, object]:
         return {
             "issuer": self._base,
-            "authorization_endpoint": self._base + AUTHORIZE,
+            "authorization_endpoint": self._base + AUTHORIZE_PATH,
             "token_endpoint": self._base + TOKEN,
             "registration_endpoint": self._base + REGISTER,
             "revocation_endpoint": self._base + REVOKE,

@@ -1,8 +1,10 @@
 // Form fields for a JSON Schema. Each gives its value as JSON text, so numbers go out exactly as typed.
 
 import { h } from "./dom.js";
-import { isJson } from "./format.js";
+import { base64Of, isJson } from "./format.js";
 
+// A trial call may have 1 MiB, and base64 is a third larger than its bytes.
+const MAX_FILE_BYTES = 750_000;
 // A deeper object is typed as JSON.
 const MAX_DEPTH = 2;
 const NUMBER = "-?(0|[1-9][0-9]*)(\\.[0-9]+)?([eE][+\\-]?[0-9]+)?";
@@ -28,8 +30,10 @@ export function objectFields(schema, depth = 1) {
 }
 
 function typeOf(schema) {
-  const ways = Array.isArray(schema.anyOf) ? schema.anyOf : [schema];
+  const ways = [schema.anyOf, schema.oneOf].find(Array.isArray) ?? [schema];
   const types = ways.flatMap((way) => way?.type).filter((type) => type !== "null");
+  if (schema.contentEncoding === "base64") return "file";
+  if (types.length > 1 && types.includes("string")) return "text or JSON";
   return types.length === 1 && typeof types[0] === "string" ? types[0] : "JSON";
 }
 
@@ -49,6 +53,24 @@ function field(name, schema, required, depth) {
   return { element: h("label.labelled", h("span", title), control, help), json };
 }
 
+function filePicker(name) {
+  const input = h("input", { type: "file" });
+  let [json, fault] = ["", ""];
+  input.onchange = async () => {
+    const [file] = input.files;
+    fault = `${name} may have ${MAX_FILE_BYTES / 1000} KB in a trial. Send a larger file with \`toolway call\`.`;
+    if (file?.size > MAX_FILE_BYTES) return;
+    fault = `${name} is not read yet.`;
+    json = file ? JSON.stringify(await base64Of(file)) : "";
+    fault = "";
+  };
+  function read() {
+    if (fault) throw new Error(fault);
+    return json;
+  }
+  return [input, read];
+}
+
 function controlFor(name, schema, type) {
   const shown = (value) => (typeof value === "string" ? value : JSON.stringify(value));
   const placeholder = shown(schema.default ?? schema.examples?.[0]);
@@ -61,9 +83,11 @@ function controlFor(name, schema, type) {
     );
     return [select, () => select.value];
   }
-  if (type === "string") {
-    const input = h("input", { placeholder, spellcheck: "false" });
-    return [input, () => input.value && JSON.stringify(input.value)];
+  if (type === "file") return filePicker(name);
+  if (type === "string" || type === "text or JSON") {
+    const input = h("textarea.line", { placeholder, rows: 1, spellcheck: "false" });
+    const isText = () => input.value && (type === "string" || !isJson(input.value));
+    return [input, () => (isText() ? JSON.stringify(input.value) : input.value)];
   }
   const isNumber = type === "integer" || type === "number";
   const input = isNumber

@@ -3,12 +3,8 @@
 const whole = new Intl.NumberFormat("en");
 const rounded = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, notation: "compact" });
 const relative = new Intl.RelativeTimeFormat("en");
-const UNITS = [
-  ["day", 86400],
-  ["hour", 3600],
-  ["minute", 60],
-  ["second", 0],
-];
+const moment = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
+const UNITS = { day: 86400, hour: 3600, minute: 60, second: 0 };
 // Deeper levels are indented no further, so that the text grows in step with its input.
 const MAX_INDENT = 40;
 
@@ -16,6 +12,16 @@ export const number = (value) => whole.format(value);
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const rate = (value) => rounded.format(Math.round(value * 10) / 10);
 export const versionOf = (version) => version.split("/").at(-1) || "none";
+
+export const local = (time) => moment.format(new Date(time));
+export const withLocalTimes = (text) =>
+  text.replace(/\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ/g, (time) => (Date.parse(time) ? local(time) : time));
+
+export async function base64Of(file) {
+  return btoa(
+    Array.from(new Uint8Array(await file.arrayBuffer()), (byte) => String.fromCharCode(byte)).join(""),
+  );
+}
 
 export function duration(ms) {
   if (!ms) return "–";
@@ -25,8 +31,11 @@ export function duration(ms) {
 export function ago(time) {
   if (!time) return "never";
   const seconds = Math.max(0, (Date.now() - Date.parse(time)) / 1000);
-  const [unit, size] = UNITS.find(([, size]) => seconds >= size);
-  return relative.format(-Math.floor(seconds / (size || 1)), unit);
+  const [unit, size] = Object.entries(UNITS).find(([, size]) => seconds >= size);
+  return relative.format(
+    -Math.floor(seconds / (size || 1)),
+    /** @type {Intl.RelativeTimeFormatUnit} */ (unit),
+  );
 }
 
 export function isJson(text) {
@@ -41,7 +50,10 @@ export function isJson(text) {
 /** Indents JSON without parsing it, which would round numbers past 2^53. */
 export function pretty(json) {
   let depth = 0;
-  const line = (step) => "\n" + "  ".repeat(Math.min((depth += step), MAX_INDENT));
+  function line(step) {
+    depth += step;
+    return `\n${"  ".repeat(Math.min(depth, MAX_INDENT))}`;
+  }
   return json.replace(/"[^"\\]*(?:\\.[^"\\]*)*"|[[{]\s*[\]}]|[[\]{},:]|\s+/g, (token) => {
     if (token === "{" || token === "[") return token + line(1);
     if (token === "}" || token === "]") return line(-1) + token;

@@ -2,13 +2,16 @@
 
 // Characters that a model reads and a person does not see, such as tag characters and direction overrides.
 // Joiners, direction marks and soft hyphens belong to ordinary writing.
-const UNSEEN = /(?![\t\n\r\u00ad\u200c-\u200f])[\p{Cf}\p{Cc}\u{e0100}-\u{e01ef}]/gu;
-const SVG_TAGS = new Set(["svg", "path", "rect"]);
+const UNSEEN = /(?![\t\n\r\u00ad\u200c-\u200f])(?:[\p{Cf}\p{Cc}]|[\u{e0100}-\u{e01ef}])/gu;
+const SVG_TAGS = new Set(["svg", "path", "rect", "title"]);
 
 const spelled = (character) => `⟨U+${character.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}⟩`;
-const isShown = (value) => value !== null && value !== undefined && value !== false;
+const isShown = (value) => value !== null && value !== undefined && value !== false && value !== "";
 
-/** `h("a.chip.ok", {href}, "text", child)`. The attributes may be left out. */
+/**
+ * `h("a.chip.ok", {href}, "text", child)`. The attributes may be left out.
+ * @returns {any} The kind of element follows from the selector.
+ */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = SVG_TAGS.has(tag)
@@ -18,7 +21,7 @@ export function h(selector, ...children) {
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element[name] = value;
-    else if (isShown(value)) element.setAttribute(name, value === true ? "" : value);
+    else if (isShown(value) || value === "") element.setAttribute(name, value === true ? "" : value);
   }
   return fill(element, children);
 }

@@ -1,14 +1,12 @@
 // The list of backends, and the page of one.
 
-import { api } from "./api.js";
-import { changeCard } from "./changes.js";
-import { h, patch } from "./dom.js";
-import { ago, count, duration, number, rate } from "./format.js";
-import { healthOf, live, poll, watch } from "./live.js";
-import { trafficTiles } from "./overview.js";
-import { href, remember } from "./routes.js";
+import { action } from "../lib/actions.js";
+import { api } from "../lib/api.js";
+import { h, patch } from "../lib/dom.js";
+import { ago, count, duration, number, rate } from "../lib/format.js";
+import { live, mayEdit, mayPlan, poll, toneOf, watch } from "../lib/live.js";
+import { href, reload, remember } from "../lib/routes.js";
 import {
-  action,
   backendLink,
   card,
   chip,
@@ -23,7 +21,10 @@ import {
   stateChip,
   table,
   tile,
-} from "./widgets.js";
+} from "../lib/widgets.js";
+import { changeCard } from "./changes.js";
+import { asInFile, fileText } from "./config.js";
+import { trafficTiles } from "./overview.js";
 
 // Bounds the rows that are drawn again at every poll. The filter reaches the rest.
 const MAX_ROWS = 200;
@@ -43,13 +44,11 @@ export async function backendsPage(query, signal) {
       "#Tools",
       "Trend",
       "#Calls/s",
-      "#Errors/s",
+      "#Failed, last minute",
       "#Median",
       "#p99",
     ];
-    const none = live.backends.length
-      ? "No backend has such a name."
-      : ["Mount one with ", h("code", "toolway add"), "."];
+    const none = live.backends.length ? "No backend has such a name." : "Nothing is mounted yet.";
     patch(
       body,
       found.length ? table(columns, found.slice(0, MAX_ROWS).map(backendRow)) : empty(none),
@@ -57,7 +56,15 @@ export async function backendsPage(query, signal) {
     );
   }
   watch(signal, draw);
-  return [heading("Backends", "Those in trouble come first."), h("div.toolbar", filter), body];
+  return [
+    heading(
+      "Backends",
+      "Those in trouble come first.",
+      mayPlan() && h("a.button", { href: href("edit", { kind: "backends" }) }, "Mount a backend"),
+    ),
+    h("div.toolbar", filter),
+    body,
+  ];
 }
 
 function backendRow(backend) {
@@ -68,7 +75,7 @@ function backendRow(backend) {
     h("a", { href: href("catalog", { backend: backend.name }) }, number(backend.tools)),
     sparkline(backend.name),
     rate(backend.rate),
-    rate(backend.errors),
+    number(backend.faults),
     duration(backend.p50),
     duration(backend.p99),
   ];
@@ -76,32 +83,40 @@ function backendRow(backend) {
 
 export async function backendPage({ name }, signal) {
   const config = await api("GetBackend", { name }, signal);
-  const [body, changes] = [h("div.stack"), h("div.stack")];
-  const loadChanges = loader(changes, signal, async (signal) =>
-    (await api("ListChanges", { name }, signal)).changes.map((change) => changeCard(name, change)),
-  );
+  const [body, stored] = [h("div.stack"), h("div.stack")];
+  const loadStored = loader(stored, signal, async (signal) => {
+    const [{ changes }, settings] = await Promise.all([
+      api("ListChanges", { name }, signal),
+      asInFile("GetBackend", { name }, signal),
+    ]);
+    const past = changes.filter((change) => change.rejected || !change.pending);
+    return [
+      card("Config", code(fileText("backends", settings))),
+      past.map((change) => changeCard(name, change, change.rejected ? reload : null)),
+    ];
+  });
   let known;
   watch(signal, () => {
     const backend = live.backends.find((each) => each.name === name);
     patch(body, backend ? figures(backend) : failure(`${name} is not mounted now.`));
-    if (known !== live.status.version) loadChanges();
+    if (known !== live.status.version) loadStored();
     known = live.status.version;
   });
   const isFile = config.openapi && !/^https?:\/\//i.test(config.openapi);
-  const refresh = !isFile && action("Refresh its tools", () => api("RefreshBackend", { name }).then(poll));
-  const browse = h("a.button", { href: href("catalog", { backend: name }) }, "Browse its tools");
-  const settings = card("Config", code(JSON.stringify(config, withoutDefaults, 2)));
-  return [heading(name, config.description, browse, refresh), body, changes, settings];
-}
-
-function withoutDefaults(_, value) {
-  return value && (typeof value !== "object" || Object.keys(value).length) ? value : undefined;
+  const refresh = () => api("RefreshBackend", { name }).then(poll);
+  const buttons = [
+    h("a.button", { href: href("catalog", { backend: name }) }, "Browse its tools"),
+    h("a.button", { href: href("calls", { backend: name, by: "tool" }) }, "Its calls"),
+    mayPlan() && h("a.button", { href: href("edit", { kind: "backends", name }) }, "Edit"),
+    !isFile && action("Refresh its tools", refresh, { allowed: mayEdit(name) }),
+  ];
+  return [heading(name, config.description, buttons), body, stored];
 }
 
 function figures(backend) {
   const row = (report) => [
     h("strong", report.worker),
-    stateChip(healthOf(report)),
+    stateChip({ state: report.state, tone: toneOf(report.state) }),
     report.replicas ? `${report.healthyReplicas} of ${report.replicas}` : "–",
     rate(report.callsPerSecond),
     duration(report.p99Ms),
@@ -114,7 +129,11 @@ function figures(backend) {
     h(
       "div.tiles",
       tile("State", stateChip(backend), backend.kind),
-      tile("Tools", number(backend.tools), `read ${ago(backend.refreshTime)}`),
+      tile(
+        "Tools",
+        number(backend.tools),
+        `${backend.error ? "could not be read" : "read"} ${ago(backend.refreshTime)}`,
+      ),
       trafficTiles(backend, backend.name),
     ),
     card(

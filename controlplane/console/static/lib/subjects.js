@@ -1,7 +1,8 @@
-// The choice of whose view to take. It carries over from page to page.
+// The choice of whose view to take. Each page keeps it in its address.
 
 import { api } from "./api.js";
 import { h } from "./dom.js";
+import { live } from "./live.js";
 
 // The API's largest page. Any other identity can be typed.
 const IDENTITIES_LISTED = 1000;
@@ -10,12 +11,15 @@ const OTHER = "other";
 /** Gives `{element, value}`. `extra` maps further values, listed first, to their labels. */
 export async function subjectPicker(signal, label, { wanted, extra = {}, onChange = () => {} }) {
   const { identities } = await api("ListIdentities", { pageSize: IDENTITIES_LISTED }, signal);
-  const subjects = [
+  const { isUser, subject: own } = live.profile;
+  const known = [
+    ...(isUser ? [own] : []),
     ...identities.map((identity) => `identity:${identity.name}`),
     ...new Set(identities.flatMap((identity) => identity.groups.map((group) => `group:${group}`))),
     "anonymous",
   ];
-  const chosen = wanted ?? sessionStorage.getItem("subject") ?? subjects[0];
+  const subjects = [...new Set(known)];
+  const chosen = wanted ?? subjects[0];
   const isListed = subjects.includes(chosen) || Object.hasOwn(extra, chosen);
   const option = (value, text) =>
     h("option", { value, selected: value === (isListed ? chosen : OTHER) }, text);
@@ -40,7 +44,6 @@ export async function subjectPicker(signal, label, { wanted, extra = {}, onChang
   };
   picker.element.onchange = () => {
     typed.hidden = select.value !== OTHER;
-    if (picker.value && !Object.hasOwn(extra, picker.value)) sessionStorage.setItem("subject", picker.value);
     onChange();
   };
   return picker;

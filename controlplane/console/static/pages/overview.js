@@ -1,10 +1,10 @@
 // The first page: what is wrong, the totals, the map and the members.
 
-import { h, patch } from "./dom.js";
-import { count, duration, number, rate, versionOf } from "./format.js";
-import { watch } from "./live.js";
+import { h, patch } from "../lib/dom.js";
+import { count, duration, number, rate, versionOf } from "../lib/format.js";
+import { watch } from "../lib/live.js";
+import { card, chip, heading, problemList, sparkline, stateChip, table, tile } from "../lib/widgets.js";
 import { clusterMap, indexProgress } from "./map.js";
-import { card, chip, heading, problemList, sparkline, stateChip, table, tile } from "./widgets.js";
 
 export async function overviewPage(_, signal) {
   const body = h("div.stack");
@@ -14,11 +14,17 @@ export async function overviewPage(_, signal) {
   return [heading("Overview"), body];
 }
 
-export function trafficTiles({ rate: calls, errors, p50, p99 }, backend) {
+export function trafficTiles({ rate: perSecond, calls, faults, refused, p50, p99 }, backend = "") {
+  const share = calls ? `${rate((100 * faults) / calls)}%` : "–";
   return [
-    tile("Calls per second", rate(calls), sparkline(backend)),
-    tile("Failing", calls ? `${rate((100 * errors) / calls)}%` : "–", `${rate(errors)} per second`),
-    tile("Latency, p99", duration(p99), `median ${duration(p50)}`),
+    tile("Calls per second", rate(perSecond), sparkline(backend)),
+    tile(
+      "Failed, last minute",
+      share,
+      `${number(faults)} of ${number(calls)}`,
+      refused > 0 && `; ${number(refused)} refused`,
+    ),
+    tile("p99, last minute", duration(p99), `${backend ? "" : "highest "}median ${duration(p50)}`),
   ];
 }
 

@@ -1,9 +1,9 @@
 // The parts that several pages use.
 
 import { fill, h } from "./dom.js";
-import { count } from "./format.js";
-import { HISTORY_POINTS, live } from "./live.js";
-import { href } from "./routes.js";
+import { count, withLocalTimes } from "./format.js";
+import { HISTORY_POINTS, live, whenBack } from "./live.js";
+import { current, href } from "./routes.js";
 
 const TYPING_MS = 150;
 const PROBLEMS_SHOWN = 4;
@@ -15,7 +15,7 @@ export const stateChip = ({ state, tone }) => h(`span.chip.${tone}`, h("span.dot
 export const empty = (...text) => h("p.empty", text);
 export const failure = (message) => h("p.callout.bad", { role: "alert" }, message);
 export const code = (text) => h("pre", { tabindex: 0 }, text);
-export const toolLink = (name) => h("a.mono", { href: href("tool", { name }) }, name);
+export const toolLink = (name) => h("a.mono", { href: href("tool", { name, as: current().query.as }) }, name);
 export const backendLink = (name) => h("a", { href: href("backend", { name }) }, name);
 export const labelled = (text, ...controls) => h("label.labelled", h("span", text), controls);
 export const card = (title, ...content) => h("section.card", title && h("h2", title), content);
@@ -37,7 +37,9 @@ export function table(columns, rows) {
   const body = rows.map((cells) =>
     h(
       "tr",
-      cells.map((cell, column) => h(`td${kind(column)}`, cell)),
+      cells.map((cell, column) =>
+        h(`td${kind(column)}`, { "data-title": columns[column].replace("#", "") }, h("div", cell)),
+      ),
     ),
   );
   return h("div.scroll", h("table", h("thead", h("tr", head)), h("tbody", body)));
@@ -62,6 +64,7 @@ export function sparkline(backend = "") {
 export function problemList(problems) {
   const rows = problems.slice(0, MAX_PROBLEMS).map(({ about, problem, advice, serious }) => {
     const backend = about.match(/^backend (.+)/)?.[1];
+    const waits = !serious && live.backends.find((each) => each.name === backend)?.pendingChange;
     return h(
       `li.callout.${serious ? "bad" : "warn"}`,
       h(
@@ -70,11 +73,12 @@ export function problemList(problems) {
         " ",
         h("strong", backend ? backendLink(backend) : about),
         " ",
-        problem,
+        withLocalTimes(problem),
       ),
       h(
         "p.muted",
         advice.split("`").map((part, index) => (index % 2 ? h("code", part) : part)),
+        waits && [" ", h("a", { href: href("changes", { backend }) }, "Review its change here.")],
       ),
     );
   });
@@ -89,12 +93,15 @@ export function problemList(problems) {
 /** Gives a function that fills `target` from `load(signal)`. Each call drops the answer to the one before. */
 export function loader(target, pageSignal, load) {
   let latest;
-  return async () => {
+  return async function again() {
     latest?.abort();
     latest = new AbortController();
     const signal = AbortSignal.any([pageSignal, latest.signal]);
     target.setAttribute("aria-busy", "true");
-    const content = await load(signal).catch((error) => failure(error.message));
+    const content = await load(signal).catch((error) => {
+      if (error.lost) whenBack(signal, again);
+      return failure(error.message);
+    });
     if (!signal.aborted) fill(target, content).removeAttribute("aria-busy");
   };
 }
@@ -115,8 +122,9 @@ export function searchBox(label, value, onChange) {
   return box;
 }
 
+/** A `value` that names no backend is kept, so that the page says so. */
 export function backendPicker(value, onchange) {
-  const names = live.backends.map((backend) => backend.name).sort();
+  const names = [...new Set([...live.backends.map((backend) => backend.name), value])].filter(Boolean).sort();
   const options = names.map((name) => h("option", { selected: name === value }, name));
   return h(
     "select",
@@ -126,16 +134,9 @@ export function backendPicker(value, onchange) {
   );
 }
 
-/** A button for a change. It is off for a read-only token, and shows a refusal beside itself. */
-export function action(label, run, kind = "") {
-  const outcome = h("div.outcome");
-  const button = h(`button.${kind}`, { type: "button", disabled: live.readOnly }, label);
-  button.onclick = async () => {
-    if (button.ariaBusy) return;
-    button.ariaBusy = "true";
-    fill(outcome);
-    await run().catch((error) => fill(outcome, failure(error.message)));
-    button.ariaBusy = null;
-  };
-  return h("div.action", button, live.readOnly && h("span.muted", "Needs the admin token"), outcome);
+/** Links to the first page and the next of a list whose page token is the `page` of the address. */
+export function pageLinks(token, next) {
+  const { page, query } = current();
+  const link = (label, to) => h("a.button", { href: href(page, { ...query, page: to }) }, label);
+  return (token || next) && h("div.pager", token && link("First page", ""), next && link("Next page", next));
 }

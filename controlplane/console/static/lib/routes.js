@@ -15,3 +15,6 @@ export function remember(changes) {
   const { page, query } = current();
   history.replaceState(null, "", href(page, { ...query, ...changes }));
 }
+
+/** Draws the page again, from what the control plane says now. */
+export const reload = () => dispatchEvent(new Event("hashchange"));

@@ -1,9 +1,9 @@
 // Three columns of boxes, joined by lines. Every box is as high as the next, so nothing is measured.
 
-import { h } from "./dom.js";
-import { count, duration, number, rate } from "./format.js";
-import { healthOf } from "./live.js";
-import { href } from "./routes.js";
+import { h } from "../lib/dom.js";
+import { count, duration, number, rate } from "../lib/format.js";
+import { toneOf } from "../lib/live.js";
+import { href } from "../lib/routes.js";
 
 // A box and its margins, as in pages.css.
 const ROW_PIXELS = 62;
@@ -38,7 +38,15 @@ export function clusterMap({ status, members, backends }) {
     workers.length ? shownWorkers.map(workerBox) : [missing("Workers")],
     backends.length
       ? shownBackends.map(backendBox)
-      : [box({ tone: "idle" }, "Nothing is mounted", "toolway add URL")],
+      : [
+          box(
+            { state: "", tone: "idle" },
+            "Nothing is mounted",
+            "Mount a backend",
+            [],
+            href("edit", { kind: "backends" }),
+          ),
+        ],
   ];
   const rows = Math.max(...columns.map((column) => column.length));
   const y = (column, row) => ((rows - columns[column].length) / 2 + row + 0.5) * ROW_PIXELS;
@@ -61,7 +69,7 @@ export function clusterMap({ status, members, backends }) {
   const routes = shownWorkers.map((worker, row) =>
     shownBackends.map((backend, place) => {
       const report = worker.reports.find((each) => each.name === backend.name);
-      const tone = report && (backend.error ? "bad" : healthOf(report).tone);
+      const tone = report && (backend.error ? "bad" : toneOf(report.state));
       return report && line(`${tone}.${report.callsPerSecond ? "busy" : "still"}`, y(1, row), y(2, place));
     }),
   );
@@ -88,7 +96,7 @@ export function clusterMap({ status, members, backends }) {
 /** Rates choose among the healthy ones but do not order them, or boxes would swap places at every poll. */
 function mostTelling(backends) {
   const byNeed = backends.toSorted(
-    (a, b) => (a.tone === "ok") - (b.tone === "ok") || (a.tone === "ok" ? b.rate - a.rate : 0),
+    (a, b) => Number(a.tone === "ok") - Number(b.tone === "ok") || (a.tone === "ok" ? b.rate - a.rate : 0),
   );
   const chosen = new Set(byNeed.slice(0, MAX_ROWS));
   return backends.filter((backend) => chosen.has(backend));

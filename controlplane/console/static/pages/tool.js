@@ -1,27 +1,49 @@
 // One tool: its definition, who may use it, what must run before it, and a trial call.
 
-import { api } from "./api.js";
-import { h } from "./dom.js";
-import { pretty } from "./format.js";
+import { api } from "../lib/api.js";
+import { h } from "../lib/dom.js";
+import { pretty } from "../lib/format.js";
+import { remember } from "../lib/routes.js";
+import { subjectPicker } from "../lib/subjects.js";
+import {
+  backendLink,
+  card,
+  chip,
+  code,
+  empty,
+  heading,
+  hints,
+  loader,
+  table,
+  toolLink,
+} from "../lib/widgets.js";
 import { supplied } from "./search.js";
-import { subjectPicker } from "./subjects.js";
 import { trialForm } from "./trial.js";
-import { backendLink, card, chip, code, empty, heading, hints, loader, table, toolLink } from "./widgets.js";
 
 // A tool that thousands may use lists the first of them. Any other can be asked about by name.
 const MAX_VERDICTS = 200;
 
-export async function toolPage({ name }, signal) {
-  const tool = await api("GetTool", { name }, signal);
+export async function toolPage({ name, as, about }, signal) {
+  const tool = await api("GetTool", { name }, signal).catch(async (error) => {
+    if (error.status !== 404) throw error;
+    const [backend] = name.split("__");
+    const { personalBackends } = await api("ListTools", { pageSize: 1 }, signal);
+    if (!personalBackends.includes(backend)) throw error;
+    throw new Error(
+      `${backend} lists its tools for each user's own account, so the console cannot show ${name}.`,
+    );
+  });
   const origin = [
     backendLink(tool.backend),
     tool.method && [" · ", h("span.mono", `${tool.method} ${tool.path}`)],
     " ",
     hints(tool),
   ];
-  const [trial, access, chain] = await Promise.all(
-    [trialForm, accessCard, chainCard].map((part) => part(tool, signal)),
-  );
+  const [trial, access, chain] = await Promise.all([
+    trialForm(tool, as, signal),
+    accessCard(tool, about, signal),
+    chainCard(tool, as, signal),
+  ]);
   const definition = card(
     "Definition",
     h("p.prose", { dir: "auto" }, tool.description || "It has no description."),
@@ -46,7 +68,7 @@ function verdictRow({ subject, visible, allowed, policy, reason, dependsOnArgume
   ];
 }
 
-async function accessCard(tool, signal) {
+async function accessCard(tool, about, signal) {
   const body = h("div.stack");
   const load = loader(body, signal, async (signal) => {
     const { verdicts, unavailable } = await api("Explain", { tool: tool.name, subject: who.value }, signal);
@@ -58,15 +80,18 @@ async function accessCard(tool, signal) {
     ];
   });
   const who = await subjectPicker(signal, "Ask about", {
-    wanted: "",
+    wanted: about ?? "",
     extra: { "": "all who see it" },
-    onChange: load,
+    onChange() {
+      remember({ about: who.value });
+      load();
+    },
   });
   load();
   return h("section.card", h("header", h("h2", "Who may use it"), who.element), body);
 }
 
-async function chainCard(tool, signal) {
+async function chainCard(tool, wanted, signal) {
   const body = h("div.stack");
   const load = loader(body, signal, async (signal) => {
     const { edges } = await api("ExplainChain", { tool: tool.name, asSubject: who.value }, signal).catch(
@@ -83,7 +108,7 @@ async function chainCard(tool, signal) {
         )
       : empty("Nothing has to run before it.");
   });
-  const who = await subjectPicker(signal, "Chain for", { onChange: load });
+  const who = await subjectPicker(signal, "Chain for", { wanted, onChange: load });
   load();
   return h("section.card", h("header", h("h2", "Prerequisites"), who.element), body);
 }
