@@ -90,7 +90,7 @@ class Inspection(msgspec.Struct, eq=False):
 
     async def result(self, result: Result, part: str = RESULTS) -> Result:
         json = bytes(result.json)
-        if not self.surely_passes(part, json):
+        if not self.surely_passes(part, result.reply or json):
             # This raises for what is not valid MCP, which the scanner could not take apart.
             shape_of(json)
             inspected = await self._inspect(part, "result", json, Form.MESSAGE)

@@ -35,7 +35,7 @@ _NOUNS = {
 
 class Rule:
     def __init__(self, guard: Guard, offload: Offload) -> None:
-        """Takes seconds for a guard that looks for secrets, so it is built in a thread."""
+        """Takes seconds for the first guard that looks for secrets, so it is built in a thread."""
         self.guard, self.name, self._offload = guard, guard.name, offload
         self.action = guard.action or MASK
         self.inspects = frozenset(guard.inspect)

@@ -62,6 +62,8 @@ class Result(msgspec.Struct, frozen=True, gc=False):
     notes: tuple[str, ...] = ()
     # The HTTP status, as a REST backend hands the result over. It is for the audit log.
     status: int = 0
+    # The JSON that a REST result holds twice, as text and as structured content. Guards read it only once.
+    reply: bytes = b""
 
     def replaced(self, json: Json) -> "Result":
         return Result(json, None, self.rename, self.notes)

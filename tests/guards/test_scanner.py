@@ -6,7 +6,10 @@ import pickle
 import random
 import re
 import string
+import subprocess
+import sys
 
+import hyperscan
 import pytest
 import re2
 from hypothesis import given, seed, settings
@@ -67,6 +70,9 @@ ORDINARY = [
     "the token expired",
     "api_key = settings.production.stripe_key",
     "postgres://app:${PASSWORD}@db/main",
+    'DB_PASSWORD=$DB_PASSWORD PASSWORD=os.environ["DB"] PASSWORD=<your-password1>',
+    "4111111111111111.05",
+    "{'salary': None}",
     f'"next_page_token": "{token(32)}"',
     "👨\u200d👩\u200d👧 ❤\ufe0f 1\ufe0f\u20e3 می\u200cخواهم",
 ]
@@ -215,6 +221,29 @@ def test_json_within_prose_is_seen_through_and_stays_valid(scanner):
     assert masked(scanner, f'A 5" disk:\n{lines}') == f'A 5" disk:\n{expected}'
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("{'salary': 5, 'a': 1}", "{'salary': [masked field], 'a': 1}"),
+        ("{'Salary': 'it\\'s 5', 'a': 1}", "{'Salary': '[masked field]', 'a': 1}"),
+        ("{'salary': Decimal('5.5'), 'a': 1}", "{'salary': [masked field], 'a': 1}"),
+        ("{'salary': {'base': [5, '}']}, 'a': 1}", "{'salary': [masked field], 'a': 1}"),
+        ('A 5" disk {"salary": 5}', 'A 5" disk {"salary": [masked field]}'),
+        (r"got {\"salary\": \"5\"}", r"got {\"salary\": \"[masked field]\"}"),
+        ("DB_PASSWORD=hunter2-Xq9\nA=1", "DB_PASSWORD=[masked secret]\nA=1"),
+        ('{"password":   "hunter2-Xq9"}', '{"password":   "[masked secret]"}'),
+        ('{"card": 4111111111111111.0}', '{"card": "[masked card].0"}'),
+    ],
+)
+def test_data_is_found_as_programs_print_it(scanner, text, expected):
+    assert masked(scanner, text) == expected
+
+
+def test_a_byte_that_is_not_utf8_does_not_hide_its_string(scanner):
+    result = scanner.mask('["Zoë: kim@example.com"]'.encode("latin-1"), Form.DATA)
+    assert json.loads(result.json) == ["Zo\ufffd: [masked email]"]
+
+
 def test_masked_keys_stay_distinct_and_each_value_counts_once(scanner):
     result = scanner.mask(b'{"a@example.com": "a@example.com", "b@example.com": 2}', Form.DATA)
     assert json.loads(result.json) == {"[masked email] #1": "[masked email]", "[masked email] #2": 2}
@@ -242,7 +271,23 @@ def test_what_lies_too_deep_is_masked_whole(scanner):
 
 
 @pytest.mark.parametrize(
-    "unit", ['"', '\\"', "\\", "a", "a.", "a@", "4", "4 ", '"a" ', "-", '"salary":[', "\\u"]
+    "unit",
+    [
+        '"',
+        '\\"',
+        "\\",
+        "a",
+        "a.",
+        "a@",
+        "4",
+        "4 ",
+        '"a" ',
+        "-",
+        '"salary":[',
+        "\\u",
+        "'salary':a(",
+        "'salary':'",
+    ],
 )
 def test_a_long_run_of_anything_is_no_trap(scanner, unit):
     """In quadratic time, this would outlast the test's limit."""
@@ -252,6 +297,25 @@ def test_a_long_run_of_anything_is_no_trap(scanner, unit):
 
 def test_a_scanner_can_be_sent_to_a_helper_process(scanner):
     assert masked(pickle.loads(pickle.dumps(scanner)), KEY) == "[masked secret]"
+
+
+def test_the_rules_for_secrets_are_compiled_once_for_all_guards(scanner, monkeypatch):
+    sizes = []
+
+    class Counting(hyperscan.Database):
+        def compile(self, expressions, **options):
+            sizes.append(len(expressions))
+            super().compile(expressions, **options)
+
+    monkeypatch.setattr(hyperscan, "Database", Counting)
+    other = Scanner(Wanted(("secrets",), ("own",), secrets=secret_rules.load()))
+    assert masked(other, [KEY, "own"]) == ["[masked secret]", "[masked pattern]"] and sum(sizes) < 10
+
+
+def test_a_process_without_guards_loads_neither_of_their_libraries():
+    code = "import sys, dataplane.gateway, controlplane.server; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"hyperscan", "kingfisher_sdk"}.intersection(loaded)
 
 
 def test_the_package_still_gives_hundreds_of_rules_with_their_floors():

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
-import hyperscan
 import re2
 
 from toolway.errors import UserError, nearest
 from toolway.guards import detectors
 from toolway.guards.scanner import Scanner, Wanted
-from toolway.guards.sieve import Sieve
+from toolway.guards.sieve import Sieve, Uncompilable
 from toolway.v1.oversight_pb2 import Guard
 
 PARTS = ("arguments", "results", "definitions")
@@ -36,7 +35,7 @@ def check_guard(guard: Guard) -> None:
         _check_pattern(f"patterns[{place}]", pattern)
     try:
         Scanner(Wanted(patterns=tuple(guard.patterns), fields=tuple(guard.fields)))
-    except hyperscan.error as error:
+    except Uncompilable as error:
         raise UserError(f"its `patterns` and `fields` cannot be used together: {error}") from None
 
 
@@ -73,6 +72,6 @@ def _check_pattern(where: str, pattern: str) -> None:
         raise UserError(
             f"{where}: {why}. Patterns are RE2's, without look-around or back-references"
         ) from None
-    except hyperscan.error as error:
+    except Uncompilable as error:
         why = "it also matches an empty text" if "empty buffer" in str(error) else str(error)
         raise UserError(f"{where}: {why}") from None

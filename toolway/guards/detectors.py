@@ -46,9 +46,11 @@ def _digits(text: str) -> str:
 
 
 # A number is no card or phone number if it is part of a word, a decimal fraction or an id with hyphens.
-_BEFORE, _AFTER = r"(?<![0-9A-Za-z])(?<![0-9]\.)(?<![0-9a-fA-F]{4}-)", r"(?![0-9A-Za-z]|[.-][0-9])"
+_BEFORE = r"(?<![0-9A-Za-z])(?<![0-9]\.)(?<![0-9a-fA-F]{4}-)"
+# Tables that keep whole numbers as floats write `.0` after them.
+_AFTER = r"(?=(?:\.0)?+(?![0-9A-Za-z]|[.-][0-9]))"
 _GAP = "[ \u00a0\u202f-]"
-_AFTER_KEY = r"""["']? ?[:=] ?["']?"""
+_AFTER_KEY = r"""["']? *[:=] *["']?"""
 
 _CARD = rf"[2-6]\d{{3}}{_GAP}?(?:\d{{4}}{_GAP}?\d{{4}}{_GAP}?\d{{4}}|\d{{6}}{_GAP}?\d{{4,5}})"
 # By length: Visa, Mastercard, Mir, JCB, Discover, UnionPay and Maestro; American Express; Diners Club.

@@ -8,7 +8,8 @@ import enum
 import re
 from base64 import b64decode, b64encode
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import AnyStr, NamedTuple
 
 import msgspec
 import re2
@@ -59,6 +60,11 @@ _MEMBER = re.compile(rb"(?:(%b)\s*+:\s*+)?(%b|%b|true|false|null|[\[{])" % (_STR
 # Members are sifted this many at a time, and one by one only where that hits.
 _RUN = re.compile(rb'(?:(?:[^",]++|%b)*+(?:,|\Z)){1,24}+' % _STRING)
 _BRACKET = re.compile(rb"%b|([\[{])|([\]}])" % _STRING)
+# The same for text that is not JSON. A value's last group is what a mask replaces.
+_LOOSE_VALUE = re.compile(
+    r"""(\\*+["'])((?:(?!\1)(?:\\.|.))*+)|(?P<opening>[\[{(])|(\w++\([^()\n]*+\)?|[\w.+-]++)"""
+)
+_LOOSE_BRACKET = re.compile(r"""'[^'\n]*+'?|"[^"\n]*+"?|([\[{(])|([\]})])""")
 
 _encode = msgspec.json.encode
 _string = msgspec.json.Decoder(str).decode
@@ -68,17 +74,18 @@ _any_json = msgspec.json.Decoder(Raw).decode
 
 class Scanner:
     def __init__(self, wanted: Wanted, sieve: Sieve | None = None) -> None:
-        """Without its `sieve`, one that looks for secrets takes over a second to build."""
+        """Without its `sieve`, a process's first one that looks for secrets takes over a second to build."""
         self.wanted = wanted
         self.fields = {name.lower(): name for name in wanted.fields}
         self.detectors = [
             *map(secret_rules.detector, wanted.secrets),
             *(detector for detector in detectors.DETECTORS if detector.kind in wanted.kinds),
             *map(detectors.custom, wanted.patterns),
+            *map(_quoted_field, wanted.fields),
         ]
-        keys = [f'(?i)"{re2.escape(name)}"\\s*:' for name in wanted.fields]
+        rough, secrets = tuple(each.rough for each in self.detectors), len(wanted.secrets)
         # A file may be text, which shows only when its Base64 is decoded.
-        self.sieve = sieve or Sieve([*(each.rough for each in self.detectors), *keys, r'"blob"\s*:'])
+        self.sieve = sieve or Sieve([*rough[secrets:], r'"blob"\s*:'], shared=rough[:secrets])
 
     def __reduce__(self) -> tuple[object, ...]:
         return Scanner, (self.wanted, self.sieve)
@@ -86,8 +93,9 @@ class Scanner:
     def mask(self, json: bytes, form: Form) -> Masked:
         if not self.sieve.may_match(json):
             return Masked(json, {})
-        masking = _Masking(self)
-        masked = masking.message(json) if form is Form.MESSAGE else masking.members(json)
+        # A client reads past a byte that is not UTF-8, so one must not hide the string that holds it.
+        masking, valid = _Masking(self), json.decode(errors="replace").encode()
+        masked = masking.message(valid) if form is Form.MESSAGE else masking.members(valid)
         found = {kind: len(values) for kind, values in masking.found.items()}
         return Masked(masked if found else json, found)
 
@@ -135,7 +143,7 @@ class _Masking:
             if form is Form.MESSAGE:
                 value = self._in_message(name, value)
             elif name.lower() in self._fields and value != b"null":
-                at = _end_of_container(json, at) if value in b"[{" else at
+                at = _end_of_container(json, at, _BRACKET) if value in b"[{" else at
                 value = self._field(name, json[member.start(2) : at])
             elif value.startswith(b'"') or (value[-1:].isdigit() and (key or not prose)):
                 value = self._scalar(name, value, level)
@@ -205,8 +213,26 @@ class _Masking:
         return "".join((*parts, text[done:]))
 
 
+def _quoted_field(name: str) -> detectors.Detector:
+    """A field in text that does not parse as JSON, such as a Python dict or a line with escaped quotes."""
+    key = re.compile(rf"""["']{re.escape(name)}\\*+["']\s*+:\s*+""", re.IGNORECASE)
+
+    def spans(text: str) -> Iterator[detectors.Span]:
+        at = 0
+        while found := key.search(text, at):
+            at = found.end()
+            if value := _LOOSE_VALUE.match(text, at):
+                start, at = value.span(value.lastindex or 0)
+                if value["opening"]:
+                    at = _end_of_container(text, at, _LOOSE_BRACKET)
+                if text[start:at] not in ("null", "None", _mask(FIELD)):
+                    yield start, at
+
+    return detectors.Detector(f"{FIELD} {name}", rf"""(?i)["']{re2.escape(name)}\\*["']\s*:""", spans, False)
+
+
 def _mask(kind: str) -> str:
-    return f"[masked {kind}]"
+    return f"[masked {FIELD if kind.startswith(FIELD) else kind}]"
 
 
 def _text_of(string: bytes) -> str | None:
@@ -225,9 +251,9 @@ def _is_json(text: bytes) -> bool:
     return True
 
 
-def _end_of_container(json: bytes, inside: int) -> int:
+def _end_of_container(json: AnyStr, inside: int, brackets: re.Pattern[AnyStr]) -> int:
     depth = 1
-    for found in _BRACKET.finditer(json, inside):
+    for found in brackets.finditer(json, inside):
         depth += bool(found[1]) - bool(found[2])
         if not depth:
             return found.end()

@@ -29,10 +29,12 @@ _NAME = (
     r"(?:(?:\A|[^\w-])token|(?:access|refresh|auth|api|session|registration|private|bot)[_-]?token"
     r"|secret|(?:secret[_-]?access|secret|api|private)[_-]?key)"
 )
-_ASSIGNED = r"""["']? ?[:=] ?["']?"""
+_ASSIGNED = r"""["']? *[:=] *["']?"""
 _OWN_RULES = (
     SecretRule(rf"(?i){_NAME}{_ASSIGNED}([\w+/~-][\w+/.~-]{{19,}}=*)", least_entropy=3.3),
-    SecretRule(r"""(?i)passw(?:or)?d["']? ?[:=] ?["']([^\s"']{8,})["']""", least_entropy=2.5),
+    SecretRule(r"""(?i)passw(?:or)?d["']? *[:=] *["']([^\s"']{8,})["']""", least_entropy=2.5),
+    # An environment variable, whose value needs no quotes.
+    SecretRule(r"""PASSW(?:OR)?D(?:=|: )([^\s"'`,(){}\[\]<>]{8,})""", least_entropy=2.5),
     SecretRule(r"(?i)bearer ([\w+/.~-]{20,}=*)", least_entropy=3.3),
     SecretRule(rf"(?i)authorization{_ASSIGNED}(?:basic|token) ([\w+/.~-]{{16,}}=*)", least_entropy=3.3),
 )
@@ -80,6 +82,7 @@ def _least_entropy(dismissal: Any) -> float:
     return 0
 
 
+@functools.cache
 def detector(rule: SecretRule) -> Detector:
     compiled = functools.cache(lambda: re2.compile(rule.pattern, re2_options()))
 

@@ -1,7 +1,7 @@
 """Tells in one pass over encoded JSON which of many patterns might match something in it.
 
 Each pattern is widened so that it also matches its text as JSON spells it, at any depth of JSON within
-strings. The widened patterns make one Hyperscan database. The sieve may name a pattern in vain, but misses
+strings. The widened patterns are compiled by Hyperscan. The sieve may name a pattern in vain, but misses
 none. RE2 would build its automaton as it reads, and with hundreds of patterns every new text would be slow.
 
 Widening for `\\uXXXX` would make the database many times larger. So a payload that has such escapes gets
@@ -13,7 +13,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import hyperscan
 import re2
 
 from toolway.guards.detectors import re2_options
@@ -34,25 +33,53 @@ _LETTER_OF = {"\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f", '"': '"', "
 _UNICODE_ESCAPE = r"\\u[0-9a-fA-F]{4}"
 _UNICODE_ESCAPES = re.compile(rb"(?<!\\)(?:\\++u[0-9a-fA-F]{4})+")
 _BACKSLASHES, _PART_OF_AN_ESCAPE = re.compile(rb"\\+"), re.compile(rb"[\\0-9A-Za-z]")
-_FLAGS = hyperscan.HS_FLAG_SINGLEMATCH | hyperscan.HS_FLAG_UTF8
+
+
+class Uncompilable(Exception):
+    """Hyperscan refuses a pattern, which is too large or matches any text."""
+
+
+class _Database:
+    """Hyperscan is imported only here, since a process without guards would pay for it at each start."""
+
+    def __init__(self, expressions: Sequence[str]) -> None:
+        import hyperscan
+
+        self.compiled = hyperscan.Database()
+        flags = hyperscan.HS_FLAG_SINGLEMATCH | hyperscan.HS_FLAG_UTF8
+        try:
+            self.compiled.compile(
+                [*map(str.encode, expressions)], ids=[*range(len(expressions))], flags=flags
+            )
+        except hyperscan.error as error:
+            raise Uncompilable(str(error)) from None
+
+    def __getstate__(self) -> bytes:
+        import hyperscan
+
+        return bytes(hyperscan.dumpb(self.compiled))
+
+    def __setstate__(self, state: bytes) -> None:
+        import hyperscan
+
+        self.compiled = hyperscan.loadb(state, hyperscan.HS_MODE_BLOCK)
+        self.compiled.scratch = hyperscan.Scratch(self.compiled)
+
+
+@functools.cache
+def _shared(patterns: tuple[str, ...]) -> _Database:
+    return _Database([*map(widened, patterns)])
 
 
 class Sieve:
-    """One thread may use it at a time. It reads UTF-8."""
+    """It reads UTF-8. Sieves may share a database, so all of them must be run by one thread."""
 
-    def __init__(self, patterns: Sequence[str]) -> None:
-        """`patterns` are RE2's. Raises `hyperscan.error` for one that is too large, or matches any text."""
-        self._escape = len(patterns)
-        expressions = [pattern.encode() for pattern in (*map(widened, patterns), _UNICODE_ESCAPE)]
-        self._database = hyperscan.Database()
-        self._database.compile(expressions, ids=list(range(len(expressions))), flags=_FLAGS)
-
-    def __getstate__(self) -> tuple[int, bytes]:
-        return self._escape, hyperscan.dumpb(self._database)
-
-    def __setstate__(self, state: tuple[int, bytes]) -> None:
-        self._escape, self._database = state[0], hyperscan.loadb(state[1], hyperscan.HS_MODE_BLOCK)
-        self._database.scratch = hyperscan.Scratch(self._database)
+    def __init__(self, patterns: Sequence[str], shared: tuple[str, ...] = ()) -> None:
+        """`patterns` are RE2's. Those that are `shared` come first, and a process compiles them only once."""
+        self._escape = len(shared) + len(patterns)
+        self._databases = [(len(shared), _Database([*map(widened, patterns), _UNICODE_ESCAPE]))]
+        if shared:
+            self._databases.append((0, _shared(shared)))
 
     def hits(self, text: bytes) -> list[int]:
         """The places of the patterns that might match, and one place more if the text has a `\\uXXXX`.
@@ -60,7 +87,8 @@ class Sieve:
         It is empty for a payload that is clean, and runs at native speed whatever it meets.
         """
         places: list[int] = []
-        self._database.scan(text, _note_hit, 0, places)
+        for first, database in self._databases:
+            database.compiled.scan(text, _note_hit, 0, (first, places))
         return places
 
     def may_match(self, json: bytes) -> bool:
@@ -70,8 +98,9 @@ class Sieve:
         )
 
 
-def _note_hit(place: int, start: int, end: int, flags: int, places: Any) -> None:
-    places.append(place)
+def _note_hit(place: int, start: int, end: int, flags: int, context: Any) -> None:
+    first, places = context
+    places.append(first + place)
 
 
 def _written_out(escapes: re.Match[bytes]) -> bytes:

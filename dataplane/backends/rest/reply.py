@@ -106,7 +106,7 @@ def result_of(
         structured = msgspec.Raw(value) if value[0] == 123 else {"result": msgspec.Raw(value)}
         json = _encode({"content": content, "structuredContent": structured, "isError": False})
         # Text and an object suit every client as they are, which spares the result a scan on the event loop.
-        return Result(json, Shape(), notes=notes)
+        return Result(json, Shape(), notes=notes, reply=value if value == body.strip() else b"")
     else:
         json = b'{"content":[%b%b],"isError":false}' % (_text_block(text), after)
     return Result(json, notes=notes)

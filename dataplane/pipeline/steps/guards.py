@@ -77,7 +77,7 @@ def around_backend(route: Route) -> Step:
             except (RpcError, BackendError) as error:
                 raise await inspection.error(error) from None
             result = invocation.result
-            if result.notes or not inspection.surely_passes(RESULTS, bytes(result.json)):
+            if result.notes or not inspection.surely_passes(RESULTS, result.reply or bytes(result.json)):
                 result = await inspection.result(result)
         except Blocked as blocked:
             raise Withheld(blocked) from None
