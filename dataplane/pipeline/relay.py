@@ -15,7 +15,7 @@ from dataplane.backends.mount import Mount
 from dataplane.calls.call import Call
 from dataplane.calls.exchange import CallExchange, exchange_with
 from dataplane.calls.request_state import RequestState
-from dataplane.errors import URL_ELICITATION_REQUIRED, BackendError, Refused, RpcError
+from dataplane.errors import URL_ELICITATION_REQUIRED, BackendError, Overloaded, Refused, RpcError
 from dataplane.pipeline.isolation import Isolation, release
 from dataplane.pipeline.tasks import BackendTask, TaskStarted
 from dataplane.protocol.exchange import Params
@@ -26,6 +26,7 @@ from dataplane.protocol.results import Result, Shape, shape_of
 from dataplane.protocol.tasks import state_of
 from dataplane.routing.apps import told_to
 from toolway.catalog import Tool
+from toolway.v1.status_pb2 import ERROR_KIND_UNSPECIFIED
 
 # Ends a backend that asks for ever.
 MAX_ROUNDS = 32
@@ -83,6 +84,12 @@ async def relay(
         if error.code == URL_ELICITATION_REQUIRED and call.modern and not call.script:
             return Result(_urls_to_visit(call, error))
         raise
+    except (Refused, Overloaded, BackendError) as failure:
+        # A failure that says "not sent" returns the approval, and the first round has reached the backend.
+        if deadline is None or not call.approved:
+            raise
+        kind = failure.kind if isinstance(failure, BackendError) else ERROR_KIND_UNSPECIFIED
+        raise BackendError(str(failure), sent=True, kind=kind) from None
 
 
 def _scanned(result: Raw, tool: Tool | None) -> tuple[Json, Shape]:

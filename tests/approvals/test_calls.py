@@ -191,6 +191,25 @@ async def test_a_backends_questions_need_no_second_approval(world):
         assert (await client.call_tool("bank__ask", arguments)).content[0].text == "a,a"
 
 
+@pytest.mark.anyio
+async def test_a_call_that_fails_after_its_backends_question_has_spent_its_approval(world, monkeypatch):
+    arguments = world.fresh()
+
+    def answer(params):
+        monkeypatch.setattr(world.bank.RequestHandlerClass, "do_POST", refuse)
+        return types.ElicitResult(action="accept", content={"pick": "a"})
+
+    def refuse(handler):
+        handler.rfile.read(int(handler.headers["Content-Length"]))
+        handler.answer(403)
+
+    async with sdk_client(world, MODERN, answer) as client:
+        world.decide((await client.call_tool("bank__ask", arguments)).meta[ID])
+        assert (await client.call_tool("bank__ask", arguments)).is_error
+    monkeypatch.undo()
+    assert waits(world.client("ann").call("bank__ask", arguments)) and world.runs(arguments) == 1
+
+
 def test_a_user_confirms_on_a_signed_in_page_that_shows_arguments_as_text(world):
     user, arguments = world.issuers.hire(), world.fresh(to="<script>\u202e")
     agent = Wire(world.gateway.port, MODERN, key=App(world).sign_in(user)["access_token"])
