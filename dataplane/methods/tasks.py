@@ -165,7 +165,7 @@ class Tasks:
         answers = read(call.params.get("inputResponses"), dict[str, dict[str, Raw]], "inputResponses")
         if isinstance(found, FinishedTask):
             return EMPTY
-        answers = await _inspected(call, ARGUMENTS, "answer", answers)
+        answers = {key: await _inspected(call, ARGUMENTS, "answer", one) for key, one in answers.items()}
         if found.task.modern:
             await found.task.answer(answers)
         else:

@@ -45,7 +45,9 @@ def cluster(tmp_path_factory):
                 "inspect": ["results"],
                 "find": ["email"],
                 "action": "mask",
-            }
+            },
+            {"name": "names", "subjects": ["identity:sam"], "tools": ["jobs__greet"]}
+            | {"inspect": ["arguments"], "fields": ["name"]},
         ],
         "identities": [identity(name) for name in KEYS],
         "policies": [{"name": "all", "subjects": ["identity:rita", "identity:sam"], "allow": ["*"]}],
@@ -179,6 +181,16 @@ def test_the_questions_of_an_extension_task_reach_every_kind_of_client(cluster):
         "tasks/update", taskId=task_id, inputResponses={key: {"action": "accept", "content": {"name": "Cy"}}}
     )
     assert status(wire, task_id, "completed")["result"]["content"][0]["text"] == "Hello, Cy"
+
+
+def test_a_guard_masks_the_fields_of_an_answer_to_a_task(cluster):
+    wire = client(cluster, MODERN, TASKS | FORMS, who="sam")
+    task_id = wire.call("jobs__greet")["taskId"]
+    [key] = status(wire, task_id, "input_required")["inputRequests"]
+    wire.request(
+        "tasks/update", taskId=task_id, inputResponses={key: {"action": "accept", "content": {"name": "Cy"}}}
+    )
+    assert status(wire, task_id, "completed")["result"]["content"][0]["text"] == "Hello, [masked field]"
 
 
 def test_the_questions_of_a_legacy_task_reach_every_kind_of_client(cluster):
