@@ -94,6 +94,12 @@ class VersionMethods:
         outcome, after = await self.writer.write(write)
         call.details["revived"] = revived[:MAX_NAMED]
         result = await self.resources.report(write, outcome, after, call)
+        if request.validate_only:
+            result.warnings.extend(
+                f"{kind}/{name} would be deleted, so the calls that it covers would pass without it."
+                for kind, name in outcome.deleted
+                if kind in ("approvals", "guards")
+            )
         return RollbackResponse(result=result, revived=revived, newest=former.newest)
 
     async def _former(self, state: State, number: int, scope: Scope) -> _Former:

@@ -31,6 +31,18 @@ def revived_access(current: State, restored: State) -> Iterator[str]:
         held = current.tables["admins"].get(name)
         if not held or (held.subjects, held.role, held.scope) != (admin.subjects, admin.role, admin.scope):
             yield f"the role admins/{name}"
+    yield from _revived_groups(current, restored)
+
+
+def _revived_groups(current: State, restored: State) -> Iterator[str]:
+    """Only groups that make an admin or an approver. Any other shows as a change in access to tools."""
+    powerful = {subject for admin in restored.tables["admins"].values() for subject in admin.subjects}
+    powerful.update(subject for rule in restored.tables["approvals"].values() for subject in rule.by)
+    for name, identity in sorted(restored.tables["identities"].items()):
+        if held := current.tables["identities"].get(name):
+            for group in sorted(set(identity.groups).difference(held.groups)):
+                if f"group:{group}" in powerful:
+                    yield f"the group {group} of identity:{name}"
 
 
 def revived_secrets(current: State, restored: State) -> Iterator[tuple[str, str]]:

@@ -95,6 +95,24 @@ async def test_a_rollback_shows_who_gains_and_revives_no_key_unasked(plane):
         await plane.call("Rollback", number=number(plane) + 1)
 
 
+async def test_a_rollback_names_the_powers_that_it_gives_back_and_the_oversight_that_it_ends(plane):
+    owners = {"name": "owners", "subjects": ["group:root"], "role": "owner"}
+    refunds = {"name": "refunds", "by": ["group:finance"]}
+    ann = identity("ann", groups=["root", "finance", "support"])
+    await plane.apply(identities=[ann], admins=[owners], approvals=[refunds])
+    before = number(plane)
+    await plane.apply(
+        identities=[identity("ann")],
+        admins=[owners],
+        approvals=[refunds, {"name": "wipes", "by": ["caller"]}],
+        guards=[{"name": "private", "inspect": ["results"], "find": ["email"]}],
+    )
+    plan = await plane.call("Rollback", number=before, validate_only=True)
+    assert plan.revived == ["the group finance of identity:ann", "the group root of identity:ann"]
+    ended = [warning.split()[0] for warning in plan.result.warnings if "would be deleted" in warning]
+    assert ended == ["approvals/wipes", "guards/private"]
+
+
 async def test_a_team_lists_and_undoes_only_its_own_scope(plane):
     with_secret = mcp("pay-api", credential={"bearer": {"value": "the-owners-secret"}})
     await plane.apply(identities=[identity("pat")], admins=[TEAM], backends=[with_secret])
