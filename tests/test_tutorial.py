@@ -23,6 +23,7 @@ from tests.support.gateway import (
     wait_until,
 )
 from tests.support.needs import ROOT
+from tests.support.openapi import recorder
 from toolway_cli.demo import HERE
 
 EXAMPLES = ROOT / "examples"
@@ -96,6 +97,20 @@ class Terminals(contextlib.ExitStack):
                 self.printed = ""
 
 
+def add_own_api(reader, page, api):
+    """Do the tutorial's last step, in which the reader edits the config by hand."""
+    paths = {"/invoices": {"get": {"operationId": "listInvoices", "responses": {}}}}
+    document = {"openapi": "3.1.0", "info": {"title": "Billing"}, "servers": [{"url": "/"}], "paths": paths}
+    api.replies["/openapi.json"] = 200, {}, json.dumps(document).encode()
+    api.replies["/invoices"] = 200, {}, b"[]"
+    *_, backends = (block for kind, block in manual.blocks(page.read_text()) if kind == "yaml")
+    backends = backends.replace("https://billing.example.com", api.url)
+    reader.type_in("echo the-token-of-billing > ~/.config/toolway/billing.key")
+    file = reader.folder / "toolway.yaml"
+    file.write_text(file.read_text().replace("backends:\n", backends).replace("__*", "__*, billing__*"))
+    reader.type_in("toolway apply toolway.yaml --wait")
+
+
 @pytest.mark.anyio
 async def test_the_tutorial_ends_with_an_agent_that_uses_the_api(tmp_path):
     page = manual.PAGES["docs/tutorial.md"]
@@ -113,6 +128,11 @@ async def test_the_tutorial_ends_with_an_agent_that_uses_the_api(tmp_path):
             [note] = (await agent.call_tool("notes__listNotes", {})).structured_content["notes"]
             answer = await agent.call_tool("notes__readNote", {"noteId": note["id"]})
             assert "Lobby" in answer.content[0].text
+
+            own = reader.enter_context(recorder())
+            add_own_api(reader, page, own)
+            assert not (await agent.call_tool("billing__listInvoices", {})).is_error
+            assert own.seen[-1].headers["Authorization"] == "Bearer the-token-of-billing"
         reader.printed = ""
         wait_until(lambda: "notes__readNote" in reader.type_in("toolway calls --subject assistant"))
 
