@@ -6,9 +6,9 @@ from dataplane.builtins.base import Builtins
 from dataplane.calls.call import Call
 from dataplane.calls.failures import record_missing_tool
 from dataplane.errors import INVALID_PARAMS, RpcError
-from dataplane.pipeline.backends import offers_extension
 from dataplane.pipeline.invocation import Invocation
 from dataplane.pipeline.isolation import Isolation
+from dataplane.pipeline.mcp_tool import offers_extension
 from dataplane.pipeline.runner import Pipeline
 from dataplane.protocol.envelope import text_param
 from dataplane.protocol.jsonrpc import encode, read
