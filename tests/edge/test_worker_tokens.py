@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import zstandard
 
+from controlplane.cluster.approvals.records import MAX_PER_CALLER
 from controlplane.cluster.membership import Cluster
 from controlplane.cluster.publisher import Publisher
 from controlplane.server import SERVICES
@@ -245,6 +246,12 @@ async def test_it_asks_for_approval_of_its_own_tools_alone_and_speaks_for_no_app
         with refused("PERMISSION_DENIED"):
             await decide(request, subject)
     assert (await decide(own, "identity:ann")).state == ApprovalRequest.STATE_APPROVED
+
+    # Its requests use up none of the allowance that the caller has elsewhere.
+    with refused("RESOURCE_EXHAUSTED"):
+        for number in range(MAX_PER_CALLER):
+            await claim(f"lab__tool{number}", token)
+    assert (await claim("office__other", TOKENS.cluster)).state == ApprovalRequest.STATE_WAITING
 
 
 async def test_the_history_takes_only_calls_of_its_own_tools_and_marks_them(plane):

@@ -12,6 +12,7 @@ from controlplane.state.version import State
 from controlplane.store import Entry, write_unless_changed
 from toolway.cooperative import paced
 from toolway.secrets.sealing import BadSeal
+from toolway.secrets.worker_tokens import id_prefix
 from toolway.v1.approvals_pb2 import ApprovalClaim, ApprovalRequest, StoredApprovalRequest
 
 PREFIX = "approvals/"
@@ -31,12 +32,13 @@ class Record(NamedTuple):
         return self.stored.request
 
 
-def new_id(subject: str) -> str:
-    return _caller_hash(subject) + secrets.token_hex(4)
+def new_id(key: str) -> str:
+    return key.removeprefix(PREFIX)[:CALLER_CHARACTERS] + secrets.token_hex(4)
 
 
-def _caller_hash(subject: str) -> str:
-    return hashlib.sha256(subject.encode()).hexdigest()[:CALLER_CHARACTERS]
+def _caller_hash(subject: str, edge: str) -> str:
+    """Under each worker token a caller counts as another, so that no site can use up their allowance."""
+    return hashlib.sha256(f"{id_prefix(edge)}{subject}".encode()).hexdigest()[:CALLER_CHARACTERS]
 
 
 class Records:
@@ -45,7 +47,7 @@ class Records:
     def __init__(self, config: Repository, clock: Callable[[], float]) -> None:
         self._config, self._store, self._clock = config, config.store, clock
 
-    def key_of(self, claim: ApprovalClaim) -> str:
+    def key_of(self, claim: ApprovalClaim, edge: str) -> str:
         """The hash has a key, so that a reader of the store cannot test guesses of the arguments."""
         asked = claim.request
         call = ApprovalRequest(
@@ -56,7 +58,7 @@ class Records:
         text = b"approval/" + bound.SerializeToString(deterministic=True)
         # The oldest data key outlives every rotation.
         digest = hmac.digest(self._config.state.keys.data[-1], text, "sha256")
-        return f"{PREFIX}{_caller_hash(asked.subject)}/{digest.hex()}"
+        return f"{PREFIX}{_caller_hash(asked.subject, edge)}/{digest.hex()}"
 
     async def get(self, key: str) -> tuple[Record | None, int]:
         """The record, and the revision that a write to its key must expect."""

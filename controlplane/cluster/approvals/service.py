@@ -58,9 +58,9 @@ class ApprovalsService:
 
     def methods(self) -> dict[str, Method]:
         return {
-            "ClaimApproval": Method(lambda claim, call: self.claim(self._own(claim, call)), [CLUSTER, EDGE]),
+            "ClaimApproval": Method(lambda claim, call: self.claim(*self._own(claim, call)), [CLUSTER, EDGE]),
             "ReturnApproval": Method(
-                lambda claim, call: self.give_back(self._own(claim, call)), [CLUSTER, EDGE]
+                lambda claim, call: self.give_back(*self._own(claim, call)), [CLUSTER, EDGE]
             ),
             "ShowInPerson": Method(self._show_in_person, [CLUSTER]),
             "DecideInPerson": Method(self._decide_in_person, [CLUSTER, EDGE]),
@@ -80,27 +80,27 @@ class ApprovalsService:
                 with contextlib.suppress(Unavailable, UserError):
                     await self.records.sweep()
 
-    def _own(self, claim: pb.ApprovalClaim, call: RpcCall) -> pb.ApprovalClaim:
+    def _own(self, claim: pb.ApprovalClaim, call: RpcCall) -> tuple[pb.ApprovalClaim, str]:
         """An edge worker claims only for its own backends, and sends no approver to a page of its own."""
         if call.edge:
             check_backend(claim.request.tool.partition("__")[0], call.edge, self._config.state)
             claim.pages_url = ""
             for need in claim.request.needs:
                 need.CopyFrom(ApprovalRequest.Need(rule=need.rule, fingerprint=need.fingerprint))
-        return claim
+        return claim, call.edge.id if call.edge else ""
 
-    async def claim(self, claim: pb.ApprovalClaim) -> ApprovalRequest:
+    async def claim(self, claim: pb.ApprovalClaim, edge: str = "") -> ApprovalRequest:
         """The request is SPENT only for the one claim that may send its call."""
         async with self._turns.setdefault(claim.request.subject, asyncio.Lock()):
             while True:
                 with contextlib.suppress(Conflict):
-                    return await self._claim(claim)
+                    return await self._claim(claim, edge)
 
-    async def _claim(self, claim: pb.ApprovalClaim) -> ApprovalRequest:
+    async def _claim(self, claim: pb.ApprovalClaim, edge: str) -> ApprovalRequest:
         state = await self._config.latest()
         if (rules := _rules_of(claim.request, state)) is None:
             raise Aborted("The rules for approval have just changed. Send the call again.")
-        record, revision = await self.records.get(key := self.records.key_of(claim))
+        record, revision = await self.records.get(key := self.records.key_of(claim, edge))
         if record and record.request.state == ApprovalRequest.STATE_APPROVED:
             record.stored.spent_by = claim.id
             self._settle(record)
@@ -111,7 +111,7 @@ class ApprovalsService:
         await self.records.make_room(key)
         record = Record(key, pb.StoredApprovalRequest(request=claim.request), revision)
         request = record.request
-        request.id = new_id(request.subject)
+        request.id = new_id(key)
         request.create_time.FromMilliseconds(self._in(0))
         for need, rule in zip(request.needs, rules, strict=True):
             need.by.extend(rule.by)
@@ -123,9 +123,9 @@ class ApprovalsService:
             self._announcer.announce(name, url, request, claim.pages_url)
         return request
 
-    async def give_back(self, claim: pb.ApprovalClaim) -> Empty:
+    async def give_back(self, claim: pb.ApprovalClaim, edge: str = "") -> Empty:
         """It does nothing if the same call has made a new request since."""
-        record, _ = await self.records.get(self.records.key_of(claim))
+        record, _ = await self.records.get(self.records.key_of(claim, edge))
         if record and record.stored.spent_by == claim.id:
             record.stored.spent_by = b""
             self._settle(record)
