@@ -84,9 +84,8 @@ class Overview:
         while True:
             heard = self._publisher.heard.next()
             status = await self.status(scope)
-            missing = [
-                f"backend {backend.name}" for backend in status.backends if untried and not backend.tried
-            ]
+            awaited = [backend.name for backend in status.backends if untried and not backend.tried]
+            missing = [f"backend {name}" for name in awaited]
             if untried and not missing:
                 # An outcome is stored after its catalog, so the latest version holds every tried backend's.
                 version, untried = (await self._config.latest()).version, False
@@ -106,6 +105,20 @@ class Overview:
             await anyio.sleep(LOOK_SECONDS[0])
             with anyio.move_on_after(LOOK_SECONDS[1]):
                 await heard.wait()
+            with anyio.CancelScope(deadline=deadline):
+                await self._until_tried(awaited)
+
+    async def _until_tried(self, names: list[str]) -> None:
+        """Looks at one backend at a time, since a whole status costs work for each of them."""
+
+        def is_settled(name: str) -> bool:
+            backend = self._config.state.backends.get(name)
+            return backend is None or self._refresher.status(backend).tried
+
+        for name in names:
+            while not is_settled(name):
+                with anyio.move_on_after(LOOK_SECONDS[1]):
+                    await self._refresher.changed.next().wait()
 
     @staticmethod
     def _lags(member: MemberStatus, version: str, indexed: bool) -> bool:

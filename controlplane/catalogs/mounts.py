@@ -107,7 +107,7 @@ class Mounts:
                 raise Aborted("the backend was changed meanwhile")
             change = await self._take(draft, backend, source, memo, approved=False)
 
-        draft, _ = await self._config.change(edit)
+        draft, _ = await self._config.change(edit, grouped=True)
         if draft.records:
             self.budget.spend(backend.name, sum(map(len, draft.new_blobs().values())))
         return change

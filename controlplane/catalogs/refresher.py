@@ -46,6 +46,8 @@ STALE_SECONDS = (0.25, 4)
 RECHECK_SECONDS = 0.5
 # Bounds the documents in memory, and the connections and child processes on workers, at one time.
 MAX_PARALLEL = {"openapi": 8, "mcp": 100, "command": 16}
+# The search for due jobs reads them all. A rest before it lets the jobs that end together share one search.
+REST_SECONDS_PER_JOB = 0.0002
 
 
 @dataclass
@@ -94,6 +96,7 @@ class Refresher:
                 self._wake.clear()
                 with anyio.move_on_after(self._start_due(tasks)):
                     await self._wake.wait()
+                await asyncio.sleep(REST_SECONDS_PER_JOB * len(self._jobs))
 
     async def refresh_now(self, backend: Backend) -> None:
         if not _can_refresh(backend):

@@ -7,6 +7,7 @@ import functools
 import logging
 import random
 import secrets
+import time
 from collections.abc import Awaitable, Callable
 
 import anyio
@@ -29,6 +30,11 @@ WRITE_IDS_KEPT = 256
 MAX_ATTEMPTS = 50
 # A draft with more records is encoded in a thread.
 INLINE_RECORDS = 200
+# A version costs every service work in proportion to all backends. So after one group of changes, the next
+# gathers for this long for each backend, up to the second value, unless it is full before.
+GATHER_SECONDS_PER_BACKEND = 0.002
+MAX_GATHER_SECONDS = 2
+FULL_GROUP = 100
 
 
 class LostConfig(Unavailable):
@@ -47,6 +53,9 @@ class Repository:
         self.changed = Signal()
         # Held while the root is read and adopted, or written. So states are adopted in the store's order.
         self._lock = asyncio.Lock()
+        # The drafts that wait to share a version. Each has the state that holds it, once there is one.
+        self._gathered: dict[Draft, State | None] = {}
+        self._next_group = 0.0
 
     async def run(self) -> None:
         due = asyncio.Event()
@@ -74,11 +83,13 @@ class Repository:
             return await self._catch_up()
 
     async def change(
-        self, edit: Callable[[Draft], Awaitable[None]], dry_run: bool = False
+        self, edit: Callable[[Draft], Awaitable[None]], dry_run: bool = False, grouped: bool = False
     ) -> tuple[Draft, State]:
         """Store what `edit` puts in a draft, all or nothing, and give the draft and the state after it.
 
         `edit` may be slow and holds up no other change. It runs again if its draft no longer fits.
+        A `grouped` change may wait a moment to share a version with others. Its draft has only records and
+        blobs, and must not read what another grouped change writes.
         """
         for attempt in range(MAX_ATTEMPTS):
             draft = Draft(await self.latest())
@@ -88,7 +99,7 @@ class Repository:
             if dry_run:
                 return draft, (await _onto(draft, draft.base))[0]
             await blobs.write(self.store, draft.new_blobs())
-            if state := await self._commit(draft):
+            if state := await (self._commit_in_group(draft) if grouped else self._commit(draft)):
                 return draft, state
             await asyncio.sleep(random.uniform(0, 0.005 * attempt))
         raise Aborted("Other changes to the same resources kept coming first. Try again.")
@@ -115,13 +126,46 @@ class Repository:
     async def _commit(self, draft: Draft) -> State | None:
         async with self._lock:
             while draft.fits(self.state):
-                after, shards = await _onto(draft, self.state)
-                if draft.keys:
-                    self.vault.lock(after.root, draft.keys)
-                await blobs.write(self.store, shards)
-                if await self._swap(after, self.state.revision):
+                if after := await self._write(draft):
                     return after
         return None
+
+    async def _commit_in_group(self, draft: Draft) -> State | None:
+        """Whichever draft of a group first holds the lock writes them all."""
+        gathered = self._gathered
+        gathered[draft] = None
+        try:
+            await self.changed.until(
+                lambda: gathered[draft] or len(gathered) >= FULL_GROUP, self._next_group - time.monotonic()
+            )
+            async with self._lock:
+                while not gathered[draft] and draft.fits(self.state):
+                    # The others must learn the outcome even if this caller is cancelled.
+                    with anyio.CancelScope(shield=True):
+                        await self._write_group()
+            return gathered[draft]
+        finally:
+            del gathered[draft]
+
+    async def _write_group(self) -> None:
+        merged, group = Draft(self.state), []
+        for draft, written in self._gathered.items():
+            if not written and merged.records.keys().isdisjoint(draft.records) and draft.fits(self.state):
+                merged.records |= draft.records
+                merged.blobs |= draft.blobs
+                group.append(draft)
+        if after := await self._write(merged):
+            self._gathered.update((draft, after) for draft in group if draft in self._gathered)
+            pause = min(GATHER_SECONDS_PER_BACKEND * len(after.backends), MAX_GATHER_SECONDS)
+            self._next_group = time.monotonic() + pause
+
+    async def _write(self, draft: Draft) -> State | None:
+        """The state after a draft that fits the current one. None if another control plane came first."""
+        after, shards = await _onto(draft, self.state)
+        if draft.keys:
+            self.vault.lock(after.root, draft.keys)
+        await blobs.write(self.store, shards)
+        return after if await self._swap(after, self.state.revision) else None
 
     async def _swap(self, state: State, over: int) -> bool:
         """Write `state`'s root if the stored one is at revision `over`. Either way, the latest is adopted."""

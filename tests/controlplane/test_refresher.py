@@ -23,6 +23,7 @@ from tests.support.control import (
     rest,
 )
 from toolway.catalog import Listing, decode_catalog, encode_listing
+from toolway.cluster.config_version import ConfigVersion
 from toolway.v1.backend_pb2 import Backend
 
 pytestmark = pytest.mark.anyio
@@ -347,3 +348,12 @@ async def test_a_restore_under_a_refresh_that_waits_for_its_turn_does_no_harm(tm
         go_on.set()
         for name in "ab":
             assert not (await plane.call("RefreshBackend", name=name)).error
+
+
+async def test_backends_that_are_discovered_together_share_versions(plane):
+    names = [f"b{number}" for number in range(120)]
+    await plane.apply(backends=[mcp(name) for name in names])
+    async with Follower(plane, offers={name: ["find"] for name in names}) as worker:
+        status = await plane.settle()
+        assert set(worker.snapshot.tools) == {f"{name}__find" for name in names}
+    assert ConfigVersion(status.version).number < len(names) / 2
