@@ -1,6 +1,7 @@
 """A gateway with two workers, exporting to an OTLP receiver and to Prometheus."""
 
 import json
+import random
 import re
 import secrets
 import subprocess
@@ -11,8 +12,14 @@ from types import SimpleNamespace
 
 import grpc
 import pytest
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2, metrics_service_pb2_grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.gateway import OPEN_TO_ALL, Gateway, free_port, wait_until
@@ -20,6 +27,8 @@ from tests.support.needs import ROOT
 from tests.support.servers.scripted import Scripted
 from tests.support.wire import MODERN, Wire
 from toolway.telemetry import traces
+from toolway.telemetry.spans import Tracer
+from toolway.version import VERSION
 
 CLIENT_SPAN = "00f067aa0ba902b7"
 CALLS = "mcp_server_operation_duration_seconds_count"
@@ -173,3 +182,52 @@ def test_the_manual_lists_exactly_the_metrics_that_are_exported(site):
 def test_only_well_formed_context_is_passed_on(parent, state, kept):
     parent = new_trace()[1]["traceparent"] if parent == "ok" else parent
     assert len(traces.carrier(parent, state)) == kept
+
+
+@pytest.mark.parametrize("flags", [None, "00", "01", "03"])
+@pytest.mark.parametrize(
+    "env",
+    [
+        {},
+        {"OTEL_TRACES_SAMPLER": "always_on"},
+        {"OTEL_TRACES_SAMPLER": "always_off"},
+        {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.5"},
+        {"OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT": "2"},
+        {"OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT": "3"},
+    ],
+)
+def test_spans_and_headers_are_those_of_the_sdks_own_tracer(monkeypatch, env, flags):
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    parent = {"traceparent": f"00-{'ab' * 16}-{CLIENT_SPAN}-{flags}", "tracestate": "a=b"} if flags else {}
+    given, propagator = {"first": "value", "second": "value"}, TraceContextTextMapPropagator()
+
+    def by_gateway(provider, processor):
+        tracer = Tracer(provider, processor)
+        server = tracer.start("served", "SERVER", parent, given)
+        client = tracer.start("sent", "CLIENT", server, given)
+        tracer.end(client, "")
+        tracer.end(server, "failed")
+        return client.carrier()
+
+    def by_sdk(provider, processor):
+        tracer, onward = provider.get_tracer("toolway", VERSION), {}
+        server = tracer.start_span("served", propagator.extract(parent), trace.SpanKind.SERVER, given)
+        client = tracer.start_span("sent", trace.set_span_in_context(server), trace.SpanKind.CLIENT, given)
+        propagator.inject(onward, trace.set_span_in_context(client))
+        server.set_attribute("error.type", "failed")
+        server.set_status(trace.StatusCode.ERROR)
+        client.end()
+        server.end()
+        return onward
+
+    def outcome(record):
+        exporter, provider = InMemorySpanExporter(), TracerProvider(None, resource, shutdown_on_exit=False)
+        monkeypatch.setattr(random, "getrandbits", random.Random(1).getrandbits)
+        provider.add_span_processor(processor := SimpleSpanProcessor(exporter))
+        headers = [record(provider, processor) for _ in range(8)]
+        request = encode_spans(exporter.get_finished_spans())
+        return headers, re.sub(r"_unix_nano: \d+", "", str(request))
+
+    resource = TracerProvider(shutdown_on_exit=False).resource
+    assert outcome(by_gateway) == outcome(by_sdk)

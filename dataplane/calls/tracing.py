@@ -9,7 +9,7 @@ from dataplane.protocol.jsonrpc import read
 from toolway.telemetry import traces
 
 if TYPE_CHECKING:
-    from opentelemetry.trace import Span
+    from toolway.telemetry.spans import Span
 
 _KEYS = ("traceparent", "tracestate")
 
@@ -59,9 +59,9 @@ class Trace:
         return self.hop(name.text, self._method | {"toolway.backend": backend} | name.attributes)
 
     def end(self, name: SpanName, outcome: str, error_type: str, reply: object) -> None:
-        if self._server and self._server.is_recording():
+        if self._server and self._server.is_recording:
             status = {"rpc.response.status_code": str(reply.code)} if isinstance(reply, RpcError) else {}
-            self._server.update_name(name.text)
-            self._server.set_attributes(name.attributes | status | {"toolway.outcome": outcome})
+            self._server.name = name.text
+            self._server.attributes |= name.attributes | status | {"toolway.outcome": outcome}
         for span in (*self._hops, self._server):
             traces.end(span, error_type)

@@ -16,6 +16,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from toolway.telemetry import traces
 from toolway.telemetry.metrics import BOUNDS, REGISTRY, Durations
+from toolway.telemetry.spans import Tracer
 from toolway.version import VERSION
 
 log = logging.getLogger(__name__)
@@ -76,10 +77,9 @@ def export(role: str, signals: set[str]) -> None:
     resource = Resource.create(own).merge(OTELResourceDetector().detect())
     if "TRACES" in signals:
         provider = TracerProvider(resource=resource)
-        provider.add_span_processor(
-            BatchSpanProcessor(_exporter("TRACES", "trace_exporter", "OTLPSpanExporter"))
-        )
-        traces.tracer = provider.get_tracer("toolway", VERSION)
+        processor = BatchSpanProcessor(_exporter("TRACES", "trace_exporter", "OTLPSpanExporter"))
+        provider.add_span_processor(processor)
+        traces.tracer = Tracer(provider, processor)
     if "METRICS" in signals:
         exporter = _exporter("METRICS", "metric_exporter", "OTLPMetricExporter")
         MeterProvider([data.PeriodicExportingMetricReader(exporter, metric_producers=[_Own()])], resource)

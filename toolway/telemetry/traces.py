@@ -1,15 +1,12 @@
 """W3C trace context, which passes through even while this process records no span."""
 
-import functools
 import re
 from collections.abc import Mapping
 from contextvars import ContextVar
-from types import ModuleType
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from opentelemetry.trace import Span, Tracer
-    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+    from toolway.telemetry.spans import Span, Tracer
 
 # The specification lets a hop drop a longer `tracestate`.
 MAX_STATE_CHARACTERS = 512
@@ -42,29 +39,12 @@ def start(
 ) -> "tuple[Span | None, Carrier]":
     """A span, if spans are recorded, and the context for the next hop. `within` is the parent, if ours."""
     # What is not sampled has no sampled parts.
-    if tracer is None or (within and not within.is_recording()):
+    if tracer is None or (within and not within.is_recording):
         return None, parent
-    trace, propagator = _api()
-    context = trace.set_span_in_context(within) if within else propagator.extract(parent)
-    span, onward = tracer.start_span(name, context, trace.SpanKind[kind], attributes), Carrier()
-    propagator.inject(onward, trace.set_span_in_context(span, context))
-    return span, onward
-
-
-@functools.cache
-def _api() -> "tuple[ModuleType, TraceContextTextMapPropagator]":
-    """Imported only where traces are exported."""
-    from opentelemetry import trace
-    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
-    return trace, TraceContextTextMapPropagator()
+    span = tracer.start(name, kind, within or parent, attributes)
+    return span, span.carrier()
 
 
 def end(span: "Span | None", error_type: str = "") -> None:
-    if span:
-        if error_type:
-            from opentelemetry.trace import StatusCode
-
-            span.set_attribute("error.type", error_type)
-            span.set_status(StatusCode.ERROR)
-        span.end()
+    if tracer and span:
+        tracer.end(span, error_type)
