@@ -87,6 +87,8 @@ class Record(msgspec.Struct, gc=False):
     policy: str = ""
     # The id of the call's request for approval.
     approval: str = ""
+    # The backend of the tool, even if the call is refused before it gets there.
+    meant_for: Mount | None = None
     # The backend, once the policy has let the call through to it.
     mount: Mount | None = None
     outcome: Outcome = Outcome.OK
@@ -151,6 +153,8 @@ class Recorder:
             mount.upstream.stats.answered(seconds)
         elif mount and outcome is not Outcome.WAITING:
             _count_failure(mount, record, reply, seconds)
+        elif not mount and record.meant_for:
+            record.meant_for.upstream.stats.refused()
         if record.trace:
             record.trace.end(record.span_name(), outcome.value, error, reply)
         if record.name and self._audit.is_on:
@@ -217,11 +221,13 @@ class Recorder:
 def _count_failure(mount: Mount, record: Record, reply: Json | RpcError | None, seconds: float) -> None:
     """A call counts against its backend only if no other caller would have fared better."""
     stats, status = mount.upstream.stats, record.status
-    if record.outcome is Outcome.FAILED:
+    is_internal = isinstance(reply, RpcError) and reply.code == INTERNAL_ERROR
+    # An internal error with the outcome `failed` is the gateway's own.
+    if record.outcome is Outcome.FAILED and not is_internal:
         stats.failed(seconds)
     elif record.outcome is not Outcome.ERROR:
         stats.refused()
-    elif status >= 500 or (isinstance(reply, RpcError) and reply.code == INTERNAL_ERROR):
+    elif status >= 500 or is_internal:
         kind = ERROR_KIND_UNAVAILABLE if status in (502, 503, 504) else ERROR_KIND_INTERNAL
         said = f"HTTP {status}" if status else "with an internal error"
         mount.upstream.replicas.note(BackendError(f"The backend answered {said}.", sent=True, kind=kind))

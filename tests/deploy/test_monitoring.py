@@ -11,6 +11,7 @@ import yaml
 from tests.support.containers import DEPLOY, answers, deploy_tool
 from tests.support.control import allow, document, identity
 from tests.support.gateway import Gateway, Process, free_port, wait_until
+from tests.support.servers.authority import JsonServer
 from tests.support.servers.scripted import Scripted
 from tests.support.wire import MODERN, Wire
 
@@ -25,15 +26,21 @@ QUERIES = [
 CAUSED = {"ToolwayBackendDown", "ToolwayCallsFailing", "ToolwayCallsLimited", "ToolwayCatalogStale"}
 
 
+class Failing(JsonServer):
+    def answer(self, *request):
+        return 500, None
+
+
 @pytest.fixture(scope="module")
 def prometheus():
     program, metrics, web = deploy_tool("prometheus"), f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"
     nowhere = f"http://127.0.0.1:{free_port()}"
-    with Scripted(tools=["echo", "count"]) as desk:
+    with Scripted(tools=["echo", "count"]) as desk, Failing() as failing:
         config = {
             "backends": [
                 {"name": "desk", "urls": [desk.url]},
                 {"name": "gone", "urls": [nowhere]},
+                {"name": "bank", "openapi": "shop.json", "urls": [failing.url]},
                 {"name": "shop", "openapi": "shop.json", "urls": [nowhere]},
             ],
             "identities": [identity("ann")],
@@ -64,7 +71,7 @@ class Prometheus:
 
     def traffic(self):
         agent = Wire(self.port, MODERN, key="the-api-key-of-ann")
-        for tool in ("desk__echo", "desk__count", "shop__list"):
+        for tool in ("desk__echo", "desk__count", "shop__list", "bank__list"):
             agent.call(tool)
         agent.call("search_tools", {"query": "echo"})
         assert Wire(self.port, MODERN).start("tools/list").reply()["error"]

@@ -14,8 +14,8 @@ def choose(route: Route) -> Step | None:
     if route.mount is None:
         # A built-in tool reads its own arguments.
         return None
-    tool = route.tool
-    prepared = route.mount.prepared(tool)
+    tool, mount = route.tool, route.mount
+    prepared = mount.prepared(tool)
     canonical, mirrors = prepared.arguments.canonical, prepared.mirrors
     may_stay_encoded = prepared.arguments.passes_raw and not (
         mirrors or tool.connects or approval.rules_for(route)
@@ -23,6 +23,7 @@ def choose(route: Route) -> Step | None:
 
     def check_arguments(invocation: Invocation) -> Awaitable[None] | None:
         call, raw = invocation.call, invocation.raw
+        invocation.record.meant_for = mount
         if may_stay_encoded and not call.view.rights.needs_arguments(tool):
             invocation.record.arguments = raw
             return None

@@ -132,6 +132,7 @@ def site():
                 {"name": "desk", "urls": [f"{desk.url}?api_key=in-the-url"], "changes": "review"},
                 {"name": "broken", "urls": [f"http://127.0.0.1:{free_port()}/mcp"]},
                 {"name": "odd", "openapi": "odd.json", "description": MARKUP},
+                {"name": "mine", "urls": [desk.url], "credential": {"user_secret": {}}},
                 {"name": "notes", "openapi": "notes.json", "urls": [moody.url]},
             ],
             "identities": [identity("ann", groups=["staff"]), *map(identity, ("bob", "pat"))],

@@ -195,6 +195,16 @@ def test_a_backend_that_fails_is_a_problem_until_it_answers_again_if_only_with_4
             agent.call("notes__list")
         expect(problem).to_have_text([re.compile("Problem.*calls failed.*HTTP 500")] if status == 500 else [])
     site.servers.moody.status = 200
+    agent.call("shop__getOrder")
+    expect(problem.page.locator(".tile", has_text="Failed")).to_contain_text("refused")
+
+
+def test_pages_say_that_they_leave_out_the_tools_of_a_users_own_account(visit):
+    page = visit("catalog?as=identity:ann&filter=/notes")
+    expect(page.locator("tbody a")).to_have_text(["notes__list", "notes__write"])
+    expect(page.get_by_text("that mine lists for its user's own account")).to_be_visible()
+    page.goto("#/tool?name=mine__echo")
+    expect(page.get_by_role("alert")).to_contain_text("for each user's own account")
 
 
 def test_a_frozen_worker_is_a_problem_on_both_control_planes_until_it_thaws(visit, site):

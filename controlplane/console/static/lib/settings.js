@@ -6,6 +6,7 @@
 
 import { h } from "./dom.js";
 import { randomKey } from "./sign-in.js";
+import { withCode } from "./widgets.js";
 
 const SECONDS = { ms: 0.001, s: 1, m: 60, h: 3600, d: 86400 };
 const DURATION_PART = /(\d+(?:\.\d+)?)(ms|s|m|h|d)/g;
@@ -14,6 +15,13 @@ const OWN_KEYS = ["api_key", "key"];
 
 const button = (label, onclick, name = label) =>
   h("button.small", { type: "button", onclick, "aria-label": name }, label);
+
+/** A secret that was just typed. Its class tells it from a setting that merely has the key `value`. */
+export class TypedSecret {
+  constructor(value) {
+    this.value = value;
+  }
+}
 
 export class Settings {
   constructor(schema) {
@@ -42,7 +50,7 @@ export class Settings {
       const row = h(
         "div.setting",
         h("header", h("strong.mono.grow", key), key !== "name" && button("Remove", remove, `Remove ${key}`)),
-        h("p.muted", properties[key].description),
+        h("p.muted", withCode(properties[key].description ?? "")),
         control.element,
       );
       option.disabled = true;
@@ -139,7 +147,7 @@ function secret(label, value, isOwnKey) {
   };
   return {
     element: h("div.action", input, isOwnKey && [button("Make a new key", generate), note]),
-    read: () => (input.value ? { value: input.value } : value),
+    read: () => (input.value ? new TypedSecret(input.value) : value),
   };
 }
 

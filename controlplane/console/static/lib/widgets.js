@@ -15,6 +15,7 @@ export const stateChip = ({ state, tone }) => h(`span.chip.${tone}`, h("span.dot
 export const empty = (...text) => h("p.empty", text);
 export const failure = (message) => h("p.callout.bad", { role: "alert" }, message);
 export const code = (text) => h("pre", { tabindex: 0 }, text);
+export const withCode = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
 export const toolLink = (name) => h("a.mono", { href: href("tool", { name, as: current().query.as }) }, name);
 export const backendLink = (name) => h("a", { href: href("backend", { name }) }, name);
 export const labelled = (text, ...controls) => h("label.labelled", h("span", text), controls);
@@ -77,7 +78,7 @@ export function problemList(problems) {
       ),
       h(
         "p.muted",
-        advice.split("`").map((part, index) => (index % 2 ? h("code", part) : part)),
+        withCode(advice),
         waits && [" ", h("a", { href: href("changes", { backend }) }, "Review its change here.")],
       ),
     );

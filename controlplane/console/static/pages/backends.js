@@ -91,7 +91,11 @@ export async function backendPage({ name }, signal) {
     ]);
     const past = changes.filter((change) => change.rejected || !change.pending);
     return [
-      card("Config", code(fileText("backends", settings))),
+      card(
+        "Config",
+        code(fileText("backends", settings)),
+        h("p.muted", "A name that starts with YOUR_ stands for a stored secret."),
+      ),
       past.map((change) => changeCard(name, change, change.rejected ? reload : null)),
     ];
   });

@@ -7,7 +7,7 @@ import { ago, base64Of } from "../lib/format.js";
 import { mayEdit, mayPlan, poll } from "../lib/live.js";
 import { planReport } from "../lib/plan.js";
 import { href } from "../lib/routes.js";
-import { Settings } from "../lib/settings.js";
+import { Settings, TypedSecret } from "../lib/settings.js";
 import { card, chip, code, empty, heading, labelled, pageLinks, table } from "../lib/widgets.js";
 import { yaml } from "../lib/yaml.js";
 
@@ -77,11 +77,9 @@ export async function configPage({ kind = "backends", page = "" }, signal) {
 /** The YAML of a resource. It holds no secret: a file names each by its variable. */
 export function fileText(kind, stored) {
   const { etag, metadata, files, ...resource } = stored;
-  const isSecret = (value) => ["redacted", "value"].includes(Object.keys(value ?? {}).join());
+  const isSecret = (value) => value instanceof TypedSecret || typeof value?.redacted === "string";
   const named = (key, value) =>
-    typeof value === "object" && isSecret(value)
-      ? { env: `YOUR_${key.toUpperCase().replace(/\W/g, "_")}` }
-      : value;
+    isSecret(value) ? { env: `YOUR_${key.toUpperCase().replace(/\W/g, "_")}` } : value;
   return yaml({ [kind]: [JSON.parse(JSON.stringify(resource, named))] });
 }
 
