@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from hypothesis import settings
 
@@ -5,6 +7,19 @@ from tests.support.loop import Loop
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-processes", action="store_true", help="Fail each test that starts a process.")
+
+
+def pytest_collection_finish(session):
+    def refuse_processes(event, arguments):
+        if event in ("subprocess.Popen", "os.posix_spawn", "os.fork"):
+            raise AssertionError("A test of the fast tier started a process. Take it out of tests/fast.txt.")
+
+    if session.config.getoption("no_processes"):
+        sys.addaudithook(refuse_processes)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ result steps whenever it is read.
 from collections.abc import Awaitable
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Raw
@@ -31,6 +31,7 @@ from dataplane.calls.task_id import (
 from dataplane.errors import (
     INVALID_PARAMS,
     MISSING_CAPABILITY,
+    BackendError,
     Refused,
     RpcError,
 )
@@ -58,6 +59,8 @@ from dataplane.routing.user_catalogs import load_user_catalogs
 from toolway.catalog import Tool
 from toolway.policy import Decision, Rights
 from toolway.policy.patterns import Target
+
+T = TypeVar("T")
 
 
 class _Found(NamedTuple):
@@ -114,7 +117,7 @@ class Tasks:
         if isinstance(found, FinishedTask):
             task_id = text_param(call.params, "taskId")
             return Result(encode(described(_state_of_finished(found), task_id, modern=call.modern)))
-        state = await found.task.state()
+        state = await _with_guarded_errors(call, found.task.state())
         if state.status_message:
             state.status_message = await _inspected_message(call, state.status_message)
         fields = described(state, found.id, modern=call.modern)
@@ -152,7 +155,7 @@ class Tasks:
             deadline = Deadline(
                 call.view.config.mounts[found.invocation.tool.backend].upstream.outbound.timeouts
             )
-            state = await found.task.state()
+            state = await _with_guarded_errors(call, found.task.state())
             try:
                 followed = found.task.follow(state, deadline, cancel_if_left=False)
                 result = await self._finished(found.invocation, followed)
@@ -167,7 +170,7 @@ class Tasks:
             return EMPTY
         answers = {key: await _inspected(call, ARGUMENTS, "answer", one) for key, one in answers.items()}
         if found.task.modern:
-            await found.task.answer(answers)
+            await _with_guarded_errors(call, found.task.answer(answers))
         else:
             self._questions.answer(found.id, {key: Raw(encode(answer)) for key, answer in answers.items()})
         return EMPTY
@@ -175,9 +178,10 @@ class Tasks:
     async def cancel(self, call: Call) -> Result:
         """The extension only acknowledges. 2025-11-25 gives the task, and refuses one that is over."""
         found = await self._find(call)
-        if isinstance(found, _Found) and not (state := await found.task.state()).is_over:
+        state = await _with_guarded_errors(call, found.task.state()) if isinstance(found, _Found) else None
+        if isinstance(found, _Found) and state and not state.is_over:
             call.record.name = found.invocation.tool.listed
-            await found.task.cancel()
+            await _with_guarded_errors(call, found.task.cancel())
             state.status, state.status_message = "cancelled", None
             return EMPTY if call.modern else Result(encode(described(state, found.id, modern=False)))
         if call.modern:
@@ -252,6 +256,16 @@ def _may_still_use(tool: Tool, rights: Rights) -> Decision:
     if rights.sees(tool) and rights.needs_arguments(tool):
         return Decision(True, "", "")
     return rights.decide(tool, None)
+
+
+async def _with_guarded_errors(call: Call, request: Awaitable[T]) -> T:
+    """A backend's error about a task may quote the task's data, so the guards see it as they do a result."""
+    try:
+        return await request
+    except (RpcError, BackendError) as error:
+        if call.record.inspection is None:
+            raise
+        raise await call.record.inspection.error(error) from None
 
 
 async def _inspected(call: Call, part: str, kind: str, fields: Params) -> Params:

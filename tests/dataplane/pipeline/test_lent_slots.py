@@ -18,7 +18,7 @@ async def test_the_slot_is_free_during_a_question_and_is_given_back_once(request
     slots, answer = ConcurrencyLimit(Backend(max_calls=1)), asyncio.get_running_loop().create_future()
     call = SimpleNamespace(asker=SimpleNamespace(ask=lambda *_: answer))
     mount = SimpleNamespace(upstream=SimpleNamespace(concurrency=slots))
-    exchange = CallExchange(call, mount, ANONYMOUS, None, None, False, {}, None)
+    exchange = CallExchange(call, mount, ANONYMOUS, None, None, False, {}, memory=None, inspection=None)
     await slots.acquire(ANONYMOUS.subject)
     exchange.begin_request()
     asking = asyncio.create_task(exchange.ask("elicitation/create", {}))
