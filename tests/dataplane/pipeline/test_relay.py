@@ -19,7 +19,10 @@ class Thinker(Recorder):
 
     def __init__(self, upstream, clock):
         super().__init__()
-        self.call, self.mount = SimpleNamespace(may_start_again=False), SimpleNamespace(upstream=upstream)
+        self.call, self.mount = (
+            SimpleNamespace(approved=False, may_start_again=False),
+            SimpleNamespace(upstream=upstream),
+        )
         self._clock = clock
 
     def begin_request(self):
