@@ -23,7 +23,7 @@ async def measure():
         rows += [
             ["CPU of a call at its session's owner", f"{cost['direct']:.0f} µs"],
             [
-                "Of both workers, at another",
+                "CPU of both workers for a forwarded call",
                 f"{cost['forwarded']:.0f} µs, {cost['forwarded'] / cost['direct']:.2f} times",
             ],
         ]

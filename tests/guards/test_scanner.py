@@ -232,6 +232,8 @@ def test_json_within_prose_is_seen_through_and_stays_valid(scanner):
         (r"got {\"salary\": \"5\"}", r"got {\"salary\": \"[masked field]\"}"),
         ("DB_PASSWORD=hunter2-Xq9\nA=1", "DB_PASSWORD=[masked secret]\nA=1"),
         ('{"password":   "hunter2-Xq9"}', '{"password":   "[masked secret]"}'),
+        ("\x1b[1;31m4111111111111111\x1b[0m", "\x1b[1;31m[masked card]\x1b[0m"),
+        ("log: a\\n4111111111111111", "log: a\\n[masked card]"),
         ('{"card": 4111111111111111.0}', '{"card": "[masked card].0"}'),
     ],
 )

@@ -45,8 +45,12 @@ def _digits(text: str) -> str:
     return re.sub("[^0-9]", "", text)
 
 
+# A word also starts after a terminal's colour code, and after an escape that a log has written out.
+_WORD_START = r"(?:(?<![0-9A-Za-z])|(?<=\\[nrt])|(?<=[\[;]m)|(?<=[\[;]\dm)|(?<=[\[;]\d\dm)|(?<=;\d{3}m))"
+# The same for the sieve, which cannot look behind.
+_MAYBE_WORD_START = r"(?:\b|[_mnrt])"
 # A number is no card or phone number if it is part of a word, a decimal fraction or an id with hyphens.
-_BEFORE = r"(?<![0-9A-Za-z])(?<![0-9]\.)(?<![0-9a-fA-F]{4}-)"
+_BEFORE = _WORD_START + r"(?<![0-9]\.)(?<![0-9a-fA-F]{4}-)"
 # Tables that keep whole numbers as floats write `.0` after them.
 _AFTER = r"(?=(?:\.0)?+(?![0-9A-Za-z]|[.-][0-9]))"
 _GAP = "[ \u00a0\u202f-]"
@@ -153,14 +157,14 @@ DETECTORS = (
     # The look-ahead lets candidates overlap, so that a number in front of a card does not hide it.
     Detector(
         "card",
-        rf"(?:\b|_){_CARD}",
+        _MAYBE_WORD_START + _CARD,
         _matches(rf"{_BEFORE}(?=({_CARD}){_AFTER})", _is_card),
         reads_key=False,
     ),
     Detector(
         "iban",
-        rf"(?:\b|_)[A-Z]{{2}}\d\d(?:{_GAP}?[0-9A-Z]){{11}}",
-        _matches(rf"(?<![0-9A-Za-z])({_IBAN})(?![0-9A-Za-z])", _is_iban),
+        rf"{_MAYBE_WORD_START}[A-Z]{{2}}\d\d(?:{_GAP}?[0-9A-Z]){{11}}",
+        _matches(rf"{_WORD_START}({_IBAN})(?![0-9A-Za-z])", _is_iban),
         reads_key=False,
     ),
     Detector("ssn", _SSN, _matches(rf"{_BEFORE}({_SSN}){_AFTER}", _is_ssn), reads_key=False),
