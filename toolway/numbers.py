@@ -34,3 +34,13 @@ def as_integer(number: float | Decimal) -> int:
 decode = msgspec.json.Decoder(float_hook=read_number).decode
 encode = msgspec.json.Encoder(decimal_format="number").encode
 encode_sorted = msgspec.json.Encoder(decimal_format="number", order="sorted").encode
+_scan = msgspec.json.Decoder(msgspec.Raw).decode
+
+
+def is_json(data: bytes) -> bool:
+    """Checks the syntax alone, so a number of any size passes."""
+    try:
+        _scan(data)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True

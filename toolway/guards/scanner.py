@@ -15,6 +15,7 @@ import msgspec
 import re2
 from msgspec import Raw
 
+from toolway import numbers
 from toolway.guards import detectors, secret_rules
 from toolway.guards.secret_rules import SecretRule
 from toolway.guards.sieve import Sieve
@@ -69,7 +70,6 @@ _LOOSE_BRACKET = re.compile(r"""'[^'\n]*+'?|"[^"\n]*+"?|([\[{(])|([\]})])""")
 _encode = msgspec.json.encode
 _string = msgspec.json.Decoder(str).decode
 _members = msgspec.json.Decoder(dict[str, Raw]).decode
-_any_json = msgspec.json.Decoder(Raw).decode
 
 
 class Scanner:
@@ -190,7 +190,7 @@ class _Masking:
         if level == MAX_LEVELS:
             self.found["nested text"].add(text)
             return _mask("nested text")
-        is_json = _is_json(encoded := text.encode())
+        is_json = numbers.is_json(encoded := text.encode())
         text = self.members(encoded, level=level + 1, prose=not is_json).decode()
         return text if is_json else self._plain(name, text)
 
@@ -241,14 +241,6 @@ def _text_of(string: bytes) -> str | None:
         return _string(string)
     except msgspec.DecodeError:
         return None
-
-
-def _is_json(text: bytes) -> bool:
-    try:
-        _any_json(text)
-    except (msgspec.DecodeError, RecursionError):
-        return False
-    return True
 
 
 def _end_of_container(json: AnyStr, inside: int, brackets: re.Pattern[AnyStr]) -> int:

@@ -12,10 +12,10 @@ import msgspec
 from dataplane.protocol.repair import repaired
 from toolway.catalog.media_types import OCTETS, charset_of, essence, kind_of
 from toolway.catalog.plan import BodyKind
+from toolway.numbers import is_json
 
 Redact = Callable[[bytes], bytes]
 
-_check_json = msgspec.json.Decoder(msgspec.Raw).decode
 _DECLARED_CHARSET = re.compile(rb"""(?:<\?xml[^>]*encoding|<meta[^>]*charset)=["']?([\w-]+)""", re.IGNORECASE)
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
@@ -45,7 +45,7 @@ def text_of(body: bytes, label: Label, redact: Redact, is_failure: bool) -> str 
     """None for a reply that is kept as bytes. A failure can only be text, so it may lose some characters."""
     media_type, charset, kind = label
     is_binary = kind in ("binary", "multipart") and not is_failure
-    if is_binary and not (media_type == OCTETS and body[:1] in b"{[" and _is_json(body)):
+    if is_binary and not (media_type == OCTETS and body[:1] in b"{[" and is_json(body)):
         return None
     if body.startswith(_WIDE_MARKS):
         charset = "utf-32" if body[:4] in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE) else "utf-16"
@@ -72,14 +72,6 @@ def json_in(text: str, kind: BodyKind) -> bytes:
     if kind == "lines":
         lines = data.replace(b"\x1e", b"").splitlines()
         data = b"[%b]" % b",".join(line for line in lines if line.strip())
-    if not _is_json(data):
+    if not is_json(data):
         return repaired(data) or b""
     return msgspec.json.format(data, indent=-1) if b"\n" in data or b"\r" in data else data
-
-
-def _is_json(data: bytes) -> bool:
-    try:
-        _check_json(data)
-    except (msgspec.DecodeError, RecursionError):
-        return False
-    return True
