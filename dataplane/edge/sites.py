@@ -28,14 +28,13 @@ from dataplane.edge.messages import (
     params_of,
 )
 from dataplane.errors import INTERNAL_ERROR, BackendError, RpcError
-from dataplane.peers.frames import BROKEN, tls_context
+from dataplane.peers.frames import BROKEN, start_server
 from dataplane.protocol.exchange import Binding, Listener
 from dataplane.protocol.jsonrpc import encode
 from dataplane.protocol.notifications import CANCELLED, LOG, PROGRESS
 from dataplane.routing.state import ServingState
 from toolway.cluster.limits import MAX_WORKERS_PER_TOKEN
 from toolway.cluster.members import Placement
-from toolway.net.ports import BACKLOG
 from toolway.options import Tls
 from toolway.secrets.sealing import BadSeal, KeyRing
 from toolway.secrets.worker_tokens import edge_keys, id_prefix
@@ -159,14 +158,7 @@ class Sites:
         self._server: asyncio.Server | None = None
 
     async def start(self, listener: socket.socket, tls: Tls) -> None:
-        context = tls_context(tls, server=True)
-        self._server = await asyncio.start_server(
-            self._serve,
-            sock=listener,
-            backlog=BACKLOG,
-            ssl=context,
-            ssl_handshake_timeout=greeting.GREETING_SECONDS if context else None,
-        )
+        self._server = await start_server(self._serve, listener, tls, greeting.GREETING_SECONDS)
 
     def relays(self, backend: Backend) -> bool:
         return Placement.of(self._me).relays(backend)

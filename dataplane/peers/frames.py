@@ -6,12 +6,15 @@ cost a forwarded call as much again as the call itself, and cannot say that a re
 """
 
 import asyncio
+import socket
 import ssl
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
 
 from dataplane.fairness.memory import Hold
+from toolway.net.ports import BACKLOG
 from toolway.options import Tls
 
 # What can go wrong with a connection.
@@ -107,3 +110,19 @@ def tls_context(tls: Tls, *, server: bool) -> ssl.SSLContext | None:
     if not server and tls.ca:
         context.check_hostname = False
     return context
+
+
+async def start_server(
+    serve: Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]],
+    listener: socket.socket,
+    tls: Tls,
+    handshake_seconds: float,
+) -> asyncio.Server:
+    context = tls_context(tls, server=True)
+    return await asyncio.start_server(
+        serve,
+        sock=listener,
+        backlog=BACKLOG,
+        ssl=context,
+        ssl_handshake_timeout=handshake_seconds if context else None,
+    )

@@ -11,7 +11,6 @@ from dataplane.http.asgi import Event, Request, Response
 from dataplane.peers import Peer, frames
 from dataplane.peers.client import GREETING_SECONDS
 from dataplane.peers.frames import BROKEN, DECLINED, Borrow, Find, Part, ReadHeld, frame, next_frame
-from toolway.net.ports import BACKLOG
 from toolway.options import Tls
 from toolway.secrets.sealing import BadSeal, KeyRing
 
@@ -71,14 +70,7 @@ class PeerServer:
         self._closing = False
 
     async def start(self, listener: socket.socket, tls: Tls) -> None:
-        context = frames.tls_context(tls, server=True)
-        self._server = await asyncio.start_server(
-            self._serve,
-            sock=listener,
-            backlog=BACKLOG,
-            ssl=context,
-            ssl_handshake_timeout=GREETING_SECONDS if context else None,
-        )
+        self._server = await frames.start_server(self._serve, listener, tls, GREETING_SECONDS)
 
     async def close(self) -> None:
         """A request that crosses the closing finds itself declined, and is not lost.
