@@ -1,4 +1,4 @@
-"""Measures prerequisite chains and rewrite rules. docs/prerequisites.md quotes its output.
+"""Measures prerequisite chains and rewrite rules. docs/search/prerequisites.md quotes its output.
 
 python -m benchmarks.chains quality DATA    recall and whole solutions, without and with them
 python -m benchmarks.chains cost DATA       what they add to a search, and the time to build them

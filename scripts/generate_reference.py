@@ -1,5 +1,5 @@
 """Write the config file's JSON Schema and the key tables of docs/config.md from the protos, and
-docs/limits.md from the constants that reference.toml names.
+docs/reference/limits.md from the constants that reference.toml names.
 
 With --check, say whether they are out of date instead.
 """
@@ -51,7 +51,7 @@ def limits() -> str:
         lines += ["", f"## {title}", "", "| What | Limit | Note in the source |", "| --- | --- | --- |"]
         for what, place in rows.items():
             value, comment = constant(place)
-            lines.append(f"| {what} | [{value}](../{place.split()[0]}) | {comment} |")
+            lines.append(f"| {what} | [{value}](../../{place.split()[0]}) | {comment} |")
     return "\n".join(lines) + "\n"
 
 
@@ -101,7 +101,7 @@ def main() -> None:
     texts = {
         DOCS / "config.schema.json": json.dumps(schema, indent=2) + "\n",
     }
-    for page, generated in {"config.md": tables(schema), "limits.md": limits()}.items():
+    for page, generated in {"config.md": tables(schema), "reference/limits.md": limits()}.items():
         texts[DOCS / page] = (DOCS / page).read_text("utf-8").partition(MARKER)[0] + MARKER + generated
     stale = [path for path, text in texts.items() if path.read_text("utf-8") != text]
     if stale and "--check" in sys.argv:

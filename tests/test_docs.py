@@ -31,18 +31,21 @@ CLI = command()
 # What a page takes to be mounted already, and what following it must print.
 SCENES = {
     "README.md": (("shop",), ["(after shop__listOrders)", '"status": "refunded"']),
-    "docs/access.md": (("billing",), ["Nothing to change", "small-refunds"]),
-    "docs/admin-api.md": ((), ['"name": "docs__read_page"', '"score"', '"name": "team-a"']),
-    "docs/approvals.md": (("billing",), ["No call waits for you."]),
-    "docs/cli.md": (("shop",), ["backends/github, backends/linear", "files serves 4 tools", "ord_1002"]),
-    "docs/cluster.md": ((), ["Nothing to change"]),
-    "docs/console.md": (("shop",), ["shop__refundOrder"]),
-    "docs/credentials.md": (("helpdesk",), ["identity:helpdesk"]),
-    "docs/eval.md": (("billing",), ["lexical"]),
+    "docs/access/policies.md": (("billing",), ["Nothing to change", "small-refunds"]),
+    "docs/reference/admin-api.md": ((), ['"name": "docs__read_page"', '"score"', '"name": "team-a"']),
+    "docs/access/approvals.md": (("billing",), ["No call waits for you."]),
+    "docs/reference/cli.md": (
+        ("shop",),
+        ["backends/github, backends/linear", "files serves 4 tools", "ord_1002"],
+    ),
+    "docs/operations/cluster.md": ((), ["Nothing to change"]),
+    "docs/operations/console.md": (("shop",), ["shop__refundOrder"]),
+    "docs/backends/credentials.md": (("helpdesk",), ["identity:helpdesk"]),
+    "docs/search/eval.md": (("billing",), ["lexical"]),
     "docs/large-results.md": (("shop",), ['{"customers":["cus_']),
-    "docs/openapi.md": ((), []),
-    "docs/search.md": (("shop",), ['"name": "shop__refundOrder"', "shop__refundOrder 0."]),
-    "docs/storage.md": (("shop",), ["Restored"]),
+    "docs/backends/openapi.md": ((), []),
+    "docs/search/ranking.md": (("shop",), ['"name": "shop__refundOrder"', "shop__refundOrder 0."]),
+    "docs/operations/storage.md": (("shop",), ["Restored"]),
 }
 ANY_SCENE = (("shop", "pets", "billing"), [])
 # These are only parsed: services, which other tests start, and what needs a chat model or a cluster.
@@ -298,8 +301,8 @@ def test_links_and_anchors_resolve(page):
 
 def test_every_page_is_one_or_two_links_from_the_readme():
     def linked(page):
-        names = re.findall(r"\]\((?:docs/)?([\w-]+\.md)", PAGES[page].read_text())
-        return {f"docs/{name}" for name in names} & PAGES.keys()
+        paths = re.findall(r"\]\(([\w./-]+\.md)", PAGES[page].read_text())
+        return {os.path.normpath(Path(page).parent / path) for path in paths} & PAGES.keys()
 
     near = linked("README.md")
     assert PAGES.keys() - near.union(*map(linked, near)) == {"README.md"}

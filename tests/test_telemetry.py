@@ -168,7 +168,9 @@ def test_standard_values_that_are_meant_for_other_programs_stop_no_service():
 
 
 def test_the_manual_lists_exactly_the_metrics_that_are_exported(site):
-    rows = re.findall(r"^\| `([\w.]+)` \| `(\w+)` \|", (ROOT / "docs/telemetry.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| `([\w.]+)` \| `(\w+)` \|", (ROOT / "docs/operations/telemetry.md").read_text(), re.M
+    )
     Wire(site.gateway.port, MODERN).call("search_tools", {"query": "echo"})
     served = {family.name for family in site.scrape() if not family.name.startswith("process_")}
     assert served - {"toolway_process_up"} == {name.removesuffix("_total") for _, name in rows}

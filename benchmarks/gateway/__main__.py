@@ -3,7 +3,7 @@
     python -m benchmarks.gateway [peers] [survey] [scale] [changes] [sessions] [relay] [--write]
 
 It needs Linux, nginx, and uv to fetch FastMCP and mcp-proxy. With --write the figures replace those in
-docs/performance.md, and the plot docs/images/call-cost.svg.
+docs/reference/performance.md, and the plot docs/images/call-cost.svg.
 """
 
 import importlib
@@ -15,7 +15,7 @@ import uvloop
 from tests.support.needs import ROOT
 
 PARTS = ("peers", "survey", "scale", "changes", "sessions", "relay")
-PAGE, PLOT = ROOT / "docs/performance.md", ROOT / "docs/images/call-cost.svg"
+PAGE, PLOT = ROOT / "docs/reference/performance.md", ROOT / "docs/images/call-cost.svg"
 
 
 def main(words):

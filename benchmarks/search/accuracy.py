@@ -2,7 +2,7 @@
 
     python -m benchmarks.search.accuracy DATA_FOLDER [company] [recall] [size] [tokens]
 
-It searches in this process, with the retrieval service's code. `size` writes docs/search-size.svg.
+It searches in this process, with the retrieval service's code. `size` writes docs/images/search-size.svg.
 """
 
 import math
@@ -25,7 +25,7 @@ SETS = """
 METHODS = {"lexical": "#c2410c", "dense": "#15803d", "rrf": "#7e22ce", "default": "#1d4ed8"}
 SIZES = (500, 1000, 2500, 5000, 10_000, 20_838)
 TOKENIZERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
-PLOT = Path(__file__).parents[2] / "docs" / "search-size.svg"
+PLOT = Path(__file__).parents[2] / "docs/images/search-size.svg"
 
 
 def labelled(data: DataSet, key: str = "query") -> list[Labelled]:

@@ -1,4 +1,4 @@
-"""Asks an outside service about a payload. docs/guards.md describes the exchange."""
+"""Asks an outside service about a payload. docs/access/guards.md describes the exchange."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-# A whole cluster on one host. docs/deploy.md says how to start it.
+# A whole cluster on one host. docs/operations/deploy.md says how to start it.
 # The links inside its private network are not encrypted, and its ports are published on loopback only.
 name: toolway
 

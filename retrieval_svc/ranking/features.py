@@ -1,6 +1,6 @@
 """Measures how well each candidate fits each text of a query. Every table is texts by candidates.
 
-`docs/search.md` says what each feature means. After a change to one, fit the weights again.
+`docs/search/ranking.md` says what each feature means. After a change to one, fit the weights again.
 """
 
 import numpy as np

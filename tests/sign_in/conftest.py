@@ -6,7 +6,7 @@ from tests.access.kit import Backends
 from tests.sign_in.issuers import CLIENT, SECRET, Issuers
 from tests.support.gateway import Gateway
 
-# What docs/sign-in.md tells an admin to set for each provider, beside its URL and client.
+# What docs/access/sign-in.md tells an admin to set for each provider, beside its URL and client.
 RECIPES = {
     "corp": {},
     "entra": {

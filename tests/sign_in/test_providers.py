@@ -1,4 +1,4 @@
-"""The recipes of docs/sign-in.md, each against a stand-in for its provider."""
+"""The recipes of docs/access/sign-in.md, each against a stand-in for its provider."""
 
 import pytest
 

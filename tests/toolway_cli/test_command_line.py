@@ -46,7 +46,7 @@ def test_help_loads_no_heavy_library():
 
 
 def test_every_flag_has_a_variable_and_every_command_is_in_the_manual():
-    manual = (ROOT / "docs/cli.md").read_text("utf-8")
+    manual = (ROOT / "docs/reference/cli.md").read_text("utf-8")
     for path, member in commands(command()):
         assert f"`{path[0]}" in manual
         for parameter in member.params:

@@ -40,7 +40,7 @@ if _version_not_supported:
 
 class AdminStub:
     """Manages the gateway. Every call needs `authorization: Bearer <token>`, with the admin token, the read-only
-    token, or a key or sign-in to which `admins` gives a role. docs/admin-api.md says which role opens which call.
+    token, or a key or sign-in to which `admins` gives a role. docs/reference/admin-api.md says which role opens which call.
     """
 
     def __init__(self, channel):
@@ -468,7 +468,7 @@ class AdminStub:
 
 class AdminServicer:
     """Manages the gateway. Every call needs `authorization: Bearer <token>`, with the admin token, the read-only
-    token, or a key or sign-in to which `admins` gives a role. docs/admin-api.md says which role opens which call.
+    token, or a key or sign-in to which `admins` gives a role. docs/reference/admin-api.md says which role opens which call.
     """
 
     def Apply(self, request, context):
@@ -1425,7 +1425,7 @@ def add_AdminServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Admin:
     """Manages the gateway. Every call needs `authorization: Bearer <token>`, with the admin token, the read-only
-    token, or a key or sign-in to which `admins` gives a role. docs/admin-api.md says which role opens which call.
+    token, or a key or sign-in to which `admins` gives a role. docs/reference/admin-api.md says which role opens which call.
     """
 
     @staticmethod

@@ -27,7 +27,7 @@ GRPC_VERSION: str
 
 class AdminStub:
     """Manages the gateway. Every call needs `authorization: Bearer <token>`, with the admin token, the read-only
-    token, or a key or sign-in to which `admins` gives a role. docs/admin-api.md says which role opens which call.
+    token, or a key or sign-in to which `admins` gives a role. docs/reference/admin-api.md says which role opens which call.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -145,7 +145,7 @@ class AdminStub:
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     """Manages the gateway. Every call needs `authorization: Bearer <token>`, with the admin token, the read-only
-    token, or a key or sign-in to which `admins` gives a role. docs/admin-api.md says which role opens which call.
+    token, or a key or sign-in to which `admins` gives a role. docs/reference/admin-api.md says which role opens which call.
     """
 
     @_abc_1.abstractmethod

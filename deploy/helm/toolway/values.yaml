@@ -20,7 +20,7 @@ env: []
 tls:
   # A cert-manager issuer that fills in ca.crt, such as {name: my-ca, kind: ClusterIssuer}.
   issuer: {}
-  # Or a Secret with tls.crt, tls.key and ca.crt. docs/deploy.md lists the names that it must hold.
+  # Or a Secret with tls.crt, tls.key and ca.crt. docs/operations/deploy.md lists the names that it must hold.
   secretName: ""
   # Or no TLS, where a mesh encrypts.
   plaintext: false

@@ -1,4 +1,4 @@
-"""The recipes of docs/cloud-credentials.md, against stand-ins that behave as each vendor documents."""
+"""The recipes of docs/backends/credential-recipes.md, against stand-ins for the vendors."""
 
 import base64
 import datetime

@@ -10,7 +10,7 @@ import { personalNotice } from "./catalog.js";
 const FEATURES_SHOWN = 8;
 // The most that the retrieval service gives.
 const MAX_HITS = 200;
-// The features whose names do not speak for themselves. docs/search.md describes them all.
+// The features whose names do not speak for themselves. docs/search/ranking.md describes them all.
 const MEANINGS = {
   bm25: "shares words with the query",
   resource_bm25: "a sibling tool shares words",
