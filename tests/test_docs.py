@@ -305,7 +305,7 @@ def test_every_page_is_one_or_two_links_from_the_readme():
         return {os.path.normpath(Path(page).parent / path) for path in paths} & PAGES.keys()
 
     near = linked("README.md")
-    assert PAGES.keys() - near.union(*map(linked, near)) == {"README.md"}
+    assert PAGES.keys() - near.union(*map(linked, near)) <= {"README.md"}
 
 
 @pytest.mark.parametrize("page", PAGES)
