@@ -81,3 +81,5 @@ part apps npm_packages @modelcontextprotocol/{ext-apps@2.2.0,client@2.6.0,server
 
 # They lint and type-check the console's JavaScript.
 part js-checks npm_packages @biomejs/biome@2.6.9 typescript@7.0.2
+# The types of the Vue release that trame-client ships.
+part vue-types npm_packages vue@3.5.13

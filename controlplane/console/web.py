@@ -6,6 +6,7 @@ import dataclasses
 import json
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping
+from importlib import resources
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -79,6 +80,7 @@ class ConsoleApp:
             if path.suffix in _TYPES
         }
         self._files["/"] = self._files[SIGNED_IN_PATH] = self._files.pop("/index.html")
+        self._files["/vue.js"] = _TYPES[".js"], _vue_module()
         self._files["/schema.json"] = _JSON, json.dumps(json_schema()).encode()
 
     async def __call__(
@@ -134,6 +136,12 @@ class ConsoleApp:
         except ValueError:
             pass
         return "Only the console's own pages may use it. Behind a proxy, give --console-url."
+
+
+def _vue_module() -> bytes:
+    """Vue comes from a Python package, so that installing toolway takes no npm and no build step."""
+    script = resources.files("trame_client") / "module" / "vue3-www" / "vue.global.js"
+    return script.read_bytes() + b"\nexport default Vue;\n"
 
 
 async def _body(receive: Receive, limit: int) -> bytes:
