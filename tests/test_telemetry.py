@@ -27,6 +27,7 @@ from tests.support.needs import ROOT
 from tests.support.servers.scripted import Scripted
 from tests.support.wire import MODERN, Wire
 from toolway.telemetry import traces
+from toolway.telemetry.span_batches import Encoder
 from toolway.telemetry.spans import Tracer
 from toolway.version import VERSION
 
@@ -194,6 +195,9 @@ def test_only_well_formed_context_is_passed_on(parent, state, kept):
         {"OTEL_TRACES_SAMPLER": "always_on"},
         {"OTEL_TRACES_SAMPLER": "always_off"},
         {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.5"},
+        {"OTEL_TRACES_SAMPLER": "traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.7"},
+        {"OTEL_TRACES_SAMPLER": "parentbased_always_off"},
+        {"OTEL_TRACES_SAMPLER": "made_up"},
         {"OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT": "2"},
         {"OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT": "3"},
     ],
@@ -204,15 +208,14 @@ def test_spans_and_headers_are_those_of_the_sdks_own_tracer(monkeypatch, env, fl
     parent = {"traceparent": f"00-{'ab' * 16}-{CLIENT_SPAN}-{flags}", "tracestate": "a=b"} if flags else {}
     given, propagator = {"first": "value", "second": "value"}, TraceContextTextMapPropagator()
 
-    def by_gateway(provider, processor):
-        tracer = Tracer(provider, processor)
-        server = tracer.start("served", "SERVER", parent, given)
-        client = tracer.start("sent", "CLIENT", server, given)
+    def by_gateway():
+        server = tracer.start("served", "SERVER", parent, dict(given))
+        client = tracer.start("sent", "CLIENT", server, dict(given))
         tracer.end(client, "")
         tracer.end(server, "failed")
         return client.carrier()
 
-    def by_sdk(provider, processor):
+    def by_sdk():
         tracer, onward = provider.get_tracer("toolway", VERSION), {}
         server = tracer.start_span("served", propagator.extract(parent), trace.SpanKind.SERVER, given)
         client = tracer.start_span("sent", trace.set_span_in_context(server), trace.SpanKind.CLIENT, given)
@@ -223,13 +226,18 @@ def test_spans_and_headers_are_those_of_the_sdks_own_tracer(monkeypatch, env, fl
         server.end()
         return onward
 
-    def outcome(record):
-        exporter, provider = InMemorySpanExporter(), TracerProvider(None, resource, shutdown_on_exit=False)
+    def headers_of(record):
         monkeypatch.setattr(random, "getrandbits", random.Random(1).getrandbits)
-        provider.add_span_processor(processor := SimpleSpanProcessor(exporter))
-        headers = [record(provider, processor) for _ in range(8)]
-        request = encode_spans(exporter.get_finished_spans())
-        return headers, re.sub(r"_unix_nano: \d+", "", str(request))
+        return [record() for _ in range(8)]
 
-    resource = TracerProvider(shutdown_on_exit=False).resource
-    assert outcome(by_gateway) == outcome(by_sdk)
+    def spans_in(request):
+        """An empty status is the same as none."""
+        spans = [span for batch in request.resource_spans for span in batch.scope_spans[0].spans]
+        return re.sub(r"_unix_nano: \d+| +status \{\s+\}\n", "", str(request)) if spans else ""
+
+    ended, exporter, provider = [], InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    tracer = Tracer(ended.append)
+    assert headers_of(by_gateway) == headers_of(by_sdk)
+    ours = trace_service_pb2.ExportTraceServiceRequest.FromString(Encoder(provider.resource).encode(ended))
+    assert spans_in(ours) == spans_in(encode_spans(exporter.get_finished_spans()))

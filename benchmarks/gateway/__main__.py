@@ -1,6 +1,6 @@
 """Measures the gateway, and checks every answer.
 
-    python -m benchmarks.gateway [peers] [survey] [scale] [changes] [sessions] [relay] [--write]
+    python -m benchmarks.gateway [peers] [survey] [tracing] [scale] [changes] [sessions] [relay] [--write]
 
 It needs Linux, nginx, and uv to fetch FastMCP and mcp-proxy. With --write the figures replace those in
 docs/reference/performance.md, and the plot docs/images/call-cost.svg.
@@ -14,7 +14,7 @@ import uvloop
 
 from tests.support.needs import ROOT
 
-PARTS = ("peers", "survey", "scale", "changes", "sessions", "relay")
+PARTS = ("peers", "survey", "tracing", "scale", "changes", "sessions", "relay")
 PAGE, PLOT = ROOT / "docs/reference/performance.md", ROOT / "docs/images/call-cost.svg"
 
 

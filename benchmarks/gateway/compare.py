@@ -1,22 +1,18 @@
 """Compares the CPU per call of this checkout with that of another, to catch a change that slows calls down.
 
-    python -m benchmarks.gateway.compare OTHER/.venv/bin/toolway
-
-Both gateways are driven at the same moment, so whatever else the machine does weighs on both alike.
+python -m benchmarks.gateway.compare OTHER/.venv/bin/toolway
 """
 
-import asyncio
-import statistics
 import sys
 from dataclasses import replace
 
 import uvloop
 
-from benchmarks.gateway.load import MODERN, cpu_per_call, table
+from benchmarks.gateway.load import MODERN, side_by_side, table
 from benchmarks.gateway.stand import Stand
 from tests.support.gateway import Gateway, Process
 
-ROUNDS, SECONDS = 15, 0.4
+ROUNDS = 15
 
 
 async def compare(other):
@@ -31,16 +27,8 @@ async def compare(other):
         for backend in ("mcp", "rest"):
             legacy = [gateway.target(f"{backend}__echo") for gateway in gateways]
             for targets in (legacy, [replace(target, revision=MODERN) for target in legacy]):
-                rounds = [await _round(targets) for _ in range(ROUNDS)]
-                costs = (f"{statistics.median(side):.0f}" for side in zip(*rounds, strict=True))
-                low, middle, high = statistics.quantiles(ours / theirs for ours, theirs in rounds)
-                rows.append([backend, targets[0].revision, *costs, f"{middle:.3f} ({low:.2f} to {high:.2f})"])
+                rows.append([backend, targets[0].revision, *await side_by_side(*targets, ROUNDS)])
     return table(["Backend", "Client", "This, µs", "Other, µs", "Ratio (quartiles)"], rows)
-
-
-async def _round(targets):
-    costs = await asyncio.gather(*(cpu_per_call({"": target}, SECONDS, 1) for target in targets))
-    return [cost[""] for cost in costs]
 
 
 if __name__ == "__main__":

@@ -1,15 +1,11 @@
 """Measures what guards add to a call's CPU, and what they find in the examples of OpenAPI documents.
 
-    python -m benchmarks.gateway.guards
-    python -m benchmarks.gateway.guards DOCUMENT...
-
-Both gateways are driven at the same moment, so whatever else the machine does weighs on both alike.
+python -m benchmarks.gateway.guards
+python -m benchmarks.gateway.guards DOCUMENT...
 """
 
-import asyncio
 import gzip
 import json
-import statistics
 import sys
 from collections import Counter
 from itertools import product
@@ -18,12 +14,11 @@ from pathlib import Path
 import uvloop
 import yaml
 
-from benchmarks.gateway.load import cpu_per_call, table
+from benchmarks.gateway.load import side_by_side, table
 from benchmarks.gateway.stand import Stand, access
 from toolway.guards import detectors, secret_rules
 from toolway.guards.scanner import Form, Scanner, Wanted
 
-ROUNDS, SECONDS = 11, 0.4
 GUARDS = {
     "secrets, email, card": {"inspect": ["results"], "find": ["secrets", "email", "card"]},
     "every kind, both ways": {"inspect": ["arguments", "results"], "find": detectors.KINDS},
@@ -45,16 +40,8 @@ async def costs():
             gateways = stand.toolway(backends, access(guards=[OWN | settings])), plain
             for backend, (result, arguments) in product(("mcp", "rest"), RESULTS.items()):
                 targets = [one.target(f"{backend}__echo", arguments=arguments) for one in gateways]
-                rounds = [await _round(targets) for _ in range(ROUNDS)]
-                medians = (f"{statistics.median(side):.0f}" for side in zip(*rounds, strict=True))
-                low, middle, high = statistics.quantiles(ours / theirs for ours, theirs in rounds)
-                rows.append([guard, backend, result, *medians, f"{middle:.2f} ({low:.2f} to {high:.2f})"])
+                rows.append([guard, backend, result, *await side_by_side(*targets)])
     return table(["Guard", "Backend", "Result", "With, µs", "Without, µs", "Ratio (quartiles)"], rows)
-
-
-async def _round(targets):
-    spent = await asyncio.gather(*(cpu_per_call({"": target}, SECONDS, 1) for target in targets))
-    return [cost[""] for cost in spent]
 
 
 def examples(value, key="", is_example=False):

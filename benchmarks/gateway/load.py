@@ -239,6 +239,20 @@ async def cpu_per_call(targets, seconds=0.5, rounds=3):
     return {name: statistics.median(values) for name, values in samples.items()}
 
 
+async def side_by_side(ours, theirs, rounds=11, seconds=0.4):
+    """A table's cells for the CPU per call of two targets, and for its ratio.
+
+    Both are driven at the same moment, so whatever else the machine does weighs on both alike.
+    """
+    costs = []
+    for _ in range(rounds):
+        pair = await asyncio.gather(*(cpu_per_call({"": target}, seconds, 1) for target in (ours, theirs)))
+        costs.append([cost[""] for cost in pair])
+    low, middle, high = statistics.quantiles(first / second for first, second in costs)
+    medians = (f"{statistics.median(side):,.0f}" for side in zip(*costs, strict=True))
+    return [*medians, f"{middle:.2f} ({low:.2f} to {high:.2f})"]
+
+
 async def latencies(target, rate, seconds=None, until=None):
     """Sorted milliseconds at a fixed arrival rate. A call that finds no free connection counts its wait."""
     took, free = [], asyncio.Queue()

@@ -34,9 +34,6 @@ async def measure():
         by_tls = stand.toolway(
             [secured], flags=["--listen-cert", stand.pem.cert, "--listen-key", stand.pem.key]
         )
-        tracing = {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{stand.url}/v1/traces"}
-        sampling = {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.01"}
-        traced, sampled = (stand.toolway(backends[:1], env=env) for env in (tracing, tracing | sampling))
         targets = {
             "Legacy client, MCP backend without sessions": call("legacy__echo"),
             "Legacy client, MCP backend with sessions": call("stateful__echo"),
@@ -52,8 +49,6 @@ async def measure():
                 "tls__echo", tls=ssl.create_default_context(cafile=stand.pem.ca)
             ),
             "With ten progress messages": call("legacy__echo", arguments={"steps": 10}),
-            "With every call traced": traced.target("legacy__echo"),
-            "With one call in 100 traced": sampled.target("legacy__echo"),
         }
         kinds = await cpu_per_call(targets)
         # Briefly, since one caller may hold only so many sessions.

@@ -1,7 +1,9 @@
 """The spans of one call, under the MCP semantic conventions: one as its server, and one for each hop on."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from dataplane.errors import RpcError
 from dataplane.protocol.exchange import Params
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
 _KEYS = ("traceparent", "tracestate")
 
 
-class SpanName(NamedTuple):
+class SpanName(msgspec.Struct, frozen=True, gc=False):
     text: str
     # The attributes that name the tool, prompt or resource.
     attributes: dict[str, str]
@@ -34,6 +36,8 @@ def take_parent(params: Params, headers: Mapping[bytes, bytes]) -> traces.Carrie
 
 
 class Trace:
+    __slots__ = ("_context", "_hops", "_method", "_server")
+
     def __init__(self, method: str, parent: traces.Carrier, attributes: dict[str, str]) -> None:
         self._method = {"mcp.method.name": method}
         self._server, self._context = traces.start(method, "SERVER", parent, self._method | attributes)
@@ -43,7 +47,7 @@ class Trace:
     @property
     def id(self) -> str:
         """Empty if the call is part of no trace."""
-        return self._context.get("traceparent", "--").split("-")[1]
+        return self._context.get("traceparent", "")[3:35]
 
     def child(self) -> "Trace":
         """The trace of a call that this one makes through the gateway itself, as a script does."""
@@ -56,12 +60,14 @@ class Trace:
         return onward
 
     def to_backend(self, name: SpanName, backend: str) -> traces.Carrier:
-        return self.hop(name.text, self._method | {"toolway.backend": backend} | name.attributes)
+        return self.hop(name.text, {**self._method, "toolway.backend": backend, **name.attributes})
 
     def end(self, name: SpanName, outcome: str, error_type: str, reply: object) -> None:
         if self._server and self._server.is_recording:
-            status = {"rpc.response.status_code": str(reply.code)} if isinstance(reply, RpcError) else {}
-            self._server.name = name.text
-            self._server.attributes |= name.attributes | status | {"toolway.outcome": outcome}
-        for span in (*self._hops, self._server):
-            traces.end(span, error_type)
+            self._server.name, attributes = name.text, self._server.attributes
+            attributes |= name.attributes
+            attributes["toolway.outcome"] = outcome
+            if isinstance(reply, RpcError):
+                attributes["rpc.response.status_code"] = str(reply.code)
+            for span in (*self._hops, self._server):
+                traces.end(span, error_type)

@@ -1,4 +1,4 @@
-"""Exports traces and metrics through the OpenTelemetry SDK, as the standard `OTEL_*` variables say."""
+"""Exports traces, and metrics through the OpenTelemetry SDK, as the standard `OTEL_*` variables say."""
 
 import importlib
 import logging
@@ -10,12 +10,12 @@ from typing import Any
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics import export as data
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from toolway.telemetry import traces
+from toolway.telemetry.collector import Collector
 from toolway.telemetry.metrics import BOUNDS, REGISTRY, Durations
+from toolway.telemetry.span_batches import Batches, Encoder
 from toolway.telemetry.spans import Tracer
 from toolway.version import VERSION
 
@@ -55,20 +55,18 @@ class _Own(data.MetricProducer):
         return data.HistogramDataPoint(labels, *times, sum(counts), total, counts, BOUNDS, unknown, unknown)
 
 
-def _exporter(signal: str, module: str, name: str) -> Any:
+def _protocol(signal: str) -> str:
     variables = f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"
     protocol = next(filter(None, map(os.environ.get, variables)), _DEFAULT_PROTOCOL).strip().lower()
     if protocol not in _PACKAGES:
         # A collector takes `http/json`, the third standard value, at the same port and paths.
         log.warning("%s: toolway cannot send %s, and uses %s.", variables[1], protocol, _DEFAULT_PROTOCOL)
-        protocol = _DEFAULT_PROTOCOL
-    return getattr(
-        importlib.import_module(f"opentelemetry.exporter.otlp.proto.{_PACKAGES[protocol]}.{module}"), name
-    )()
+        return _DEFAULT_PROTOCOL
+    return protocol
 
 
 def export(role: str, signals: set[str]) -> None:
-    """The providers send what is left when the process exits."""
+    """What is left is sent when the process exits."""
     own = {
         "service.name": f"toolway-{role}",
         "service.version": VERSION,
@@ -76,10 +74,9 @@ def export(role: str, signals: set[str]) -> None:
     }
     resource = Resource.create(own).merge(OTELResourceDetector().detect())
     if "TRACES" in signals:
-        provider = TracerProvider(resource=resource)
-        processor = BatchSpanProcessor(_exporter("TRACES", "trace_exporter", "OTLPSpanExporter"))
-        provider.add_span_processor(processor)
-        traces.tracer = Tracer(provider, processor)
+        collector = Collector(by_grpc=_protocol("TRACES") == "grpc")
+        traces.tracer = Tracer(Batches(Encoder(resource), collector.send).add)
     if "METRICS" in signals:
-        exporter = _exporter("METRICS", "metric_exporter", "OTLPMetricExporter")
+        module = f"opentelemetry.exporter.otlp.proto.{_PACKAGES[_protocol('METRICS')]}.metric_exporter"
+        exporter = importlib.import_module(module).OTLPMetricExporter()
         MeterProvider([data.PeriodicExportingMetricReader(exporter, metric_producers=[_Own()])], resource)

@@ -1,98 +1,116 @@
-"""Records spans for the SDK's span processor, at a fraction of the cost of the SDK's own tracer.
+"""Records spans as the OpenTelemetry SDK's tracer would, at a fraction of its cost.
 
 That tracer guards each span with locks and checks each attribute. The gateway's spans belong to one event
-loop and hold only text, so each is a plain record until it ends. The sampler, the ids and the limits on
-attributes are still the SDK's, so the standard `OTEL_*` variables set them.
+loop and hold only text, so each is a plain record.
 """
 
-import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+import functools
+import logging
+import os
+import random
+from collections.abc import Callable, Mapping
+from time import time_ns
 
-from opentelemetry import trace
-from opentelemetry.attributes import BoundedAttributes
-from opentelemetry.context import Context
-from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, SpanProcessor, TracerProvider
-from opentelemetry.sdk.trace.sampling import Decision
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+import msgspec
+from opentelemetry.trace import TraceState
 
-from toolway.version import VERSION
+log = logging.getLogger(__name__)
 
-_SCOPE = InstrumentationScope("toolway", VERSION)
-_UNSET, _ERROR = Status(StatusCode.UNSET), Status(StatusCode.ERROR)
-_NO_PARENT = Context()
-_PROPAGATOR = TraceContextTextMapPropagator()
+# The flags of W3C trace context: the trace is recorded, and its id is random.
+SAMPLED, RANDOM_ID = 1, 2
+# Bounds the memory of the `tracestate` headers that have been checked.
+CACHED_STATES = 256
+# A sampler compares the lower half of a trace's id with a share of this number.
+_HALF_IDS = 1 << 64
 
 
-@dataclass(slots=True)
-class Span:
-    """Its name and attributes may be changed until it ends."""
+class Span(msgspec.Struct, gc=False):
+    """Its name and attributes may be changed until it ends. Ids are in hexadecimal, as headers have them."""
 
     name: str
-    kind: SpanKind
-    context: SpanContext
-    parent: SpanContext | None
+    kind: str
     attributes: dict[str, str]
+    trace_id: str
+    id: str
+    parent_id: str
+    parent_is_remote: bool
+    flags: int
+    state: str
     is_recording: bool
     start_time: int
+    end_time: int = 0
 
     def carrier(self) -> dict[str, str]:
         """The W3C headers that make this span the parent of the next hop."""
-        own = self.context
-        headers = {"traceparent": f"00-{own.trace_id:032x}-{own.span_id:016x}-{own.trace_flags:02x}"}
-        if own.trace_state:
-            headers["tracestate"] = own.trace_state.to_header()
-        return headers
+        parent = f"00-{self.trace_id}-{self.id}-0{self.flags}"
+        return {"traceparent": parent, "tracestate": self.state} if self.state else {"traceparent": parent}
 
 
 class Tracer:
-    def __init__(self, provider: TracerProvider, processor: SpanProcessor) -> None:
-        self._sampler, self._ids, self._resource = provider.sampler, provider.id_generator, provider.resource
-        self._processor, self._limits = processor, SpanLimits()
+    """`export` takes each sampled span when it ends."""
+
+    def __init__(self, export: Callable[[Span], None]) -> None:
+        self._export = export
+        self._follows_parent, share = _sampler()
+        self._bound = round(share * _HALF_IDS)
 
     def start(
-        self, name: str, kind: str, parent: Span | Mapping[str, str], attributes: Mapping[str, str]
+        self, name: str, kind: str, parent: Span | Mapping[str, str], attributes: dict[str, str]
     ) -> Span:
-        """`parent` is a span of this process, or the W3C headers of the request, which may be empty."""
+        """`parent` is a span of this process, or the request's well-formed W3C headers, which may be none."""
         if isinstance(parent, Span):
-            context = trace.set_span_in_context(trace.NonRecordingSpan(parent.context), _NO_PARENT)
+            trace_id, above, flags, state, is_remote = (
+                parent.trace_id,
+                parent.id,
+                parent.flags,
+                parent.state,
+                False,
+            )
+        elif parent and _is_valid(fields := parent["traceparent"].split("-")):
+            trace_id, above, flags, is_remote = fields[1], fields[2], int(fields[3], 16), True
+            flags &= SAMPLED | RANDOM_ID
+            if not self._follows_parent:
+                flags = flags & RANDOM_ID | (int(trace_id, 16) % _HALF_IDS < self._bound)
+            state = _checked_state(parent.get("tracestate", ""))
         else:
-            context = _PROPAGATOR.extract(parent) if parent else _NO_PARENT
-        above = trace.get_current_span(context).get_span_context()
-        if above.is_valid:
-            trace_id, is_random = above.trace_id, above.trace_flags.random_trace_id
-        else:
-            trace_id, is_random = self._ids.generate_trace_id(), self._ids.is_trace_id_random()
-        verdict = self._sampler.should_sample(context, trace_id, name, SpanKind[kind], attributes)
-        is_sampled = verdict.decision is Decision.RECORD_AND_SAMPLE
-        flags = TraceFlags(TraceFlags.SAMPLED * is_sampled | TraceFlags.RANDOM_TRACE_ID * is_random)
-        own = SpanContext(trace_id, self._ids.generate_span_id(), False, flags, verdict.trace_state)
-        held = {**attributes, **verdict.attributes}
+            number = random.getrandbits(128) or 1
+            trace_id, above, state, is_remote = number.to_bytes(16).hex(), "", "", False
+            flags = RANDOM_ID | (number % _HALF_IDS < self._bound)
+        own, is_sampled = (random.getrandbits(64) or 1).to_bytes(8).hex(), flags & SAMPLED != 0
         return Span(
-            name, SpanKind[kind], own, above if above.is_valid else None, held, is_sampled, time.time_ns()
+            name, kind, attributes, trace_id, own, above, is_remote, flags, state, is_sampled, time_ns()
         )
 
     def end(self, span: Span, error_type: str) -> None:
-        if not span.is_recording:
-            return
-        span.is_recording = False
-        if error_type:
-            span.attributes["error.type"] = error_type
-        most, longest = self._limits.max_span_attributes, self._limits.max_span_attribute_length
-        fits = longest is None and (most is None or len(span.attributes) <= most)
-        self._processor.on_end(
-            ReadableSpan(
-                span.name,
-                span.context,
-                span.parent,
-                self._resource,
-                span.attributes if fits else BoundedAttributes(most, span.attributes, max_value_len=longest),
-                kind=span.kind,
-                status=_ERROR if error_type else _UNSET,
-                start_time=span.start_time,
-                end_time=time.time_ns(),
-                instrumentation_scope=_SCOPE,
-            )
-        )
+        if span.is_recording:
+            span.is_recording, span.end_time = False, time_ns()
+            if error_type:
+                span.attributes["error.type"] = error_type
+            self._export(span)
+
+
+def _is_valid(fields: list[str]) -> bool:
+    version, trace_id, span_id, _ = fields
+    return version != "ff" and trace_id != "0" * 32 and span_id != "0" * 16
+
+
+@functools.lru_cache(CACHED_STATES)
+def _checked_state(header: str) -> str:
+    return TraceState.from_header([header]).to_header()
+
+
+def _sampler() -> tuple[bool, float]:
+    """Whether a request's own decision counts, and the share of the other traces that is recorded."""
+    name = os.environ.get("OTEL_TRACES_SAMPLER", "").strip().lower() or "parentbased_always_on"
+    shares = {
+        "always_on": "1",
+        "always_off": "0",
+        "traceidratio": os.environ.get("OTEL_TRACES_SAMPLER_ARG") or "1",
+    }
+    try:
+        if 0 <= (share := float(shares[name.removeprefix("parentbased_")])) <= 1:
+            return name.startswith("parentbased_"), share
+    except (KeyError, ValueError):
+        pass
+    log.warning("OTEL_TRACES_SAMPLER or its _ARG is not valid, so toolway uses parentbased_always_on.")
+    return True, 1

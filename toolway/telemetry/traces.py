@@ -1,7 +1,6 @@
 """W3C trace context, which passes through even while this process records no span."""
 
 import re
-from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Literal
 
@@ -34,10 +33,13 @@ def start(
     name: str,
     kind: Literal["SERVER", "CLIENT"],
     parent: Carrier,
-    attributes: Mapping[str, str],
+    attributes: dict[str, str],
     within: "Span | None" = None,
 ) -> "tuple[Span | None, Carrier]":
-    """A span, if spans are recorded, and the context for the next hop. `within` is the parent, if ours."""
+    """A span, if spans are recorded, and the context for the next hop. `within` is the parent, if ours.
+
+    The span keeps `attributes` and may add to them.
+    """
     # What is not sampled has no sampled parts.
     if tracer is None or (within and not within.is_recording):
         return None, parent
