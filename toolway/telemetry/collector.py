@@ -124,7 +124,8 @@ def _grpc(headers: dict[str, str], compression: str) -> _Attempt:
         paths = map(_setting, ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE"))
         tls = grpc.ssl_channel_credentials(*(Path(path).read_bytes() if path else None for path in paths))
         channel = grpc.secure_channel(url.netloc or endpoint, tls, compression=packing)
-    export = channel.unary_unary("/opentelemetry.proto.collector.trace.v1.TraceService/Export")
+    method = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
+    export: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
 
     def attempt(request: bytes, seconds: float) -> None:
         try:
