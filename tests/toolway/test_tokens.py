@@ -54,9 +54,19 @@ def test_a_store_whose_key_is_lost_gets_no_new_one(tmp_path):
 
 def test_a_secret_that_is_put_into_the_data_folder_moves_out_and_overwrites_no_other(tmp_path):
     data = tmp_path / ".toolway"
-    old = load_tokens(data, generate=True).secret_key
-    (data / "secret-key").write_text("restored")
-    assert load_tokens(data, generate=True).secret_key == "restored"
+    old = load_tokens(data, generate=True).admin
+    (data / "admin-token").write_text("restored")
+    assert load_tokens(data, generate=True).admin == "restored"
     assert [path.name for path in data.iterdir()] == ["secrets-folder"]
-    [kept] = secret_file(data, "secret-key").parent.glob("secret-key.*")
+    [kept] = secret_file(data, "admin-token").parent.glob("admin-token.*")
     assert kept.read_text().strip() == old
+
+
+@pytest.mark.parametrize(
+    ("found", "keys"), [("stray\n", "{kept},stray"), ("{kept}", "{kept}"), ("new,{kept}\n", "new,{kept}")]
+)
+def test_a_secret_key_that_appears_in_the_data_folder_never_locks_the_store(tmp_path, found, keys):
+    data = tmp_path / ".toolway"
+    kept = load_tokens(data, generate=True).secret_key
+    (data / "secret-key").write_text(found.format(kept=kept))
+    assert load_tokens(data, generate=True).secret_key == keys.format(kept=kept)

@@ -17,7 +17,8 @@ from toolway.errors import UserError
 
 DEFAULT_DATA_DIR = Path(".toolway")
 NOTE = "secrets-folder"
-NAMES = ("admin-token", "cluster-token", "retrieval-token", "read-only-token", "secret-key", "default.key")
+SECRET_KEY = "secret-key"
+NAMES = ("admin-token", "cluster-token", "retrieval-token", "read-only-token", SECRET_KEY, "default.key")
 
 
 def state_home() -> Path:
@@ -75,11 +76,22 @@ def _noted(data_dir: Path) -> Path:
     return data_dir / noted
 
 
+def _both_keys(kept: bytes, found: bytes) -> bytes:
+    """The store may be under either: release 0.1.0 makes a stray key before it refuses a newer store.
+
+    The kept key stays the current one, because it is the one that its owner has backed up.
+    """
+    given = found.strip().split(b",")
+    return b",".join([key for key in kept.strip().split(b",") if key not in given] + given)
+
+
 def _move(old: Path, new: Path) -> None:
     """The old file goes only once its content is on disk in the new place. No other value is overwritten."""
     with contextlib.suppress(FileNotFoundError):
         data = old.read_bytes()
         if new.exists() and new.read_bytes() != data:
+            if new.name == SECRET_KEY:
+                data = _both_keys(new.read_bytes(), data)
             new.rename(new.with_name(f"{new.name}.replaced-{secrets.token_hex(4)}"))
         create(new, data)
         folder = os.open(new.parent, os.O_RDONLY)
