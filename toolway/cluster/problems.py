@@ -182,6 +182,9 @@ def problems(status: Status) -> Iterator[Problem]:
         if member.rejection:
             advice = "It serves the last good version. Undo that change, or upgrade this member."
             yield Problem(about, f"refused the config: {member.rejection}", advice)
+        if member.member.role == "worker" and not member.member.release:
+            problem = "it runs release 0.1.0, which ignores guards, approval rules and other new settings"
+            yield Problem(about, problem, "Upgrade it before you rely on any of those.")
         if member.report.audit_fault:
             yield Problem(about, member.report.audit_fault, _AUDIT_ADVICE)
         if member.report.history_fault:

@@ -33,6 +33,7 @@ from toolway.v1.config_pb2 import Ack, Delta, Discover, Discovered, FromMember, 
 from toolway.v1.config_pb2_grpc import ConfigStub
 from toolway.v1.sessions_pb2 import SessionMoved
 from toolway.v1.status_pb2 import ERROR_KIND_TIMEOUT, Member, Report
+from toolway.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -159,6 +160,7 @@ class Subscriber:
         """Serve one stream, and say why it ended."""
         self._outbox = asyncio.Queue()
         hello = Hello(member=self.member, catalogs=self._replica.hashes.values(), version=self._served)
+        hello.member.release = VERSION
         self._outbox.put_nowait(FromMember(hello=hello))
         call = ConfigStub(self.channel).Subscribe(metadata=self.metadata)
         try:

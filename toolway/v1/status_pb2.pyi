@@ -341,6 +341,7 @@ class Member(_message.Message):
     EDGE_FIELD_NUMBER: _builtins.int
     BASE_URL_FIELD_NUMBER: _builtins.int
     RELAY_ADDRESS_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Differs at every start."""
     role: _builtins.str
@@ -357,6 +358,8 @@ class Member(_message.Message):
     """The public URL of a central worker, without /mcp."""
     relay_address: _builtins.str
     """Where edge workers open their links to it. Empty for an edge worker."""
+    release: _builtins.str
+    """The release of toolway that it runs. Release 0.1.0 leaves this empty."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
@@ -372,10 +375,11 @@ class Member(_message.Message):
         edge: _builtins.str = ...,
         base_url: _builtins.str = ...,
         relay_address: _builtins.str = ...,
+        release: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "allow_commands", b"allow_commands", "base_url", b"base_url", "edge", b"edge", "host", b"host", "id", b"id", "labels", b"labels", "listen", b"listen", "relay_address", b"relay_address", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "allow_commands", b"allow_commands", "base_url", b"base_url", "edge", b"edge", "host", b"host", "id", b"id", "labels", b"labels", "listen", b"listen", "relay_address", b"relay_address", "release", b"release", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

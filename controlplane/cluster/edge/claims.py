@@ -48,6 +48,7 @@ def member_of(claimed: Member, token: WorkerToken) -> Member:
         host=claimed.host,
         listen=claimed.listen,
         edge=token.id,
+        release=claimed.release,
     )
     if member.ByteSize() > MAX_MEMBER_BYTES:
         raise Denied(f"A worker describes itself in at most {MAX_MEMBER_BYTES} bytes.")

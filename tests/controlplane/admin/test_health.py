@@ -57,3 +57,10 @@ def test_a_frozen_worker_is_a_problem_and_no_reason_to_start_a_first_one():
     frozen = {"id": "1", "role": "worker", "listen": "127.0.0.1:8400"}
     found = {each.about: each.serious for each in problems(judge(Status(silent_members=[frozen])))}
     assert found == {"worker 127.0.0.1:8400": True, "search": True}
+
+
+def test_a_worker_of_the_first_release_is_a_problem_because_it_ignores_guards():
+    status = Status()
+    for listen, release in {"old:8400": "", "new:8400": "0.2.0"}.items():
+        status.members.add(member={"role": "worker", "listen": listen, "release": release})
+    assert [each.about for each in problems(status) if "guards" in each.problem] == ["worker old:8400"]
