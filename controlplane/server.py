@@ -11,9 +11,11 @@ from pathlib import Path
 import anyio
 
 from controlplane.admin import health, soundness
+from controlplane.admin.accounts import AccountMethods
 from controlplane.admin.calls import CallMethods
 from controlplane.admin.followed_file import FollowedFile
 from controlplane.admin.inspector import Inspector
+from controlplane.admin.personal import PersonalTools
 from controlplane.admin.queries import ConsoleMethods
 from controlplane.admin.service import AdminService
 from controlplane.admin.status import Overview
@@ -129,20 +131,26 @@ async def running(
         refresher = Refresher(config, mounts, publisher, cluster, audit)
         sessions = Sessions(store, cluster, publisher)
         overview = Overview(config, publisher, cluster, refresher, audit, file)
-        admin = AdminService(config, mounts, writer, refresher, overview, file, Inspector(config))
-        _export_readings(config, cluster, refresher, publisher)
         trials = Trials(config, cluster)
+        personal = PersonalTools(trials)
+        admin = AdminService(config, mounts, writer, refresher, overview, file, Inspector(config), personal)
+        _export_readings(config, cluster, refresher, publisher)
         retrieval = RetrievalClient(lambda: cluster.members.values(), options.tls)
         stack.push_async_callback(_shielded, retrieval.close)
         console = ConsoleMethods(
-            config, admin.overview, admin.inspector, cluster, trials, retrieval, tokens.retrieval
+            config, admin.overview, admin.inspector, cluster, trials, personal, retrieval, tokens.retrieval
         )
         approvals = ApprovalsService(config)
         history = History(options, config, advertised(options.listen, port, options.advertise), tokens)
         calls = CallMethods(history, config, admin.inspector)
+        accounts = AccountMethods(admin.inspector, trials)
         admin_handler = authorizer.handler(
             admin_pb2.DESCRIPTOR.services_by_name["Admin"],
-            admin.methods() | console.methods() | calls.methods() | approvals.admin_methods(),
+            admin.methods()
+            | console.methods()
+            | calls.methods()
+            | accounts.methods()
+            | approvals.admin_methods(),
         )
         if options.console_listen:
             from controlplane.console.sign_in import SignIn

@@ -15,6 +15,7 @@ from dataplane.edge.messages import AccountChanged
 from dataplane.edge.serving import CentreLink
 from dataplane.edge.sites import Sites
 from dataplane.edge.uplinks import Uplinks
+from dataplane.edge.upstream import RelayedUpstream
 from dataplane.fairness.memory import Memory
 from dataplane.front import approval_page
 from dataplane.front.app import App
@@ -54,7 +55,7 @@ from dataplane.sessions.directory import Directory
 from dataplane.sessions.records import Records
 from dataplane.sessions.streams import Streams
 from dataplane.sessions.table import SessionTable
-from dataplane.trials import Trials
+from dataplane.trials.runner import Trials
 from toolway.audit import Audit
 from toolway.catalog import Listing
 from toolway.cluster.retrieval import RetrievalClient
@@ -90,6 +91,7 @@ class Gateway:
         approvals = Approvals(subscriber, self.sign_in.browsers)
         self._credentials = credentials = Credentials(subscriber, options)
         credentials.on_disconnect, credentials.on_stored = self._forget_user, self._user_connected
+        credentials.may_connect = self._may_connect
         self._audit = Audit(options.audit_log)
         self._history = HistorySender(subscriber)
 
@@ -141,7 +143,7 @@ class Gateway:
         pages: list[PageHandler] = [
             self.sign_in.serve,
             partial(approval_page.serve, approvals, self.sign_in.browsers),
-            *credentials.pages(self.sign_in.browsers, self._reaches),
+            *credentials.pages(self.sign_in.browsers),
         ]
         self.app = App(
             options,
@@ -154,7 +156,9 @@ class Gateway:
             self._audit,
             lambda: subscriber.started and self.sites.is_settled(),
         )
-        self._trials = Trials(subscriber, state, directory, dispatcher, legacy_questions)
+        self._trials = Trials(
+            subscriber, state, directory, dispatcher, legacy_questions, credentials.own_accounts
+        )
         export_readings(state, table, self.calls, self.streams)
 
     async def run(self) -> None:
@@ -227,8 +231,16 @@ class Gateway:
         lenders = [partial(self.peers.borrow, other) for other in self.directory.others()]
         return Shard(ids.index(me), len(ids), lenders)
 
-    def _reaches(self, caller: Caller, backend: str) -> bool:
-        return self.state.config is not None and self.state.config.access.rights(caller).reaches(backend)
+    def _may_connect(self, user: Caller, backend: str) -> bool:
+        """An account at a relayed backend is connected at its edge worker."""
+        config = self.state.config
+        mount = config.mounts.get(backend) if config else None
+        if not (config and mount) or isinstance(mount.upstream, RelayedUpstream):
+            return False
+        rights = config.access.rights(user)
+        # An agent holds its user's key, so a key gets no link where a policy hides the connect tool.
+        tools = () if user.sign_in else (tool for tool in mount.tools.values() if tool.connects)
+        return rights.reaches(backend) and all(map(rights.sees, tools))
 
     def _user_connected(self, backend: str, subject: str) -> None:
         """A user may connect in a browser alone, so their clients are told of the tools that this brings."""

@@ -21,6 +21,7 @@ from retrieval_svc.text.document import MAX_EMBEDDED_CHARS
 from retrieval_svc.turns import OverShare, Turns
 from toolway.caching import remember
 from toolway.catalog import Tool
+from toolway.cluster.limits import MAX_PERSONAL_TOOLS
 from toolway.cluster.members import Placement
 from toolway.cluster.snapshot import Snapshot
 from toolway.errors import UserError
@@ -40,8 +41,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 # Each phrase costs a ranking of its own.
 MAX_PHRASES = 8
-# These bound the time to read a caller's own tools, which no index holds.
-MAX_PERSONAL_TOOLS = 1000
+# Bounds the time to read the name of a caller's own tool.
 MAX_NAME_CHARS = 256
 # A greater limit gives this many. It bounds the candidates scored, and the size of a reply.
 MAX_LIMIT = 200

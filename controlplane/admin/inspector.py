@@ -4,13 +4,13 @@ import asyncio
 import time
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from controlplane.admin.teams import views
 from controlplane.api.paging import page
-from controlplane.api.roles import EVERYTHING, Scope
+from controlplane.api.roles import Scope
 from controlplane.errors import NotFound
 from controlplane.state.repository import Repository
 from controlplane.state.version import State
@@ -32,6 +32,17 @@ class _Described(msgspec.Struct):
 
 
 _described = msgspec.json.Decoder(_Described).decode
+
+
+class SubjectView(NamedTuple):
+    # The config, with the caller's personal tools among the others.
+    snapshot: Snapshot
+    # None if the question names no subject.
+    caller: Caller | None = None
+    # The listed names of those personal tools.
+    personal: frozenset[str] = frozenset()
+    # The backends whose personal tools are all in `snapshot`.
+    whole: frozenset[str] = frozenset()
 
 
 class Inspector:
@@ -66,35 +77,42 @@ class Inspector:
         old, new = [await self._in_force(state, scope) for state in (before, after)]
         return await asyncio.to_thread(policy.changes, old, new)
 
-    async def explain(self, request: pb.ExplainAccessRequest, scope: Scope) -> pb.ExplainAccessResponse:
-        snapshot = await self._latest(scope)
-        return views.verdicts(await asyncio.to_thread(policy.explain, snapshot, request), snapshot, scope)
-
-    async def list_tools(self, request: pb.ListToolsRequest, scope: Scope) -> pb.ListToolsResponse:
-        return await asyncio.to_thread(_list_tools, await self._latest(scope), request)
-
-    async def list_own_tools(self, request: pb.ListToolsRequest, caller: Caller) -> pb.ListToolsResponse:
-        return await asyncio.to_thread(_list_own_tools, await self._latest(EVERYTHING), request, caller)
-
-    async def get_tool(self, name: str, scope: Scope) -> pb.ToolInfo:
-        snapshot = await self._latest(scope)
-        tool = _find_tool(snapshot, name)
-        if tool is None:
-            hint = await asyncio.to_thread(nearest, name[:100], snapshot.tools)
-            raise NotFound(f"There is no tool {name[:100]}.{hint}")
-        info = _info(tool, _description(tool))
-        whole = msgspec.structs.replace(tool, definition=tool.detail or tool.definition)
-        info.definition = whole.named(tool.listed).decode()
-        return info
-
-    async def _latest(self, scope: Scope) -> Snapshot:
+    async def latest(self, scope: Scope) -> Snapshot:
         return await self._in_force(await self._config.latest(), scope)
 
     async def _in_force(self, state: State, scope: Scope) -> Snapshot:
         return views.snapshot(Expiries().in_force(await self.snapshot(state), time.time()), scope)
 
 
-def _find_tool(snapshot: Snapshot, name: str) -> Tool | None:
+async def explain(
+    snapshot: Snapshot, request: pb.ExplainAccessRequest, scope: Scope
+) -> pb.ExplainAccessResponse:
+    return views.verdicts(await asyncio.to_thread(policy.explain, snapshot, request), snapshot, scope)
+
+
+async def list_tools(view: SubjectView, request: pb.ListToolsRequest) -> pb.ListToolsResponse:
+    return await asyncio.to_thread(_list_tools, view, request)
+
+
+async def get_tool(view: SubjectView, name: str) -> pb.ToolInfo:
+    snapshot = view.snapshot
+    tool = find_tool(snapshot, name)
+    if tool is None:
+        catalog = snapshot.catalogs.get(backend := name.partition("__")[0])
+        if catalog and catalog.per_user and backend not in view.whole:
+            raise NotFound(
+                f"{name[:100]} is not among the tools that everyone has. {backend} lists further tools to "
+                "each user's own account. That user or an owner sees them by naming the user as the subject."
+            )
+        hint = await asyncio.to_thread(nearest, name[:100], snapshot.tools)
+        raise NotFound(f"There is no tool {name[:100]}.{hint}")
+    info = _info(view, tool, _description(tool))
+    whole = msgspec.structs.replace(tool, definition=tool.detail or tool.definition)
+    info.definition = whole.named(tool.listed).decode()
+    return info
+
+
+def find_tool(snapshot: Snapshot, name: str) -> Tool | None:
     backend, _, own = name.partition("__")
     same = (tool for tool in snapshot.catalogs.get(backend, Catalog()).tools if tool.name == own)
     return snapshot.tools.get(name) or next(same, None)
@@ -105,7 +123,7 @@ def _idle_prerequisites(snapshot: Snapshot) -> Iterable[str]:
         for name in (edge.tool, edge.requires):
             backend = name.partition("__")[0]
             is_known = backend in snapshot.catalogs or backend not in snapshot.backends
-            if is_known and "*" not in name and not _find_tool(snapshot, name):
+            if is_known and "*" not in name and not find_tool(snapshot, name):
                 yield f"The prerequisite {edge.name} names {name}, which is no tool."
 
 
@@ -115,33 +133,21 @@ def _idle_rewrite_rules(snapshot: Snapshot) -> Iterable[str]:
             yield f"The rewrite rule {rule.name} names {rule.backend}, which is no backend."
 
 
-def _list_tools(snapshot: Snapshot, request: pb.ListToolsRequest) -> pb.ListToolsResponse:
-    tools: Iterable[Tool] = snapshot.tools.values()
-    if request.subject:
-        tools = policy.Access(snapshot).rights(policy.caller_named(snapshot, request.subject)).visible()
-    if (backend := request.backend) and backend not in snapshot.backends:
-        raise NotFound(f"backends/{backend[:100]} does not exist.{nearest(backend[:100], snapshot.backends)}")
-    return _page_of_tools(snapshot, tools, request)
-
-
-def _list_own_tools(snapshot: Snapshot, request: pb.ListToolsRequest, caller: Caller) -> pb.ListToolsResponse:
-    """A backend that the caller cannot see gets the same answer as one that does not exist."""
-    return _page_of_tools(snapshot, policy.Access(snapshot).rights(caller).visible(), request)
-
-
-def _page_of_tools(
-    snapshot: Snapshot, tools: Iterable[Tool], request: pb.ListToolsRequest
-) -> pb.ListToolsResponse:
+def _list_tools(view: SubjectView, request: pb.ListToolsRequest) -> pb.ListToolsResponse:
+    snapshot = view.snapshot
+    tools = policy.Access(snapshot).rights(view.caller).visible() if view.caller else snapshot.tools.values()
     tools = [tool for tool in tools if request.backend in ("", tool.backend)]
     personal = {tool.backend for tool in tools if tool.connects and snapshot.catalogs[tool.backend].per_user}
     words = request.filter.casefold().split()
     found = sorted(tool.listed for tool in tools if not words or _matches(tool, words))
     names, token = page(found[request.skip :], request.page_size, request.page_token)
-    infos = [
-        _info(tool := snapshot.tools[name], _description(tool)[:MAX_DESCRIPTION_CHARACTERS]) for name in names
-    ]
+    shown = (snapshot.tools[name] for name in names)
+    infos = [_info(view, tool, _description(tool)[:MAX_DESCRIPTION_CHARACTERS]) for tool in shown]
     return pb.ListToolsResponse(
-        tools=infos, next_page_token=token, total_size=len(found), personal_backends=sorted(personal)
+        tools=infos,
+        next_page_token=token,
+        total_size=len(found),
+        personal_backends=sorted(personal - view.whole),
     )
 
 
@@ -163,7 +169,7 @@ def _description(tool: Tool) -> str:
     return description if isinstance(description, str) else ""
 
 
-def _info(tool: Tool, description: str) -> pb.ToolInfo:
+def _info(view: SubjectView, tool: Tool, description: str) -> pb.ToolInfo:
     outline = _outline(tool)
     return pb.ToolInfo(
         name=tool.listed,
@@ -176,4 +182,5 @@ def _info(tool: Tool, description: str) -> pb.ToolInfo:
         idempotent=tool.idempotent,
         method=outline.method.upper(),
         path=outline.path,
+        personal=tool.listed in view.personal,
     )

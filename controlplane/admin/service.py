@@ -1,27 +1,27 @@
 """The Admin service: its methods beyond those of resources, and who may call each."""
 
-import contextlib
 import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from controlplane.admin import backup
+from controlplane.admin import backup, inspector
 from controlplane.admin.followed_file import FollowedFile
 from controlplane.admin.inspector import Inspector
+from controlplane.admin.personal import PersonalTools
 from controlplane.admin.resources import ResourceMethods, find
 from controlplane.admin.rollback import VersionMethods
 from controlplane.admin.status import Overview
 from controlplane.admin.teams.edits import Author
 from controlplane.admin.writes import Writer
-from controlplane.api.auth import Method, RpcCall
-from controlplane.api.roles import EDITOR, OWNER, VIEWER, Scope
+from controlplane.api.auth import CALLER, Method, RpcCall
+from controlplane.api.roles import EDITOR, EVERYTHING, OWNER, VIEWER, Scope
 from controlplane.catalogs.mounts import Mounts
 from controlplane.catalogs.refresher import Refresher
 from controlplane.errors import NotFound
 from controlplane.state.repository import Repository
 from toolway.cluster.problems import why_unavailable
-from toolway.errors import UserError
+from toolway.errors import UserError, nearest
 from toolway.v1 import admin_pb2 as pb
 from toolway.v1.config_pb2 import CatalogBlob
 from toolway.v1.status_pb2 import BackendStatus
@@ -39,10 +39,10 @@ class AdminService:
     overview: Overview
     file: FollowedFile
     inspector: Inspector
+    personal: PersonalTools
 
     def methods(self) -> dict[str, Method]:
-        inspector = self.inspector
-        resources = ResourceMethods(self.config, self.writer, inspector, self.file)
+        resources = ResourceMethods(self.config, self.writer, self.inspector, self.file)
 
         def in_scope(run: Callable[[Any, Scope], Awaitable[Any]]) -> Method:
             return Method(lambda request, call: run(request, call.scope), [VIEWER], scoped=True)
@@ -52,10 +52,11 @@ class AdminService:
             **VersionMethods(self.config, self.writer, resources).methods(),
             "GetStatus": in_scope(lambda request, scope: self.overview.status(scope)),
             "WaitForVersion": in_scope(self.overview.wait),
-            "ListTools": in_scope(inspector.list_tools),
-            "GetTool": in_scope(lambda request, scope: inspector.get_tool(request.name, scope)),
+            "ListTools": Method(self._list_tools, [VIEWER], scoped=True),
+            "ListOwnTools": Method(self._list_own_tools, [CALLER]),
+            "GetTool": Method(self._get_tool, [VIEWER], scoped=True),
             "GetCatalog": in_scope(self._get_catalog),
-            "Explain": in_scope(functools.partial(self._explain, inspector)),
+            "Explain": Method(self._explain, [VIEWER], scoped=True),
             "ListChanges": in_scope(self._list_changes),
             "RefreshBackend": Method(self._refresh, [EDITOR], scoped=True),
             "AcceptChange": Method(self._accept, [EDITOR], scoped=True),
@@ -68,14 +69,33 @@ class AdminService:
     async def _status_of(self, name: str, scope: Scope) -> BackendStatus:
         return self.refresher.status(find(await self.config.latest(), scope, "backends", name))
 
-    async def _explain(
-        self, inspector: Inspector, request: pb.ExplainAccessRequest, scope: Scope
-    ) -> pb.ExplainAccessResponse:
-        answer = await inspector.explain(request, scope)
+    async def _list_tools(self, request: pb.ListToolsRequest, call: RpcCall) -> pb.ListToolsResponse:
+        snapshot, backend = await self.inspector.latest(call.scope), request.backend[:100]
+        view = await self.personal.view(snapshot, request.subject, call, backend)
+        if backend and backend not in snapshot.backends:
+            raise NotFound(f"backends/{backend} does not exist.{nearest(backend, snapshot.backends)}")
+        return await inspector.list_tools(view, request)
+
+    async def _list_own_tools(self, request: pb.ListToolsRequest, call: RpcCall) -> pb.ListToolsResponse:
+        """A backend that the caller cannot see gets the same answer as one that does not exist."""
+        snapshot = await self.inspector.latest(EVERYTHING)
+        view = await self.personal.view(snapshot, call.subject, call, request.backend)
+        return await inspector.list_tools(view, request)
+
+    async def _get_tool(self, request: pb.GetToolRequest, call: RpcCall) -> pb.ToolInfo:
+        snapshot = await self.inspector.latest(call.scope)
+        view = await self.personal.view_of_tool(snapshot, request.name, request.subject, call)
+        return await inspector.get_tool(view, request.name)
+
+    async def _explain(self, request: pb.ExplainAccessRequest, call: RpcCall) -> pb.ExplainAccessResponse:
+        if call.caller and call.caller.issuer and request.subject == call.subject and not request.groups:
+            request.groups.extend(call.caller.groups)
+        snapshot = await self.inspector.latest(call.scope)
+        snapshot = (await self.personal.view_of_tool(snapshot, request.tool, request.subject, call)).snapshot
+        answer = await inspector.explain(snapshot, request, call.scope)
         # The request may name a prompt or a resource.
-        with contextlib.suppress(NotFound):
-            tool = await inspector.get_tool(answer.tool, scope)
-            answer.unavailable = why_unavailable(await self._status_of(tool.backend, scope))
+        if tool := inspector.find_tool(snapshot, answer.tool):
+            answer.unavailable = why_unavailable(await self._status_of(tool.backend, call.scope))
         return answer
 
     async def _get_catalog(self, request: pb.GetRequest, scope: Scope) -> CatalogBlob:

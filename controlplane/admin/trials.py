@@ -2,19 +2,23 @@
 
 If that stream ends at another control plane, the trial and its result travel as sealed notes in the store.
 A trial names its worker and is sent once, so it never runs twice.
+
+A request about one user's personal tools or accounts takes the same way.
 """
 
 import asyncio
 import contextlib
+import dataclasses
 import random
 import secrets
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 
 import anyio
 
 from controlplane.admin.resources import find
 from controlplane.api.auth import CLUSTER, EDGE, Method, RpcCall
-from controlplane.api.roles import OWNER, Scope
+from controlplane.api.roles import OWNER
 from controlplane.cluster.edge.claims import check_id
 from controlplane.cluster.membership import Cluster
 from controlplane.errors import Denied, FailedPrecondition, TimedOut
@@ -23,13 +27,19 @@ from controlplane.state.repository import Repository
 from controlplane.store import Unavailable
 from toolway.cluster.limits import MAX_TRIAL_BYTES, TRIAL_SECONDS
 from toolway.cluster.members import Placement
+from toolway.cluster.verified_callers import as_message
 from toolway.errors import UserError
+from toolway.identity import Caller
 from toolway.secrets.sealing import BadSeal
+from toolway.v1.backend_pb2 import Backend
 from toolway.v1.status_pb2 import Member
-from toolway.v1.trial_pb2 import Trial, TrialResult, TryCallRequest
+from toolway.v1.trial_pb2 import Trial, TrialResult, TryCallRequest, UserAction, UserReply, UserRequest
 
 # For the way to the worker and back. Without a receipt by then, nobody waits for the result.
 TRAVEL_SECONDS = 10
+# For a worker's reply about a user. It may wait for the backend's tool list, or for its provider.
+REPLY_SECONDS = 15
+_ABOUT_TOOLS = (UserAction.USER_ACTION_LIST_TOOLS, UserAction.USER_ACTION_SEARCHED_TOOLS)
 TRIAL, RESULT = "trial", "trial-result"
 
 
@@ -51,29 +61,20 @@ class Trials:
         call.name = f"tools/{request.tool}"
         if not (request.subject or request.key):
             raise UserError("Say who calls: give a subject such as identity:NAME, or a key.")
-        # A subject alone has the same groups as its bearer only where it is an identity.
-        is_own = request.subject == call.subject and request.subject.startswith("identity:")
-        if request.subject and not is_own and call.role != OWNER:
+        own = call.caller if request.subject == call.subject else None
+        if request.subject and not own and call.role != OWNER:
             raise Denied("Only an owner may try a call as someone else. Give a key of your own.")
         if request.ByteSize() > MAX_TRIAL_BYTES:
             raise UserError(f"A trial call may have {MAX_TRIAL_BYTES:,} bytes. Send larger ones over MCP.")
-        worker = await self._worker_for(request.tool, call.scope)
+        backend = find(await self._config.latest(), call.scope, "backends", request.tool.partition("__")[0])
+        worker = random.choice(self._workers_for(backend))
         if request.key and worker.edge:
             raise FailedPrecondition(
                 "Only edge workers offer it, and no key is sent to one. Give a subject, or set `relay`."
             )
-        trial = Trial(id=f"{worker.id}/{secrets.token_hex(8)}", worker=worker.id, call=request)
         call.details |= {"caller": request.subject[:200], "worker": worker.id}
-        self._results[trial.id] = TrialResult()
-        try:
-            if not self._hand_over(trial):
-                await self._tell(TRIAL, trial)
-            if await self._answered.until(lambda: self._results[trial.id].id, TRAVEL_SECONDS):
-                await self._answered.until(
-                    lambda: self._results[trial.id].outcome, TRIAL_SECONDS + TRAVEL_SECONDS
-                )
-        finally:
-            result = self._results.pop(trial.id)
+        trial = Trial(call=request, caller=as_message(own) if own else None)
+        result = await self._send(trial, worker, TRIAL_SECONDS + TRAVEL_SECONDS)
         if not result.outcome:
             raise TimedOut(f"The worker on {worker.host} gave no answer. The call may have run.")
         call.details |= {"caller": result.subject, "call_outcome": result.outcome}
@@ -81,19 +82,75 @@ class Trials:
             result.ClearField("policy")
         return result
 
-    async def _worker_for(self, tool: str, scope: Scope) -> Member:
-        backend = find(await self._config.latest(), scope, "backends", tool.partition("__")[0])
-        able = [
-            member
-            for member in self._cluster.members.values()
-            if member.role == "worker" and Placement.of(member).offers(backend)
-        ]
+    async def ask_about(self, backend: Backend, user: Caller, request: UserRequest) -> UserReply:
+        return await self._ask(self._worker_of(backend, user, request), [backend.name], user, request)
+
+    async def ask_about_each(
+        self, backends: Iterable[Backend], user: Caller, request: UserRequest
+    ) -> list[UserReply]:
+        """Asks each worker once. A backend for which none answers is in no reply's `backends`."""
+        workers: dict[str, Member] = {}
+        shares: defaultdict[str, list[str]] = defaultdict(list)
+        for backend in backends:
+            with contextlib.suppress(FailedPrecondition):
+                worker = self._worker_of(backend, user, request)
+                workers[worker.id] = worker
+                shares[worker.id].append(backend.name)
+
+        async def ask(worker: Member) -> UserReply:
+            with contextlib.suppress(UserError):
+                return await self._ask(worker, shares[worker.id], user, request)
+            return UserReply()
+
+        return await asyncio.gather(*map(ask, workers.values()))
+
+    async def _ask(
+        self, worker: Member, backends: list[str], user: Caller, request: UserRequest
+    ) -> UserReply:
+        if worker.edge:
+            # No browser is signed in at an edge worker, so its links end with a code.
+            user = dataclasses.replace(user, claims={}, sign_in="")
+        trial = Trial(request=request, caller=as_message(user))
+        trial.request.backends[:] = backends
+        result = await self._send(trial, worker, REPLY_SECONDS)
+        if not result.outcome:
+            raise TimedOut(f"The worker on {worker.host} gave no answer.")
+        if not result.HasField("reply"):
+            raise FailedPrecondition(result.error)
+        reply = result.reply
+        about = {tool.backend for tool in reply.searched} | {account.backend for account in reply.accounts}
+        if not about.union(reply.backends, reply.catalogs).issubset(backends):
+            raise FailedPrecondition(f"The worker on {worker.host} answered for a backend of another.")
+        return reply
+
+    async def _send(self, trial: Trial, worker: Member, seconds: float) -> TrialResult:
+        """The result has no outcome if the worker gave no answer in time."""
+        trial.id, trial.worker = f"{worker.id}/{secrets.token_hex(8)}", worker.id
+        self._results[trial.id] = TrialResult()
+        try:
+            if not self._hand_over(trial):
+                await self._tell(TRIAL, trial)
+            if await self._answered.until(lambda: self._results[trial.id].id, TRAVEL_SECONDS):
+                await self._answered.until(lambda: self._results[trial.id].outcome, seconds)
+            return self._results[trial.id]
+        finally:
+            del self._results[trial.id]
+
+    def _worker_of(self, backend: Backend, user: Caller, request: UserRequest) -> Member:
+        """A user stays with one worker, which then has their catalogs at hand."""
+        workers = self._workers_for(backend, or_relaying=request.action in _ABOUT_TOOLS)
+        return workers[hash(user.subject) % len(workers)]
+
+    def _workers_for(self, backend: Backend, *, or_relaying: bool = True) -> list[Member]:
+        has = Placement.offers if or_relaying else Placement.serves
+        members = self._cluster.members.values()
+        able = [each for each in members if each.role == "worker" and has(Placement.of(each), backend)]
         # A relayed tool is tried where its callers reach it.
         able = [member for member in able if not member.edge] or able
         elsewhere = {member.id for members in self._cluster.others.values() for member in members}
         for reached in (self._streams, elsewhere):
             if near := [member for member in able if member.id in reached]:
-                return random.choice(near)
+                return near
         raise FailedPrecondition(f"No worker that serves {backend.name} is connected.")
 
     async def _take(self, _: None, call: RpcCall) -> None:

@@ -14,6 +14,7 @@ from dataplane.credentials.connect.browser import ConnectPages
 from dataplane.credentials.connect.handover import Handover
 from dataplane.credentials.connect.links import Links
 from dataplane.credentials.connect.overview import Overview
+from dataplane.credentials.connect.own_accounts import OwnAccounts
 from dataplane.credentials.connect.tool import run_tool
 from dataplane.credentials.grants import Grants, Held
 from dataplane.credentials.kinds import KINDS
@@ -58,6 +59,8 @@ class Credentials:
         self.on_disconnect: Callable[[str, str], None] = lambda backend, subject: None
         # Told the same when a user may have connected an account, on whichever worker.
         self.on_stored: Callable[[str, str], None] = lambda backend, subject: None
+        # Says whether a user may connect an account at a backend.
+        self.may_connect: Callable[[Caller, str], bool] = lambda user, backend: False
         self._base_url = base_url(options.base_url)
         self._clock = clock
         self._snapshot = Snapshot()
@@ -71,6 +74,13 @@ class Credentials:
         self._accounts: dict[str, Accounts] = {}
         self._server_metadata = ServerMetadata(clock)
         self._needed = asyncio.Event()
+        self.own_accounts = OwnAccounts(
+            self._links,
+            self._handover,
+            lambda: self._snapshot.backends,
+            self._accounts_of,
+            lambda user, backend: self.may_connect(user, backend),
+        )
 
     def apply(self, snapshot: Snapshot) -> None:
         if snapshot.sealing_keys != self._snapshot.sealing_keys:
@@ -107,12 +117,11 @@ class Credentials:
         await self.source(config).authorization(caller)
         return True, f"{config.name} is connected, under the account that the user signed in with."
 
-    def pages(self, browsers: Browsers, reaches: Callable[[Caller, str], bool]) -> list[PageHandler]:
-        """`reaches` says whether a user may use a backend."""
+    def pages(self, browsers: Browsers) -> list[PageHandler]:
         return [
             self._serve_published,
             ConnectPages(self._links, self._handover, self._accounts_of, browsers).serve,
-            Overview(self._links, self._all_accounts, browsers, reaches).serve,
+            Overview(self._links, self.own_accounts, browsers).serve,
         ]
 
     async def _serve_published(self, request: Request) -> Page | None:
@@ -123,9 +132,6 @@ class Credentials:
         if request.path == SERVER_METADATA and (copy := await self._server_metadata.of(self._snapshot)):
             return Page(200, list(_PUBLIC_JSON), copy)
         return None
-
-    def _all_accounts(self) -> list[Accounts]:
-        return [found for name in sorted(self._snapshot.backends) if (found := self._accounts_of(name))]
 
     def _accounts_of(self, backend: str) -> Accounts | None:
         config = self._snapshot.backends.get(backend)

@@ -9,6 +9,8 @@ MAX_SESSIONS_PER_CALLER = 10_000
 MAX_TRIAL_BYTES = 1024 * 1024
 # An admin waits at a screen for a trial. Past this the worker cancels the call.
 TRIAL_SECONDS = 45
+# Bounds the time that a search takes to read a caller's own tools, which no index holds.
+MAX_PERSONAL_TOOLS = 1000
 # A worker sends an unanswered batch of calls again for this long. The history remembers batches for longer.
 RESEND_SECONDS = 3600
 # Bounds what the holders of one worker token add to the roster in the store, and their links to one worker.

@@ -409,7 +409,9 @@ class ListToolsResponse(_message.Message):
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolInfo]: ...
     @_builtins.property
     def personal_backends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The backends that list further tools for each user who connects an account. Those tools are left out."""
+        """The backends whose personal tools are left out. Those are given only where `subject` is the caller, or
+        where an owner names one user, and only if a worker could list them.
+        """
 
     def __init__(
         self,
@@ -428,6 +430,29 @@ class ListToolsResponse(_message.Message):
 Global___ListToolsResponse: _TypeAlias = ListToolsResponse  # noqa: Y015
 
 @_typing.final
+class GetToolRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SUBJECT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    subject: _builtins.str
+    """Also look among this user's personal tools. That takes the user themselves, or an owner."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        subject: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "subject", b"subject"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetToolRequest: _TypeAlias = GetToolRequest  # noqa: Y015
+
+@_typing.final
 class ToolInfo(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -442,6 +467,7 @@ class ToolInfo(_message.Message):
     METHOD_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     DEFINITION_FIELD_NUMBER: _builtins.int
+    PERSONAL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name on /mcp."""
     backend: _builtins.str
@@ -458,6 +484,8 @@ class ToolInfo(_message.Message):
     path: _builtins.str
     definition: _builtins.str
     """The whole MCP tool object as JSON. Only from GetTool."""
+    personal: _builtins.bool
+    """The backend lists it to this user's own account. Name the same subject in each question about it."""
     def __init__(
         self,
         *,
@@ -472,10 +500,11 @@ class ToolInfo(_message.Message):
         method: _builtins.str = ...,
         path: _builtins.str = ...,
         definition: _builtins.str = ...,
+        personal: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "definition", b"definition", "description", b"description", "destructive", b"destructive", "idempotent", b"idempotent", "method", b"method", "name", b"name", "own_name", b"own_name", "path", b"path", "read_only", b"read_only", "source_name", b"source_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "definition", b"definition", "description", b"description", "destructive", b"destructive", "idempotent", b"idempotent", "method", b"method", "name", b"name", "own_name", b"own_name", "path", b"path", "personal", b"personal", "read_only", b"read_only", "source_name", b"source_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

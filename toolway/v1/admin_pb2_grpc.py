@@ -9,6 +9,7 @@ from toolway.v1 import admin_pb2 as toolway_dot_v1_dot_admin__pb2
 from toolway.v1 import approvals_pb2 as toolway_dot_v1_dot_approvals__pb2
 from toolway.v1 import backend_pb2 as toolway_dot_v1_dot_backend__pb2
 from toolway.v1 import config_pb2 as toolway_dot_v1_dot_config__pb2
+from toolway.v1 import credentials_pb2 as toolway_dot_v1_dot_credentials__pb2
 from toolway.v1 import history_pb2 as toolway_dot_v1_dot_history__pb2
 from toolway.v1 import knowledge_pb2 as toolway_dot_v1_dot_knowledge__pb2
 from toolway.v1 import oversight_pb2 as toolway_dot_v1_dot_oversight__pb2
@@ -91,7 +92,7 @@ class AdminStub:
                 _registered_method=True)
         self.GetTool = channel.unary_unary(
                 '/toolway.v1.Admin/GetTool',
-                request_serializer=toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
+                request_serializer=toolway_dot_v1_dot_admin__pb2.GetToolRequest.SerializeToString,
                 response_deserializer=toolway_dot_v1_dot_admin__pb2.ToolInfo.FromString,
                 _registered_method=True)
         self.GetCatalog = channel.unary_unary(
@@ -118,6 +119,21 @@ class AdminStub:
                 '/toolway.v1.Admin/TryCall',
                 request_serializer=toolway_dot_v1_dot_trial__pb2.TryCallRequest.SerializeToString,
                 response_deserializer=toolway_dot_v1_dot_trial__pb2.TrialResult.FromString,
+                _registered_method=True)
+        self.ListOwnAccounts = channel.unary_unary(
+                '/toolway.v1.Admin/ListOwnAccounts',
+                request_serializer=toolway_dot_v1_dot_credentials__pb2.ListOwnAccountsRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_credentials__pb2.ListOwnAccountsResponse.FromString,
+                _registered_method=True)
+        self.ConnectAccount = channel.unary_unary(
+                '/toolway.v1.Admin/ConnectAccount',
+                request_serializer=toolway_dot_v1_dot_credentials__pb2.ConnectAccountRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_credentials__pb2.ConnectAccountResponse.FromString,
+                _registered_method=True)
+        self.DisconnectAccount = channel.unary_unary(
+                '/toolway.v1.Admin/DisconnectAccount',
+                request_serializer=toolway_dot_v1_dot_credentials__pb2.DisconnectAccountRequest.SerializeToString,
+                response_deserializer=toolway_dot_v1_dot_credentials__pb2.Account.FromString,
                 _registered_method=True)
         self.ListCalls = channel.unary_unary(
                 '/toolway.v1.Admin/ListCalls',
@@ -549,7 +565,8 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ExplainSearch(self, request, context):
-        """Searches as `as_subject` would, without that caller's key.
+        """Searches as `as_subject` would, without that caller's key. The holder of a key may leave it out, and then
+        searches as themselves, which needs no role.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -564,6 +581,27 @@ class AdminServicer:
 
     def TryCall(self, request, context):
         """Really calls a tool, on a worker, under the caller's policies and limits.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListOwnAccounts(self, request, context):
+        """The caller's own accounts at the backends that act in each user's name. These three need no role.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ConnectAccount(self, request, context):
+        """Gives a link that connects such an account, or takes the code that the link led to.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DisconnectAccount(self, request, context):
+        """Deletes the caller's credential, and revokes it at the provider.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -1042,7 +1080,7 @@ def add_AdminServicer_to_server(servicer, server):
             ),
             'GetTool': grpc.unary_unary_rpc_method_handler(
                     servicer.GetTool,
-                    request_deserializer=toolway_dot_v1_dot_admin__pb2.GetRequest.FromString,
+                    request_deserializer=toolway_dot_v1_dot_admin__pb2.GetToolRequest.FromString,
                     response_serializer=toolway_dot_v1_dot_admin__pb2.ToolInfo.SerializeToString,
             ),
             'GetCatalog': grpc.unary_unary_rpc_method_handler(
@@ -1069,6 +1107,21 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.TryCall,
                     request_deserializer=toolway_dot_v1_dot_trial__pb2.TryCallRequest.FromString,
                     response_serializer=toolway_dot_v1_dot_trial__pb2.TrialResult.SerializeToString,
+            ),
+            'ListOwnAccounts': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListOwnAccounts,
+                    request_deserializer=toolway_dot_v1_dot_credentials__pb2.ListOwnAccountsRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_credentials__pb2.ListOwnAccountsResponse.SerializeToString,
+            ),
+            'ConnectAccount': grpc.unary_unary_rpc_method_handler(
+                    servicer.ConnectAccount,
+                    request_deserializer=toolway_dot_v1_dot_credentials__pb2.ConnectAccountRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_credentials__pb2.ConnectAccountResponse.SerializeToString,
+            ),
+            'DisconnectAccount': grpc.unary_unary_rpc_method_handler(
+                    servicer.DisconnectAccount,
+                    request_deserializer=toolway_dot_v1_dot_credentials__pb2.DisconnectAccountRequest.FromString,
+                    response_serializer=toolway_dot_v1_dot_credentials__pb2.Account.SerializeToString,
             ),
             'ListCalls': grpc.unary_unary_rpc_method_handler(
                     servicer.ListCalls,
@@ -1659,7 +1712,7 @@ class Admin:
             request,
             target,
             '/toolway.v1.Admin/GetTool',
-            toolway_dot_v1_dot_admin__pb2.GetRequest.SerializeToString,
+            toolway_dot_v1_dot_admin__pb2.GetToolRequest.SerializeToString,
             toolway_dot_v1_dot_admin__pb2.ToolInfo.FromString,
             options,
             channel_credentials,
@@ -1796,6 +1849,87 @@ class Admin:
             '/toolway.v1.Admin/TryCall',
             toolway_dot_v1_dot_trial__pb2.TryCallRequest.SerializeToString,
             toolway_dot_v1_dot_trial__pb2.TrialResult.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListOwnAccounts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/ListOwnAccounts',
+            toolway_dot_v1_dot_credentials__pb2.ListOwnAccountsRequest.SerializeToString,
+            toolway_dot_v1_dot_credentials__pb2.ListOwnAccountsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ConnectAccount(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/ConnectAccount',
+            toolway_dot_v1_dot_credentials__pb2.ConnectAccountRequest.SerializeToString,
+            toolway_dot_v1_dot_credentials__pb2.ConnectAccountResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DisconnectAccount(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/toolway.v1.Admin/DisconnectAccount',
+            toolway_dot_v1_dot_credentials__pb2.DisconnectAccountRequest.SerializeToString,
+            toolway_dot_v1_dot_credentials__pb2.Account.FromString,
             options,
             channel_credentials,
             insecure,

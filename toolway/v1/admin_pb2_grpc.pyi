@@ -11,6 +11,7 @@ from toolway.v1 import admin_pb2 as _admin_pb2
 from toolway.v1 import approvals_pb2 as _approvals_pb2
 from toolway.v1 import backend_pb2 as _backend_pb2
 from toolway.v1 import config_pb2 as _config_pb2
+from toolway.v1 import credentials_pb2 as _credentials_pb2
 from toolway.v1 import history_pb2 as _history_pb2
 from toolway.v1 import knowledge_pb2 as _knowledge_pb2
 from toolway.v1 import oversight_pb2 as _oversight_pb2
@@ -47,18 +48,26 @@ class AdminStub:
     """Lists the tools that the caller's own key or sign-in opens. It needs no role, and ignores `subject`."""
     GetProfile: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetStatusRequest, _admin_pb2.Profile]
     """Says who the caller is, and where their client connects. It needs no role."""
-    GetTool: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _admin_pb2.ToolInfo]
+    GetTool: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetToolRequest, _admin_pb2.ToolInfo]
     """Takes a tool's listed name, or `<backend>__<tool>`."""
     GetCatalog: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequest, _config_pb2.CatalogBlob]
     """A backend's whole catalog, in the form that subscribers get. Empty if it has none yet."""
     Explain: _aio.UnaryUnaryMultiCallable[_admin_pb2.ExplainAccessRequest, _admin_pb2.ExplainAccessResponse]
     """Says which policy decides a call or, without a subject, who may use a tool."""
     ExplainSearch: _aio.UnaryUnaryMultiCallable[_retrieval_pb2.SearchRequest, _retrieval_pb2.SearchResponse]
-    """Searches as `as_subject` would, without that caller's key."""
+    """Searches as `as_subject` would, without that caller's key. The holder of a key may leave it out, and then
+    searches as themselves, which needs no role.
+    """
     ExplainChain: _aio.UnaryUnaryMultiCallable[_knowledge_pb2.ExplainRequest, _knowledge_pb2.ExplainResponse]
     """A tool's prerequisites as `as_subject` would get them."""
     TryCall: _aio.UnaryUnaryMultiCallable[_trial_pb2.TryCallRequest, _trial_pb2.TrialResult]
     """Really calls a tool, on a worker, under the caller's policies and limits."""
+    ListOwnAccounts: _aio.UnaryUnaryMultiCallable[_credentials_pb2.ListOwnAccountsRequest, _credentials_pb2.ListOwnAccountsResponse]
+    """The caller's own accounts at the backends that act in each user's name. These three need no role."""
+    ConnectAccount: _aio.UnaryUnaryMultiCallable[_credentials_pb2.ConnectAccountRequest, _credentials_pb2.ConnectAccountResponse]
+    """Gives a link that connects such an account, or takes the code that the link led to."""
+    DisconnectAccount: _aio.UnaryUnaryMultiCallable[_credentials_pb2.DisconnectAccountRequest, _credentials_pb2.Account]
+    """Deletes the caller's credential, and revokes it at the provider."""
     ListCalls: _aio.UnaryUnaryMultiCallable[_history_pb2.ListCallsRequest, _history_pb2.ListCallsResponse]
     """Tool calls from the history, newest first."""
     SummarizeCalls: _aio.UnaryUnaryMultiCallable[_history_pb2.SummarizeCallsRequest, _history_pb2.SummarizeCallsResponse]
@@ -215,8 +224,8 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def GetTool(
         self,
-        request: _admin_pb2.GetRequest,
-        context: _aio.ServicerContext[_admin_pb2.GetRequest, _abc.Awaitable[_admin_pb2.ToolInfo]],
+        request: _admin_pb2.GetToolRequest,
+        context: _aio.ServicerContext[_admin_pb2.GetToolRequest, _abc.Awaitable[_admin_pb2.ToolInfo]],
     ) -> _abc.Awaitable[_admin_pb2.ToolInfo]:
         """Takes a tool's listed name, or `<backend>__<tool>`."""
 
@@ -242,7 +251,9 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _retrieval_pb2.SearchRequest,
         context: _aio.ServicerContext[_retrieval_pb2.SearchRequest, _abc.Awaitable[_retrieval_pb2.SearchResponse]],
     ) -> _abc.Awaitable[_retrieval_pb2.SearchResponse]:
-        """Searches as `as_subject` would, without that caller's key."""
+        """Searches as `as_subject` would, without that caller's key. The holder of a key may leave it out, and then
+        searches as themselves, which needs no role.
+        """
 
     @_abc_1.abstractmethod
     def ExplainChain(
@@ -259,6 +270,30 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_trial_pb2.TryCallRequest, _abc.Awaitable[_trial_pb2.TrialResult]],
     ) -> _abc.Awaitable[_trial_pb2.TrialResult]:
         """Really calls a tool, on a worker, under the caller's policies and limits."""
+
+    @_abc_1.abstractmethod
+    def ListOwnAccounts(
+        self,
+        request: _credentials_pb2.ListOwnAccountsRequest,
+        context: _aio.ServicerContext[_credentials_pb2.ListOwnAccountsRequest, _abc.Awaitable[_credentials_pb2.ListOwnAccountsResponse]],
+    ) -> _abc.Awaitable[_credentials_pb2.ListOwnAccountsResponse]:
+        """The caller's own accounts at the backends that act in each user's name. These three need no role."""
+
+    @_abc_1.abstractmethod
+    def ConnectAccount(
+        self,
+        request: _credentials_pb2.ConnectAccountRequest,
+        context: _aio.ServicerContext[_credentials_pb2.ConnectAccountRequest, _abc.Awaitable[_credentials_pb2.ConnectAccountResponse]],
+    ) -> _abc.Awaitable[_credentials_pb2.ConnectAccountResponse]:
+        """Gives a link that connects such an account, or takes the code that the link led to."""
+
+    @_abc_1.abstractmethod
+    def DisconnectAccount(
+        self,
+        request: _credentials_pb2.DisconnectAccountRequest,
+        context: _aio.ServicerContext[_credentials_pb2.DisconnectAccountRequest, _abc.Awaitable[_credentials_pb2.Account]],
+    ) -> _abc.Awaitable[_credentials_pb2.Account]:
+        """Deletes the caller's credential, and revokes it at the provider."""
 
     @_abc_1.abstractmethod
     def ListCalls(

@@ -26,7 +26,7 @@ from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from toolway.v1 import common_pb2 as toolway_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctoolway/v1/credentials.proto\x12\ntoolway.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x17toolway/v1/common.proto\"G\n\x12UserCredentialName\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x0f\n\x07pending\x18\x03 \x01(\x08\"\x99\x01\n\x0eUserCredential\x12,\n\x04name\x18\x01 \x01(\x0b\x32\x1e.toolway.v1.UserCredentialName\x12\x10\n\x08revision\x18\x02 \x01(\x03\x12\r\n\x05grant\x18\x03 \x01(\x0c\x12\x13\n\x0bupdate_time\x18\x04 \x01(\x03\x12\x13\n\x0borphan_time\x18\x05 \x01(\x03\x12\x0e\n\x06holder\x18\x06 \x03(\x0c\"e\n\x1aListUserCredentialsRequest\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\"g\n\x1bListUserCredentialsResponse\x12/\n\x0b\x63redentials\x18\x01 \x03(\x0b\x32\x1a.toolway.v1.UserCredential\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\\\n\x14SetUserSecretRequest\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\"\n\x06secret\x18\x03 \x01(\x0b\x32\x12.toolway.v1.Secret\"0\n\x1dRevokeUserCredentialsResponse\x12\x0f\n\x07revoked\x18\x01 \x01(\r2\x90\x04\n\x0b\x43redentials\x12O\n\x11GetUserCredential\x12\x1e.toolway.v1.UserCredentialName\x1a\x1a.toolway.v1.UserCredential\x12K\n\x11PutUserCredential\x12\x1a.toolway.v1.UserCredential\x1a\x1a.toolway.v1.UserCredential\x12L\n\x14WatchUserCredentials\x12\x16.google.protobuf.Empty\x1a\x1a.toolway.v1.UserCredential0\x01\x12\x66\n\x13ListUserCredentials\x12&.toolway.v1.ListUserCredentialsRequest\x1a\'.toolway.v1.ListUserCredentialsResponse\x12I\n\rSetUserSecret\x12 .toolway.v1.SetUserSecretRequest\x1a\x16.google.protobuf.Empty\x12\x62\n\x15RevokeUserCredentials\x12\x1e.toolway.v1.UserCredentialName\x1a).toolway.v1.RevokeUserCredentialsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctoolway/v1/credentials.proto\x12\ntoolway.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x17toolway/v1/common.proto\"G\n\x12UserCredentialName\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x0f\n\x07pending\x18\x03 \x01(\x08\"\x99\x01\n\x0eUserCredential\x12,\n\x04name\x18\x01 \x01(\x0b\x32\x1e.toolway.v1.UserCredentialName\x12\x10\n\x08revision\x18\x02 \x01(\x03\x12\r\n\x05grant\x18\x03 \x01(\x0c\x12\x13\n\x0bupdate_time\x18\x04 \x01(\x03\x12\x13\n\x0borphan_time\x18\x05 \x01(\x03\x12\x0e\n\x06holder\x18\x06 \x03(\x0c\"e\n\x1aListUserCredentialsRequest\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\"g\n\x1bListUserCredentialsResponse\x12/\n\x0b\x63redentials\x18\x01 \x03(\x0b\x32\x1a.toolway.v1.UserCredential\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\\\n\x14SetUserSecretRequest\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\"\n\x06secret\x18\x03 \x01(\x0b\x32\x12.toolway.v1.Secret\"\x18\n\x16ListOwnAccountsRequest\"U\n\x17ListOwnAccountsResponse\x12%\n\x08\x61\x63\x63ounts\x18\x01 \x03(\x0b\x32\x13.toolway.v1.Account\x12\x13\n\x0bunavailable\x18\x02 \x03(\t\"o\n\x07\x41\x63\x63ount\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06stored\x18\x03 \x01(\x08\x12\x11\n\tconnected\x18\x04 \x01(\x08\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x13\n\x0bmay_connect\x18\x06 \x01(\x08\"6\n\x15\x43onnectAccountRequest\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\"_\n\x16\x43onnectAccountResponse\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x12\n\nneeds_code\x18\x02 \x01(\x08\x12$\n\x07\x61\x63\x63ount\x18\x03 \x01(\x0b\x32\x13.toolway.v1.Account\"+\n\x18\x44isconnectAccountRequest\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\"0\n\x1dRevokeUserCredentialsResponse\x12\x0f\n\x07revoked\x18\x01 \x01(\r2\x90\x04\n\x0b\x43redentials\x12O\n\x11GetUserCredential\x12\x1e.toolway.v1.UserCredentialName\x1a\x1a.toolway.v1.UserCredential\x12K\n\x11PutUserCredential\x12\x1a.toolway.v1.UserCredential\x1a\x1a.toolway.v1.UserCredential\x12L\n\x14WatchUserCredentials\x12\x16.google.protobuf.Empty\x1a\x1a.toolway.v1.UserCredential0\x01\x12\x66\n\x13ListUserCredentials\x12&.toolway.v1.ListUserCredentialsRequest\x1a\'.toolway.v1.ListUserCredentialsResponse\x12I\n\rSetUserSecret\x12 .toolway.v1.SetUserSecretRequest\x1a\x16.google.protobuf.Empty\x12\x62\n\x15RevokeUserCredentials\x12\x1e.toolway.v1.UserCredentialName\x1a).toolway.v1.RevokeUserCredentialsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,8 +43,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTUSERCREDENTIALSRESPONSE']._serialized_end=533
   _globals['_SETUSERSECRETREQUEST']._serialized_start=535
   _globals['_SETUSERSECRETREQUEST']._serialized_end=627
-  _globals['_REVOKEUSERCREDENTIALSRESPONSE']._serialized_start=629
-  _globals['_REVOKEUSERCREDENTIALSRESPONSE']._serialized_end=677
-  _globals['_CREDENTIALS']._serialized_start=680
-  _globals['_CREDENTIALS']._serialized_end=1208
+  _globals['_LISTOWNACCOUNTSREQUEST']._serialized_start=629
+  _globals['_LISTOWNACCOUNTSREQUEST']._serialized_end=653
+  _globals['_LISTOWNACCOUNTSRESPONSE']._serialized_start=655
+  _globals['_LISTOWNACCOUNTSRESPONSE']._serialized_end=740
+  _globals['_ACCOUNT']._serialized_start=742
+  _globals['_ACCOUNT']._serialized_end=853
+  _globals['_CONNECTACCOUNTREQUEST']._serialized_start=855
+  _globals['_CONNECTACCOUNTREQUEST']._serialized_end=909
+  _globals['_CONNECTACCOUNTRESPONSE']._serialized_start=911
+  _globals['_CONNECTACCOUNTRESPONSE']._serialized_end=1006
+  _globals['_DISCONNECTACCOUNTREQUEST']._serialized_start=1008
+  _globals['_DISCONNECTACCOUNTREQUEST']._serialized_end=1051
+  _globals['_REVOKEUSERCREDENTIALSRESPONSE']._serialized_start=1053
+  _globals['_REVOKEUSERCREDENTIALSRESPONSE']._serialized_end=1101
+  _globals['_CREDENTIALS']._serialized_start=1104
+  _globals['_CREDENTIALS']._serialized_end=1632
 # @@protoc_insertion_point(module_scope)

@@ -165,6 +165,160 @@ class SetUserSecretRequest(_message.Message):
 Global___SetUserSecretRequest: _TypeAlias = SetUserSecretRequest  # noqa: Y015
 
 @_typing.final
+class ListOwnAccountsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListOwnAccountsRequest: _TypeAlias = ListOwnAccountsRequest  # noqa: Y015
+
+@_typing.final
+class ListOwnAccountsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACCOUNTS_FIELD_NUMBER: _builtins.int
+    UNAVAILABLE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def accounts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Account]:
+        """One for each backend that acts under the user's own account, by the backend's name."""
+
+    @_builtins.property
+    def unavailable(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The backends whose account is left out, because no worker answered for them."""
+
+    def __init__(
+        self,
+        *,
+        accounts: _abc.Iterable[Global___Account] | None = ...,
+        unavailable: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accounts", b"accounts", "unavailable", b"unavailable"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListOwnAccountsResponse: _TypeAlias = ListOwnAccountsResponse  # noqa: Y015
+
+@_typing.final
+class Account(_message.Message):
+    """One user's account at one backend."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BACKEND_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    STORED_FIELD_NUMBER: _builtins.int
+    CONNECTED_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    MAY_CONNECT_FIELD_NUMBER: _builtins.int
+    backend: _builtins.str
+    state: _builtins.str
+    """In words for the user: `Not connected`, `Connected`, `Expired or revoked` or `Rejected by the service`."""
+    stored: _builtins.bool
+    """The gateway holds a credential, which can be disconnected."""
+    connected: _builtins.bool
+    """That credential works, as far as is known."""
+    name: _builtins.str
+    """What the backend's provider calls the account, such as its email address. It may be empty."""
+    may_connect: _builtins.bool
+    """False where the user has an account but may no longer use the backend."""
+    def __init__(
+        self,
+        *,
+        backend: _builtins.str = ...,
+        state: _builtins.str = ...,
+        stored: _builtins.bool = ...,
+        connected: _builtins.bool = ...,
+        name: _builtins.str = ...,
+        may_connect: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "connected", b"connected", "may_connect", b"may_connect", "name", b"name", "state", b"state", "stored", b"stored"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Account: _TypeAlias = Account  # noqa: Y015
+
+@_typing.final
+class ConnectAccountRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BACKEND_FIELD_NUMBER: _builtins.int
+    CODE_FIELD_NUMBER: _builtins.int
+    backend: _builtins.str
+    code: _builtins.str
+    """The code that the link's last page showed. Without it, the reply gives a new link."""
+    def __init__(
+        self,
+        *,
+        backend: _builtins.str = ...,
+        code: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "code", b"code"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ConnectAccountRequest: _TypeAlias = ConnectAccountRequest  # noqa: Y015
+
+@_typing.final
+class ConnectAccountResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    URL_FIELD_NUMBER: _builtins.int
+    NEEDS_CODE_FIELD_NUMBER: _builtins.int
+    ACCOUNT_FIELD_NUMBER: _builtins.int
+    url: _builtins.str
+    """To open in a browser. It works once, for 10 minutes. Empty if the request gave a code."""
+    needs_code: _builtins.bool
+    """The link ends with a code, which a second request must give."""
+    @_builtins.property
+    def account(self) -> Global___Account: ...
+    def __init__(
+        self,
+        *,
+        url: _builtins.str = ...,
+        needs_code: _builtins.bool = ...,
+        account: Global___Account | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["account", b"account"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "needs_code", b"needs_code", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ConnectAccountResponse: _TypeAlias = ConnectAccountResponse  # noqa: Y015
+
+@_typing.final
+class DisconnectAccountRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BACKEND_FIELD_NUMBER: _builtins.int
+    backend: _builtins.str
+    def __init__(
+        self,
+        *,
+        backend: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DisconnectAccountRequest: _TypeAlias = DisconnectAccountRequest  # noqa: Y015
+
+@_typing.final
 class RevokeUserCredentialsResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -22,21 +22,35 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from toolway.v1 import credentials_pb2 as toolway_dot_v1_dot_credentials__pb2
+from toolway.v1 import retrieval_pb2 as toolway_dot_v1_dot_retrieval__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16toolway/v1/trial.proto\x12\ntoolway.v1\"]\n\x0eTryCallRequest\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12\x11\n\targuments\x18\x02 \x01(\t\x12\x11\n\x07subject\x18\x03 \x01(\tH\x00\x12\r\n\x03key\x18\x04 \x01(\tH\x00\x42\x08\n\x06\x63\x61ller\"M\n\x05Trial\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12(\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x1a.toolway.v1.TryCallRequest\"\x9c\x01\n\x0bTrialResult\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x0f\n\x07subject\x18\x03 \x01(\t\x12\x0f\n\x07outcome\x18\x04 \x01(\t\x12\x0e\n\x06policy\x18\x05 \x01(\t\x12\n\n\x02ms\x18\x06 \x01(\x01\x12\x0e\n\x06result\x18\x07 \x01(\t\x12\r\n\x05\x65rror\x18\x08 \x01(\t\x12\x14\n\x0cresult_start\x18\t \x01(\t2@\n\x06Trials\x12\x36\n\x04Take\x12\x17.toolway.v1.TrialResult\x1a\x11.toolway.v1.Trial(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16toolway/v1/trial.proto\x12\ntoolway.v1\x1a\x1ctoolway/v1/credentials.proto\x1a\x1atoolway/v1/retrieval.proto\"]\n\x0eTryCallRequest\x12\x0c\n\x04tool\x18\x01 \x01(\t\x12\x11\n\targuments\x18\x02 \x01(\t\x12\x11\n\x07subject\x18\x03 \x01(\tH\x00\x12\r\n\x03key\x18\x04 \x01(\tH\x00\x42\x08\n\x06\x63\x61ller\"\xaf\x01\n\x05Trial\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12*\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x1a.toolway.v1.TryCallRequestH\x00\x12*\n\x07request\x18\x04 \x01(\x0b\x32\x17.toolway.v1.UserRequestH\x00\x12*\n\x06\x63\x61ller\x18\x05 \x01(\x0b\x32\x1a.toolway.v1.VerifiedCallerB\x06\n\x04work\"\x89\x01\n\x0eVerifiedCaller\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0e\n\x06groups\x18\x02 \x03(\t\x12\x0e\n\x06scopes\x18\x03 \x03(\t\x12\x0e\n\x06\x63laims\x18\x04 \x01(\x0c\x12\x0f\n\x07\x65xpires\x18\x05 \x01(\x01\x12\x14\n\x0cgroups_fault\x18\x06 \x01(\t\x12\x0f\n\x07sign_in\x18\x07 \x01(\t\"w\n\x0bUserRequest\x12&\n\x06\x61\x63tion\x18\x01 \x01(\x0e\x32\x16.toolway.v1.UserAction\x12\x10\n\x08\x62\x61\x63kends\x18\x02 \x03(\t\x12\x0f\n\x07phrases\x18\x03 \x03(\t\x12\x0f\n\x07toolset\x18\x05 \x01(\t\x12\x0c\n\x04\x63ode\x18\x04 \x01(\t\"\xf9\x01\n\tUserReply\x12\x10\n\x08\x62\x61\x63kends\x18\x01 \x03(\t\x12\x35\n\x08\x63\x61talogs\x18\x02 \x03(\x0b\x32#.toolway.v1.UserReply.CatalogsEntry\x12*\n\x08searched\x18\x03 \x03(\x0b\x32\x18.toolway.v1.PersonalTool\x12%\n\x08\x61\x63\x63ounts\x18\x04 \x03(\x0b\x32\x13.toolway.v1.Account\x12\x0b\n\x03url\x18\x05 \x01(\t\x12\x12\n\nneeds_code\x18\x06 \x01(\x08\x1a/\n\rCatalogsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\xc2\x01\n\x0bTrialResult\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x0f\n\x07subject\x18\x03 \x01(\t\x12\x0f\n\x07outcome\x18\x04 \x01(\t\x12\x0e\n\x06policy\x18\x05 \x01(\t\x12\n\n\x02ms\x18\x06 \x01(\x01\x12\x0e\n\x06result\x18\x07 \x01(\t\x12\r\n\x05\x65rror\x18\x08 \x01(\t\x12\x14\n\x0cresult_start\x18\t \x01(\t\x12$\n\x05reply\x18\n \x01(\x0b\x32\x15.toolway.v1.UserReply*\xb9\x01\n\nUserAction\x12\x1b\n\x17USER_ACTION_UNSPECIFIED\x10\x00\x12\x1a\n\x16USER_ACTION_LIST_TOOLS\x10\x01\x12\x1e\n\x1aUSER_ACTION_SEARCHED_TOOLS\x10\x02\x12\x1d\n\x19USER_ACTION_LIST_ACCOUNTS\x10\x03\x12\x17\n\x13USER_ACTION_CONNECT\x10\x04\x12\x1a\n\x16USER_ACTION_DISCONNECT\x10\x05\x32@\n\x06Trials\x12\x36\n\x04Take\x12\x17.toolway.v1.TrialResult\x1a\x11.toolway.v1.Trial(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'toolway.v1.trial_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TRYCALLREQUEST']._serialized_start=38
-  _globals['_TRYCALLREQUEST']._serialized_end=131
-  _globals['_TRIAL']._serialized_start=133
-  _globals['_TRIAL']._serialized_end=210
-  _globals['_TRIALRESULT']._serialized_start=213
-  _globals['_TRIALRESULT']._serialized_end=369
-  _globals['_TRIALS']._serialized_start=371
-  _globals['_TRIALS']._serialized_end=435
+  _globals['_USERREPLY_CATALOGSENTRY']._loaded_options = None
+  _globals['_USERREPLY_CATALOGSENTRY']._serialized_options = b'8\001'
+  _globals['_USERACTION']._serialized_start=1080
+  _globals['_USERACTION']._serialized_end=1265
+  _globals['_TRYCALLREQUEST']._serialized_start=96
+  _globals['_TRYCALLREQUEST']._serialized_end=189
+  _globals['_TRIAL']._serialized_start=192
+  _globals['_TRIAL']._serialized_end=367
+  _globals['_VERIFIEDCALLER']._serialized_start=370
+  _globals['_VERIFIEDCALLER']._serialized_end=507
+  _globals['_USERREQUEST']._serialized_start=509
+  _globals['_USERREQUEST']._serialized_end=628
+  _globals['_USERREPLY']._serialized_start=631
+  _globals['_USERREPLY']._serialized_end=880
+  _globals['_USERREPLY_CATALOGSENTRY']._serialized_start=833
+  _globals['_USERREPLY_CATALOGSENTRY']._serialized_end=880
+  _globals['_TRIALRESULT']._serialized_start=883
+  _globals['_TRIALRESULT']._serialized_end=1077
+  _globals['_TRIALS']._serialized_start=1267
+  _globals['_TRIALS']._serialized_end=1331
 # @@protoc_insertion_point(module_scope)

@@ -3,8 +3,13 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from toolway.v1 import credentials_pb2 as _credentials_pb2
+from toolway.v1 import retrieval_pb2 as _retrieval_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -15,6 +20,29 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _UserAction:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _UserActionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_UserAction.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    USER_ACTION_UNSPECIFIED: _UserAction.ValueType  # 0
+    USER_ACTION_LIST_TOOLS: _UserAction.ValueType  # 1
+    USER_ACTION_SEARCHED_TOOLS: _UserAction.ValueType  # 2
+    USER_ACTION_LIST_ACCOUNTS: _UserAction.ValueType  # 3
+    USER_ACTION_CONNECT: _UserAction.ValueType  # 4
+    USER_ACTION_DISCONNECT: _UserAction.ValueType  # 5
+
+class UserAction(_UserAction, metaclass=_UserActionEnumTypeWrapper): ...
+
+USER_ACTION_UNSPECIFIED: UserAction.ValueType  # 0
+USER_ACTION_LIST_TOOLS: UserAction.ValueType  # 1
+USER_ACTION_SEARCHED_TOOLS: UserAction.ValueType  # 2
+USER_ACTION_LIST_ACCOUNTS: UserAction.ValueType  # 3
+USER_ACTION_CONNECT: UserAction.ValueType  # 4
+USER_ACTION_DISCONNECT: UserAction.ValueType  # 5
+Global___UserAction: _TypeAlias = UserAction  # noqa: Y015
 
 @_typing.final
 class TryCallRequest(_message.Message):
@@ -31,7 +59,7 @@ class TryCallRequest(_message.Message):
     subject: _builtins.str
     """Call as `identity:NAME`, `group:NAME`, `jwt:ISSUER/SUB` or `anonymous`, without their key."""
     key: _builtins.str
-    """Call with this API key or JWT. A backend whose credential differs by user needs it."""
+    """Call with this API key or JWT. Only its holder can use a user's own account at a backend."""
     def __init__(
         self,
         *,
@@ -57,25 +85,187 @@ class Trial(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     WORKER_FIELD_NUMBER: _builtins.int
     CALL_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     worker: _builtins.str
     """The id of the worker that is to run it."""
     @_builtins.property
     def call(self) -> Global___TryCallRequest: ...
+    @_builtins.property
+    def request(self) -> Global___UserRequest: ...
+    @_builtins.property
+    def caller(self) -> Global___VerifiedCaller:
+        """Whom a `request` is about. With a `call`, it is set where admins call as themselves."""
+
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         worker: _builtins.str = ...,
         call: Global___TryCallRequest | None = ...,
+        request: Global___UserRequest | None = ...,
+        caller: Global___VerifiedCaller | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "caller", b"caller", "request", b"request", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "id", b"id", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "caller", b"caller", "id", b"id", "request", b"request", "work", b"work", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_work: _TypeAlias = _typing.Literal["call", "request"]  # noqa: Y015
+    _WhichOneofArgType_work: _TypeAlias = _typing.Literal["work", b"work"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_work) -> _WhichOneofReturnType_work | None: ...
+
+Global___Trial: _TypeAlias = Trial  # noqa: Y015
+
+@_typing.final
+class VerifiedCaller(_message.Message):
+    """A caller as the control plane knows them. It has no field for the token."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUBJECT_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    SCOPES_FIELD_NUMBER: _builtins.int
+    CLAIMS_FIELD_NUMBER: _builtins.int
+    EXPIRES_FIELD_NUMBER: _builtins.int
+    GROUPS_FAULT_FIELD_NUMBER: _builtins.int
+    SIGN_IN_FIELD_NUMBER: _builtins.int
+    subject: _builtins.str
+    claims: _builtins.bytes
+    """A JSON object."""
+    expires: _builtins.float
+    """Seconds since the epoch."""
+    groups_fault: _builtins.str
+    """Why `groups` may lack some of the caller's groups."""
+    sign_in: _builtins.str
+    """The id of the caller's sign-in, if they have one."""
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        subject: _builtins.str = ...,
+        groups: _abc.Iterable[_builtins.str] | None = ...,
+        scopes: _abc.Iterable[_builtins.str] | None = ...,
+        claims: _builtins.bytes = ...,
+        expires: _builtins.float = ...,
+        groups_fault: _builtins.str = ...,
+        sign_in: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "expires", b"expires", "groups", b"groups", "groups_fault", b"groups_fault", "scopes", b"scopes", "sign_in", b"sign_in", "subject", b"subject"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Trial: _TypeAlias = Trial  # noqa: Y015
+Global___VerifiedCaller: _TypeAlias = VerifiedCaller  # noqa: Y015
+
+@_typing.final
+class UserRequest(_message.Message):
+    """About one user's personal tools or accounts, which only workers handle."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACTION_FIELD_NUMBER: _builtins.int
+    BACKENDS_FIELD_NUMBER: _builtins.int
+    PHRASES_FIELD_NUMBER: _builtins.int
+    TOOLSET_FIELD_NUMBER: _builtins.int
+    CODE_FIELD_NUMBER: _builtins.int
+    action: Global___UserAction.ValueType
+    toolset: _builtins.str
+    code: _builtins.str
+    """For CONNECT: the code that confirms an account. Without it, the worker makes a link."""
+    @_builtins.property
+    def backends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def phrases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For SEARCHED_TOOLS: what is searched for, and in which toolset, if any."""
+
+    def __init__(
+        self,
+        *,
+        action: Global___UserAction.ValueType = ...,
+        backends: _abc.Iterable[_builtins.str] | None = ...,
+        phrases: _abc.Iterable[_builtins.str] | None = ...,
+        toolset: _builtins.str = ...,
+        code: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "backends", b"backends", "code", b"code", "phrases", b"phrases", "toolset", b"toolset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UserRequest: _TypeAlias = UserRequest  # noqa: Y015
+
+@_typing.final
+class UserReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class CatalogsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    BACKENDS_FIELD_NUMBER: _builtins.int
+    CATALOGS_FIELD_NUMBER: _builtins.int
+    SEARCHED_FIELD_NUMBER: _builtins.int
+    ACCOUNTS_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    NEEDS_CODE_FIELD_NUMBER: _builtins.int
+    url: _builtins.str
+    """For CONNECT: as in ConnectAccountResponse."""
+    needs_code: _builtins.bool
+    @_builtins.property
+    def backends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The backends of the request that this reply covers."""
+
+    @_builtins.property
+    def catalogs(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+        """For LIST_TOOLS: the encoded catalog of each backend that lists tools to the user."""
+
+    @_builtins.property
+    def searched(self) -> _containers.RepeatedCompositeFieldContainer[_retrieval_pb2.PersonalTool]:
+        """For SEARCHED_TOOLS: what `search_tools` sends the retrieval service."""
+
+    @_builtins.property
+    def accounts(self) -> _containers.RepeatedCompositeFieldContainer[_credentials_pb2.Account]:
+        """For the other actions: the user's accounts afterwards."""
+
+    def __init__(
+        self,
+        *,
+        backends: _abc.Iterable[_builtins.str] | None = ...,
+        catalogs: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+        searched: _abc.Iterable[_retrieval_pb2.PersonalTool] | None = ...,
+        accounts: _abc.Iterable[_credentials_pb2.Account] | None = ...,
+        url: _builtins.str = ...,
+        needs_code: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accounts", b"accounts", "backends", b"backends", "catalogs", b"catalogs", "needs_code", b"needs_code", "searched", b"searched", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UserReply: _TypeAlias = UserReply  # noqa: Y015
 
 @_typing.final
 class TrialResult(_message.Message):
@@ -90,6 +280,7 @@ class TrialResult(_message.Message):
     RESULT_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     RESULT_START_FIELD_NUMBER: _builtins.int
+    REPLY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     worker: _builtins.str
     subject: _builtins.str
@@ -105,6 +296,10 @@ class TrialResult(_message.Message):
     """Why there is no result."""
     result_start: _builtins.str
     """The start of a result that is too large to be given whole. It is not valid JSON."""
+    @_builtins.property
+    def reply(self) -> Global___UserReply:
+        """The answer to a Trial's `request`. TryCall never gives it."""
+
     def __init__(
         self,
         *,
@@ -117,10 +312,11 @@ class TrialResult(_message.Message):
         result: _builtins.str = ...,
         error: _builtins.str = ...,
         result_start: _builtins.str = ...,
+        reply: Global___UserReply | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["reply", b"reply"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "ms", b"ms", "outcome", b"outcome", "policy", b"policy", "result", b"result", "result_start", b"result_start", "subject", b"subject", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "ms", b"ms", "outcome", b"outcome", "policy", b"policy", "reply", b"reply", "result", b"result", "result_start", b"result_start", "subject", b"subject", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

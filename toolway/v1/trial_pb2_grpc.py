@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class TrialsStub:
-    """Brings the calls that admins try to workers, which a control plane may be unable to dial.
+    """Brings trial calls, and requests about one user, to workers, which a control plane may be unable to dial.
     """
 
     def __init__(self, channel):
@@ -43,7 +43,7 @@ class TrialsStub:
 
 
 class TrialsServicer:
-    """Brings the calls that admins try to workers, which a control plane may be unable to dial.
+    """Brings trial calls, and requests about one user, to workers, which a control plane may be unable to dial.
     """
 
     def Take(self, request_iterator, context):
@@ -70,7 +70,7 @@ def add_TrialsServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Trials:
-    """Brings the calls that admins try to workers, which a control plane may be unable to dial.
+    """Brings trial calls, and requests about one user, to workers, which a control plane may be unable to dial.
     """
 
     @staticmethod

@@ -13,14 +13,14 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class TrialsStub:
-    """Brings the calls that admins try to workers, which a control plane may be unable to dial."""
+    """Brings trial calls, and requests about one user, to workers, which a control plane may be unable to dial."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Take: _aio.StreamStreamMultiCallable[_trial_pb2.TrialResult, _trial_pb2.Trial]
     """The first message names the worker and answers no trial. A result without an outcome is a receipt."""
 
 class TrialsServicer(metaclass=_abc_1.ABCMeta):
-    """Brings the calls that admins try to workers, which a control plane may be unable to dial."""
+    """Brings trial calls, and requests about one user, to workers, which a control plane may be unable to dial."""
 
     @_abc_1.abstractmethod
     def Take(

@@ -112,21 +112,22 @@ def get(
     *,
     backend: Annotated[str, flag("Only this backend's tools.", "NAME")] = "",
     match: Annotated[str, flag("Only tools with these words, or a name pattern with *.", "TEXT")] = "",
-    subject: Annotated[str, flag("Only the tools that this subject sees.", "SUBJECT")] = "",
+    subject: Annotated[str, flag("The tools that this subject sees, personal ones too.", "SUBJECT")] = "",
     as_json: Json = False,
     target: Target,
 ) -> None:
     """List resources or tools, or show one. Secrets are never shown."""
     import json
 
-    from toolway.v1.admin_pb2 import GetRequest, ListToolsRequest
+    from toolway.v1.admin_pb2 import GetRequest, GetToolRequest, ListToolsRequest
     from toolway_cli import admin, output
     from toolway_cli.views import listing
 
     kind = listing.kind_of(kind, "tools")
     if name:
         method = "GetTool" if kind == "tools" else f"Get{admin.type_name(kind)}"
-        found = admin.run(target, lambda api: api.call(method, GetRequest(name=name)))
+        asked = GetToolRequest(name=name, subject=subject) if kind == "tools" else GetRequest(name=name)
+        found = admin.run(target, lambda api: api.call(method, asked))
         if kind == "tools":
             output.say_json(json.loads(found.definition))
         elif as_json:

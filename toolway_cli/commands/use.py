@@ -59,7 +59,7 @@ def search(
     if explain:
         from toolway_cli.views.explaining import show_scores
 
-        show_scores(caller.resolve(who), arguments, as_json)
+        show_scores(who, arguments, as_json)
         return
     with caller.session(caller.resolve(who)) as session:
         result = session.call("search_tools", arguments)

@@ -8,15 +8,21 @@ from typing import Any
 from toolway.errors import UserError
 from toolway.net import rpc
 from toolway.options import Tls
-from toolway.v1.admin_pb2 import ExplainAccessRequest, ExplainAccessResponse, GetRequest, ToolInfo, Verdict
-from toolway.v1.knowledge_pb2 import ExplainRequest
+from toolway.v1.admin_pb2 import (
+    ExplainAccessRequest,
+    ExplainAccessResponse,
+    GetToolRequest,
+    ToolInfo,
+    Verdict,
+)
+from toolway.v1.knowledge_pb2 import ExplainRequest, ExplainResponse
 from toolway.v1.retrieval_pb2 import Hit, SearchRequest, SearchResponse
 from toolway.v1.retrieval_pb2_grpc import RetrievalStub
-from toolway_cli import output
+from toolway_cli import admin, output
 from toolway_cli.admin import EXITS, READ_SECONDS, AdminClient
 from toolway_cli.client import call_arguments, caller
 from toolway_cli.exits import Exit, Failure
-from toolway_cli.flags import CallerFlags
+from toolway_cli.flags import CallerFlags, Target
 
 # isort: split
 import grpc
@@ -43,23 +49,21 @@ class Answer:
 
 
 async def ask(
-    admin: AdminClient, question: ExplainArguments, who: CallerFlags, retrieval: str | None, tls: Tls
+    api: AdminClient, question: ExplainArguments, who: CallerFlags, retrieval: str | None, tls: Tls
 ) -> Answer:
-    tool: ToolInfo = await admin.call("GetTool", GetRequest(name=question.tool))
     subject = question.subject or ""
-    request = ExplainAccessRequest(
-        tool=tool.name,
-        subject=f"identity:{subject}"
-        if subject and ":" not in subject and subject not in BARE_SUBJECTS
-        else subject,
-        groups=question.groups,
-    )
+    if subject and ":" not in subject and subject not in BARE_SUBJECTS:
+        subject = f"identity:{subject}"
+    tool: ToolInfo = await api.call("GetTool", GetToolRequest(name=question.tool, subject=subject))
+    request = ExplainAccessRequest(tool=tool.name, subject=subject, groups=question.groups)
     request.claims.update(call_arguments.parse(question.claims, dict))
     if question.arguments:
         schema = json.loads(tool.definition).get("inputSchema")
         request.arguments = json.dumps(call_arguments.parse(question.arguments, lambda: schema))
-    access = await admin.call("Explain", request)
-    members = [status.member for status in (await admin.status()).members]
+    access = await api.call("Explain", request)
+    if tool.personal:
+        return Answer(tool, access, ExplainResponse(tool=tool.name))
+    members = [status.member for status in (await api.status()).members]
     retrieval = retrieval or next((member.address for member in members if member.role == "retrieval"), None)
     asked = ExplainRequest(tool=tool.name, from_scratch=question.from_scratch)
     return Answer(tool, access, await _chain(asked, who, retrieval, tls))
@@ -120,20 +124,34 @@ def show(answer: Answer, as_json: bool) -> None:
         output.note(f"The chain is not shown: {answer.chain}")
 
 
-def show_scores(who: caller.GatewayAccess, search: dict[str, Any], as_json: bool) -> None:
-    """`toolway search --explain`."""
+def _scores(flags: CallerFlags, request: SearchRequest) -> SearchResponse:
+    who = caller.resolve(flags)
     if who.retrieval is None:
         raise UserError("--explain needs the retrieval service of a local `toolway up`.")
+    if who.key:
+        # The control plane adds the caller's personal tools. It takes an identity's key, and no JWT.
+        try:
+            target = Target(data_dir=flags.data_dir)
+            found: SearchResponse = admin.run(target, lambda api: api.call("ExplainSearch", request), who.key)
+            return found
+        except Failure as failure:
+            if failure.code is not Exit.DENIED:
+                raise
 
     async def ask_retrieval(address: str) -> SearchResponse:
         async with rpc.channel(address, Tls()) as channel:
-            request, key = SearchRequest(explain=True, **search), rpc.bearer(who.key or "")
+            key = rpc.bearer(who.key or "")
             return await RetrievalStub(channel).Search(request, metadata=key, timeout=READ_SECONDS)
 
     try:
-        found = asyncio.run(ask_retrieval(who.retrieval))
+        return asyncio.run(ask_retrieval(who.retrieval))
     except grpc.aio.AioRpcError as error:
         raise Failure(f"{who.retrieval}: {error.details()}", EXITS.get(error.code(), Exit.FAILED)) from None
+
+
+def show_scores(who: CallerFlags, search: dict[str, Any], as_json: bool) -> None:
+    """`toolway search --explain`."""
+    found = _scores(who, SearchRequest(explain=True, **search))
     if as_json:
         output.say_json(output.as_dict(found, complete=True))
     else:

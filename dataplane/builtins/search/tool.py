@@ -23,6 +23,7 @@ from dataplane.routing.user_catalogs import load_user_catalogs
 from dataplane.routing.view import View
 from toolway.catalog import Tool
 from toolway.cluster.config_version import ConfigVersion
+from toolway.cluster.limits import MAX_PERSONAL_TOOLS
 from toolway.cluster.retrieval import RetrievalFailed, RetrievalRefused
 from toolway.cooperative import paced
 from toolway.net import rpc
@@ -31,8 +32,6 @@ from toolway.v1.retrieval_pb2 import Hit, PersonalTool, SearchRequest, SearchRes
 # Bounds the part of the model's context that one search can take.
 MAX_LIMIT = 100
 MAX_PHRASES = 8
-# The retrieval service takes no more personal tools than this.
-MAX_PERSONAL_TOOLS = 1000
 # How many hits are given while only names can be matched.
 NAME_MATCHES = 15
 # Room for the backends' names. The whole description must stay under the 1,024 characters that OpenAI takes.
@@ -92,14 +91,12 @@ class SearchTools(Builtin[_Arguments]):
     async def _hits(self, invocation: Invocation, asked: _Arguments, inventory: Inventory) -> bytes:
         view, limit = invocation.call.view, min(asked.limit or 0, MAX_LIMIT)
         personal = [tool for tool in view.personal_tools() if asked.backend in (None, "", tool.backend)]
-        if len(personal) > MAX_PERSONAL_TOOLS:
-            personal = _by_name(asked.phrases, personal, MAX_PERSONAL_TOOLS)
         request = SearchRequest(
             limit=limit,
             backend=asked.backend or "",
             toolset=view.endpoint.name,
             from_scratch=asked.from_scratch,
-            personal_tools=map(_personal, personal),
+            personal_tools=searched_personal_tools(personal, asked.phrases),
         )
         if asked.queries:
             request.queries.extend(asked.phrases)
@@ -153,6 +150,13 @@ async def _overview(view: View, inventory: Inventory, backend: str) -> bytes:
     )
     # The names of the groups come from tags and paths, which are not part of any definition.
     return guards.shown_json(backend, reply) or overview(backend, about, (), frozenset())
+
+
+def searched_personal_tools(tools: Sequence[Tool], phrases: Sequence[str]) -> list[PersonalTool]:
+    """A caller's own tools as the retrieval service takes them. Of too many, those whose names fit best."""
+    if len(tools) > MAX_PERSONAL_TOOLS:
+        tools = _by_name(phrases, tools, MAX_PERSONAL_TOOLS)
+    return list(map(_personal, tools))
 
 
 def _personal(tool: Tool) -> PersonalTool:

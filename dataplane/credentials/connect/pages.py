@@ -68,7 +68,8 @@ def secret_form(link: Link, user: Caller | None, instructions: str, problem: str
 
 def confirm(link: Link, code: str) -> Page:
     body = (
-        f'<p>To finish, give this code to your own assistant:</p><p id="code">{escape(code)}</p>'
+        "<p>To finish, give this code to your own assistant, or enter it in the console:</p>"
+        f'<p id="code">{escape(code)}</p>'
         f"<p>Never send it, or this page's address, to another person. It lets "
         f"<strong>{escape(link.subject)}</strong> use your {escape(link.backend)} account.</p>"
     )

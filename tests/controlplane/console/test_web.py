@@ -72,7 +72,7 @@ async def test_no_method_answers_a_stranger_and_a_read_only_token_only_reads(tmp
             is_denied = (await post(http, method, TOKENS.read_only)).status_code == 403
             reads = method.startswith(("Get", "List", "Explain", "Summarize", "Wait"))
             # A request for approval shows a call's arguments.
-            assert is_denied != (reads and method not in ("ListApprovalRequests", "ListOwnTools")), method
+            assert is_denied != (reads and not method.startswith(("ListApprovalRequests", "ListOwn"))), method
         assert (await post(http, "GetOverview", TOKENS.read_only)).json()["readOnly"]
         assert not (await post(http, "GetOverview")).json()["readOnly"]
 
@@ -81,10 +81,10 @@ async def test_bad_requests_are_told_their_fault(tmp_path):
     async with console(tmp_path) as http:
         await http.plane.apply(backends=[rest("shop", "list")])
         for method, body, status, words in (
-            ("GetTool", b"{", 400, "does not fit GetRequest"),
-            ("GetTool", b"\xff", 400, "does not fit GetRequest"),
-            ("GetTool", b"5", 400, "does not fit GetRequest"),
-            ("GetTool", b"[" * 100_000, 400, "does not fit GetRequest"),
+            ("GetTool", b"{", 400, "does not fit GetToolRequest"),
+            ("GetTool", b"\xff", 400, "does not fit GetToolRequest"),
+            ("GetTool", b"5", 400, "does not fit GetToolRequest"),
+            ("GetTool", b"[" * 100_000, 400, "does not fit GetToolRequest"),
             ("GetTool", b'{"nme": "x"}', 400, '"nme"'),
             ("GetTool", b" " * (MAX_BODY_BYTES + 1), 400, "Use gRPC"),
             ("Export", b"", 404, "no unary method"),

@@ -46,7 +46,7 @@ async def serve(credentials, url, form=None):
     parts = urlsplit(url)
     request = Request("POST" if form else "GET", parts.path, parts.query.encode(), {})
     request.body = urlencode(form or {}).encode()
-    for handler in credentials.pages(None, None):
+    for handler in credentials.pages(None):
         if page := await handler(request):
             return page
     return None

@@ -1,4 +1,7 @@
-"""Runs the calls that admins try, on the same path as any other: policy, limits, meters and audit."""
+"""Runs the calls that admins try, on the same path as any other: policy, limits, meters and audit.
+
+The stream that brings them also brings the control plane's requests about one user.
+"""
 
 import asyncio
 import contextlib
@@ -13,22 +16,26 @@ from dataplane.background import spawn
 from dataplane.calls.call import Call
 from dataplane.calls.channel import Channel
 from dataplane.calls.record import Record
-from dataplane.errors import BACKEND_FAILED, Overloaded, RpcError
+from dataplane.credentials.connect.own_accounts import OwnAccounts
+from dataplane.errors import BACKEND_FAILED, BACKEND_FAULTS, RpcError
 from dataplane.http.asgi import Request
 from dataplane.methods.dispatch import Dispatcher
 from dataplane.protocol.exchange import ClientProfile
 from dataplane.protocol.jsonrpc import encode
 from dataplane.protocol.revisions import LATEST_LEGACY
 from dataplane.questions.legacy import LegacyQuestions
+from dataplane.routing.config import Config
 from dataplane.routing.state import ServingState
 from dataplane.routing.view import Endpoint, View
 from dataplane.sessions.directory import Directory
+from dataplane.trials.user_requests import reply_to
 from toolway.cluster.limits import MAX_TRIAL_BYTES, TRIAL_SECONDS
 from toolway.cluster.subscriber import Subscriber
+from toolway.cluster.verified_callers import caller_in
 from toolway.errors import UserError
 from toolway.identity import ANONYMOUS, Unauthenticated
 from toolway.policy import caller_named
-from toolway.v1.trial_pb2 import Trial, TrialResult, TryCallRequest
+from toolway.v1.trial_pb2 import Trial, TrialResult
 from toolway.v1.trial_pb2_grpc import TrialsStub
 from toolway.version import VERSION
 
@@ -36,9 +43,9 @@ _Stream = grpc.aio.StreamStreamCall[TrialResult, Trial]
 
 # How soon a broken stream is opened again.
 RETRY_SECONDS = 0.2
-# It declares no capability, so no backend asks it a question.
 # How much a trial shows of a result that is too large for it.
 START_BYTES = 64 * 1024
+# It declares no capability, so no backend asks it a question.
 _CLIENT = ClientProfile(LATEST_LEGACY, {}, {"name": "toolway console", "version": VERSION})
 _TOO_SLOW = RpcError(BACKEND_FAILED, f"A trial is cancelled after {TRIAL_SECONDS} s. The call may have run.")
 _BROKEN = (grpc.aio.AioRpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
@@ -71,9 +78,10 @@ class Trials:
         directory: Directory,
         dispatcher: Dispatcher,
         questions: LegacyQuestions,
+        accounts: OwnAccounts,
     ) -> None:
         self._subscriber, self._state, self._directory = subscriber, state, directory
-        self._dispatch, self._questions = dispatcher.dispatch, questions
+        self._dispatch, self._questions, self._accounts = dispatcher.dispatch, questions, accounts
 
     async def run(self) -> None:
         subscriber = self._subscriber
@@ -100,8 +108,8 @@ class Trials:
             outbox.put_nowait(TrialResult(id=trial.id))
             result = TrialResult(id=trial.id, worker=trial.worker)
             try:
-                await self._run(trial.call, result)
-            except (UserError, Unauthenticated, Overloaded) as refusal:
+                await (self._reply if trial.HasField("request") else self._run)(trial, result)
+            except (UserError, Unauthenticated, *BACKEND_FAULTS) as refusal:
                 result.outcome, result.error = "refused", str(refusal)
             outbox.put_nowait(result)
 
@@ -109,13 +117,21 @@ class Trials:
             async for trial in stream:
                 spawn(answer(trial))
 
-    async def _run(self, asked: TryCallRequest, result: TrialResult) -> None:
+    async def _reply(self, trial: Trial, result: TrialResult) -> None:
+        reply = await reply_to(trial.request, caller_in(trial.caller), self._config(), self._accounts)
+        if reply.ByteSize() > MAX_TRIAL_BYTES:
+            raise UserError(f"The user's tools take more than {MAX_TRIAL_BYTES:,} bytes.")
+        result.outcome = "ok"
+        result.reply.CopyFrom(reply)
+
+    async def _run(self, trial: Trial, result: TrialResult) -> None:
+        asked = trial.call
         arguments = asked.arguments.strip().encode() or b"{}"
         try:
             msgspec.json.decode(arguments, type=dict[str, Raw])
         except (msgspec.DecodeError, RecursionError) as error:
             raise UserError(f"The arguments are not a JSON object: {error}.") from None
-        view = await self._view(asked)
+        view = await self._view(trial)
         result.subject = view.caller.subject
         # In a session of its own, a trial leaves the caller's real sessions and their backend state alone.
         session, _ = self._directory.open(view, _CLIENT, connection=True)
@@ -139,10 +155,15 @@ class Trials:
             result.result = bytes(reply.result).decode(errors="replace")
             result.error = reply.error.get("message", "")
 
-    async def _view(self, asked: TryCallRequest) -> View:
-        config = self._state.config
-        if config is None or self._state.draining:
+    def _config(self) -> Config:
+        if self._state.config is None or self._state.draining:
             raise UserError("The worker is starting or shutting down. Nothing ran; try again.")
+        return self._state.config
+
+    async def _view(self, trial: Trial) -> View:
+        config, asked = self._config(), trial.call
+        if trial.HasField("caller"):
+            return View(config, caller_in(trial.caller), Endpoint())
         if asked.key:
             return View(config, await config.authenticator.authenticate(asked.key.strip()), Endpoint())
         caller = caller_named(config.snapshot, asked.subject)
