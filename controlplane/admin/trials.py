@@ -37,6 +37,8 @@ from toolway.v1.trial_pb2 import Trial, TrialResult, TryCallRequest, UserAction,
 
 # For the way to the worker and back. Without a receipt by then, nobody waits for the result.
 TRAVEL_SECONDS = 10
+# A worker that has just joined opens its stream a moment later. A trial waits this long for that.
+OPENING_SECONDS = 5
 # For a worker's reply about a user. It may wait for the backend's tool list, or for its provider.
 REPLY_SECONDS = 15
 _ABOUT_TOOLS = (UserAction.USER_ACTION_LIST_TOOLS, UserAction.USER_ACTION_SEARCHED_TOOLS)
@@ -50,7 +52,7 @@ class Trials:
         self._streams: dict[str, asyncio.Queue[Trial]] = {}
         # The trials that admins here wait for, by id: empty, a receipt, or the result.
         self._results: dict[str, TrialResult] = {}
-        self._answered = Signal()
+        self._answered, self._opened = Signal(), Signal()
         self._listen(TRIAL, lambda data: self._hand_over(Trial.FromString(data)))
         self._listen(RESULT, lambda data: self._settle(TrialResult.FromString(data)))
 
@@ -67,7 +69,7 @@ class Trials:
         if request.ByteSize() > MAX_TRIAL_BYTES:
             raise UserError(f"A trial call may have {MAX_TRIAL_BYTES:,} bytes. Send larger ones over MCP.")
         backend = find(await self._config.latest(), call.scope, "backends", request.tool.partition("__")[0])
-        worker = random.choice(self._workers_for(backend))
+        worker = random.choice(await self._workers_for(backend))
         if request.key and worker.edge:
             raise FailedPrecondition(
                 "Only edge workers offer it, and no key is sent to one. Give a subject, or set `relay`."
@@ -83,7 +85,7 @@ class Trials:
         return result
 
     async def ask_about(self, backend: Backend, user: Caller, request: UserRequest) -> UserReply:
-        return await self._ask(self._worker_of(backend, user, request), [backend.name], user, request)
+        return await self._ask(await self._worker_of(backend, user, request), [backend.name], user, request)
 
     async def ask_about_each(
         self, backends: Iterable[Backend], user: Caller, request: UserRequest
@@ -91,9 +93,10 @@ class Trials:
         """Asks each worker once. A backend for which none answers is in no reply's `backends`."""
         workers: dict[str, Member] = {}
         shares: defaultdict[str, list[str]] = defaultdict(list)
-        for backend in backends:
+
+        async def assign(backend: Backend) -> None:
             with contextlib.suppress(FailedPrecondition):
-                worker = self._worker_of(backend, user, request)
+                worker = await self._worker_of(backend, user, request)
                 workers[worker.id] = worker
                 shares[worker.id].append(backend.name)
 
@@ -102,6 +105,7 @@ class Trials:
                 return await self._ask(worker, shares[worker.id], user, request)
             return UserReply()
 
+        await asyncio.gather(*map(assign, backends))
         return await asyncio.gather(*map(ask, workers.values()))
 
     async def _ask(
@@ -136,22 +140,26 @@ class Trials:
         finally:
             del self._results[trial.id]
 
-    def _worker_of(self, backend: Backend, user: Caller, request: UserRequest) -> Member:
+    async def _worker_of(self, backend: Backend, user: Caller, request: UserRequest) -> Member:
         """A user stays with one worker, which then has their catalogs at hand."""
-        workers = self._workers_for(backend, or_relaying=request.action in _ABOUT_TOOLS)
+        workers = await self._workers_for(backend, or_relaying=request.action in _ABOUT_TOOLS)
         return workers[hash(user.subject) % len(workers)]
 
-    def _workers_for(self, backend: Backend, *, or_relaying: bool = True) -> list[Member]:
+    async def _workers_for(self, backend: Backend, *, or_relaying: bool = True) -> list[Member]:
         has = Placement.offers if or_relaying else Placement.serves
         members = self._cluster.members.values()
         able = [each for each in members if each.role == "worker" and has(Placement.of(each), backend)]
         # A relayed tool is tried where its callers reach it.
         able = [member for member in able if not member.edge] or able
         elsewhere = {member.id for members in self._cluster.others.values() for member in members}
-        for reached in (self._streams, elsewhere):
-            if near := [member for member in able if member.id in reached]:
-                return near
-        raise FailedPrecondition(f"No worker that serves {backend.name} is connected.")
+
+        def nearest() -> list[Member]:
+            here = [member for member in able if member.id in self._streams]
+            return here or [member for member in able if member.id in elsewhere]
+
+        if not (able and await self._opened.until(nearest, OPENING_SECONDS)):
+            raise FailedPrecondition(f"No worker that serves {backend.name} is connected.")
+        return nearest()
 
     async def _take(self, _: None, call: RpcCall) -> None:
         first = await call.context.read()
@@ -159,6 +167,7 @@ class Trials:
             return
         check_id(first.worker, call.edge)
         waiting = self._streams[first.worker] = asyncio.Queue()
+        self._opened.fire()
 
         async def send() -> None:
             while True:
