@@ -200,7 +200,7 @@ def test_a_backend_that_fails_is_a_problem_until_it_answers_again_if_only_with_4
 
 
 def test_pages_say_that_they_leave_out_the_tools_of_a_users_own_account(visit):
-    page = visit("catalog?as=identity:ann&filter=/notes")
+    page = visit("catalog?as=group:staff&filter=/notes")
     expect(page.locator("tbody a")).to_have_text(["notes__list", "notes__write"])
     expect(page.get_by_text("that mine lists for its user's own account")).to_be_visible()
     page.goto("#/tool?name=mine__echo")
