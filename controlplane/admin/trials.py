@@ -27,9 +27,9 @@ from controlplane.state.repository import Repository
 from controlplane.store import Unavailable
 from toolway.cluster.limits import MAX_TRIAL_BYTES, TRIAL_SECONDS
 from toolway.cluster.members import Placement
-from toolway.cluster.verified_callers import as_message
 from toolway.errors import UserError
 from toolway.identity import Caller
+from toolway.identity.verified import as_message
 from toolway.secrets.sealing import BadSeal
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.status_pb2 import Member

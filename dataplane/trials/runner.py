@@ -31,9 +31,9 @@ from dataplane.sessions.directory import Directory
 from dataplane.trials.user_requests import reply_to
 from toolway.cluster.limits import MAX_TRIAL_BYTES, TRIAL_SECONDS
 from toolway.cluster.subscriber import Subscriber
-from toolway.cluster.verified_callers import caller_in
 from toolway.errors import UserError
 from toolway.identity import ANONYMOUS, Unauthenticated
+from toolway.identity.verified import caller_in
 from toolway.policy import caller_named
 from toolway.v1.trial_pb2 import Trial, TrialResult
 from toolway.v1.trial_pb2_grpc import TrialsStub

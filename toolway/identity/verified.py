@@ -2,7 +2,7 @@
 
 import msgspec
 
-from toolway.identity import Caller
+from toolway.identity.caller import Caller
 from toolway.v1.trial_pb2 import VerifiedCaller
 
 
