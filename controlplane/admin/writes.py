@@ -25,6 +25,7 @@ from controlplane.state.version import KINDS, MOUNTS, Draft, State
 from toolway import policy
 from toolway.cluster.members import DEFAULT_IDENTITY_SOURCE
 from toolway.errors import UserError
+from toolway.policy import near_misses
 from toolway.secrets.stand_ins import is_stand_in, stand_in
 from toolway.v1.access_pb2 import Toolset
 from toolway.v1.backend_pb2 import Backend
@@ -90,6 +91,7 @@ class Writer:
     def __init__(self, config: Repository, mounts: Mounts) -> None:
         self._config = config
         self._mounts = mounts
+        self._inspector = Inspector(config)
 
     async def write(self, write: Write) -> tuple[Outcome, State]:
         keys = Counter((kind, resource.name) for kind, resource in write.resources)
@@ -138,7 +140,7 @@ class Writer:
             await self._mount(backends, write.documents, outcome, memo)
             await self.check_backends(draft, author, outcome.with_secrets)
             if not write.back_to:
-                await _check_exclusions(draft, Inspector(self._config), author.scope)
+                await _check_names(draft, self._inspector, author.scope)
             if not write.dry_run:
                 made_by = f"rollback to {write.back_to}" if write.back_to else write.source or ""
                 await undo.record(self._config.store, draft, author.subject, made_by, author.is_owner)
@@ -341,19 +343,28 @@ def _stamped(resource: Any, stored: Any) -> Any:
     return resource
 
 
-async def _check_exclusions(draft: Draft, inspector: Inspector, scope: Scope) -> None:
-    """Only a pattern that the change adds to a toolset counts, so that a tool's removal blocks no apply."""
-    added = []
-    for (kind, name), new in draft.records.items():
-        if isinstance(new, Toolset):
+async def _check_names(draft: Draft, inspector: Inspector, scope: Scope) -> None:
+    """Only a name that the change adds counts, so that the removal of a tool or a group blocks no apply."""
+    written = {key: new for key, new in draft.records.items() if new is not None and key[0] in KINDS}
+    if not written:
+        return
+    toolsets = []
+    for (kind, name), new in written.items():
+        if isinstance(new, Toolset) and not new.in_advance:
             before = getattr(draft.base.tables[kind].get(name), "exclude", ())
             if patterns := [text for text in new.exclude if text not in before]:
-                added.append(Toolset(name=name, tools=new.tools, exclude=patterns))
-    if added:
-        after, _ = await asyncio.to_thread(draft.onto, draft.base)
-        seen = views.snapshot(await inspector.snapshot(after), scope)
-        idle = await asyncio.to_thread(list, policy.idle_exclusions(seen, added))
-        _refuse([(("toolsets", name), f"exclude: {text!r} matches no tool.") for name, text in idle])
+                toolsets.append(Toolset(name=name, tools=new.tools, exclude=patterns))
+    after, _ = await asyncio.to_thread(draft.onto, draft.base)
+    # Loading the catalogs takes a while, which a change to an identity should not have to wait for.
+    needs_tools = any(kind != "identities" for kind, _ in written)
+    whole = await inspector.snapshot(after) if needs_tools else after.snapshot()
+    seen = views.snapshot(whole, scope, deciding=False)
+    idle = await asyncio.to_thread(list, policy.idle_exclusions(seen, toolsets)) if toolsets else []
+    faults = [(("toolsets", name), f"exclude: {text!r} matches no tool.") for name, text in idle]
+    for miss in await asyncio.to_thread(list, near_misses.misspelt(draft.base.snapshot(), seen)):
+        kind, _, name = miss.title.partition("/")
+        faults.append(((kind, name), str(miss)))
+    _refuse(faults)
 
 
 def _check_together(state: State, draft: Draft, author: Author) -> None:

@@ -100,7 +100,7 @@ def build(job: Job) -> Built:
         skipped,
         change,
         pack(former_hints) if former_hints else b"",
-        hints.changed(catalog.tools, known),
+        hints.changed(backend, catalog.tools, known),
     )
 
 

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from controlplane.catalogs import hints
 from controlplane.catalogs.build import Built, Job, pack_document
@@ -14,9 +15,14 @@ from controlplane.errors import Aborted, FailedPrecondition
 from controlplane.state import blobs, secret_fields
 from controlplane.state.repository import Repository
 from controlplane.state.validation import has_document_url, kind_of
-from controlplane.state.version import MOUNTS, Draft
+from controlplane.state.version import MOUNTS, Draft, State
+from toolway.catalog import decode_catalog
 from toolway.cluster.backend_fields import KEEP_CATALOG
+from toolway.cluster.restrictions import resources, restricts
+from toolway.cluster.snapshot import Snapshot
 from toolway.errors import UserError
+from toolway.policy.near_misses import Miss, Offer, held_back, missed_in
+from toolway.policy.patterns import Pattern
 from toolway.v1.admin_pb2 import CatalogChange
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.stored_pb2 import Mount
@@ -25,6 +31,14 @@ from toolway.version import VERSION
 log = logging.getLogger(__name__)
 
 CHANGES_KEPT = 20
+
+
+class Misspelt(UserError):
+    """A server's first list of tools shows that a rule misspells one, so none of them is served."""
+
+    def __init__(self, miss: Miss, etag: str) -> None:
+        super().__init__(f"its tools are not served, because of {miss.title}: {miss}")
+        self.rule, self.etag = miss.title, etag
 
 
 @dataclass
@@ -145,7 +159,8 @@ class Mounts:
     ) -> CatalogChange | None:
         before = draft.base.mount(backend.name)
         draft.reads = lambda table, name, record: (
-            (table, name) == ("backends", backend.name) or bool(getattr(record, "when", ""))
+            (table, name) == ("backends", backend.name)
+            or bool(table == "toolsets" or restricts(record) or getattr(record, "when", ""))
         )
         mount, change = secret_fields.copy_of(before), None
         digest = draft.add_blob(source)
@@ -158,9 +173,14 @@ class Mounts:
         else:
             names, former_hints = await self._read(before.names), await self._read(before.former_hints)
             built = await self._build(Job(settings, source, names, served, former_hints=former_hints), memo)
-            lifted = "" if approved else next(hints.lifted(draft.base.snapshot(), built.new_hints), "")
-            if built.change and backend.metadata.delegated and not (approved or lifted):
-                doubts = hints.beyond_a_team(draft.base.snapshot(), backend.name, served, built.catalog)
+            snapshot, lifted = draft.base.snapshot(), ""
+            if not served and _has_patterns(snapshot):
+                await asyncio.to_thread(_check_patterns, draft.base, backend.name, built.catalog)
+            elif built.change and not approved:
+                doubts = chain(
+                    hints.lifted(snapshot, built.new_hints),
+                    hints.escapes(snapshot, backend, served, built.catalog),
+                )
                 lifted = await asyncio.to_thread(next, doubts, "")
             record = ""
             if built.change:
@@ -222,6 +242,24 @@ def _under_review(draft: Draft, name: str, change_id: str) -> Mount:
     if change_id != id_of(mount.pending_change):
         raise Aborted(f"{name} has changed again. Read its new change, {id_of(mount.pending_change)}.")
     return mount
+
+
+def _has_patterns(snapshot: Snapshot) -> bool:
+    has_exclusions = any(toolset.exclude for toolset in snapshot.toolsets.values())
+    return has_exclusions or any(held_back(rule) for _, rule in resources(snapshot))
+
+
+def _check_patterns(state: State, backend: str, encoded: bytes) -> None:
+    """Does for a server's first list what an apply does where it knows the tools."""
+    catalog = decode_catalog(encoded)
+    for miss in (
+        missed_in(state.snapshot(), backend, catalog) if catalog.tools and not catalog.per_user else ()
+    ):
+        touched = filter(Pattern(miss.text, loose=True).touches, state.backends)
+        others = {name: state.catalogs.get(state.mount(name).catalog) for name in touched}
+        if Offer({name: decode_catalog(blob) for name, blob in others.items() if blob}).lacks(miss.text):
+            kind, _, name = miss.title.partition("/")
+            raise Misspelt(miss, state.tables[kind][name].etag)
 
 
 def _install(draft: Draft, mount: Mount, built: Built, inputs: str) -> None:

@@ -5,7 +5,7 @@ import random
 
 import anyio
 
-from controlplane.catalogs.mounts import Mounts, fetch_document
+from controlplane.catalogs.mounts import Misspelt, Mounts, fetch_document
 from controlplane.cluster.publisher import MemberStream, Publisher
 from controlplane.errors import Aborted
 from controlplane.state import secret_fields
@@ -48,6 +48,8 @@ class Attempts:
             outcome = RefreshOutcome(error=secret_fields.scrub(str(error), plain)[:MAX_ERROR_CHARACTERS])
             if isinstance(error, BackendFailure):
                 outcome.error_kind = error.kind
+            elif isinstance(error, Misspelt):
+                outcome.rule, outcome.rule_etag = error.rule, error.etag
             elif backend.openapi:
                 outcome.error_kind = ERROR_KIND_DOCUMENT
             return outcome

@@ -60,6 +60,8 @@ class _Job:
     first_began: float = math.inf
     began: float = -math.inf
     ended: float = -math.inf
+    # When an attempt last ended without an outcome.
+    aborted: float = -math.inf
     # Someone asked this plane, so the job runs here whoever keeps the schedule.
     asked: bool = False
     # An admin asked, so the job runs although the backend has used up its budget of writes.
@@ -133,7 +135,7 @@ class Refresher:
             else id_of(mount.pending_change),
         )
         outcome = self.outcomes.get(backend.name)
-        if outcome and outcome.etag == backend.etag:
+        if outcome and outcome.etag == backend.etag and not self._blames_a_changed_rule(backend):
             status.error, status.error_kind = outcome.error, outcome.error_kind
             status.refresh_time.CopyFrom(outcome.time)
             if outcome.paused_until.seconds > time.time():
@@ -153,6 +155,12 @@ class Refresher:
                 and Placement.of(member)._replace(allow_commands=True).serves(backend)
             )
         return status
+
+    def _blames_a_changed_rule(self, backend: Backend) -> bool:
+        if not (outcome := self.outcomes.get(backend.name)) or not outcome.rule:
+            return False
+        kind, _, name = outcome.rule.partition("/")
+        return getattr(self._config.state.tables[kind].get(name), "etag", "") != outcome.rule_etag
 
     def _is_rechecking(self, backend: Backend, status: BackendStatus) -> bool:
         if not (backend.etag in self._inherited and _can_refresh(backend) and self._is_mine(backend)):
@@ -210,6 +218,8 @@ class Refresher:
             job = self._job(backend)
             if job.scope:
                 continue
+            if self._blames_a_changed_rule(backend):
+                job.due = min(job.due, max(job.ended, job.aborted) + STALE_SECONDS[0])
             # Settings that an admin has just written are always tried.
             is_free = job.forced or job.ended == -math.inf
             if (pause := max(job.due - now, 0 if is_free else self._budget.pause(backend.name))) > 0:
@@ -233,7 +243,7 @@ class Refresher:
             except (Aborted, Unavailable):
                 job.asked |= was_asked
                 job.forced |= was_forced
-                pause = first
+                pause, job.aborted = first, time.monotonic()
             else:
                 job.failures = job.failures + 1 if outcome.error else 0
                 job.began, job.ended = began, time.monotonic()
@@ -249,7 +259,11 @@ class Refresher:
         """A backend that keeps failing in the same way writes nothing more."""
         before = self.outcomes.get(backend.name, RefreshOutcome())
         outcome.etag, error = backend.etag, outcome.error
-        if is_news or (before.etag, before.error) != (backend.etag, error):
+        if is_news or (before.etag, before.error, before.rule_etag) != (
+            backend.etag,
+            error,
+            outcome.rule_etag,
+        ):
             outcome.time.FromNanoseconds(time.time_ns())
             if pause := self._budget.pause(backend.name):
                 outcome.paused_until.seconds = math.ceil(time.time() + pause)

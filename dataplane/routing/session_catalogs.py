@@ -14,10 +14,10 @@ from dataplane.backends.mount import Mount, SessionCatalog
 from dataplane.background import spawn
 from dataplane.errors import BACKEND_FAULTS
 from dataplane.protocol.jsonrpc import read
+from dataplane.routing.own_catalogs import own_catalog
 from dataplane.routing.view import View
 from toolway.catalog import Catalog, Listing
 from toolway.catalog.names import assign_names
-from toolway.catalog.shaping import catalog_of
 from toolway.cooperative import paced
 
 log = logging.getLogger(__name__)
@@ -39,21 +39,21 @@ async def load_session_catalogs(view: View) -> None:
             continue
         own = mount.session_catalogs.setdefault(handle, SessionCatalog(Catalog(), 0))
         if own.changes != changes and own.loading is None:
-            own.changes, own.loading = changes, spawn(_load(mount, handle, own, view.caller.subject))
+            own.changes, own.loading = changes, spawn(_load(mount, handle, own, view))
         if own.loading:
             waits.append(own.loading)
     if waits:
         await asyncio.wait(waits, timeout=WAIT_SECONDS)
 
 
-async def _load(mount: Mount, handle: SessionHandle, old: SessionCatalog, subject: str) -> None:
-    user = mount.user_catalogs.get(subject)
+async def _load(mount: Mount, handle: SessionHandle, old: SessionCatalog, view: View) -> None:
+    user = mount.user_catalogs.get(view.caller.subject)
     known = user.catalog if user else mount.catalog or Catalog()
     try:
         tools = await _added(handle, "tools", {tool.source for tool in known.tools})
         names = {prompt["name"] for prompt in known.prompts}
         prompts = await _added(handle, "prompts", names) if mount.offers("prompts") else []
-        catalog = catalog_of(mount.config, Listing(tools=tools, prompts=prompts))
+        catalog = own_catalog(mount.config, Listing(tools=tools, prompts=prompts), view.config.snapshot)
         taken = {tool.name for tool in known.tools} | mount.tools.keys()
         catalog.tools = [tool for tool in catalog.tools if tool.name not in taken]
         assign_names(

@@ -10,13 +10,12 @@ from dataplane.background import spawn
 from dataplane.credentials import NeedsConnection
 from dataplane.errors import BACKEND_FAULTS
 from dataplane.protocol.jsonrpc import encode, read
+from dataplane.routing.own_catalogs import own_catalog
 from dataplane.routing.session_catalogs import load_session_catalogs
 from dataplane.routing.view import View
 from toolway.caching import remember
 from toolway.catalog import Catalog, Listing, Tool
 from toolway.catalog.names import assign_names
-from toolway.catalog.shaping import catalog_of
-from toolway.identity import Caller
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ async def load_user_catalogs(view: View) -> None:
             mount.user_catalogs, subject, UserCatalog(Catalog(), 0), MAX_USERS
         )
         if own.expires < time.monotonic() and own.loading is None:
-            own.loading = spawn(_load(mount, view.caller, own))
+            own.loading = spawn(_load(mount, view, own))
         if own.loading and not own.catalog.tools:
             waits.append(own.loading)
     if waits:
@@ -69,15 +68,16 @@ def retry_user_catalog(
     if own is None or own.catalog.tools:
         return
     own = mount.user_catalogs[subject] = UserCatalog(Catalog(), 0)
-    if caller := next((view.caller for view in views if view.caller.subject == subject), None):
-        own.loading = spawn(_load(mount, caller, own))
+    if view := next((view for view in views if view.caller.subject == subject), None):
+        own.loading = spawn(_load(mount, view, own))
         own.loading.add_done_callback(lambda _: on_loaded())
 
 
-async def _load(mount: Mount, caller: Caller, old: UserCatalog) -> None:
+async def _load(mount: Mount, view: View, old: UserCatalog) -> None:
+    caller = view.caller
     try:
         listing = read(encode(await mount.upstream.mcp.discover(caller)), Listing)
-        catalog = catalog_of(mount.config, listing)
+        catalog = own_catalog(mount.config, listing, view.config.snapshot)
         catalog.tools = [tool for tool in catalog.tools if tool.name not in mount.tools]
         assign_names(catalog.tools, {tool.listed: tool.source for tool in mount.tools.values()})
         if mount.user_catalogs.get(caller.subject) is old:

@@ -134,7 +134,7 @@ async def test_an_exclusion_that_matches_nothing_is_refused(plane):
         assert (status.tools, status.error, len(status.skipped)) == (2, "", 1)
 
 
-SAFE = [tool("wipe", readOnlyHint=True)]
+SAFE, RENAMED = [tool("wipe", readOnlyHint=True)], [tool("tidy", readOnlyHint=True)]
 
 
 @pytest.mark.parametrize(
@@ -147,6 +147,16 @@ SAFE = [tool("wipe", readOnlyHint=True)]
         (deny("no", "anonymous", when="tool.destructive"), [[tool("wipe", idempotentHint=True)]], False),
         (deny("no", "anonymous", when="tool.destructive", deny=["other__*"]), [SAFE], False),
         (allow("all"), [SAFE], False),
+        (deny("no", "anonymous", when="tool.destructive"), [RENAMED], True),
+        (deny("no", "anonymous", when="tool.destructive"), [[], RENAMED], True),
+        (deny("no", "anonymous", when="tool.destructive"), [["wipe", *RENAMED]], True),
+        (allow("reads") | {"when": "tool.read_only"}, [RENAMED], True),
+        (deny("no", "anonymous", when="tool.destructive"), [["wipe", "tidy"]], False),
+        (deny("no", "anonymous", deny=["shop__wipe"]), [RENAMED], True),
+        (deny("no", "anonymous", deny=["*__wi*"]), [RENAMED], True),
+        (deny("no", "anonymous", when="tool.name == 'wipe' && args.all"), [RENAMED], True),
+        (deny("no", "anonymous", deny=["*__wi*"]), [["wipe_all"]], False),
+        (deny("no", "anonymous", deny=["shop__wipe"]), [["wipe", *RENAMED]], False),
     ],
 )
 async def test_new_hints_that_would_lift_a_rule_wait_for_review(plane, rule, listings, waits):
@@ -162,6 +172,16 @@ async def test_new_hints_that_would_lift_a_rule_wait_for_review(plane, rule, lis
             assert not any(one.read_only for one in (await worker.holds(version)).tools.values())
             await plane.call("AcceptChange", name="shop", id=status.pending_change)
             await eventually(lambda: any(one.read_only for one in worker.snapshot.tools.values()))
+
+
+@pytest.mark.parametrize("settings", [{"trust_hints": True}, {"tools": {"tidy": {"read_only": True}}}])
+async def test_a_new_tool_that_an_admin_vouches_for_needs_no_review(plane, settings):
+    async with Follower(plane, offers={"shop": ["wipe"]}) as worker:
+        rules = [{"name": "careful", "when": "tool.destructive", "by": ["caller"]}]
+        await plane.apply(backends=[mcp("shop", **settings)], approvals=rules)
+        await plane.settle()
+        worker.offers["shop"] = RENAMED
+        assert not (await plane.call("RefreshBackend", name="shop")).pending_change
 
 
 async def test_a_backend_that_keeps_changing_is_paused_until_an_admin_asks(plane):
@@ -227,6 +247,60 @@ async def test_a_toolsets_exclusion_that_matches_nothing_is_refused_when_it_is_a
     await plane.apply(**config("a__wipe*", "read"))
     with refused("INVALID_ARGUMENT", "matches no tool"):
         await plane.call("CreateToolset", toolset={"name": "new", "tools": ["*"], "exclude": ["a__wipe"]})
+
+
+@pytest.mark.parametrize(
+    ("kind", "rule"),
+    [
+        ("policies", lambda text: deny("no", "anonymous", deny=[text])),
+        ("approvals", lambda text: {"name": "no", "tools": [text], "by": ["caller"]}),
+        ("limits", lambda text: {"name": "no", "tools": [text], "concurrency": 1}),
+        ("guards", lambda text: {"name": "no", "tools": [text], "inspect": ["results"], "find": ["email"]}),
+    ],
+)
+async def test_a_misspelt_pattern_is_refused_but_never_blocks_a_later_apply(plane, kind, rule):
+    backends = [rest("shop", "read", "wipe")]
+    for text, meant in (("shop__wpie", "shop__wipe"), ("shopp__*", "shop__*")):
+        with refused("INVALID_ARGUMENT", f"{kind}/no: {text!r} matches nothing. Did you mean {meant!r}?"):
+            await plane.apply(backends=backends, **{kind: [rule(text)]})
+    await plane.apply(backends=backends, **{kind: [rule("shop__wipes") | {"in_advance": True}]})
+    await plane.apply(backends=backends, **{kind: [rule("*__refund*")]})
+    with refused("INVALID_ARGUMENT", "Did you mean 'till__refnud'?"):
+        await plane.call("CreateBackend", backend=rest("till", "refnud"))
+    await plane.apply(backends=[rest("shop", "read", "refnud")], **{kind: [rule("*__refund*")]})
+
+
+async def test_a_misspelt_group_is_refused_in_a_rule_and_in_an_identity(plane):
+    people, rule = [identity("bob", groups=["contractors"])], deny("no", "group:contractors")
+    for given in ({"identities": people}, {"policies": [allow("yes", subject="group:contractors")]}):
+        for typo in ("contractor", "Contractors", "contarctors"):
+            with refused("INVALID_ARGUMENT", "policies/no", "Did you mean 'group:contractors'?"):
+                policies = [*given.get("policies", ()), deny("no", f"group:{typo}")]
+                await plane.apply(**given | {"policies": policies})
+    await plane.apply(identities=people, policies=[rule, deny("later", "group:interns")])
+    with refused("INVALID_ARGUMENT", "identities/cy", "Did you mean 'group:contractors'?"):
+        await plane.call("CreateIdentity", identity=identity("cy", groups=["contractor"]))
+    await plane.call("DeleteIdentity", name="bob")
+
+
+@pytest.mark.parametrize(
+    ("kind", "rule"),
+    [
+        ("policies", lambda text: deny("no", "anonymous", deny=[text])),
+        ("toolsets", lambda text: {"name": "no", "tools": ["*"], "exclude": [text]}),
+    ],
+)
+async def test_a_server_is_not_served_while_its_first_list_shows_a_misspelt_rule(plane, kind, rule):
+    async with Follower(plane, offers={"shop": ["read", "delete_order"]}):
+        await plane.apply(backends=[mcp("shop")], **{kind: [rule("shop__delte*")]})
+        [status] = (await plane.settle()).backends
+        assert status.tools == 0
+        assert (
+            f"{kind}/no: 'shop__delte*' matches nothing. Did you mean 'shop__delete_order'?" in status.error
+        )
+        await plane.apply(backends=[mcp("shop")], **{kind: [rule("shop__delete*")]})
+        [status] = (await plane.settle()).backends
+        assert (status.tools, status.error) == (2, "")
 
 
 async def test_a_rewrite_rule_for_a_backend_that_does_not_exist_is_pointed_out(plane):

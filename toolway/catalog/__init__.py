@@ -35,6 +35,8 @@ class Tool(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     idempotent: bool = False
     # An admin vouches that the tool only reads: call_read_only_tool takes it.
     trusted_read_only: bool = False
+    # For a tool that no admin could see: what conditions read in place of the three hints above.
+    stated_hints: tuple[bool, bool, bool] | None = None
     # Listed alias -> the argument's own name, for names that model APIs refuse.
     aliases: dict[str, str] = {}
     # A JSON object of the arguments whose values the config fixes.

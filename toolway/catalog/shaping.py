@@ -68,6 +68,11 @@ class ToolSettings:
             stated.setdefault("destructiveHint", False)
         return given | stated
 
+    def stated_hints(self) -> tuple[bool, bool, bool]:
+        """Whether the tool is read-only, destructive and idempotent, by the config alone."""
+        tool = self.tool("", self.hints({}), b"")
+        return tool.read_only, tool.destructive, tool.idempotent
+
     def tool(self, name: str, hints: dict[str, Any], definition: bytes) -> Tool:
         # MCP's defaults: a tool that says nothing may destroy.
         read_only = hints.get("readOnlyHint") is True

@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 
 from toolway.catalog.names import BUILT_IN_NAMES
 from toolway.cluster.expiries import expiry
+from toolway.cluster.restrictions import resources
 from toolway.cluster.snapshot import Snapshot
 from toolway.errors import UserError
 from toolway.guards.checks import check_guard
@@ -273,6 +274,7 @@ def warnings(snapshot: Snapshot, *, of_keys: bool = True, of_subjects: bool = Tr
         found += idle(f"approval {name}", (*approval.subjects, *approval.by), (), approval.tools)
     for name, guard in snapshot.guards.items():
         found += idle(f"guard {name}", guard.subjects, (), guard.tools)
+    found += _unbelieved_hints(snapshot)
     now = time.time()
     for name, policy in snapshot.policies.items():
         if expiry(policy.expires) <= now:
@@ -282,6 +284,20 @@ def warnings(snapshot: Snapshot, *, of_keys: bool = True, of_subjects: bool = Tr
         if ends and max(ends) <= now:
             found.append(f"Every API key of the identity {name} has expired.")
     return found
+
+
+def _unbelieved_hints(snapshot: Snapshot) -> Iterator[str]:
+    unseen = [name for name, catalog in snapshot.catalogs.items() if catalog.per_user]
+    for backend in (name for name in unseen if not snapshot.backends[name].trust_hints):
+        for title, rule in resources(snapshot):
+            if getattr(rule, "when", "") and Condition(rule.when).on_hints:
+                texts = (*rule.allow, *rule.deny) if isinstance(rule, Policy) else rule.tools or ["*"]
+                if any(Pattern(text, loose=True).touches(backend) for text in texts):
+                    yield (
+                        f"{backend} lists its tools only to its users, so {title} takes them all to be "
+                        "destructive. To go by the server's hints, give the backend `trust_hints: true`."
+                    )
+                    break
 
 
 def _names_someone(subject: str, snapshot: Snapshot, groups: set[str]) -> bool:

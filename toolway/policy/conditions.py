@@ -157,13 +157,15 @@ def route_of(tool: Tool | None) -> Route:
 def target_facts(target: Target) -> dict[str, Any]:
     """Prompts and resources count as read-only, so a rule against destructive tools spares them."""
     tool, route = target.tool, route_of(target.tool)
+    hints = (tool.stated_hints or (tool.read_only, tool.destructive, tool.idempotent)) if tool else None
+    read_only, destructive, idempotent = hints or (True, False, True)
     return {
         "kind": target.kind,
         "backend": target.backend,
         "name": target.name,
-        "read_only": tool.read_only if tool else True,
-        "destructive": tool.destructive if tool else False,
-        "idempotent": tool.idempotent if tool else True,
+        "read_only": read_only,
+        "destructive": destructive,
+        "idempotent": idempotent,
         "method": route.method,
         "path": route.path,
         "tags": route.tags,
@@ -221,6 +223,13 @@ class Condition:
         """It can tell apart two tools of a backend that have the same hints."""
         reads = self._reads.get("tool", {})
         return not isinstance(reads, dict) or not reads.keys().isdisjoint(("name", *Route.__struct_fields__))
+
+    @property
+    def on_hints(self) -> bool:
+        reads = self._reads.get("tool", {})
+        return not isinstance(reads, dict) or not reads.keys().isdisjoint(
+            ("read_only", "destructive", "idempotent")
+        )
 
     @property
     def on_backend_alone(self) -> bool:

@@ -338,6 +338,7 @@ class Policy(_message.Message):
     MESSAGE_FIELD_NUMBER: _builtins.int
     BUILT_INS_FIELD_NUMBER: _builtins.int
     EXPIRES_FIELD_NUMBER: _builtins.int
+    IN_ADVANCE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name by which audit lines and `toolway explain` cite this policy."""
     etag: _builtins.str
@@ -347,6 +348,8 @@ class Policy(_message.Message):
     """Told to the caller when this policy stands in the way of a call."""
     expires: _builtins.str
     """When the policy stops applying, in the form of `Identity.expires`. By default it never does."""
+    in_advance: _builtins.bool
+    """Says that a name which matches nothing yet is meant as written. By default one that looks misspelt is refused."""
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...
     @_builtins.property
@@ -383,10 +386,11 @@ class Policy(_message.Message):
         message: _builtins.str = ...,
         built_ins: Global___BuiltIns | None = ...,
         expires: _builtins.str = ...,
+        in_advance: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["built_ins", b"built_ins", "metadata", b"metadata"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "built_ins", b"built_ins", "deny", b"deny", "etag", b"etag", "expires", b"expires", "message", b"message", "metadata", b"metadata", "name", b"name", "scopes", b"scopes", "subjects", b"subjects", "when", b"when"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "built_ins", b"built_ins", "deny", b"deny", "etag", b"etag", "expires", b"expires", "in_advance", b"in_advance", "message", b"message", "metadata", b"metadata", "name", b"name", "scopes", b"scopes", "subjects", b"subjects", "when", b"when"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -474,11 +478,14 @@ class Toolset(_message.Message):
     PINNED_FOR_FIELD_NUMBER: _builtins.int
     EXCLUDE_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
+    IN_ADVANCE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The toolset is served at `/mcp/NAME`."""
     etag: _builtins.str
     description: _builtins.str
     """What the toolset is for."""
+    in_advance: _builtins.bool
+    """Lets `exclude` have a pattern that matches nothing yet. By default such a pattern is refused."""
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...
     @_builtins.property
@@ -503,10 +510,11 @@ class Toolset(_message.Message):
         pinned_for: _abc.Iterable[_builtins.str] | None = ...,
         exclude: _abc.Iterable[_builtins.str] | None = ...,
         description: _builtins.str = ...,
+        in_advance: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "etag", b"etag", "exclude", b"exclude", "metadata", b"metadata", "name", b"name", "pinned_for", b"pinned_for", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "etag", b"etag", "exclude", b"exclude", "in_advance", b"in_advance", "metadata", b"metadata", "name", b"name", "pinned_for", b"pinned_for", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -528,6 +536,7 @@ class Limit(_message.Message):
     CONCURRENCY_FIELD_NUMBER: _builtins.int
     PER_FIELD_NUMBER: _builtins.int
     ACROSS_FIELD_NUMBER: _builtins.int
+    IN_ADVANCE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name of this limit, which no other has."""
     etag: _builtins.str
@@ -543,6 +552,8 @@ class Limit(_message.Message):
     """With `cluster` the allowance is for all workers together. With `worker` each has all of it.
     If unset, `cluster`, except that each worker has all of a caller's own `concurrency`.
     """
+    in_advance: _builtins.bool
+    """Says that a name which matches nothing yet is meant as written. By default one that looks misspelt is refused."""
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...
     @_builtins.property
@@ -566,10 +577,11 @@ class Limit(_message.Message):
         concurrency: _builtins.int = ...,
         per: _builtins.str = ...,
         across: _builtins.str = ...,
+        in_advance: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["across", b"across", "burst", b"burst", "concurrency", b"concurrency", "etag", b"etag", "metadata", b"metadata", "name", b"name", "per", b"per", "rate", b"rate", "subjects", b"subjects", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["across", b"across", "burst", b"burst", "concurrency", b"concurrency", "etag", b"etag", "in_advance", b"in_advance", "metadata", b"metadata", "name", b"name", "per", b"per", "rate", b"rate", "subjects", b"subjects", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -301,8 +301,11 @@ class StoredApprovalRequest(_message.Message):
 
     REQUEST_FIELD_NUMBER: _builtins.int
     SPENT_BY_FIELD_NUMBER: _builtins.int
+    RETURNS_FIELD_NUMBER: _builtins.int
     spent_by: _builtins.bytes
     """The id of the claim that spent it."""
+    returns: _builtins.int
+    """How often it was returned. With the id, this names one spending of it."""
     @_builtins.property
     def request(self) -> Global___ApprovalRequest: ...
     def __init__(
@@ -310,10 +313,11 @@ class StoredApprovalRequest(_message.Message):
         *,
         request: Global___ApprovalRequest | None = ...,
         spent_by: _builtins.bytes = ...,
+        returns: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "spent_by", b"spent_by"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "returns", b"returns", "spent_by", b"spent_by"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

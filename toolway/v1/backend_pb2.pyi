@@ -235,7 +235,7 @@ class Backend(_message.Message):
     max_processes: _builtins.int
     """Child processes of `command` on one worker."""
     trust_hints: _builtins.bool
-    """Admit every tool with a read-only hint to `call_read_only_tool`."""
+    """Believe the hints of tools that no admin has seen, and admit every read-only one to `call_read_only_tool`."""
     changes: _builtins.str
     """With `review`, changed definitions wait until an admin accepts them."""
     assert_identity: _builtins.bool

@@ -35,11 +35,14 @@ class Approval(_message.Message):
     BY_FIELD_NUMBER: _builtins.int
     EXPIRES_FIELD_NUMBER: _builtins.int
     WEBHOOK_FIELD_NUMBER: _builtins.int
+    IN_ADVANCE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name of this rule, which no other has."""
     etag: _builtins.str
     when: _builtins.str
     """A CEL condition, as in a policy. A call waits unless it is false, and so also if it fails."""
+    in_advance: _builtins.bool
+    """Says that a name which matches nothing yet is meant as written. By default one that looks misspelt is refused."""
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...
     @_builtins.property
@@ -74,10 +77,11 @@ class Approval(_message.Message):
         by: _abc.Iterable[_builtins.str] | None = ...,
         expires: _duration_pb2.Duration | None = ...,
         webhook: _common_pb2.Secret | None = ...,
+        in_advance: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expires", b"expires", "metadata", b"metadata", "webhook", b"webhook"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "etag", b"etag", "expires", b"expires", "metadata", b"metadata", "name", b"name", "subjects", b"subjects", "tools", b"tools", "webhook", b"webhook", "when", b"when"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by", b"by", "etag", b"etag", "expires", b"expires", "in_advance", b"in_advance", "metadata", b"metadata", "name", b"name", "subjects", b"subjects", "tools", b"tools", "webhook", b"webhook", "when", b"when"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -102,6 +106,7 @@ class Guard(_message.Message):
     URL_FIELD_NUMBER: _builtins.int
     TOKEN_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
+    IN_ADVANCE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name of this guard, which no other has."""
     etag: _builtins.str
@@ -109,6 +114,8 @@ class Guard(_message.Message):
     """What is done with a finding: hide it, refuse the whole payload, or only name it in the audit log."""
     url: _builtins.str
     """An outside checker, which allows, refuses or replaces each payload. It takes the place of the four above."""
+    in_advance: _builtins.bool
+    """Says that a name which matches nothing yet is meant as written. By default one that looks misspelt is refused."""
     @_builtins.property
     def metadata(self) -> _common_pb2.Metadata: ...
     @_builtins.property
@@ -159,10 +166,11 @@ class Guard(_message.Message):
         url: _builtins.str = ...,
         token: _common_pb2.Secret | None = ...,
         timeout: _duration_pb2.Duration | None = ...,
+        in_advance: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata", "timeout", b"timeout", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "etag", b"etag", "fields", b"fields", "find", b"find", "inspect", b"inspect", "metadata", b"metadata", "name", b"name", "patterns", b"patterns", "subjects", b"subjects", "timeout", b"timeout", "token", b"token", "tools", b"tools", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "etag", b"etag", "fields", b"fields", "find", b"find", "in_advance", b"in_advance", "inspect", b"inspect", "metadata", b"metadata", "name", b"name", "patterns", b"patterns", "subjects", b"subjects", "timeout", b"timeout", "token", b"token", "tools", b"tools", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -266,11 +266,16 @@ class RefreshOutcome(_message.Message):
     TIME_FIELD_NUMBER: _builtins.int
     PAUSED_UNTIL_FIELD_NUMBER: _builtins.int
     ERROR_KIND_FIELD_NUMBER: _builtins.int
+    RULE_FIELD_NUMBER: _builtins.int
+    RULE_ETAG_FIELD_NUMBER: _builtins.int
     etag: _builtins.str
     """The backend's etag at the time."""
     error: _builtins.str
     error_kind: _status_pb2.ErrorKind.ValueType
     """What sort of failure `error` is."""
+    rule: _builtins.str
+    """The rule that `error` blames, such as `policies/readers`, and its etag at the time."""
+    rule_etag: _builtins.str
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -285,10 +290,12 @@ class RefreshOutcome(_message.Message):
         time: _timestamp_pb2.Timestamp | None = ...,
         paused_until: _timestamp_pb2.Timestamp | None = ...,
         error_kind: _status_pb2.ErrorKind.ValueType = ...,
+        rule: _builtins.str = ...,
+        rule_etag: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["paused_until", b"paused_until", "time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "error_kind", b"error_kind", "etag", b"etag", "paused_until", b"paused_until", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "error_kind", b"error_kind", "etag", b"etag", "paused_until", b"paused_until", "rule", b"rule", "rule_etag", b"rule_etag", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,6 +9,7 @@ from toolway import policy
 from toolway.catalog import Catalog, decode_catalog
 from toolway.cluster.snapshot import Snapshot
 from toolway.errors import UserError
+from toolway.policy import near_misses
 from toolway.v1.resources_pb2 import Resources
 
 
@@ -39,5 +40,7 @@ def validate(resources: Resources) -> list[str]:
     tools = {tool.listed: tool for catalog in catalogs.values() for tool in catalog.tools}
     snapshot = Snapshot(catalogs=catalogs, tools=tools, **tables)  # type: ignore[arg-type]
     policy.check_config(snapshot)
+    if misses := [f"{miss.title}: {miss}" for miss in near_misses.misspelt(Snapshot(), snapshot)]:
+        raise UserError("\n".join(misses))
     # A team's folder names callers that are declared elsewhere.
     return warnings + policy.warnings(snapshot, of_subjects=bool(snapshot.identities or snapshot.issuers))

@@ -21,11 +21,11 @@ _FIELDS = {
     "OAuthClient": "issuer token_url authorization_url revocation_url registration_url metadata_issuer "
     "client_id client_secret client_auth scopes resource audience params ca private_key key_id certificate",
     "GoogleServiceAccount": "key scopes subject audience",
-    "Policy": "subjects allow deny when scopes message expires",
-    "Toolset": "tools pinned_for exclude description",
-    "Limit": "subjects tools rate burst concurrency per across",
-    "Approval": "subjects tools when by expires",
-    "Guard": "subjects tools inspect find patterns fields action",
+    "Policy": "subjects allow deny when scopes message expires in_advance",
+    "Toolset": "tools pinned_for exclude description in_advance",
+    "Limit": "subjects tools rate burst concurrency per across in_advance",
+    "Approval": "subjects tools when by expires in_advance",
+    "Guard": "subjects tools inspect find patterns fields action in_advance",
     "RewriteRule": "pattern words origin backend",
     "Prerequisite": "tool requires argument remove",
 }

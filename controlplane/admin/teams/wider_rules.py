@@ -1,9 +1,10 @@
 """Finds an edit of a backend that would free its tools from a rule which the editor cannot change.
 
-Rules know tools by their names and hints, and an editor can change both. Four ways are closed here:
+Rules know tools by their names and hints, and an editor can change both. Five ways are closed here:
 
 - a tool that stays the same operation, but gets another name or other hints;
 - a tool that a rule names, which goes so that it can come back under another name;
+- a new tool beside one that a rule names, which may be the same operation under a second name and path;
 - an override that would do so once its tool is mounted or discovered;
 - the same server under another backend's name, whether as a second backend or after the first has gone.
 """
@@ -51,6 +52,12 @@ class WiderRules:
         for rule in rules:
             if tool := rule.dropped(had, has):
                 return f"a wider rule names {tool.name}, so only an owner may remove or rename it."
+            if tool := rule.renamed(had, has):
+                return f"a new name for {tool.name} would lift a wider rule. Ask an owner."
+            if tool := rule.doubled(had, has):
+                return (
+                    f"a wider rule names {tool.name}, so only an owner may add a tool that could do its work."
+                )
         return ""
 
     def single_out(self, backend: str, catalog: bytes) -> bool:

@@ -70,6 +70,29 @@ async def test_a_tool_that_a_wider_rule_names_is_not_dropped_and_added_anew(comp
         await company.call("DeleteBackend", token=PAT, name="pay-api")
 
 
+async def test_an_operation_that_a_wider_rule_names_is_not_offered_a_second_time(company, site):
+    served = {"read": "get /items", "wipe": "delete /items"}
+    site.body = published(5, served)
+    await apply(company, backends=[{"name": "pay-web", "openapi": site.url}])
+    guard = {
+        "name": "mask",
+        "tools": ["pay-api__re*", "pay-web__read"],
+        "inspect": ["results"],
+        "find": ["email"],
+    }
+    await company.apply("more.yaml", guards=[guard])
+    await apply(company, backends=[api("pay-api", 2, served | {"add": "post /items"})])
+    with refused(DENIED, "only an owner may add a tool"):
+        await apply(company, backends=[api("pay-api", 2, served | {"look": "get /v2/items"})])
+    with refused(DENIED, "a new name for wipe"):
+        await apply(company, backends=[api("pay-api", 2, {"read": "get /items", "tidy": "delete /v2/items"})])
+    site.body = published(5, served | {"look": "get /v2/items"})
+    change = (await company.call("RefreshBackend", token=PAT, name="pay-web")).pending_change
+    with refused(DENIED, "only an owner may add a tool"):
+        await company.call("AcceptChange", token=PAT, name="pay-web", id=change)
+    await company.call("AcceptChange", name="pay-web", id=change)
+
+
 async def test_a_refresh_takes_a_client_certificate_to_no_new_origin(company, site, tmp_path):
     made, site.body = authority(tmp_path, "ca"), published(5)
     tls = {"cert": {"value": made.cert.read_text()}, "key": {"value": made.key.read_text()}}
