@@ -17,6 +17,8 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable
 
+import msgspec
+
 # Protects the worker's memory from all callers together. One caller alone gets half of it.
 CAPACITY_BYTES = 512 << 20
 # A caller who holds no more than this is served even when others have filled the capacity, up to half as
@@ -24,13 +26,12 @@ CAPACITY_BYTES = 512 << 20
 MODEST_BYTES = 256 << 10
 
 
-class Hold:
+class Hold(msgspec.Struct, eq=False):
     """Some of one caller's share. `Memory.hold` makes one, and its owner must `release` it."""
 
-    __slots__ = ("_memory", "size", "subject")
-
-    def __init__(self, memory: "Memory", subject: str) -> None:
-        self._memory, self.subject, self.size = memory, subject, 0
+    _memory: "Memory"
+    subject: str
+    size: int = 0
 
     def take(self, size: int) -> bool:
         """Hold `size` more bytes, unless that puts the caller over their share."""

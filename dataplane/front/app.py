@@ -113,12 +113,12 @@ class App:
             total=True,
         )
 
-    async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
+    def __call__(self, scope: Event, receive: Receive, send: Send) -> Awaitable[None]:
         address = scope["client"][0] if scope["client"] else ""
         request = Request(
             scope["method"], scope["path"], scope["query_string"], dict(scope["headers"]), address
         )
-        await self.handle(request, Response(receive, send), scope["state"][ADMITTED])
+        return self.handle(request, Response(receive, send), scope["state"][ADMITTED])
 
     async def handle(
         self, request: Request, response: Response, admitted: Callable[[str], None] | None = None

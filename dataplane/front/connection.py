@@ -13,7 +13,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from dataplane.fairness.memory import Hold, Memory
 from dataplane.http.asgi import ADMITTED
 from dataplane.http.bodies import STALL_SECONDS
-from dataplane.http.coalescing import CoalescedWrites
+from dataplane.http.coalescing import CoalescedWrites, Outbox
 
 # Twice the longest token. A head that is still incomplete past this gets 431.
 MAX_HEAD_BYTES = 64 * 1024
@@ -29,9 +29,10 @@ LINGER_SECONDS, MAX_LINGER_BYTES = 2, 4 << 20
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, memory: Memory, *arguments: Any, **named: Any) -> None:
+    def __init__(self, memory: Memory, outbox: Outbox, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
-        self._memory, self._subject = memory, ""
+        self._memory, self._outbox, self._subject = memory, outbox, ""
+        self._answered = self.loop.time()
         self._head_bytes = 0
         # None until the connection is closing.
         self._discarded: int | None = None
@@ -42,9 +43,10 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._socket = transport
-        self.transport = CoalescedWrites(transport, self._close)  # type: ignore[assignment]
+        self.transport = CoalescedWrites(transport, self._outbox, self._close)  # type: ignore[assignment]
         self.app_state = {ADMITTED: self._admitted}
         self._set_deadline(HEAD_SECONDS)
+        self._idle = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
 
     def data_received(self, data: bytes) -> None:
         if self._discarded is not None:
@@ -62,6 +64,14 @@ class Connection(HttpToolsProtocol):
             self.transport.close()
         elif self._deadline is None:
             self._set_deadline(HEAD_SECONDS)
+
+    def on_response_complete(self) -> None:
+        """uvicorn would start a keep-alive timer after each response. One for the connection costs less."""
+        self._answered = self.loop.time()
+        if self.pipeline:
+            super().on_response_complete()
+        elif self.flow.read_paused and not self._socket.is_closing():
+            self.flow.resume_reading()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -82,8 +92,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        # After a reset, uvicorn's keep-alive timer would hold the connection's memory until it is due.
-        self._unset_keepalive_if_required()
+        self._idle.cancel()
         self._admitted("")
         self._forget_unread()
         self.app_state = {}
@@ -104,6 +113,14 @@ class Connection(HttpToolsProtocol):
     def _head_is_due(self) -> None:
         rest = 0 if self._is_in_head() else TOKENLESS_SECONDS - HEAD_SECONDS
         self._deadline = self.loop.call_later(rest, self._socket.abort)
+
+    def _close_if_idle(self) -> None:
+        is_busy = self._is_in_head() or not self.cycle.response_complete
+        left = self.timeout_keep_alive - (0 if is_busy else self.loop.time() - self._answered)
+        if left > 0:
+            self._idle = self.loop.call_later(left, self._close_if_idle)
+        else:
+            self.transport.close()
 
     def _close(self) -> None:
         if self.cycle is None or not self.cycle.more_body or self._socket.is_closing():

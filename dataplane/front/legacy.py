@@ -1,6 +1,7 @@
 """The messages of a legacy session, on whichever transport they came."""
 
 import asyncio
+from collections.abc import Coroutine
 from typing import Any
 
 from msgspec import UNSET, Raw
@@ -51,9 +52,9 @@ class LegacyMessages:
         self._dispatch, self._questions = dispatcher.dispatch, questions
         self._directory, self._peers, self._calls = directory, peers, calls
 
-    async def run_request(
+    def run_request(
         self, session: Session, view: View, request: Request, message: Message, outlet: Outlet
-    ) -> None:
+    ) -> Coroutine[Any, Any, None]:
         """Run a request, and end its outlet."""
         request_id = message.id if isinstance(message.id, str | int) else None
         try:
@@ -63,11 +64,10 @@ class LegacyMessages:
                 raise RpcError(INVALID_REQUEST, "The session is initialized already")
             envelope = unwrap(message)
         except RpcError as error:
-            await outlet.finish(failure(request_id, error), 400 if request_id is None else 200)
-            return
+            return outlet.finish(failure(request_id, error), 400 if request_id is None else 200)
         channel = Channel(request_id, outlet, False, envelope.progress_token, session.state.log_level)
         method, params, record = message.method, envelope.params, Record(view.caller)
-        await self._dispatch(
+        return self._dispatch(
             Call(method, params, request, view, session.client, self._questions, channel, record, session)
         )
 

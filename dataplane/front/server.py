@@ -9,6 +9,7 @@ from dataplane.background import spawn
 from dataplane.fairness.memory import Memory
 from dataplane.front.app import App
 from dataplane.front.connection import HEAD_SECONDS, Connection
+from dataplane.http.coalescing import Outbox
 from toolway.errors import UserError
 from toolway.net.asgi_server import EmbeddedServer
 from toolway.net.ports import BACKLOG
@@ -31,7 +32,7 @@ class Server(EmbeddedServer):
         except OSError as error:
             raise UserError(f"Cannot use {tls.cert} and {tls.key} for TLS: {error.strerror}.") from None
         self._listener = listener
-        self._connection = functools.partial(Connection, memory, self.config, self.server_state, {})
+        self._connection = functools.partial(Connection, memory, Outbox(), self.config, self.server_state, {})
 
     async def run_until_stopped(self) -> None:
         await self.serve()

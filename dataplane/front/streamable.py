@@ -1,5 +1,7 @@
 """Streamable HTTP, for clients of both eras on one URL."""
 
+from collections.abc import Awaitable
+
 from msgspec import Raw
 
 from dataplane.calls.call import Call
@@ -42,11 +44,12 @@ class StreamableHttp:
         self._dispatch, self._legacy, self._questions = dispatcher.dispatch, legacy, questions
         self._directory, self._subscriptions, self._disconnects = directory, subscriptions, disconnects
 
-    async def serve(self, view: View, request: Request, response: Response) -> None:
+    def serve(self, view: View, request: Request, response: Response) -> Awaitable[None]:
         accept = request.headers.get(b"accept", b"*/*")
         response.may_stream = b"text/event-stream" in accept or b"*/*" in accept
-        if request.method == "POST":
-            return await self._post(view, request, response)
+        return (self._post if request.method == "POST" else self._get_or_delete)(view, request, response)
+
+    async def _get_or_delete(self, view: View, request: Request, response: Response) -> None:
         if request.method not in ("GET", "DELETE") or _SESSION not in request.headers:
             raise HttpError(405, "Send MCP requests by POST. The HTTP+SSE transport is at /sse.", _ALLOW)
         session = await self._session(view, request)
@@ -63,15 +66,15 @@ class StreamableHttp:
         await self._subscriptions.stream_session(session, view, stream)
         return await response.finish(None)
 
-    async def _session(self, view: View, request: Request) -> Session:
+    def _session(self, view: View, request: Request) -> Awaitable[Session]:
         if request.headers.get(_VERSION) not in _LEGACY_VERSIONS:
             raise HttpError(
                 400, f"A session's MCP-Protocol-Version must be one of {', '.join(revisions.LEGACY)}"
             )
         ticket = self._directory.ticket(request.headers[_SESSION], view)
-        return await self._directory.legacy(ticket, view.caller, request)
+        return self._directory.legacy(ticket, view.caller, request)
 
-    async def _post(self, view: View, request: Request, response: Response) -> None:
+    def _post(self, view: View, request: Request, response: Response) -> Awaitable[None]:
         message = parse(request.body)
         headers = request.headers
         modern = headers.get(_VERSION) == _MODERN_VERSION
@@ -80,14 +83,17 @@ class StreamableHttp:
             or modern
             or (isinstance(message, Message) and message.method == "initialize")
         ):
-            return await self._without_session(view, request, message, response)
+            return self._without_session(view, request, message, response)
         if isinstance(message, list):
-            return await self._batch(view, request, message, response)
-        if is_request(message):
-            return await self._legacy.run_request(
-                await self._session(view, request), view, request, message, response
-            )
-        ticket = self._directory.ticket(headers[_SESSION], view)
+            return self._batch(view, request, message, response)
+        return (self._request if is_request(message) else self._note)(view, request, message, response)
+
+    async def _request(self, view: View, request: Request, message: Message, response: Response) -> None:
+        await self._legacy.run_request(await self._session(view, request), view, request, message, response)
+
+    async def _note(self, view: View, request: Request, message: Message, response: Response) -> None:
+        """A notification, or a reply to a question."""
+        ticket = self._directory.ticket(request.headers[_SESSION], view)
         if message.method == CANCELLED and self._directory.leaving:
             self._legacy.cancel_left_behind(ticket.id, message)
         elif message.method or not self._legacy.route_answer(ticket.id, message, request):

@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any, Protocol
 
+import msgspec
+
 from dataplane.errors import INVALID_REQUEST, OVERLOADED, RpcError
 from dataplane.fairness.memory import Hold
 from dataplane.protocol.jsonrpc import RequestId, failure, one_line
@@ -61,22 +63,20 @@ def unavailable(reason: str) -> HttpError:
     return HttpError(503, RpcError(OVERLOADED, f"{reason}. Try again."), [(b"retry-after", b"1")])
 
 
-class Request:
-    __slots__ = ("address", "avoid", "body", "forwarded", "headers", "hold", "method", "path", "query")
-
-    def __init__(
-        self, method: str, path: str, query: bytes, headers: dict[bytes, bytes], address: str = ""
-    ) -> None:
-        self.method, self.path, self.query, self.headers = method, path, query, headers
-        # The IP address of whoever opened the connection.
-        self.address = address
-        self.body = b""
-        # What it takes of its caller's share of memory, with the replies to it.
-        self.hold: Hold | None = None
-        # It came from another worker, so it goes no further.
-        self.forwarded = False
-        # The ids of the workers that could not be reached with it, or would not take it.
-        self.avoid: tuple[str, ...] = ()
+class Request(msgspec.Struct, eq=False):
+    method: str
+    path: str
+    query: bytes
+    headers: dict[bytes, bytes]
+    # The IP address of whoever opened the connection.
+    address: str = ""
+    body: bytes = b""
+    # What it takes of its caller's share of memory, with the replies to it.
+    hold: Hold | None = None
+    # It came from another worker, so it goes no further.
+    forwarded: bool = False
+    # The ids of the workers that could not be reached with it, or would not take it.
+    avoid: tuple[str, ...] = ()
 
     def release(self) -> None:
         if self.hold:
@@ -96,20 +96,18 @@ class Request:
         return value[7:].strip().decode("latin-1") if value[:7].lower() == b"bearer " else ""
 
 
-class Response:
+class Response(msgspec.Struct, eq=False):
     """Plain JSON unless something is sent ahead of the reply: some clients refuse large events."""
 
-    __slots__ = ("done", "headers", "left", "may_stream", "receive", "send", "streaming")
-
-    def __init__(self, receive: Receive, send: Send) -> None:
-        self.receive, self.send = receive, send
-        # Added to whatever is sent.
-        self.headers: tuple[tuple[bytes, bytes], ...] = ()
-        self.may_stream = True
-        self.streaming = False
-        self.done = False
-        # The client hung up first. Known only once `abandoned` has said so.
-        self.left = False
+    receive: Receive
+    send: Send
+    # Added to whatever is sent.
+    headers: tuple[tuple[bytes, bytes], ...] = ()
+    may_stream: bool = True
+    streaming: bool = False
+    done: bool = False
+    # The client hung up first. Known only once `abandoned` has said so.
+    left: bool = False
 
     async def whole(self, status: int, body: bytes = b"", headers: Headers = (_JSON,)) -> None:
         self.done = True

@@ -7,7 +7,6 @@ and a `BackendError` says whether the request may have been sent.
 """
 
 import asyncio
-import functools
 import io
 import re
 import string
@@ -26,6 +25,7 @@ from dataplane.backends.transport.pool import IDLE_SECONDS, Pool, hang_up
 from dataplane.backends.transport.room import SMALL_REPLY_BYTES, ReplyRoom
 from dataplane.errors import BackendError, Refused
 from dataplane.fairness.memory import Hold
+from dataplane.http.coalescing import Outbox
 from toolway.caching import remember
 from toolway.net.addresses import HTTP_TOKEN, origin_of
 from toolway.net.headers import CONNECTION_HEADERS, Sign
@@ -39,8 +39,8 @@ from toolway.version import VERSION
 MAX_REPLY_BYTES = 64 << 20
 # For one header of a reply. Content security policies and cookies pass aiohttp's own 8 KiB.
 MAX_HEADER_BYTES = 64 << 10
-# Calls in a row mostly have the same headers. These bound the memory of the ones that are kept written out.
-MAX_BLOCKS, MAX_BLOCK_CHARACTERS = 64, 4096
+# Calls mostly send the same names of headers. This bounds the templates that are kept for one origin.
+MAX_TEMPLATES = 256
 # Ends a redirect loop.
 MAX_REDIRECTS = 5
 # What a replica, or the balancer in front of it, answers when it cannot serve anyone.
@@ -62,12 +62,10 @@ def same_origin(url: str, other: str) -> bool:
         return False
 
 
-@functools.lru_cache(maxsize=1024)
-def _header_key(name: str) -> str:
-    """The name in lower case, or "" for a header that only this module may set."""
-    if not HTTP_TOKEN.fullmatch(name):
-        raise Refused(f"{name!r} cannot be the name of an HTTP header")
-    return "" if name.lower() in CONNECTION_HEADERS else name.lower()
+def _check_values(headers: Mapping[str, str]) -> None:
+    for name, value in headers.items():
+        if _CONTROL.search(value):
+            raise Refused(f"The header {name} cannot hold a line break or another control character")
 
 
 def _broken(error: Exception) -> Unreachable:
@@ -175,7 +173,7 @@ class _Origin:
         url = URL(text)
         proxy = proxy_for(url)
         self.route, self.pool = dialer.route(url, proxy), Pool()
-        self._blocks: dict[tuple[tuple[str, str], ...], str] = {}
+        self._templates: dict[tuple[str, ...], str] = {}
         self._prefix = ""
         fields = {
             "Host": url.host_port_subcomponent,
@@ -185,38 +183,41 @@ class _Origin:
         if proxy and url.scheme == "http":
             self._prefix = str(url.origin())
             fields["Proxy-Authorization"] = basic_auth(proxy)
-        self._lines = {name.lower(): f"{name}: {value}\r\n" for name, value in fields.items() if value}
+        self._lines = {
+            name.lower(): f"{name}: {value}\r\n".replace("{", "{{").replace("}", "}}")
+            for name, value in fields.items()
+            if value
+        }
 
     def message(self, method: str, target: str, headers: Mapping[str, str], body: bytes | None) -> bytes:
         if not (target.isascii() and target.isprintable()) or " " in target or "#" in target:
             target = quote(target.partition("#")[0], safe=string.punctuation)
         if target[:1] != "/":
             target = "/" + target
-        fields = tuple(headers.items())
-        block = self._blocks.get(fields)
-        if block is None:
-            block = self._block(fields)
-            if len(block) <= MAX_BLOCK_CHARACTERS:
-                remember(self._blocks, fields, block, MAX_BLOCKS)
+        names, values = tuple(headers), headers.values()
+        if not "".join(values).isprintable():
+            _check_values(headers)
+        block = (self._templates.get(names) or self._template(names)).format(*values)
         if body is not None or method in ("POST", "PUT", "PATCH"):
             block = f"{block}Content-Length: {len(body or b'')}\r\n"
         head = f"{method} {self._prefix}{target} HTTP/1.1\r\n{block}\r\n".encode()
         return head + body if body else head
 
-    def _block(self, fields: tuple[tuple[str, str], ...]) -> str:
-        """The lines of these headers. Of two whose names differ only in case, the later is sent."""
+    def _template(self, names: tuple[str, ...]) -> str:
+        """The lines of these headers, to format with their values. Of two spellings, the later is sent."""
         lines = self._lines.copy()
-        for name, value in fields:
-            if not value.isprintable() and _CONTROL.search(value):
-                raise Refused(f"The header {name} cannot hold a line break or another control character")
-            if key := _header_key(name):
-                lines[key] = f"{name}: {value}\r\n"
-        return "".join(lines.values())
+        for at, name in enumerate(names):
+            if not HTTP_TOKEN.fullmatch(name):
+                raise Refused(f"{name!r} cannot be the name of an HTTP header")
+            # Only this module may set the headers that frame a message.
+            if name.lower() not in CONNECTION_HEADERS:
+                lines[name.lower()] = f"{name}: {{{at}}}\r\n"
+        return remember(self._templates, names, "".join(lines.values()), MAX_TEMPLATES)
 
 
 class HttpClient:
     def __init__(self, config: Backend) -> None:
-        self._dialer = Dialer(config)
+        self._dialer, self._outbox = Dialer(config), Outbox()
         self._origins: dict[str, _Origin] = {}
 
     async def request(
@@ -253,7 +254,7 @@ class HttpClient:
                 protocol.set_response_params(
                     skip_payload=method == "HEAD", read_until_eof=True, max_field_size=MAX_HEADER_BYTES
                 )
-            protocol.transport.write(message)
+            self._outbox.write(protocol.transport, message)
             head, content = await protocol.read()
             while head.code < 200:
                 head, content = await protocol.read()

@@ -35,13 +35,13 @@ def choose(route: Route) -> Step | None:
 
     def check_policy(invocation: Invocation) -> Awaitable[None] | None:
         call, arguments, large = invocation.call, invocation.arguments, invocation.large
-        if arguments is not None or large:
-            ruling = call.view.rights.ruling(tool)
-            if ruling.needs_arguments and arguments is not None and (large or ruling.is_heavy(arguments)):
+        ruling = call.view.rights.ruling(tool)
+        if ruling.needs_arguments:
+            if arguments is not None and (large or ruling.is_heavy(arguments)):
                 return check_in_helper(invocation, ruling, encode(arguments))
-            if ruling.needs_arguments and large:
+            if large:
                 return check_in_helper(invocation, ruling, large.json)
-        decision = call.view.rights.decide(tool, arguments)
+        decision = ruling.decision if ruling.final else call.view.rights.decide(tool, arguments)
         admit(call, invocation.record, mount, decision, partial(decide, invocation.raw, arguments))
         return None
 

@@ -16,8 +16,7 @@ pytestmark = pytest.mark.anyio
 async def test_the_server_and_its_protocol_have_what_the_listener_reads_and_sets():
     server = EmbeddedServer(lambda scope, receive, send: None, Tls())
     protocol = HttpToolsProtocol(server.config, server.server_state, {}, asyncio.get_running_loop())
-    assert {"cycle", "scope", "transport", "loop"} <= vars(protocol).keys()
-    assert callable(protocol._unset_keepalive_if_required)
+    assert {"cycle", "scope", "transport", "loop", "flow", "pipeline"} <= vars(protocol).keys()
     assert "scope" in inspect.signature(RequestResponseCycle).parameters
     assert {"timeout_lame_duck", "http_protocol_class", "ssl"} <= vars(server.config).keys()
     assert {"started", "should_exit"} <= vars(server).keys()

@@ -117,6 +117,16 @@ async def test_headers_cannot_change_the_framing(client):
     )
 
 
+async def test_each_request_sends_its_own_values_under_the_same_names(client):
+    values = ["{0}", "{1!r}\tb", "}{", "plain"]
+    async with RawServer(ok) as server:
+        for value in values:
+            await client.request("GET", server.url, {"A": value, "B": "secret"})
+        with pytest.raises(Refused, match="The header B"):
+            await client.request("GET", server.url, {"A": "1", "B": "2\r\nC: 3"})
+    assert [request.headers["a"] for request in server.requests] == values
+
+
 @pytest.mark.parametrize(
     ("method", "reply", "body"),
     [
