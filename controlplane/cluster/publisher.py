@@ -79,6 +79,7 @@ class Publisher:
         self.roster_changed = Signal()
         self.heard = Signal()
         self.on_stale: Callable[[str, MemberStream], None] = lambda backend, link: None
+        self.on_join: Callable[[MemberStream], None] = lambda link: None
         self._config = config
         self._membership: Membership | None = None
         # Encoded, by the worker token of those who are told.
@@ -154,6 +155,7 @@ class Publisher:
         if replaced := self.links.get(link.member.id):
             replaced.scope.cancel()
         self.links[link.member.id] = link
+        self.on_join(link)
         self.roster_changed.fire()
         try:
             with link.scope:

@@ -1,7 +1,8 @@
 """The Sessions service: one record for each session, so that another worker can take it over.
 
 Every control plane keeps a small index of all records. Renewals, the bound per caller and expiry work from
-that index, and so cost the store almost nothing.
+that index, and so cost the store almost nothing. The index also shows each takeover, whichever control plane
+stored it. A former owner hears of it at once, or when it next joins if its stream is down just then.
 
 The records of edge workers lie in a folder of their token's own, and all count as those of one caller.
 So an edge worker can neither read nor write another's record, nor use up a real caller's allowance.
@@ -20,9 +21,10 @@ import anyio
 from controlplane.api.auth import CLUSTER, EDGE, Method, RpcCall
 from controlplane.cluster.edge.claims import check_id
 from controlplane.cluster.membership import Cluster
-from controlplane.cluster.publisher import Publisher
+from controlplane.cluster.publisher import MemberStream, Publisher
 from controlplane.errors import Aborted, Exhausted, FailedPrecondition, NotFound
 from controlplane.store import Conflict, Entry, Store, Unavailable, follow, write_unless_changed
+from toolway.caching import remember
 from toolway.cluster.limits import IDLE_SECONDS, MAX_SESSIONS_PER_CALLER
 from toolway.errors import UserError
 from toolway.v1.config_pb2 import ToMember
@@ -33,7 +35,7 @@ from toolway.v1.sessions_pb2 import (
     SessionMoved,
     SessionRecord,
 )
-from toolway.v1.stored_pb2 import SessionHandover, StoredSession
+from toolway.v1.stored_pb2 import StoredSession
 
 PREFIX = "sessions/"
 MAX_ID_BYTES = 1024
@@ -47,11 +49,14 @@ CLOSED_PER_OPEN = 10
 SWEEP_SECONDS = 60
 # Records read from the store at a time to be renewed.
 PARALLEL_READS = 100
+# Takeovers that are kept for former owners who join again. A worker learns of an older one when it renews.
+MAX_TAKEOVERS = 10_000
 
 
 class _Summary(NamedTuple):
     subject: str
     owner: str
+    epoch: int
     closed: bool
     touched: float
     revision: int
@@ -71,7 +76,9 @@ class Sessions:
         # The ids of each caller's open records, with those that are being written.
         self._open: dict[str, set[str]] = {}
         self._loaded = asyncio.Event()
-        cluster.listeners["session"] = lambda payload: self._push(SessionHandover.FromString(payload))
+        # By former owner and the record's id.
+        self._takeovers: dict[tuple[str, str], SessionMoved] = {}
+        publisher.on_join = self._retell
 
     def methods(self) -> dict[str, Method]:
         return {
@@ -133,12 +140,9 @@ class Sessions:
                 raise FailedPrecondition("A session moves only among workers with the same labels.")
             after.labels = after.labels or before.labels
         key, value = PREFIX + record.id, after.SerializeToString()
-        handover = SessionHandover(former_owner=was.owner, moved=_moved(record.id, record))
-        is_moving = before is not None and record.epoch > was.epoch and record.owner != was.owner
-        note = self._cluster.note("session", handover.SerializeToString()) if is_moving else {}
         evicted = [] if before or record.closed else self._make_room(record)
         try:
-            revision = await self._store.commit({key: revision}, {key: value} | note, evicted)
+            revision = await self._store.commit({key: revision}, {key: value}, evicted)
         except Conflict:
             entry = await self._store.get(key)
             current = StoredSession.FromString(entry.value).record if entry else SessionRecord()
@@ -154,8 +158,6 @@ class Sessions:
         self._receive(
             [Entry(key, value, revision), *(Entry(old, b"", revision, True) for old in evicted)], False
         )
-        if is_moving and not note:
-            self._push(handover)
         return after.record
 
     async def renew(self, request: RenewSessionsRequest) -> RenewSessionsResponse:
@@ -231,34 +233,51 @@ class Sessions:
         member = self._cluster.members.get(owner)
         return hashlib.sha256(repr(sorted(member.labels.items())).encode()).hexdigest()[:16] if member else ""
 
-    def _push(self, handover: SessionHandover) -> None:
-        if link := self._publisher.links.get(handover.former_owner):
-            handover.moved.id = handover.moved.id.removeprefix(_folder(link.member.edge))
-            link.push(ToMember(session_moved=handover.moved))
+    def _note_takeover(self, former_owner: str, id: str, record: SessionRecord) -> None:
+        self._takeovers.pop((record.owner, id), None)
+        moved = remember(self._takeovers, (former_owner, id), _moved(id, record), MAX_TAKEOVERS)
+        if link := self._publisher.links.get(former_owner):
+            _push(link, moved)
+
+    def _retell(self, link: MemberStream) -> None:
+        for (former_owner, id), moved in self._takeovers.items():
+            if former_owner == link.member.id and id in self._index:
+                _push(link, moved)
 
     def _receive(self, entries: Iterable[Entry], whole: bool) -> None:
+        before = self._index
         if whole:
             self._index, self._open = {}, {}
             self._loaded.set()
         for entry in entries:
             id = entry.key[len(PREFIX) :]
-            known = self._index.get(id)
-            if known and known.revision >= entry.revision:
-                continue
-            if known:
+            known = before.get(id)
+            if known and not whole:
+                if known.revision >= entry.revision:
+                    continue
                 del self._index[id]
                 self._release(known.subject, id)
             if not entry.deleted:
                 stored = StoredSession.FromString(entry.value)
                 record = stored.record
                 subject, owner = sys.intern(record.subject), sys.intern(record.owner)
-                self._index[id] = _Summary(subject, owner, record.closed, stored.touched, entry.revision)
+                self._index[id] = _Summary(
+                    subject, owner, record.epoch, record.closed, stored.touched, entry.revision
+                )
+                if known and record.epoch > known.epoch and owner != known.owner:
+                    self._note_takeover(known.owner, id, record)
                 if not record.closed:
                     self._open.setdefault(subject, set()).add(id)
 
 
 def _folder(edge: str) -> str:
     return f"{edge}/" if edge else ""
+
+
+def _push(link: MemberStream, moved: SessionMoved) -> None:
+    message = ToMember(session_moved=moved)
+    message.session_moved.id = moved.id.removeprefix(_folder(link.member.edge))
+    link.push(message)
 
 
 def _moved(id: str, record: SessionRecord) -> SessionMoved:

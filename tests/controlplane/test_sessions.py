@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import time
 
 import pytest
@@ -53,12 +54,14 @@ async def test_a_takeover_is_pushed_to_the_former_owner_and_named_when_it_renews
         record = await put(plane, "s", owner=old.id)
         await put(plane, "kept", owner=old.id)
         await put(plane, "s", record.revision, owner="new", owner_address="127.0.0.1:1", epoch=1)
-        (moved,) = await eventually(lambda: old.moved)
+        moved = (await eventually(lambda: old.moved))[0]
         assert (moved.id, moved.owner, moved.owner_address, moved.epoch) == ("s", "new", "127.0.0.1:1", 1)
         assert list((await renew(plane, old.id, "s", "kept", "unknown")).moved) == [moved]
 
 
-async def test_a_takeover_reaches_a_former_owner_on_another_control_plane(tmp_path, on_etcd):
+@pytest.mark.parametrize("broken", ["nothing", "stream", "watch"])
+async def test_a_takeover_reaches_a_former_owner_on_another_control_plane(tmp_path, on_etcd, broken):
+    """A stall of a few seconds breaks a worker's stream, or a control plane's watch of the store."""
     async with (
         control_plane(tmp_path, **on_etcd) as a,
         control_plane(tmp_path, **on_etcd) as b,
@@ -66,8 +69,13 @@ async def test_a_takeover_reaches_a_former_owner_on_another_control_plane(tmp_pa
     ):
         await b.settle(workers=1)
         record = await put(a, "s", owner=old.id)
+        if broken == "stream":
+            await old.stop()
+        elif broken == "watch":
+            a.config.store._leave(0)
         await put(b, "s", record.revision, owner="new", epoch=1)
-        assert (await eventually(lambda: old.moved))[0].owner == "new"
+        async with Follower(a, id=old.id) if broken == "stream" else contextlib.nullcontext(old) as old:
+            assert (await eventually(lambda: old.moved))[0].owner == "new"
 
 
 async def test_a_session_moves_only_among_workers_with_the_same_labels(plane):

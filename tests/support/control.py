@@ -139,7 +139,7 @@ class Follower:
         options = MemberOptions(
             listen="", control=tuple(plane.address for plane in planes), token=token, tls=tls
         )
-        self.id = secrets.token_hex(4)
+        self.id = member.pop("id", secrets.token_hex(4))
         self.subscriber = Subscriber(
             Member(id=self.id, role=role, **member), options, self, timings or timed()
         )

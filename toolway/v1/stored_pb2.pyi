@@ -330,31 +330,6 @@ class StoredSession(_message.Message):
 Global___StoredSession: _TypeAlias = StoredSession  # noqa: Y015
 
 @_typing.final
-class SessionHandover(_message.Message):
-    """Tells whichever control plane holds the former owner's stream."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    FORMER_OWNER_FIELD_NUMBER: _builtins.int
-    MOVED_FIELD_NUMBER: _builtins.int
-    former_owner: _builtins.str
-    @_builtins.property
-    def moved(self) -> _sessions_pb2.SessionMoved: ...
-    def __init__(
-        self,
-        *,
-        former_owner: _builtins.str = ...,
-        moved: _sessions_pb2.SessionMoved | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["moved", b"moved"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["former_owner", b"former_owner", "moved", b"moved"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___SessionHandover: _TypeAlias = SessionHandover  # noqa: Y015
-
-@_typing.final
 class CollectionMark(_message.Message):
     """What the last collection saw."""
 
