@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import html
 import re
-from pathlib import Path
 
 import httpx
 import httpx2
@@ -15,8 +14,8 @@ from mcp.client.oauth import BrowserAuth
 from mcp.client.streamable_http import streamable_http_client
 
 from tests.access.kit import Backends
-from tests.support.gateway import Gateway, Process, free_port, is_listening
-from tests.support.needs import ROOT, missing
+from tests.support.gateway import Gateway, free_port
+from tests.support.servers.oidc import CLIENT, SECRET, Oidc
 
 pytestmark = pytest.mark.anyio
 
@@ -48,13 +47,11 @@ class Protected(Backends):
 
 @pytest.fixture(scope="module")
 def world(tmp_path_factory):
-    if not (ROOT / ".tools/oidc/node_modules").exists():
-        missing("oidc-provider is not installed: run scripts/install_test_tools.sh")
     port = free_port()
     issuer = f"http://127.0.0.1:{port}"
     client = {
         "issuer": issuer,
-        "client_id": "gateway",
+        "client_id": CLIENT,
         "client_secret": {"env": "SECRET"},
         "scopes": ["tools"],
     }
@@ -72,14 +69,11 @@ def world(tmp_path_factory):
                 {"name": "finance", "subjects": ["group:finance"], "allow": ["bank__refund"]},
             ],
         }
-        gateway = Gateway(config, {"SECRET": "the secret: of the gateway"}, ["--workers", "2"])
+        gateway = Gateway(config, {"SECRET": SECRET}, ["--workers", "2"])
         callback = gateway.url.replace("/mcp", "/oauth/callback/bank")
-        script = Path(__file__).with_name("provider.mjs")
-        command = [ROOT / ".tools/node/bin/node", script, ROOT / ".tools/oidc", port, callback]
-        with Process(command, tmp_path_factory.mktemp("provider")) as provider:
-            provider.expect(lambda: is_listening(port))
-            with gateway:
-                yield gateway, backend
+        folder, groups = tmp_path_factory.mktemp("provider"), {"ada": ["finance"]}
+        with Oidc(port, issuer, callback, folder, groups=groups, scopes=["tools"]), gateway:
+            yield gateway, backend
 
 
 async def browse(url, user):

@@ -20,14 +20,13 @@ from tests.support.gateway import (
     PATIENCE,
     TOOLWAY,
     Cluster,
-    Process,
     environment,
     free_port,
-    is_listening,
     toolway,
 )
 from tests.support.needs import ROOT, missing, program
 from tests.support.servers.balancer import Balancer
+from tests.support.servers.oidc import CLIENT, SECRET, Oidc
 
 pytestmark = pytest.mark.anyio
 
@@ -42,28 +41,23 @@ DIALOGUE = [
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    if not (CLIENTS.exists() and (ROOT / ".tools/oidc").exists()):
+    if not CLIENTS.exists():
         missing("the clients are not installed: run scripts/install_test_tools.sh")
     port, folder = free_port(), tmp_path_factory.mktemp("site")
-    login = {"client_id": "gateway", "client_secret": {"env": "SECRET"}}
+    issuer = f"http://localhost:{port}"
+    login = {"client_id": CLIENT, "client_secret": {"env": "SECRET"}}
     with Backends() as backend:
         config = {
             "backends": [backend.config("bank")],
-            "issuers": [{"name": "corp", "url": f"http://localhost:{port}", "login": login}],
+            "issuers": [{"name": "corp", "url": issuer, "login": login}],
             "admins": [{"name": "finance", "subjects": ["group:finance"], "role": "owner"}],
             "policies": [{"name": "finance", "subjects": ["group:finance"], "allow": ["bank__read_*"]}],
         }
-        cluster = Cluster(config, {"SECRET": "the secret: of the gateway"}, retrievals=0)
+        cluster = Cluster(config, {"SECRET": SECRET}, retrievals=0)
         with Balancer(cluster.workers, folder) as balancer:
             base = cluster.env["TOOLWAY_PUBLIC_URL"] = f"http://127.0.0.1:{balancer.port}"
-            script = Path(__file__).with_name("provider.mjs")
-            with (
-                Process(
-                    [NODE, script, ROOT / ".tools/oidc", port, f"{base}/oauth/login/corp"], folder
-                ) as provider,
-                cluster,
-            ):
-                provider.expect(lambda: is_listening(port))
+            redirect = f"{base}/oauth/login/corp"
+            with Oidc(port, issuer, redirect, folder, groups={"ada": ["finance"]}), cluster:
                 yield SimpleNamespace(base=base, cluster=cluster)
 
 
@@ -77,8 +71,6 @@ async def sign_in(chromium, url):
     """Does as a person would, and gives the text of the consent page."""
     async with await chromium.new_context() as context:
         context.set_default_timeout(PATIENCE * 500)
-        # The provider's pages ask for a web font.
-        await context.route(re.compile("^https:"), lambda route: route.abort())
         page = await context.new_page()
         await page.goto(url)
         consent = await page.inner_text("main")

@@ -1,26 +1,29 @@
-"""One browser and one cluster for the console: etcd, two control planes, and nginx with TLS before them."""
+"""One browser and one cluster for the console: etcd, two control planes, a real provider, and nginx."""
 
 import contextlib
 import json
 import re
+import ssl
 from types import SimpleNamespace
 
 import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.sign_in.issuers import CLIENT, SECRET, Issuers
 from tests.support.certificates import authority
 from tests.support.control import allow, document, identity
 from tests.support.gateway import PATIENCE, Cluster, Process, free_port, is_listening
 from tests.support.needs import program
-from tests.support.servers.authority import JsonHandler, JsonServer
+from tests.support.servers.authority import JsonServer
 from tests.support.servers.etcd import Etcd
+from tests.support.servers.oidc import CLIENT, SECRET, Oidc
 from tests.support.servers.scripted import Scripted
 from tests.support.wire import Wire
 from toolway_cli import demo
 
 READ_ONLY_TOKEN = "a-token-that-only-reads"
+# At the provider, where any other name signs in without groups.
+GROUPS = {"olga": ["admins"], "sam": ["staff"]}
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
 
 
@@ -33,34 +36,27 @@ class Moody(JsonServer):
         return self.status, {"path": path, "body": body, "padding": "x" * self.padding}
 
 
-class _Login(JsonHandler):
-    def do_GET(self):
-        if "/authorization?" not in self.path:
-            self.answer()
-            return
-        self.send_response(302)
-        self.send_header("location", self.server.approve(self.path, self.server.at_browser))
-        self.end_headers()
-
-
-class Provider(Issuers):
-    """Signs in whoever is `at_browser`, without a form."""
-
-    def __init__(self):
-        super().__init__()
-        self.RequestHandlerClass, self.at_browser = _Login, None
-
-
 class Site(Cluster):
-    """The proxy serves the consoles of both control planes in turn, under a path prefix."""
+    """Every link has TLS. The proxy serves the consoles of both control planes in turn, under a path prefix.
 
-    def __init__(self, config, etcd):
-        super().__init__(
-            config, {"TOOLWAY_READ_ONLY_TOKEN": READ_ONLY_TOKEN}, etcd=etcd, controls=2, workers=1
-        )
-        self.config, self._port = config, free_port()
+    It also serves the workers at `base`, and the company's provider at `issuer`.
+    """
+
+    def __init__(self, etcd):
+        super().__init__(None, {"TOOLWAY_READ_ONLY_TOKEN": READ_ONLY_TOKEN}, etcd=etcd, controls=2, workers=1)
+        self.tls, self._port = authority(self.folder, "company"), free_port()
         self.console = f"https://127.0.0.1:{self._port}/toolway/"
+        self.base, self.issuer = (f"https://127.0.0.1:{self._port + step}" for step in (1, 2))
         self._consoles = {port: f"127.0.0.1:{free_port()}" for port in self.controls}
+        self.env |= {
+            f"TOOLWAY_TLS_{part.upper()}": str(getattr(self.tls, part)) for part in ("cert", "key", "ca")
+        }
+        self.env["TOOLWAY_PUBLIC_URL"] = self.base
+        self._trust = ssl.create_default_context(cafile=self.tls.ca)
+
+    @property
+    def url(self):
+        return f"{self.base}/mcp"
 
     def start_control(self, port, wait=True):
         flags = ["--console-listen", self._consoles[port], "--console-url", self.console]
@@ -68,32 +64,49 @@ class Site(Cluster):
         self.controls[port] = self.spawn("control", "--listen", f"127.0.0.1:{port}", *self._store, *flags)
 
     def start(self):
-        folder, tls = self.folder, authority(self.folder, "proxy")
-        servers = " ".join(f"server {address} max_fails=0;" for address in self._consoles.values())
+        folder, port, tls = self.folder, self._port, self.tls
+        consoles, workers = (
+            " ".join(f"server {address} max_fails=0;" for address in addresses)
+            for addresses in (self._consoles.values(), (f"127.0.0.1:{each}" for each in self.workers))
+        )
         uses = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         (folder / "nginx.conf").write_text(f"""
             daemon off; master_process off; pid {folder}/nginx.pid; error_log stderr; events {{}}
             http {{
                 access_log off; client_max_body_size 0;
                 {" ".join(f"{use}_temp_path {folder};" for use in uses)}
-                upstream consoles {{ {servers} }}
+                ssl_certificate {tls.cert}; ssl_certificate_key {tls.key};
+                proxy_set_header Host $http_host; proxy_set_header X-Forwarded-Proto https;
+                upstream consoles {{ {consoles} }}
+                upstream workers {{ {workers} }}
                 server {{
-                    listen 127.0.0.1:{self._port} ssl;
-                    ssl_certificate {tls.cert}; ssl_certificate_key {tls.key};
-                    location /toolway/ {{ proxy_pass http://consoles/; proxy_set_header Host $http_host; }}
+                    listen 127.0.0.1:{port} ssl; location /toolway/ {{ proxy_pass https://consoles/; }}
+                }}
+                server {{ listen 127.0.0.1:{port + 1} ssl; location / {{ proxy_pass http://workers; }} }}
+                server {{
+                    listen 127.0.0.1:{port + 2} ssl; location / {{ proxy_pass http://127.0.0.1:{port + 3}; }}
                 }}
             }}
         """)
         command = [program("nginx"), "-e", "stderr", "-c", folder / "nginx.conf"]
-        self._stack.enter_context(Process(command, folder)).expect(lambda: is_listening(self._port))
+        self._stack.enter_context(Process(command, folder)).expect(lambda: is_listening(port))
+        redirect = f"{self.base}/oauth/login/corp"
+        self._stack.enter_context(Oidc(port + 3, self.issuer, redirect, folder, groups=GROUPS))
         super().start()
+        self.apply(self.config)
 
     def ask(self, method, **request):
-        url = f"http://{next(iter(self._consoles.values()))}/api/{method}"
+        url = f"https://{next(iter(self._consoles.values()))}/api/{method}"
         headers = {"authorization": f"Bearer {self.admin_token}"}
-        reply = httpx.post(url, json=request, headers=headers, trust_env=False, timeout=PATIENCE)
+        with httpx.Client(verify=self._trust, trust_env=False, timeout=PATIENCE) as http:
+            reply = http.post(url, json=request, headers=headers)
         assert reply.is_success, reply.text
         return reply.json()
+
+    def members(self, role):
+        with contextlib.suppress(httpx.TransportError):
+            return sum(each["member"]["role"] == role for each in self.ask("GetStatus")["members"])
+        return 0
 
     def agent(self):
         return Wire(next(iter(self.workers)), key="the-api-key-of-ann")
@@ -113,19 +126,19 @@ def _notes():
 @pytest.fixture(scope="package")
 def site():
     with contextlib.ExitStack() as stack:
-        file, etcd, issuers, moody, wiki, desk = map(
+        file, etcd, moody, wiki, desk = map(
             stack.enter_context,
             (
                 demo.backends(),
                 Etcd(),
-                Provider(),
                 Moody(),
                 Scripted(tools=["echo", "count"]),
                 Scripted(tools=["echo"]),
             ),
         )
         login = {"client_id": CLIENT, "client_secret": {"value": SECRET}}
-        config = {
+        cluster = Site(etcd.urls[0])
+        cluster.config = {
             "backends": [
                 json.loads(file.read_text())["backends"][0],
                 {"name": "wiki", "urls": [wiki.url], "changes": "review"},
@@ -136,7 +149,9 @@ def site():
                 {"name": "notes", "openapi": "notes.json", "urls": [moody.url]},
             ],
             "identities": [identity("ann", groups=["staff"]), *map(identity, ("bob", "pat"))],
-            "issuers": [{"name": "corp", "url": f"{issuers.url}/corp", "login": login}],
+            "issuers": [
+                {"name": "corp", "url": cluster.issuer, "ca": cluster.tls.ca.read_text(), "login": login}
+            ],
             "admins": [
                 {"name": "owners", "subjects": ["group:admins"], "role": "owner"},
                 {"name": "pay", "subjects": ["identity:pat"], "role": "editor", "scope": ["pay-*"]},
@@ -147,10 +162,9 @@ def site():
             ],
             "approvals": [{"name": "second-look", "tools": ["desk__echo"], "by": ["identity:bob"]}],
         }
-        cluster = Site(config, etcd.urls[0])
         (cluster.folder / "odd.json").write_bytes(document("quote", summary=f"Quotes {MARKUP} \U000e0041"))
         (cluster.folder / "notes.json").write_text(_notes())
-        cluster.servers = SimpleNamespace(wiki=wiki, desk=desk, moody=moody, issuers=issuers)
+        cluster.servers = SimpleNamespace(wiki=wiki, desk=desk, moody=moody)
         yield stack.enter_context(cluster)
 
 
@@ -189,6 +203,24 @@ def visit(page, site):
         page.goto(f"#/{where}")
         page.get_by_label("Admin token or your key").fill(token)
         page.keyboard.press("Enter")
+        return page
+
+    return sign_in
+
+
+@pytest.fixture
+def visit_as(page, site):
+    """Like `visit`, for a user who signs in at the company's provider."""
+
+    def sign_in(where, user):
+        page.goto(f"#/{where}")
+        page.get_by_role("button", name="Continue with your company account").click()
+        page.get_by_role("button", name="Allow").click()
+        page.fill("[name=login]", user)
+        page.fill("[name=password]", "any")
+        page.get_by_role("button", name="Sign-in").click()
+        page.get_by_role("button", name="Continue", exact=True).click()
+        page.wait_for_url(f"{site.console}#/**")
         return page
 
     return sign_in

@@ -375,18 +375,14 @@ def test_a_files_resource_gives_its_yaml_and_cannot_be_saved(visit):
     expect(button(shown, "Save")).to_have_count(0)
 
 
-def test_the_companys_provider_signs_in_renews_and_signs_out(page, site):
-    user = site.servers.issuers.at_browser = site.servers.issuers.hire("admins")
-    page.goto("#/versions")
-    button(page, "Continue with your company account").click()
-    page.wait_for_url(lambda url: "/oauth/" in url)
-    page.get_by_role("button").first.click()
+def test_the_companys_provider_signs_in_renews_and_signs_out(visit_as, site):
+    page = visit_as("versions", "olga")
     expect(page.get_by_role("heading", name="History of the config")).to_be_visible()
     assert page.url == f"{site.console}#/versions"
     first = page.evaluate("sessionStorage.expiry = 1, sessionStorage.refresh")
     wait_until(lambda: page.evaluate("sessionStorage.refresh") != first, "a renewal")
     page.get_by_role("link", name="My tools").click()
-    expect(page.locator("main")).to_contain_text(f"jwt:corp/{user}")
+    expect(page.locator("main")).to_contain_text("jwt:corp/olga")
     expect(page.get_by_role("link", name="your accounts")).to_be_visible()
     with page.expect_response("**/sign-out") as ended:
         button(page, "Sign out").click()

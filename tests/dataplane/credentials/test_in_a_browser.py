@@ -20,8 +20,9 @@ from playwright.async_api import async_playwright
 from tests.access.kit import Client
 from tests.dataplane.credentials.world import eventually
 from tests.support.gateway import PATIENCE, Gateway, Process, free_port, is_listening, toolway, wait_until
-from tests.support.needs import ROOT, missing, program
+from tests.support.needs import program
 from tests.support.servers import small_mcp
+from tests.support.servers.oidc import CLIENT, SECRET, Oidc
 
 pytestmark = pytest.mark.anyio
 HERE = Path(__file__).parent
@@ -30,14 +31,12 @@ KEYS = {name: f"{name}-has-a-key-of-their-own-0123456789" for name in ("ann", "b
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory, rsa_key):
-    if not (ROOT / ".tools/oidc/node_modules").exists():
-        missing("oidc-provider is not installed: run scripts/install_test_tools.sh")
     folder, port, notes_port = tmp_path_factory.mktemp("site"), free_port(), free_port()
     issuer, notes = f"http://localhost:{port}", f"http://127.0.0.1:{notes_port}/mcp"
     signer = {"issuer": issuer, "client_id": "signer", "private_key": {"env": "PEM"}, "key_id": "k1"}
     picky = ["sh", "-c", 'test "$OWN" != wrong-secret-1 && exec "$@"', "sh", *small_mcp.command()]
     own = {"user_secret": {"variable": "OWN", "instructions": "Make a token under Settings."}}
-    login = {"client_id": "gateway", "client_secret": {"env": "SECRET"}}
+    login = {"client_id": CLIENT, "client_secret": {"env": "SECRET"}}
     config = {
         "backends": [
             {"name": "notes", "urls": [notes], "credential": {"oauth": {}}},
@@ -59,16 +58,16 @@ def site(tmp_path_factory, rsa_key):
             }
         ],
     }
-    env = {"SECRET": "the secret of the gateway", "PEM": rsa_key[1], "ANN": KEYS["ann"], "BEN": KEYS["ben"]}
+    env = {"SECRET": SECRET, "PEM": rsa_key[1], "ANN": KEYS["ann"], "BEN": KEYS["ben"]}
     gateway = Gateway(config, env, ["--workers", "2"])
     base = gateway.url.removesuffix("/mcp")
-    jwk = json.dumps(jwt.algorithms.RSAAlgorithm.to_jwk(rsa_key[0].public_key(), True) | {"kid": "k1"})
-    node = [ROOT / ".tools/node/bin/node", HERE / "provider.mjs", ROOT / ".tools/oidc"]
+    jwk = jwt.algorithms.RSAAlgorithm.to_jwk(rsa_key[0].public_key(), True) | {"kid": "k1"}
+    client = {"client_id": "signer", "token_endpoint_auth_method": "private_key_jwt", "jwks": {"keys": [jwk]}}
+    client |= {"grant_types": ["client_credentials"], "response_types": []}
     with (
-        Process([*node, port, f"{base}/oauth/login/corp", jwk], folder) as provider,
         Process([sys.executable, HERE / "notes.py", notes_port, issuer], folder) as server,
+        Oidc(port, issuer, f"{base}/oauth/login/corp", folder, scopes=["read", "write"], clients=[client]),
     ):
-        provider.expect(lambda: is_listening(port))
         server.expect(lambda: is_listening(notes_port))
         with gateway:
             yield SimpleNamespace(gateway=gateway, base=base, notes=notes)
@@ -84,8 +83,6 @@ async def chromium():
 async def tab_of(chromium):
     async with await chromium.new_context(viewport={"width": 390, "height": 700}) as context:
         context.set_default_timeout(PATIENCE * 500)
-        # The provider's pages ask for a web font.
-        await context.route(re.compile("^https:"), lambda route: route.abort())
         yield await context.new_page()
 
 
