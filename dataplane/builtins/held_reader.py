@@ -13,6 +13,7 @@ from dataplane.held.contents import Contents
 from dataplane.held.store import ResultId, ResultStore, open_id
 from dataplane.peers.client import Peers
 from dataplane.peers.frames import ReadHeld
+from dataplane.pipeline.abridging import abridge
 from dataplane.pipeline.steps import select
 from dataplane.protocol.jsonrpc import encode
 from dataplane.protocol.results import Result
@@ -65,19 +66,20 @@ class HeldReader:
     async def _read_here(self, view: View, result_id: ResultId, asked: ReadHeld) -> Result:
         held = self._store.get(view, result_id)
         if asked.whole:
-            return Result(held.result())
+            return await held.result()
         if asked.file is not None:
-            return Result(replies.file_contents(Contents(held.result()), asked.id, asked.file))
+            return Result(replies.file_contents(Contents((await held.result()).body), asked.id, asked.file))
         if not asked.select:
             return Result(replies.part(held.text, asked.offset or 0, held.budget))
-        whole = Result(held.result())
-        result = await select.select_for(view.caller.subject, whole, asked.select)
-        contents, room = Contents(result.json), replies.room_in(held.budget, result)
+        subject, whole = view.caller.subject, await held.result()
+        result = await select.select_for(subject, whole, asked.select)
         if asked.offset is not None:
-            text = replies.paged_text(contents, held.budget)
+            text, room = (
+                replies.paged_text(Contents(result.body), held.budget),
+                replies.room_in(held.budget, result),
+            )
             return result.replaced(replies.part(text, asked.offset, room, selected=True))
-        if contents.fits(room):
-            return result
         # A `select` that fails leaves the result as it was.
-        ways = replies.Ways(selected=result.json is not whole.json)
-        return replies.abridged(result, contents, held.budget, asked.id, ways)
+        ways = replies.Ways(selected=result.body is not whole.body)
+        outcome = await abridge(subject, result, held.budget, asked.id, ways)
+        return outcome[0] if outcome else result

@@ -18,6 +18,7 @@ from dataplane.http.asgi import Request
 from dataplane.protocol.exchange import ClientProfile
 from dataplane.protocol.jsonrpc import Json, read
 from dataplane.protocol.methods import RUNS_TOOL
+from dataplane.protocol.pieces import JsonReply
 from toolway.audit import MAX_DETAIL_CHARACTERS, MAX_NAME_CHARACTERS, Audit, CallLine, now, payload
 from toolway.guards.scanner import Form
 from toolway.identity import Caller
@@ -37,6 +38,9 @@ GATHER_CALLS, GATHER_SECONDS = 64, 0.5
 GATHER_BODY_BYTES = 8192
 # The error codes of JSON-RPC and MCP. A backend may make up any other, and labels must stay few.
 _RESERVED_CODES = frozenset((-32700, *range(-32603, -32599), *range(-32099, -31999)))
+
+# What a call ended with.
+Reply = Json | JsonReply | RpcError
 
 _DURATIONS = durations(
     "mcp.server.operation.duration",
@@ -145,7 +149,7 @@ class Recorder:
         self._audit, self._history, self._payloads, self._searches = audit, history, payloads, searches
         self._ended: list[tuple[Record, int, float, datetime]] = []
 
-    def write(self, record: Record, reply: Json | RpcError | None) -> None:
+    def write(self, record: Record, reply: Reply | None) -> None:
         seconds, mount, outcome = perf_counter() - record.started, record.mount, record.outcome
         error = "" if outcome is _OK and not isinstance(reply, RpcError) else _error_type(outcome, reply)
         _DURATIONS.record((record.method, mount.name if mount else "", outcome, error), seconds)
@@ -175,13 +179,13 @@ class Recorder:
         if ended:
             self._history.add(list(starmap(self._line, ended)), {each[0].caller for each in ended})
 
-    def _write_now(self, record: Record, result: Json | None, seconds: float) -> None:
+    def _write_now(self, record: Record, result: Json | JsonReply | None, seconds: float) -> None:
         line = self._line(record, len(result) if result else 0, seconds, now())
         if self._history.is_on and record.method in RUNS_TOOL:
             self._history.add((line,), (record.caller,))
         if self._payloads and record.arguments is not None:
             line.arguments = _concealed(record, payload(record.arguments), Form.DATA)
-            line.result = _concealed(record, payload(result), Form.MESSAGE)
+            line.result = _concealed(record, payload(None if result is None else bytes(result)), Form.MESSAGE)
         self._audit.call(line)
 
     def _line(self, record: Record, result_bytes: int, seconds: float, time: datetime) -> CallLine:
@@ -218,7 +222,7 @@ class Recorder:
         return line
 
 
-def _count_failure(mount: Mount, record: Record, reply: Json | RpcError | None, seconds: float) -> None:
+def _count_failure(mount: Mount, record: Record, reply: Reply | None, seconds: float) -> None:
     """A call counts against its backend only if no other caller would have fared better."""
     stats, status = mount.upstream.stats, record.status
     is_internal = isinstance(reply, RpcError) and reply.code == INTERNAL_ERROR
@@ -256,7 +260,7 @@ def _detail(value: object) -> str:
     return value[:MAX_DETAIL_CHARACTERS] if isinstance(value, str) else ""
 
 
-def _error_type(outcome: Outcome, reply: Json | RpcError | None) -> str:
+def _error_type(outcome: Outcome, reply: Reply | None) -> str:
     """The `error.type` of OpenTelemetry's conventions for MCP, for a call that failed."""
     if isinstance(reply, RpcError):
         return str(reply.code) if reply.code in _RESERVED_CODES else "_OTHER"

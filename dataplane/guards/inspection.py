@@ -10,6 +10,7 @@ from dataplane.errors import INVALID_PARAMS, BackendError, Refused, RpcError
 from dataplane.guards.rule import ARGUMENTS, BLOCK, FLAG, RESULTS, Rule, in_words
 from dataplane.protocol.exchange import Params
 from dataplane.protocol.jsonrpc import encode, read
+from dataplane.protocol.pieces import JsonReply
 from dataplane.protocol.results import Result, shape_of
 from toolway.guards.scanner import Form
 from toolway.identity import Caller
@@ -35,6 +36,11 @@ class Withheld(Exception):
     def __init__(self, blocked: Blocked) -> None:
         super().__init__(str(blocked))
         self.reason = blocked.reason
+
+
+def data_of(result: Result) -> bytes:
+    """What guards must read of a result. The value of a `JsonReply` stands for both its copies."""
+    return body.value if isinstance(body := result.body, JsonReply) else bytes(body)
 
 
 class Inspection(msgspec.Struct, eq=False):
@@ -89,16 +95,24 @@ class Inspection(msgspec.Struct, eq=False):
             raise RpcError(INVALID_PARAMS, blocked.reason) from None
 
     async def result(self, result: Result, part: str = RESULTS) -> Result:
-        json = bytes(result.json)
-        if not self.surely_passes(part, result.reply or json):
-            # This raises for what is not valid MCP, which the scanner could not take apart.
-            shape_of(json)
-            inspected = await self._inspect(part, "result", json, Form.MESSAGE)
-            result = result if inspected is json else result.replaced(inspected)
+        if not self.surely_passes(part, data_of(result)):
+            result = await self._closely(result, part)
         if result.notes:
             notes = (await self.params(part, "notes", {"notes": result.notes})).get("notes", ())
             result = msgspec.structs.replace(result, notes=_from_checker(notes, tuple[str, ...]))
         return result
+
+    async def _closely(self, result: Result, part: str) -> Result:
+        reply = result.body
+        # A checker is promised the whole result.
+        if isinstance(reply, JsonReply) and not any(rule.checker for rule in self.rules):
+            value = await self._inspect(part, "result", reply.value, Form.DATA)
+            return result if value is reply.value else result.replaced(JsonReply(value, value, reply.blocks))
+        if result.shape is None:
+            # This raises for what is not valid MCP, which the scanner could not take apart.
+            shape_of(reply)
+        inspected = await self._inspect(part, "result", json := bytes(reply), Form.MESSAGE)
+        return result if inspected is json else result.replaced(inspected)
 
     async def error(self, error: RpcError | BackendError) -> RpcError | BackendError:
         data = error.data if isinstance(error, RpcError) else None

@@ -10,6 +10,7 @@ from msgspec import Raw
 
 from dataplane.errors import BackendError
 from dataplane.protocol.jsonrpc import Json
+from dataplane.protocol.pieces import JsonReply
 from toolway.catalog.media_types import OCTETS
 
 # A model pays for an image by its area and not by its bytes, so images have an allowance of their own.
@@ -73,13 +74,20 @@ _read_exactly = msgspec.json.Decoder(float_hook=_number).decode
 
 
 class Contents:
-    def __init__(self, result: Json) -> None:
+    def __init__(self, result: Json | JsonReply) -> None:
         self.texts: list[str] = []
         self.files: list[File] = []
         # The blocks that are neither text nor a file, such as links.
         self.others: list[Raw] = []
+        if isinstance(result, JsonReply) and not result.blocks:
+            self.texts, self.text = [result.text.decode()], result.text
+            self.blocks: list[Raw] = []
+            self.structured: Json = result.structured()
+            self.meta: dict[str, Raw] = {}
+            self.is_error, self.is_complete = False, True
+            return
         try:
-            parsed = _read_result(result)
+            parsed = _read_result(bytes(result) if isinstance(result, JsonReply) else result)
             self.blocks = parsed.content or []
             for block in self.blocks:
                 self._sort(block)
@@ -130,12 +138,17 @@ class Contents:
     def fits(self, budget: int) -> bool:
         return self.size <= budget and not self.large_files(budget)
 
-    def json(self) -> Any:
-        """The JSON value that `select` works on, or None. Servers give a list as one block for each item."""
+    def json(self) -> Raw | list[Raw] | None:
+        """The JSON value that `select` works on, still encoded, or None.
+
+        Servers give a list as one block for each item.
+        """
+        if self.structured:
+            return Raw(self.structured)
         found = []
-        for text in [self.structured] if self.structured else self.texts:
-            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                found.append(msgspec.json.decode(text))
+        for text in self.texts:
+            with contextlib.suppress(msgspec.DecodeError, RecursionError):
+                found.append(msgspec.json.decode(text, type=Raw))
         return found[0] if len(found) == 1 else found or None
 
     def for_script(self) -> Any:

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from itertools import chain, islice
 from typing import Any
 
+import msgspec
+from msgspec import Raw
+
 from toolway.shapes import ListOf, write_shape
 
 # Bounds the work on a long list. This many of its items are looked at, spread evenly over it.
@@ -12,12 +15,30 @@ MAX_SAMPLES = 200
 MAX_FIELDS = 500
 # The length of a longer string is shown, so that the model can leave that field out.
 LONG_STRING_CHARACTERS = 200
+# Parsing takes ten times as long as scanning, so JSON larger than this is only cut into its members.
+MAX_PARSED_BYTES = 16 << 10
+# That scans a part once for each level above it. After this many scans of the whole, the rest is parsed.
+MAX_SCANS = 4
 
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+_parse = msgspec.json.Decoder(float_hook=float).decode
+_cut = msgspec.json.Decoder(dict[str, Raw] | list[Raw] | str | float).decode
 
 
 def outline(value: Any, room: int) -> str:
-    return write_shape([value], _inspect, room)
+    """Any part of `value` may still be encoded. Raises `msgspec.DecodeError` for one that cannot be read."""
+    scannable = MAX_SCANS * len(value) if type(value) is Raw else 0
+
+    def opened(part: Any) -> Any:
+        nonlocal scannable
+        if type(part) is not Raw:
+            return part
+        if not MAX_PARSED_BYTES < len(part) <= scannable:
+            return _parse(part)
+        scannable -= len(part)
+        return _cut(part)
+
+    return write_shape([value], lambda values: _inspect([*map(opened, values)]), room)
 
 
 def _inspect(values: list[Any]) -> str | ListOf[list[Any]] | Mapping[str, list[Any]]:

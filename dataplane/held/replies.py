@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from msgspec import Raw
+from msgspec import DecodeError, Raw
 
 from dataplane.errors import Refused
 from dataplane.held.contents import Contents, File
@@ -23,12 +23,14 @@ LINK_BYTES, CONTINUATION_BYTES = 640, 256
 
 
 class Ways(NamedTuple):
-    """What decides the advice on reading the rest."""
+    """What decides the outline, and the advice on reading the rest."""
 
     # The caller has `run_code` at this endpoint.
     has_scripts: bool = False
     # The result is what a `select` kept of the held one.
     selected: bool = False
+    # Without this, JSON is described as any other text is.
+    outlined: bool = True
 
 
 def room_in(budget: int, result: Result) -> int:
@@ -81,12 +83,13 @@ def part(text: bytes, offset: int, budget: int, *, selected: bool = False) -> by
 
 
 def _summary(contents: Contents, budget: int, held_id: str | None, ways: Ways) -> dict[str, Any]:
-    text, value, share = paged_text(contents, budget), contents.json(), budget // PREVIEW_SHARE
+    text, share = paged_text(contents, budget), budget // PREVIEW_SHARE
     end = _end_of_part(text, 0, min(share, MAX_FIRST_PART_BYTES))
     summary: dict[str, Any] = {"id": held_id} if held_id else {}
     summary["bytes"] = len(text)
-    if is_json := isinstance(value, dict | list):
-        summary["outline"] = outline(value, min(share, MAX_OUTLINE_BYTES))
+    shape = _outline(contents, min(share, MAX_OUTLINE_BYTES)) if ways.outlined else ""
+    if is_json := shape.startswith(("{", "[")):
+        summary["outline"] = shape
     else:
         lines = text.count(b"\n") + (not text.endswith(b"\n"))
         summary["outline"] = f"text, {lines} line{'s' * (lines != 1)}"
@@ -95,6 +98,13 @@ def _summary(contents: Contents, budget: int, held_id: str | None, ways: Ways) -
     if contents.text and _is_remark(contents, budget):
         summary["text"] = contents.text.decode()
     return summary | {"firstPart": text[:end].decode(errors="replace")}
+
+
+def _outline(contents: Contents, room: int) -> str:
+    try:
+        return outline(contents.json(), room)
+    except (DecodeError, UnicodeDecodeError, RecursionError):
+        return ""
 
 
 def _advice(offset: int, is_json: bool, ways: Ways) -> str:

@@ -15,6 +15,8 @@ from dataplane.errors import Refused
 from dataplane.fairness.memory import Hold, Memory
 from dataplane.peers import Peer
 from dataplane.protocol.jsonrpc import Json
+from dataplane.protocol.pieces import JsonReply
+from dataplane.protocol.results import Result
 from dataplane.routing.view import View
 from toolway.secrets.sealing import BadSeal, open_token, seal_token
 
@@ -43,8 +45,8 @@ class ResultId(msgspec.Struct, array_like=True, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class Held:
-    # The whole result, compressed, since most results hold their data twice.
-    packed: bytes
+    # The whole result. Unless it is a `JsonReply` it is compressed, since it mostly holds its data twice.
+    packed: bytes | JsonReply
     # The text that offsets count in.
     text: bytes
     budget: int
@@ -53,8 +55,10 @@ class Held:
     expires: float
     hold: Hold
 
-    def result(self) -> bytes:
-        return zstandard.decompress(self.packed)
+    async def result(self) -> Result:
+        if isinstance(self.packed, JsonReply):
+            return Result(self.packed)
+        return Result(await asyncio.to_thread(zstandard.decompress, self.packed))
 
 
 class ResultStore:
@@ -64,20 +68,28 @@ class ResultStore:
         # Oldest first.
         self._held: dict[int, Held] = {}
 
-    async def put(
-        self, call: Call, result: Json, text: bytes, budget: int, *, repeatable: bool
-    ) -> str | None:
-        """The result's id, or None if the caller's share of memory has no room for it."""
-        packed = await asyncio.to_thread(zstandard.compress, memoryview(result), level=1)
-        number, view = next(self._numbers), call.view
+    def new_id(self, view: View, *, repeatable: bool) -> tuple[int, str]:
+        """The number under which a result can be `put`, and the id that will then name it."""
+        number = next(self._numbers)
+        return number, seal_token(view.config.keys, ResultId(self.me, number, repeatable), _purpose(view))
+
+    async def put(self, call: Call, number: int, result: Json | JsonReply, text: bytes, budget: int) -> bool:
+        """False if the caller's share of memory has no room for the result."""
+        packed: bytes | JsonReply
+        if isinstance(result, JsonReply):
+            packed, parts = result, [result.text, result.value, text]
+        else:
+            packed = await asyncio.to_thread(zstandard.compress, memoryview(result), level=1)
+            parts = [packed, text]
+        size = sum({id(part): len(part) for part in parts}.values())
         # The permits keep the arguments, both encoded and decoded.
         arguments = len(call.request.body) + (call.script.argument_bytes if call.script else 0)
-        hold = self._memory.hold(view.caller.subject, drop=partial(self._held.pop, number))
-        if not hold.take(len(packed) + len(text) + 2 * arguments):
+        hold = self._memory.hold(call.view.caller.subject, drop=partial(self._held.pop, number))
+        if not hold.take(size + 2 * arguments):
             hold.release()
-            return None
+            return False
         self._held[number] = Held(packed, text, budget, call.permits, self._clock() + HOLD_SECONDS, hold)
-        return seal_token(view.config.keys, ResultId(self.me, number, repeatable), _purpose(view))
+        return True
 
     def get(self, view: View, result_id: ResultId) -> Held:
         self.drop_expired()

@@ -8,6 +8,7 @@ import msgspec
 from dataplane.errors import INVALID_REQUEST, OVERLOADED, RpcError
 from dataplane.fairness.memory import Hold
 from dataplane.protocol.jsonrpc import RequestId, failure, one_line
+from toolway.cooperative import paced
 
 Event = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Event]]
@@ -114,6 +115,14 @@ class Response(msgspec.Struct, eq=False):
         head = [(b"content-length", b"%d" % len(body)), *headers, *self.headers]
         await self.send({"type": "http.response.start", "status": status, "headers": head})
         await self.send({"type": "http.response.body", "body": body})
+
+    async def in_pieces(self, json: Iterable[bytes]) -> None:
+        """As `whole`. Each piece is made when the client is ready for it, and other calls run between."""
+        self.done = True
+        await self.send({"type": "http.response.start", "status": 200, "headers": [_JSON, *self.headers]})
+        async for piece in paced(json):
+            await self.send({"type": "http.response.body", "body": piece, "more_body": True})
+        await self.send({"type": "http.response.body", "body": b""})
 
     async def refuse(self, error: HttpError) -> None:
         await self.whole(error.status, error.body, (_JSON, *error.headers))

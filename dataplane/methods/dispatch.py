@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from http.client import responses
+from itertools import chain
 
 from dataplane.calls.call import Call
+from dataplane.calls.channel import Channel
 from dataplane.calls.failures import explain_failure
-from dataplane.calls.record import Outcome, Recorder
+from dataplane.calls.record import Outcome, Recorder, Reply
 from dataplane.calls.request_state import open_state
 from dataplane.calls.tracing import Trace, is_traced, take_parent
 from dataplane.errors import METHOD_NOT_FOUND, RpcError
@@ -16,8 +18,12 @@ from dataplane.peers import Elsewhere
 from dataplane.pipeline.admission import LacksScope
 from dataplane.protocol.jsonrpc import Json, RequestId, failure, success
 from dataplane.protocol.methods import ENDLESS, METHODS, RUNS_TOOL
+from dataplane.protocol.pieces import SUCCEEDED, JsonReply
 from dataplane.protocol.results import Result, fit, fit_error, shape_of, text_result
 from dataplane.questions.modern import ModernQuestions
+
+# A larger `JsonReply` is written out while it is sent, and never lies in memory whole.
+MAX_JOINED_BYTES = 4 << 20
 
 Handler = Callable[[Call], Awaitable[Result]]
 
@@ -44,7 +50,7 @@ class Dispatcher:
         method, record, request_id = call.method, call.record, call.channel.id
         handler = (self._modern if call.channel.modern else self._legacy).get(method)
         key = request_id if call.session else id(call)
-        reply: Json | RpcError | None = None
+        reply: Reply | None = None
         # A request that moves is recorded by the worker that serves it, and a retry by the parked call.
         is_own = True
         record.request, record.client = call.request, call.client
@@ -67,7 +73,9 @@ class Dispatcher:
                     is_own = False
                     await self._questions.resume(call, call.state)
                 else:
-                    reply = _fitted(call, await handler(call))
+                    body = (result := await handler(call)).body
+                    is_large = isinstance(body, JsonReply) and len(body) > MAX_JOINED_BYTES
+                    reply = body if is_large else _fitted(call, result)
             except (Elsewhere, HttpError):
                 is_own = False
                 raise
@@ -96,6 +104,8 @@ class Dispatcher:
             elif isinstance(reply, RpcError):
                 fitted, status = fit_error(reply, call.client.revision)
                 await channel.outlet.finish(failure(channel.id, fitted), status)
+            elif isinstance(reply, JsonReply):
+                await _finish_in_pieces(call, channel, reply)
             else:
                 await channel.outlet.finish(None if reply is None else success(channel.id, reply))
         finally:
@@ -120,12 +130,20 @@ def _is_unsent(outlet: object) -> bool:
 
 def _fitted(call: Call, result: Result) -> Json:
     """The one place where a result is fitted to the client's revision."""
-    shape = result.shape or shape_of(result.json)
+    shape = result.shape or shape_of(result.body)
     if shape.is_error:
         status = call.record.status
         reason = f"HTTP {status} {responses.get(status, '')}" if status else "The tool reported an error"
         call.record.fail(Outcome.ERROR, reason.rstrip())
     return fit(result.json, shape, call.method, call.client.revision, result.rename)
+
+
+async def _finish_in_pieces(call: Call, channel: Channel, reply: JsonReply) -> None:
+    pieces = reply.pieces(_fitted(call, Result(SUCCEEDED)))
+    if not isinstance(channel.outlet, Response) or channel.outlet.streaming:
+        return await channel.outlet.finish(success(channel.id, b"".join(pieces)))
+    envelope = success(channel.id, b"")
+    return await channel.outlet.in_pieces(chain([envelope[:-1]], pieces, [envelope[-1:]]))
 
 
 def _trace(call: Call, request_id: RequestId) -> Trace:

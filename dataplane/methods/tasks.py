@@ -104,10 +104,9 @@ class Tasks:
 
     async def _as_finished_task(self, call: Call, result: Result) -> Result:
         """A client of 2025-11-25 that asked for a task takes nothing else, so the result is held for it."""
-        json, held_id = _fitted(call, result), None
-        if call.view.rights.may_use_built_in("read_result"):
-            held_id = await self._store.put(call, json, b"", 0, repeatable=False)
-        if held_id is None:
+        json, (number, held_id) = _fitted(call, result), self._store.new_id(call.view, repeatable=False)
+        may_read = call.view.rights.may_use_built_in("read_result")
+        if not (may_read and await self._store.put(call, number, json, b"", 0)):
             return result
         finished = FinishedTask(held_id, datetime.now(UTC).isoformat(timespec="milliseconds"))
         return Result(creation(_state_of_finished(finished), seal_task(call.view, finished), modern=False))

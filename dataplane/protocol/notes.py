@@ -13,7 +13,8 @@ import msgspec
 from msgspec import Raw
 
 from dataplane.protocol.jsonrpc import encode
-from dataplane.protocol.results import Result
+from dataplane.protocol.pieces import JsonReply
+from dataplane.protocol.results import EMPTY_OBJECT, Result
 
 NOTES_KEY = "_gateway_notes"
 # Bounds the memory of the answers that are kept for definitions.
@@ -32,6 +33,10 @@ def with_notes(result: Result, definition: bytes) -> Result:
     """`definition` is that of the tool which the client called, and whose `outputSchema` it checks."""
     if not result.notes:
         return result
+    blocks = [{"type": "text", "text": note} for note in result.notes]
+    if isinstance(reply := result.body, JsonReply):
+        value = _noted(reply.value, result.notes) if _admits_notes(definition) else reply.value
+        return Result(JsonReply(reply.text, value, b"%b,%b" % (reply.blocks, encode(blocks)[1:-1])))
     try:
         fields: dict[str, Any] = _members(result.json)
         content = _blocks(fields.get("content", b"null")) or []
@@ -40,7 +45,7 @@ def with_notes(result: Result, definition: bytes) -> Result:
         return result
     if bytes(fields.get("resultType", b"")) == b'"input_required"':
         return result
-    fields["content"] = [*content, *({"type": "text", "text": note} for note in result.notes)]
+    fields["content"] = [*content, *blocks]
     structured = bytes(fields.get("structuredContent", b"null"))
     if structured != b"null" and _admits_notes(definition):
         fields["structuredContent"] = Raw(_noted(structured, result.notes))
@@ -56,8 +61,8 @@ def _noted(structured: bytes, notes: tuple[str, ...]) -> bytes:
         members = _members(structured)
         earlier = msgspec.json.decode(members.pop(NOTES_KEY, b"[]"))
         return encode({NOTES_KEY: [*(earlier if type(earlier) is list else [earlier]), *notes]} | members)
-    rest = structured[1:].lstrip()
-    return b"".join((_OPENING, encode(notes), b"" if rest == b"}" else b",", rest))
+    joint = b"" if EMPTY_OBJECT.fullmatch(structured) else b","
+    return b"".join((_OPENING, encode(notes), joint, memoryview(structured)[1:]))
 
 
 @lru_cache(CACHED_DEFINITIONS)

@@ -9,9 +9,12 @@ import codecs
 import contextlib
 import json
 import re
+from collections import deque
 from typing import Any
 
 import msgspec
+
+from dataplane.protocol.pieces import decoded_in_pieces
 
 # Stands for an escaped backslash while the other escapes are examined. Valid UTF-8 never has this byte.
 _BACKSLASH = b"\xff"
@@ -20,8 +23,6 @@ _LONE_SURROGATE = re.compile(
 )
 _NO_ESCAPE = re.compile(rb'\\(?!["/bfnrt]|u[0-9a-fA-F]{4})')
 _BLOCK_TYPES = ("text", "image", "audio", "resource", "resource_link")
-# Text is checked in pieces that fit the processor's cache, so that a large message is not held twice.
-_PIECE_BYTES = 64 << 10
 
 _lenient = json.JSONDecoder(
     strict=False, parse_constant=lambda _: None, parse_float=msgspec.Raw, parse_int=msgspec.Raw
@@ -32,11 +33,9 @@ def as_utf8(data: bytes | bytearray) -> bytes | bytearray:
     """The same bytes if they are UTF-8. Otherwise U+FFFD stands for each byte that is not."""
     if data.isascii():
         return data
-    view, at = memoryview(data), 0
     try:
-        while at < len(data):
-            end = at + _PIECE_BYTES
-            at += codecs.utf_8_decode(view[at:end], "strict", end >= len(data))[1]
+        # A large message is not held twice.
+        deque(decoded_in_pieces(data), maxlen=0)
     except UnicodeDecodeError:
         return data.decode(errors="replace").encode()
     return data

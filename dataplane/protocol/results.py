@@ -15,13 +15,14 @@ from dataplane import errors
 from dataplane.errors import BackendError, RpcError
 from dataplane.protocol.jsonrpc import Json, encode
 from dataplane.protocol.methods import CACHEABLE
+from dataplane.protocol.pieces import JsonReply
 from dataplane.protocol.profile import GATEWAY_INFO
 from dataplane.protocol.revisions import MODERN, SERVER_INFO_KEY
 
 # The first revision that knows each kind of content which 2024-11-05 does not.
 _KNOWN_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
 _IDENTITY = b'"_meta":' + encode({SERVER_INFO_KEY: GATEWAY_INFO})
-_EMPTY_OBJECT = re.compile(rb"\{\s*\}")
+EMPTY_OBJECT = re.compile(rb"\{\s*\}")
 
 Rename = Callable[[str], str]
 _Object = dict[str, Raw]
@@ -53,7 +54,7 @@ class Shape(msgspec.Struct, rename="camel", gc=False):
 class Result(msgspec.Struct, frozen=True, gc=False):
     """A result on its way to the client, before it is fitted."""
 
-    json: Json
+    body: Json | JsonReply
     # None until something has scanned the JSON.
     shape: Shape | None = None
     # Maps the resource URIs of the result's backend to the ones that the client knows.
@@ -62,21 +63,28 @@ class Result(msgspec.Struct, frozen=True, gc=False):
     notes: tuple[str, ...] = ()
     # The HTTP status, as a REST backend hands the result over. It is for the audit log.
     status: int = 0
-    # The JSON that a REST result holds twice, as text and as structured content. Guards read it only once.
-    reply: bytes = b""
 
-    def replaced(self, json: Json) -> "Result":
-        return Result(json, None, self.rename, self.notes)
+    @property
+    def json(self) -> Json:
+        """A `JsonReply` is written out each time, so a step that can do without that takes `body`."""
+        return bytes(body) if isinstance(body := self.body, JsonReply) else body
+
+    def replaced(self, body: Json | JsonReply) -> "Result":
+        return Result(body, None, self.rename, self.notes)
 
     def noted(self, note: str) -> "Result":
-        return Result(self.json, self.shape, self.rename, (*self.notes, note))
+        return Result(self.body, self.shape, self.rename, (*self.notes, note))
 
 
-EMPTY = Result(b"{}", Shape())
+_PLAIN = Shape()
+EMPTY = Result(b"{}", _PLAIN)
 _shape = msgspec.json.Decoder(Shape).decode
 
 
-def shape_of(result: Json) -> Shape:
+def shape_of(result: Json | JsonReply) -> Shape:
+    if isinstance(result, JsonReply):
+        # Text and an object suit every client as they are.
+        return _PLAIN
     try:
         return _shape(result)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as fault:
@@ -131,7 +139,7 @@ def _stamped(result: Json, shape: Shape, method: str) -> Json:
         added += [] if shape.cache_scope else [b'"cacheScope":"private"']
     if not added:
         return result
-    joint = b"" if _EMPTY_OBJECT.fullmatch(result) else b","
+    joint = b"" if EMPTY_OBJECT.fullmatch(result) else b","
     return b"".join((memoryview(result)[:-1], joint, b",".join(added), b"}"))
 
 

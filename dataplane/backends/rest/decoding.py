@@ -3,13 +3,12 @@
 import codecs
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
 
-from dataplane.protocol.repair import repaired
+from dataplane.protocol.repair import as_utf8, repaired
 from toolway.catalog.media_types import OCTETS, charset_of, essence, kind_of
 from toolway.catalog.plan import BodyKind
 from toolway.numbers import is_json
@@ -41,8 +40,11 @@ def _known(charset: str) -> str:
     return codecs.lookup(charset).name
 
 
-def text_of(body: bytes, label: Label, redact: Redact, is_failure: bool) -> str | None:
-    """None for a reply that is kept as bytes. A failure can only be text, so it may lose some characters."""
+def text_of(body: bytes, label: Label, redact: Redact, is_failure: bool) -> bytes | None:
+    """The text in UTF-8, or None for a reply that is kept as bytes.
+
+    A failure can only be text, so it may lose some characters.
+    """
     media_type, charset, kind = label
     is_binary = kind in ("binary", "multipart") and not is_failure
     if is_binary and not (media_type == OCTETS and body[:1] in b"{[" and is_json(body)):
@@ -51,27 +53,29 @@ def text_of(body: bytes, label: Label, redact: Redact, is_failure: bool) -> str 
         charset = "utf-32" if body[:4] in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE) else "utf-16"
     elif not charset and body[:1] == b"<" and (declared := _DECLARED_CHARSET.search(body, 0, 1024)):
         charset = _known(declared[1].decode())
-    elif charset == "iso8859-1" and kind == "json":
+    elif charset == "iso8859-1" and kind == "json" and as_utf8(body) is body:
         # Servlet containers add this label to whatever has none.
-        with suppress(UnicodeDecodeError):
-            return redact(body).decode()
+        charset = "utf-8"
     if charset not in ("", "utf-8", "ascii"):
         body = body.decode(charset, "replace").encode(errors="replace")
-    try:
-        return redact(body).decode().removeprefix("\ufeff")
-    except UnicodeDecodeError:
-        is_text = is_failure or (body.lstrip()[:1] in b'{["' if kind in ("json", "lines") else charset)
-        return redact(body).decode(errors="replace") if is_text and b"\0" not in body else None
+    body = redact(body)
+    if (text := as_utf8(body)) is body:
+        return body.removeprefix(codecs.BOM_UTF8)
+    is_text = is_failure or (body.lstrip()[:1] in b'{["' if kind in ("json", "lines") else charset)
+    return bytes(text) if is_text and b"\0" not in body else None
 
 
-def json_in(text: str, kind: BodyKind) -> bytes:
-    """The JSON value on one line, or nothing. Servers often label an object or array as plain text."""
-    if kind != "json" and kind != "lines" and text.lstrip()[:1] not in ("{", "["):
-        return b""
-    data = text.encode().strip()
+def json_in(text: bytes, kind: BodyKind) -> tuple[bytes, bool]:
+    """The JSON value on one line, or nothing, and whether the text itself is that JSON.
+
+    Servers often label an object or array as plain text.
+    """
+    if kind != "json" and kind != "lines" and text.lstrip()[:1] not in (b"{", b"["):
+        return b"", False
+    data = text.strip()
     if kind == "lines":
         lines = data.replace(b"\x1e", b"").splitlines()
         data = b"[%b]" % b",".join(line for line in lines if line.strip())
     if not is_json(data):
-        return repaired(data) or b""
-    return msgspec.json.format(data, indent=-1) if b"\n" in data or b"\r" in data else data
+        return repaired(data) or b"", False
+    return msgspec.json.format(data, indent=-1) if b"\n" in data or b"\r" in data else data, kind != "lines"

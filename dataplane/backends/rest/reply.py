@@ -12,7 +12,8 @@ import msgspec
 from dataplane.backends.rest import pages
 from dataplane.backends.rest.decoding import Redact, json_in, label_of, text_of
 from dataplane.backends.transport.http import BackendResponse
-from dataplane.protocol.results import Result, Shape
+from dataplane.protocol.pieces import JsonReply
+from dataplane.protocol.results import Result
 from toolway.catalog.media_types import OCTETS
 
 # An error page must not fill the model's context.
@@ -86,9 +87,10 @@ def result_of(
             body = body[: body.rfind(b"\n") + 1] or body
         else:
             failed = True
-    text = text_of(body, label, redact, status >= 400) if body else ""
+    text = text_of(body, label, redact, status >= 400) if body else b""
     if failed:
-        return Result(_failure(_status_line(status) + lines, text, media_type, len(body), redact))
+        said = f"({len(body)} bytes of {media_type or 'binary data'})" if text is None else text.decode()
+        return Result(_failure(_status_line(status) + lines, said, media_type, redact))
     if not body:
         return Result(b'{"content":[%b],"isError":false}' % _text_block(_status_line(status) + lines))
     notes: tuple[str, ...] = ()
@@ -99,17 +101,15 @@ def result_of(
     elif lines or status != 200:
         notes = (_status_line(status) + lines,)
     if text is None:
-        json = b'{"content":[%b%b],"isError":false}' % (_binary_block(redact(body), media_type, uri), after)
-    elif value := json_in(text, label.kind):
-        # One pass of the encoder, since each copy of a large reply costs as much as receiving it.
-        content = [{"type": "text", "text": text}, *([msgspec.Raw(after[1:])] if after else [])]
-        structured = msgspec.Raw(value) if value[0] == 123 else {"result": msgspec.Raw(value)}
-        json = _encode({"content": content, "structuredContent": structured, "isError": False})
-        # Text and an object suit every client as they are, which spares the result a scan on the event loop.
-        return Result(json, Shape(), notes=notes, reply=value if value == body.strip() else b"")
+        block = _binary_block(redact(body), media_type, uri)
     else:
-        json = b'{"content":[%b%b],"isError":false}' % (_text_block(text), after)
-    return Result(json, notes=notes)
+        value, is_exact = json_in(text, label.kind)
+        if value:
+            # Steps read only the value of a `JsonReply`, so a text that may hold more is written out now.
+            reply = JsonReply(text, value, after)
+            return Result(reply if is_exact else bytes(reply), notes=notes)
+        block = _text_block(text.decode())
+    return Result(b'{"content":[%b%b],"isError":false}' % (block, after), notes=notes)
 
 
 def _status_line(status: int) -> str:
@@ -132,11 +132,9 @@ def _binary_block(body: bytes, media_type: str, uri: str) -> bytes:
     return _encode(block)
 
 
-def _failure(head: str, text: str | None, media_type: str, size: int, redact: Redact) -> bytes:
+def _failure(head: str, text: str, media_type: str, redact: Redact) -> bytes:
     room = MAX_ERROR_CHARACTERS
-    if text is None:
-        text = f"({size} bytes of {media_type or 'binary data'})"
-    elif pages.is_page(text, media_type):
+    if pages.is_page(text, media_type):
         # A secret that the page had escaped is now plain.
         text, room = redact(pages.visible_text(text).encode()).decode(), pages.MAX_TEXT_CHARACTERS
     if len(text) > room:

@@ -15,14 +15,13 @@ from dataplane.builtins.base import Services, named_tool
 from dataplane.builtins.scripts.values import to_json
 from dataplane.calls.call import ScriptTally
 from dataplane.calls.failures import APPROVAL_ID_KEY, explain_failure
-from dataplane.calls.record import Outcome, Record
+from dataplane.calls.record import Outcome, Record, Reply
 from dataplane.errors import BackendError, Overloaded, Refused, RpcError
 from dataplane.held.contents import Contents
 from dataplane.http.asgi import HttpError
 from dataplane.peers import Elsewhere
 from dataplane.peers.frames import ReadHeld
 from dataplane.pipeline.invocation import Invocation
-from dataplane.protocol.jsonrpc import Json
 from dataplane.protocol.results import EMPTY
 
 # Ends a script that calls tools in an endless loop.
@@ -189,10 +188,10 @@ class ScriptCalls:
             record.request, record.client, record.session = outer.request, outer.client, outer.session
             record.trace = outer.trace.child() if outer.trace else None
             invocation = Invocation(call, record, self._script.tool, entry.arguments)
-            reply: Json | RpcError | None = None
+            reply: Reply | None = None
             try:
                 contents = await self._invoke(invocation, entry)
-                reply = invocation.result.json
+                reply = invocation.result.body
                 if not contents.is_error:
                     value, notes = self._value_of(contents, len(reply)), invocation.result.notes
                     if entry.takes_notes:
@@ -225,7 +224,7 @@ class ScriptCalls:
         except (Elsewhere, HttpError):
             # To move the request now would run the script's earlier calls again.
             raise BackendError("The backend's session is on another worker", sent=False) from None
-        contents = Contents(invocation.result.json)
+        contents = Contents(invocation.result.body)
         entry.state = _State.ERROR if contents.is_error else _State.RAN
         entry.reply = _brief(contents.texts[0]) if contents.texts and not tool.read_only else ""
         return contents
@@ -237,7 +236,7 @@ class ScriptCalls:
             try:
                 view = self._call.renewed_view or self._call.view
                 result = await self._services.held.read(view, ReadHeld(held_id, whole=True))
-                return self._value_of(Contents(result.json), len(result.json)), ""
+                return self._value_of(Contents(result.body), len(result.body)), ""
             except Refused as refusal:
                 return None, str(refusal)
 

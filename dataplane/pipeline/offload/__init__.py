@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from msgspec import Raw
 
-from dataplane.errors import Refused, RpcError
+from dataplane.errors import BackendError, Refused, RpcError
 from dataplane.fairness.slots import Slots
 from dataplane.protocol.jsonrpc import most_values
 
@@ -39,10 +39,8 @@ class TooMuchWork(Refused):
     """The job ran out of the time or memory that it may have."""
 
 
-def is_large(json: bytes | Raw) -> bool:
-    if len(json) <= 2 * MAX_INLINE_VALUES:
-        return False
-    return len(json) > MAX_INLINE_BYTES or most_values(bytes(json)) > MAX_INLINE_VALUES
+def is_large(json: bytes | Raw, size: int = MAX_INLINE_BYTES, values: int = MAX_INLINE_VALUES) -> bool:
+    return len(json) > 2 * values and (len(json) > size or most_values(bytes(json)) > values)
 
 
 class _Helper:
@@ -79,7 +77,8 @@ _idle: dict[_Helper, asyncio.TimerHandle] = {}
 async def run(subject: str, work: Callable[..., T], *arguments: Any, size: int) -> T:
     """`work(*arguments)` for a caller. Both are pickled. `size` is that of the input, in bytes.
 
-    Raises what the work does if that is `Refused` or `RpcError`, and `TooMuchWork` past its bounds.
+    Raises what the work does if that is `Refused`, `RpcError` or `BackendError`, and
+    `TooMuchWork` past its bounds.
     """
     if not _turns.take(subject):
         turn = _turns.join(subject)
@@ -90,10 +89,10 @@ async def run(subject: str, work: Callable[..., T], *arguments: Any, size: int) 
             raise
     try:
         job = BASE_SECONDS + SECONDS_PER_MIB * size / 2**20, work, arguments
-        outcome: T | Refused | RpcError = await _ask(job, may_reuse=size <= MAX_REUSED_BYTES)
+        outcome: T | Refused | RpcError | BackendError = await _ask(job, may_reuse=size <= MAX_REUSED_BYTES)
     finally:
         _turns.release(subject)
-    if isinstance(outcome, Refused | RpcError):
+    if isinstance(outcome, Refused | RpcError | BackendError):
         raise outcome
     return outcome
 

@@ -8,7 +8,7 @@ import resource
 import signal
 import sys
 
-from dataplane.errors import Refused, RpcError
+from dataplane.errors import BackendError, Refused, RpcError
 
 # Protects the host. Parsed, the largest reply takes about 1 GiB.
 MAX_MEMORY_BYTES = 1536 << 20
@@ -38,7 +38,7 @@ def _do_job() -> None:
         outcome = work(*arguments)
     except Refused as refusal:
         outcome = Refused(str(refusal))
-    except RpcError as error:
+    except (RpcError, BackendError) as error:
         outcome = error
     signal.setitimer(signal.ITIMER_PROF, 0)
     pickle.dump(outcome, sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)

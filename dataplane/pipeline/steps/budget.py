@@ -3,8 +3,8 @@
 from collections.abc import Awaitable
 
 from dataplane.held import replies
-from dataplane.held.contents import Contents
 from dataplane.held.store import ResultStore
+from dataplane.pipeline.abridging import abridge
 from dataplane.pipeline.invocation import Invocation, Route, Step
 from dataplane.protocol.results import Result, fit, shape_of
 from dataplane.protocol.revisions import LATEST_LEGACY
@@ -24,7 +24,7 @@ def choose(store: ResultStore, route: Route) -> Step | None:
     budget = (route.mount and route.mount.config.max_result) or DEFAULT_BUDGET_BYTES
 
     def hold_if_large(invocation: Invocation) -> Awaitable[None] | None:
-        if len(invocation.result.json) > budget and _is_for_a_model(invocation, route):
+        if len(invocation.result.body) > budget and _is_for_a_model(invocation, route):
             return _hold(budget, invocation, store)
         return None
 
@@ -41,16 +41,18 @@ def _is_for_a_model(invocation: Invocation, route: Route) -> bool:
 
 async def _hold(budget: int, invocation: Invocation, store: ResultStore) -> None:
     result, call = invocation.result, invocation.call
-    contents = Contents(result.json)
-    if not contents.is_complete or contents.fits(replies.room_in(budget, result)):
-        return
+    view = call.view
     if result.rename:
         # What is held has the URIs that the client knows, whichever worker reads it later.
-        renamed = fit(result.json, shape_of(result.json), call.method, LATEST_LEGACY, result.rename)
-        result, contents = Result(renamed, notes=result.notes), Contents(renamed)
+        shape = result.shape or shape_of(result.body)
+        result = Result(
+            fit(result.json, shape, call.method, LATEST_LEGACY, result.rename), notes=result.notes
+        )
     repeatable = not call.script.has_written if call.script else invocation.tool.read_only
-    text = replies.paged_text(contents, budget)
-    held_id = await store.put(call, result.json, text, budget, repeatable=repeatable)
-    ways = replies.Ways(has_scripts=not call.view.mount and call.view.rights.may_use_built_in("run_code"))
-    result = result if held_id else result.noted(_NO_ROOM)
-    invocation.result = replies.abridged(result, contents, budget, held_id, ways)
+    number, held_id = store.new_id(view, repeatable=repeatable)
+    ways = replies.Ways(has_scripts=not view.mount and view.rights.may_use_built_in("run_code"))
+    outcome = await abridge(view.caller.subject, result, budget, held_id, ways)
+    if outcome and not await store.put(call, number, result.body, outcome[1], budget):
+        outcome = await abridge(view.caller.subject, result.noted(_NO_ROOM), budget, None, ways)
+    if outcome:
+        invocation.result = outcome[0]

@@ -4,7 +4,7 @@ from collections.abc import Awaitable
 from functools import partial
 
 from dataplane.errors import BackendError, RpcError
-from dataplane.guards.inspection import BLOCKED_DEFINITION, Blocked, Inspection, Withheld
+from dataplane.guards.inspection import BLOCKED_DEFINITION, Blocked, Inspection, Withheld, data_of
 from dataplane.guards.rule import ARGUMENTS, RESULTS
 from dataplane.guards.selection import Guards
 from dataplane.pipeline.invocation import Invocation, Route, Step
@@ -77,7 +77,7 @@ def around_backend(route: Route) -> Step:
             except (RpcError, BackendError) as error:
                 raise await inspection.error(error) from None
             result = invocation.result
-            if result.notes or not inspection.surely_passes(RESULTS, result.reply or bytes(result.json)):
+            if result.notes or not inspection.surely_passes(RESULTS, data_of(result)):
                 result = await inspection.result(result)
         except Blocked as blocked:
             raise Withheld(blocked) from None

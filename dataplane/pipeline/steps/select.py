@@ -18,6 +18,7 @@ from dataplane.errors import Refused
 from dataplane.pipeline import offload
 from dataplane.pipeline.invocation import Invocation, Route, Step
 from dataplane.protocol.jsonrpc import Json
+from dataplane.protocol.pieces import JsonReply
 from dataplane.protocol.results import Result
 
 # Bounds the work of parsing an expression.
@@ -153,21 +154,21 @@ async def _select_from(invocation: Invocation, expression: str) -> None:
 
 async def select_for(subject: str, result: Result, expression: str) -> Result:
     """`select` for a caller. Work that would hold up other calls is done in a helper process."""
-    if not offload.is_large(result.json):
+    if not offload.is_large(result.body.value if isinstance(result.body, JsonReply) else result.body):
         with contextlib.suppress(_TooMuchWork):
             return _select(result, expression, INLINE_WORK)
     try:
-        plain = Result(bytes(result.json))
-        json, notes = await offload.run(subject, _select_plainly, plain, expression, size=len(plain.json))
+        plain = Result(result.body)
+        json, notes = await offload.run(subject, _select_plainly, plain, expression, size=len(plain.body))
     except offload.TooMuchWork as error:
         return result.noted(f"`select` was not applied: {error}.")
-    return Result(result.json if json is None else json, None, result.rename, (*result.notes, *notes))
+    return Result(result.body if json is None else json, None, result.rename, (*result.notes, *notes))
 
 
 def _select_plainly(result: Result, expression: str) -> tuple[Json | None, tuple[str, ...]]:
     """The new JSON, unless it is unchanged, and the notes."""
     selected = select(result, expression)
-    return None if selected.json is result.json else selected.json, selected.notes
+    return None if selected.body is result.body else selected.json, selected.notes
 
 
 def check(expression: Any) -> None:
@@ -182,14 +183,22 @@ def check(expression: Any) -> None:
 def select(result: Result, expression: str) -> Result:
     """The call has run by now. So an expression that fails gives the whole result, with a note."""
     try:
-        return _select(result, expression, BASE_WORK + WORK_PER_BYTE * len(result.json) // 8)
+        return _select(result, expression, BASE_WORK + WORK_PER_BYTE * len(result.body) // 8)
     except _TooMuchWork:
         return result.noted("`select` was not applied: it takes too much work.")
 
 
 def _select(result: Result, expression: str, work: int) -> Result:
+    if isinstance(reply := result.body, JsonReply):
+        # The text is a copy of the value, so it need not be read.
+        json: Json = b'{"content":[%b],"structuredContent":%b,"isError":false}' % (
+            reply.blocks[1:],
+            reply.structured(),
+        )
+    else:
+        json = reply
     try:
-        parsed = _decode_result(result.json)
+        parsed = _decode_result(json)
     except (msgspec.DecodeError, RecursionError):
         return result
     if parsed.is_error or parsed.result_type != "complete":
@@ -211,9 +220,7 @@ def _select(result: Result, expression: str, work: int) -> Result:
         "content": [{"type": "text", "text": _encode(kept).decode()}, *others],
         "structuredContent": kept if type(kept) is dict else {"result": kept},
     }
-    result = result.replaced(
-        _encode(msgspec.json.decode(result.json, type=dict[str, msgspec.Raw]) | selected)
-    )
+    result = result.replaced(_encode(msgspec.json.decode(json, type=dict[str, msgspec.Raw]) | selected))
     note = _what_missed(kept, value, interpreter.misses())
     return result.noted(note) if note else result
 

@@ -17,6 +17,8 @@ ISSUES = [
     for number in range(1, 501)
 ]
 LOG = "".join(f"{line} é 日本\n" for line in range(9000))
+# Large enough to be sent in pieces and outlined in a helper. Some pieces end within a character.
+EXPORT = json.dumps([{"n": n, "of": '日本 "é"\n'} for n in range(70_000)], indent=1, ensure_ascii=False)
 ARCHIVE = random.Random(1).randbytes(200_000)
 BALANCE = b'{"exact":[12345678901234567890.12,0.123456789012345678901],"plain":[0.10000000000000001,19.90]}'
 
@@ -43,6 +45,8 @@ class _Tracker(BaseHTTPRequestHandler):
                 body = sent or BALANCE
             case ["page"]:
                 body, link = b"[1, 2]", '</page?after=2>; rel="next"'
+            case ["export"]:
+                body, link = EXPORT.encode(), '</export?after=2>; rel="next"'
             case ["meet"]:
                 body = b"%d" % self.server.meeting.wait(60)
             case ["issues", "404"]:
@@ -80,7 +84,9 @@ def _document():
             "get": operation("get", issue, number),
             "delete": operation("delete", None, number),
         },
-    } | {f"/{name}": {"get": operation(name)} for name in ("log", "archive", "picture", "meet", "page")}
+    }
+    for name in ("log", "archive", "picture", "meet", "page", "export"):
+        paths[f"/{name}"] = {"get": operation(name)}
     return {"openapi": "3.0.3", "info": {"title": "Tracker", "version": "1"}, "paths": paths}
 
 
@@ -144,6 +150,7 @@ def site():
                 new=new,
                 issues=ISSUES,
                 log=LOG,
+                export=EXPORT,
                 archive=base64.b64encode(ARCHIVE).decode(),
             )
             for worker in cluster.workers.values():

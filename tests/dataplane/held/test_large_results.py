@@ -58,6 +58,27 @@ def test_any_worker_reads_all_of_it_without_the_backend(site, worker, revision):
         assert views(client.call("read_result", {"id": issues, "select": select})) == views(expected)
 
 
+@pytest.mark.parametrize("revision", [MODERN, "2025-11-25"])
+def test_a_reply_of_megabytes_arrives_whole_through_any_worker(site, revision):
+    client = site.client(revision=revision)
+    # A legacy session stays with the worker that opened it, to which the other one passes the call.
+    client.port = [*site.cluster.workers][1]
+    result = client.call("tracker__export")
+    text, note = (block["text"] for block in result["content"])
+    assert text == site.export and "after=2" in note
+    assert result["structuredContent"] == {"_gateway_notes": [note], "result": json.loads(site.export)}
+    assert not result["isError"] and ("resultType" in result) == (revision == MODERN)
+
+
+def test_a_reply_of_megabytes_is_held_and_outlined(site):
+    client = site.client()
+    summary = through(client, "tracker__export")["structuredContent"]
+    assert summary["outline"] == "{result: [70000 of {n: integer, of: string}]}"
+    assert summary["bytes"] == len(site.export.encode()) and site.export.startswith(summary["firstPart"])
+    assert client.text("read_result", {"id": summary["id"], "select": "[-1].n"}) == "69999"
+    assert client.text("read_result", {"id": summary["id"], "offset": -9}) == site.export[-9:]
+
+
 def test_a_large_selection_is_read_in_parts(site):
     client = site.client()
     held = through(client, "tracker__list")["_meta"][ID]

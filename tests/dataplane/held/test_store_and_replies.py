@@ -37,7 +37,8 @@ class Worker:
         call = SimpleNamespace(
             view=self.view(subject), request=SimpleNamespace(body=b""), script=None, permits=()
         )
-        return asyncio.run(self.store.put(call, b"{}", b"x" * size, 32_000, repeatable=True))
+        number, held_id = self.store.new_id(call.view, repeatable=True)
+        return held_id if asyncio.run(self.store.put(call, number, b"{}", b"x" * size, 32_000)) else None
 
     def size_of(self, held_id, subject="ann"):
         view = self.view(subject)
