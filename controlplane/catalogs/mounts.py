@@ -10,12 +10,12 @@ from itertools import chain
 from controlplane.catalogs import hints
 from controlplane.catalogs.build import Built, Job, pack_document
 from controlplane.catalogs.compile_pool import CompilePool
-from controlplane.catalogs.write_budget import WriteBudget
 from controlplane.errors import Aborted, FailedPrecondition
 from controlplane.state import blobs, secret_fields
 from controlplane.state.repository import Repository
 from controlplane.state.validation import has_document_url, kind_of
 from controlplane.state.version import MOUNTS, Draft, State
+from controlplane.store.write_budget import CATALOGS, WriteBudget
 from toolway.catalog import decode_catalog
 from toolway.cluster.backend_fields import KEEP_CATALOG
 from toolway.cluster.restrictions import resources, restricts
@@ -53,7 +53,7 @@ class Mounts:
     def __init__(self, config: Repository) -> None:
         self._config = config
         self._pool = CompilePool()
-        self.budget = WriteBudget()
+        self.budget = WriteBudget(CATALOGS)
 
     async def apply(
         self, draft: Draft, backend: Backend, files: dict[str, bytes], memo: Memo, former: bytes = b""

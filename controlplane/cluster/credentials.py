@@ -21,17 +21,19 @@ from google.protobuf.empty_pb2 import Empty
 from controlplane.api.auth import CLUSTER, EDGE, Method, RpcCall
 from controlplane.api.paging import page
 from controlplane.api.roles import OWNER, VIEWER
-from controlplane.cluster.edge.claims import check_backend, has_backend
-from controlplane.errors import Aborted, FailedPrecondition, NotFound
+from controlplane.cluster.edge.claims import check_backend, has_backend, writer_of
+from controlplane.errors import Aborted, Exhausted, FailedPrecondition, NotFound
 from controlplane.state.repository import Repository
 from controlplane.state.version import State
 from controlplane.store import MAX_OPERATIONS, Conflict, Entry, Unavailable, follow
+from controlplane.store.write_budget import RECORDS, WriteBudget
 from toolway.catalog import load_catalog
 from toolway.errors import UserError
 from toolway.identity.keys import keys_of
 from toolway.oauth.per_user import CONNECT_SECONDS, STORED_KINDS, Grant, clean_secret, kind_of, origins_of
 from toolway.secrets.sealing import BadSeal
 from toolway.v1 import credentials_pb2 as pb
+from toolway.v1.worker_tokens_pb2 import WorkerToken
 
 PREFIX = "credentials/"
 # How long a credential outlives its backend or subject, so that a mistaken prune costs users nothing.
@@ -41,6 +43,8 @@ SWEEP_SECONDS = 600
 SWEEP_PAUSE_SECONDS = 5
 # Far above two JWTs, and far below what the store takes in one write.
 MAX_GRANT_BYTES = 128 * 1024
+# What the holders of a worker token can make the store hold for their backends: some 30,000 credentials.
+MAX_SITE_BYTES = 64 * 1024 * 1024
 # A worker that falls this far behind is told to doubt all that it holds instead.
 MAX_UNSENT_CHANGES = 10_000
 # The holder of a credential whose subject was gone before its holder could be recorded.
@@ -115,6 +119,9 @@ class CredentialsService:
         self._config, self._store, self._clock = config, config.store, clock
         self._watchers: set[asyncio.Queue[pb.UserCredential]] = set()
         self._sweep_due = asyncio.Event()
+        # By backend and key, the room that each credential takes in the store.
+        self._sizes: dict[str, dict[str, int]] = {}
+        self._budget = WriteBudget(RECORDS)
 
     def methods(self) -> dict[str, Method]:
         return {
@@ -128,7 +135,7 @@ class CredentialsService:
 
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(follow, self._store, PREFIX, self._tell)
+            tasks.start_soon(follow, self._store, PREFIX, self._receive)
             tasks.start_soon(self._follow_holders)
             while True:
                 self._sweep_due.clear()
@@ -224,6 +231,8 @@ class CredentialsService:
         key = _key(request.name)
         if len(request.grant) > MAX_GRANT_BYTES:
             raise UserError(f"A credential holds at most {MAX_GRANT_BYTES} bytes.")
+        if call.edge and request.grant:
+            self._admit_edge(call.edge, request, key)
         expect = {key: request.revision}
         request.update_time, request.orphan_time = int(self._clock()), 0
         try:
@@ -240,6 +249,18 @@ class CredentialsService:
             raise Aborted("The credential changed meanwhile.") from None
         return request
 
+    def _admit_edge(self, token: WorkerToken, request: pb.UserCredential, key: str) -> None:
+        """An edge worker may name any user of an issuer, so nothing else bounds what it stores."""
+        size, state = len(key) + len(request.grant), self._config.state
+        if size > self._sizes.get(request.name.backend, {}).get(key, 0):
+            own = (sizes for backend, sizes in self._sizes.items() if has_backend(backend, token, state))
+            if sum(sum(sizes.values()) for sizes in own) + size > MAX_SITE_BYTES:
+                raise Exhausted(
+                    f"Users' credentials for the backends of one site may take {MAX_SITE_BYTES >> 20} MiB. "
+                    "An admin can make room with `toolway credentials revoke`."
+                )
+        self._budget.charge(writer_of(token.id), size)
+
     async def _watch(self, _: Empty, call: RpcCall) -> None:
         changes: asyncio.Queue[pb.UserCredential] = asyncio.Queue()
         self._watchers.add(changes)
@@ -251,6 +272,16 @@ class CredentialsService:
                     await call.context.write(change)
         finally:
             self._watchers.discard(changes)
+
+    def _receive(self, entries: list[Entry], whole: bool) -> None:
+        if whole:
+            self._sizes = {}
+        for entry in entries:
+            sizes = self._sizes.setdefault(_name(entry.key).backend, {})
+            sizes[entry.key] = len(entry.key) + len(entry.value) + RECORDS.overhead
+            if entry.deleted:
+                del sizes[entry.key]
+        self._tell(entries, whole)
 
     def _tell(self, entries: list[Entry], whole: bool) -> None:
         changes = [pb.UserCredential()] if whole else []

@@ -21,6 +21,7 @@ from controlplane.signals import Signal
 from controlplane.state.repository import Repository
 from controlplane.state.secret_fields import copy_of
 from controlplane.state.version import State
+from controlplane.store.write_budget import RECORDS, WriteBudget
 from toolway.cluster.config_version import ConfigVersion
 from toolway.cluster.limits import MAX_WORKERS_PER_TOKEN
 from toolway.cluster.timings import TIMINGS, Timings
@@ -86,6 +87,7 @@ class Publisher:
         self._memberships: dict[str, bytes] = {}
         self._deltas: dict[Hashable, list[bytes]] = {}
         self._ids = itertools.count()
+        self._joins = WriteBudget(RECORDS)
 
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:
@@ -103,13 +105,18 @@ class Publisher:
             self.forget_silent([id for id, (_, until) in self.silent.items() if until < now])
             for link in self.links.values():
                 link.silent_beats += 1
-                if link.silent_beats == SUSPECT_BEATS:
+                if link.silent_beats == SUSPECT_BEATS and self._may_list_as_silent(link.member):
                     self.silent[link.member.id] = link.member, now + MISSED_SECONDS
                     self.roster_changed.fire()
                 if link.silent_beats > SILENT_BEATS:
                     link.scope.cancel()
                 elif not link.pushes:
                     link.push(ToMember())
+
+    def _may_list_as_silent(self, member: Member) -> bool:
+        """The list is part of the roster in the store, which the holders of a worker token must not swell."""
+        alike = sum(other.edge == member.edge for other, _ in self.silent.values())
+        return not member.edge or alike < MAX_WORKERS_PER_TOKEN
 
     def forget_silent(self, ids: list[str]) -> None:
         for id in ids:
@@ -180,6 +187,10 @@ class Publisher:
         holders = {id for id, link in self.links.items() if link.member.edge == token.id}
         if len(holders - {hello.member.id}) >= MAX_WORKERS_PER_TOKEN:
             raise Exhausted(f"At most {MAX_WORKERS_PER_TOKEN} workers may share one worker token.")
+        # Joining and leaving each write the whole roster, of which the token answers for its own part.
+        listed = [link.member for link in self.links.values()] + [each for each, _ in self.silent.values()]
+        own = sum(member.ByteSize() for member in listed if member.edge == token.id)
+        self._joins.charge(claims.writer_of(token.id), 2 * (own + hello.member.ByteSize()))
 
     def _membership_for(self, link: MemberStream) -> bytes:
         edge = link.member.edge

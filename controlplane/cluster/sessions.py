@@ -11,19 +11,22 @@ So an edge worker can neither read nor write another's record, nor use up a real
 import asyncio
 import contextlib
 import hashlib
+import itertools
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import anyio
 
 from controlplane.api.auth import CLUSTER, EDGE, Method, RpcCall
-from controlplane.cluster.edge.claims import check_id
+from controlplane.cluster.edge.claims import check_id, writer_of
 from controlplane.cluster.membership import Cluster
 from controlplane.cluster.publisher import MemberStream, Publisher
 from controlplane.errors import Aborted, Exhausted, FailedPrecondition, NotFound
 from controlplane.store import Conflict, Entry, Store, Unavailable, follow, write_unless_changed
+from controlplane.store.write_budget import RECORDS, WriteBudget
 from toolway.caching import remember
 from toolway.cluster.limits import IDLE_SECONDS, MAX_SESSIONS_PER_CALLER
 from toolway.errors import UserError
@@ -39,8 +42,9 @@ from toolway.v1.stored_pb2 import StoredSession
 
 PREFIX = "sessions/"
 MAX_ID_BYTES = 1024
-# With the bound per caller, this bounds what one caller can make the store hold.
 MAX_RECORD_BYTES = 256 * 1024
+# Bounds what one caller's open sessions make the store hold. Their closed ones may take as much again.
+MAX_CALLER_BYTES = 32 * 1024 * 1024
 # A renewal rewrites a record only once this share of the idle time has passed since the last write.
 # A record lasts that much longer, so that none expires early.
 RENEWAL_SHARE = 1 / 8
@@ -60,6 +64,7 @@ class _Summary(NamedTuple):
     closed: bool
     touched: float
     revision: int
+    size: int
 
 
 class Sessions:
@@ -75,6 +80,9 @@ class Sessions:
         self._index: dict[str, _Summary] = {}
         # The ids of each caller's open records, with those that are being written.
         self._open: dict[str, set[str]] = {}
+        # The size of each caller's open records.
+        self._bytes = Counter[str]()
+        self._budget = WriteBudget(RECORDS)
         self._loaded = asyncio.Event()
         # By former owner and the record's id.
         self._takeovers: dict[tuple[str, str], SessionMoved] = {}
@@ -96,10 +104,18 @@ class Sessions:
         id = record.id
         if call.edge:
             check_id(record.owner, call.edge)
-            record.id, record.subject = _folder(call.edge.id) + id, f"worker-token:{call.edge.id}"
+            record.id, record.subject = _folder(call.edge.id) + id, writer_of(call.edge.id)
+            self._budget.charge(record.subject, record.ByteSize())
+        elif self._store.shared and not self._ends_or_moves(record):
+            self._budget.charge(record.subject, record.ByteSize())
         stored = await self.put(record)
         stored.id = id
         return stored
+
+    def _ends_or_moves(self, record: SessionRecord) -> bool:
+        """A caller who writes too much can still end their sessions, and keeps them when a worker fails."""
+        known = self._index.get(record.id)
+        return record.epoch > (known.epoch if known else 0) or bool(known and record.closed)
 
     async def _renew_for(self, request: RenewSessionsRequest, call: RpcCall) -> RenewSessionsResponse:
         folder = _folder(call.edge.id if call.edge else "")
@@ -140,6 +156,8 @@ class Sessions:
                 raise FailedPrecondition("A session moves only among workers with the same labels.")
             after.labels = after.labels or before.labels
         key, value = PREFIX + record.id, after.SerializeToString()
+        if not record.closed:
+            self._check_size(record, len(value))
         evicted = [] if before or record.closed else self._make_room(record)
         try:
             revision = await self._store.commit({key: revision}, {key: value}, evicted)
@@ -191,7 +209,9 @@ class Sessions:
                 closed.setdefault(summary.subject, []).append((id, summary))
         for records in closed.values():
             records.sort(key=lambda item: -item[1].touched)
-            gone.update(records[MAX_SESSIONS_PER_CALLER * CLOSED_PER_OPEN :])
+            sizes = itertools.accumulate(summary.size for _, summary in records)
+            fitting = sum(size <= MAX_CALLER_BYTES for size in sizes)
+            gone.update(records[min(fitting, MAX_SESSIONS_PER_CALLER * CLOSED_PER_OPEN) :])
         deletions = (Entry(PREFIX + id, b"", summary.revision, deleted=True) for id, summary in gone.items())
         await write_unless_changed(self._store, deletions)
 
@@ -207,6 +227,12 @@ class Sessions:
             return None, 0
         stored = StoredSession.FromString(entry.value)
         return (stored if stored.touched >= self._cutoff() else None), entry.revision
+
+    def _check_size(self, record: SessionRecord, size: int) -> None:
+        known = self._index.get(record.id)
+        more = size - (known.size if known and not known.closed else 0)
+        if more > 0 and self._bytes[record.subject] + more > MAX_CALLER_BYTES:
+            raise Exhausted(f"The sessions of {record.subject} may take {MAX_CALLER_BYTES >> 20} MiB in all.")
 
     def _make_room(self, record: SessionRecord) -> list[str]:
         """Count a new record against its caller. At the bound, gives one to drop whose worker is gone."""
@@ -229,6 +255,12 @@ class Sessions:
         if not ids:
             self._open.pop(subject, None)
 
+    def _count(self, summary: _Summary, sign: int) -> None:
+        if not summary.closed:
+            self._bytes[summary.subject] += sign * summary.size
+            if not self._bytes[summary.subject]:
+                del self._bytes[summary.subject]
+
     def _labels(self, owner: str) -> str:
         member = self._cluster.members.get(owner)
         return hashlib.sha256(repr(sorted(member.labels.items())).encode()).hexdigest()[:16] if member else ""
@@ -247,7 +279,7 @@ class Sessions:
     def _receive(self, entries: Iterable[Entry], whole: bool) -> None:
         before = self._index
         if whole:
-            self._index, self._open = {}, {}
+            self._index, self._open, self._bytes = {}, {}, Counter()
             self._loaded.set()
         for entry in entries:
             id = entry.key[len(PREFIX) :]
@@ -257,13 +289,21 @@ class Sessions:
                     continue
                 del self._index[id]
                 self._release(known.subject, id)
+                self._count(known, -1)
             if not entry.deleted:
                 stored = StoredSession.FromString(entry.value)
                 record = stored.record
                 subject, owner = sys.intern(record.subject), sys.intern(record.owner)
-                self._index[id] = _Summary(
-                    subject, owner, record.epoch, record.closed, stored.touched, entry.revision
+                summary = self._index[id] = _Summary(
+                    subject,
+                    owner,
+                    record.epoch,
+                    record.closed,
+                    stored.touched,
+                    entry.revision,
+                    len(entry.value),
                 )
+                self._count(summary, 1)
                 if known and record.epoch > known.epoch and owner != known.owner:
                     self._note_takeover(known.owner, id, record)
                 if not record.closed:

@@ -2,11 +2,15 @@
 
 Each batch arrives as a block of its own. Upkeep merges blocks of like size, so that a call is rewritten only
 a few times and a query meets few blocks. Calls leave by whole blocks, the oldest first.
+
+Each site, and each caller who is very busy, is a source with blocks of its own. In a full history, a source
+that holds too much loses its own calls, so that it cannot push out those of others.
 """
 
+import hashlib
 import secrets
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -26,11 +30,12 @@ SCHEMA_VERSION = 1
 _TABLES = (
     """CREATE TABLE toolway_history_blocks (
         id {key}, first_time BIGINT NOT NULL, last_time BIGINT NOT NULL, calls BIGINT NOT NULL,
-        size BIGINT NOT NULL, columns {bytes} NOT NULL, frames {bytes} NOT NULL)""",
+        size BIGINT NOT NULL, source TEXT NOT NULL, columns {bytes} NOT NULL, frames {bytes} NOT NULL)""",
     "CREATE TABLE toolway_history_batches (id TEXT PRIMARY KEY, stored_time BIGINT NOT NULL)",
     """CREATE TABLE toolway_history_losses (
         first_time BIGINT NOT NULL, last_time BIGINT NOT NULL, calls BIGINT NOT NULL)""",
 )
+_ADD_LOSS = "INSERT INTO toolway_history_losses VALUES (?, ?, ?)"
 # Bounds the loss that one batch reports, so that no worker can make their sum overflow.
 MAX_LOST_CALLS = 2**32
 # So many blocks of like size are merged into one.
@@ -39,6 +44,10 @@ MERGE_BLOCKS = 16
 SPAN_SHARE = 1 / 30
 # A block takes about this share of the size bound at most, so that dropping one leaves most calls.
 SIZE_SHARE = 1 / 8
+# In a full history, one source keeps at most this share of the size bound at the cost of older calls.
+SOURCE_SHARE = 1 / 8
+# More reports of losses are summed up into one, which then spans all their times.
+MAX_LOSSES = 10_000
 
 
 class _Entry(NamedTuple):
@@ -49,6 +58,8 @@ class _Entry(NamedTuple):
     last_time: int
     calls: int
     size: int
+    # A hash of the site or caller that has the block to itself. Empty for a block of many.
+    source: str
 
 
 class Archive:
@@ -70,24 +81,28 @@ class Archive:
         self._part = self._part or await self._writer.run(self._prepare)
         return self._part
 
-    async def append(self, batch: CallBatch) -> None:
-        """Stores the batch, unless it is stored already."""
+    async def append(self, batch: CallBatch, site: str = "") -> int:
+        """Stores the batch, unless it is stored already. Gives the bytes that it takes."""
 
-        def write(sql: Sql) -> None:
+        def write(sql: Sql) -> int:
             now = self._now()
             claim = "INSERT INTO toolway_history_batches VALUES (?, ?) ON CONFLICT DO NOTHING RETURNING id"
             if not sql(claim, batch.id, now):
-                return
-            block = blocks.block_of(batch.lines, {who: own.names for who, own in batch.groups.items()})
-            if len(times := block.columns.time_array):
-                _insert(sql, block)
+                return 0
+            groups = {who: own.names for who, own in batch.groups.items()}
+            made = (
+                {site: blocks.block_of(batch.lines, groups)}
+                if site
+                else blocks.blocks_of(batch.lines, groups)
+            )
+            times = np.concatenate([block.columns.time_array for block in made.values()])
             if batch.lost_calls:
                 until = int(times.max()) if len(times) else now
-                loss = batch.lost_since, until, min(batch.lost_calls, MAX_LOST_CALLS)
-                sql("INSERT INTO toolway_history_losses VALUES (?, ?, ?)", *loss)
+                sql(_ADD_LOSS, batch.lost_since, until, min(batch.lost_calls, MAX_LOST_CALLS))
+            return sum(_insert(sql, block, _hashed(who)) for who, block in made.items()) if len(times) else 0
 
         await self.part()
-        await self._writer.run(write)
+        return await self._writer.run(write)
 
     async def upkeep(self) -> None:
         await self.part()
@@ -139,13 +154,31 @@ class Archive:
         return str(part)
 
     def _drop_old(self, sql: Sql) -> None:
-        now, room = self._now(), self._max_bytes
-        for entry in reversed(_entries(sql)):
-            room -= entry.size
-            if room < 0 or entry.last_time < now - self._keep:
-                sql("DELETE FROM toolway_history_blocks WHERE id = ?", entry.id)
+        now, entries = self._now(), _entries(sql)
+        kept = self._fitting([entry for entry in entries if entry.last_time >= now - self._keep])
+        start = min((entry.first_time for entry in kept), default=now)
+        for entry in set(entries).difference(kept):
+            sql("DELETE FROM toolway_history_blocks WHERE id = ?", entry.id)
+            if entry.source and entry.last_time > start:
+                sql(_ADD_LOSS, entry.first_time, entry.last_time, entry.calls)
         sql("DELETE FROM toolway_history_losses WHERE last_time < ?", now - self._keep)
+        sums = "SELECT COUNT(*), MIN(first_time), MAX(last_time), SUM(calls) FROM toolway_history_losses"
+        if (found := sql(sums)[0])[0] > MAX_LOSSES:
+            sql("DELETE FROM toolway_history_losses")
+            sql(_ADD_LOSS, found[1], found[2], min(int(found[3]), MAX_LOST_CALLS))
         sql("DELETE FROM toolway_history_batches WHERE stored_time < ?", now - 2 * RESEND_SECONDS * 1_000_000)
+
+    def _fitting(self, entries: Sequence[_Entry]) -> list[_Entry]:
+        """The blocks that stay within the size bound."""
+        kept, sizes = list(entries), Counter[str]()
+        for entry in entries:
+            sizes[entry.source] += entry.size
+        while sizes.total() > self._max_bytes:
+            greedy = (s for s, size in sizes.most_common(2) if s and size > self._max_bytes * SOURCE_SHARE)
+            source = next(greedy, None)
+            kept.remove(oldest := next(entry for entry in kept if source in (None, entry.source)))
+            sizes[oldest.source] -= oldest.size
+        return kept
 
     def _merge_once(self, sql: Sql) -> bool:
         if not (chosen := self._next_merge(_entries(sql))):
@@ -155,19 +188,19 @@ class Archive:
         taken = [
             Block(blocks.decode_columns(columns), blocks.decode_frames(frames)) for columns, frames in rows
         ]
-        _insert(sql, blocks.merged(taken))
+        _insert(sql, blocks.merged(taken), chosen[0].source)
         return True
 
     def _next_merge(self, entries: Sequence[_Entry]) -> list[_Entry]:
-        """Blocks of one span of time. While the span lasts they must also be many, and of like size."""
+        """Blocks of one source and span of time. While the span lasts they must be many, and of like size."""
         span = max(1, int(self._keep * SPAN_SHARE))
         current, max_size = self._now() // span, self._max_bytes * SIZE_SHARE
-        alike: defaultdict[tuple[int, int], list[_Entry]] = defaultdict(list)
+        alike: defaultdict[tuple[int, str, int], list[_Entry]] = defaultdict(list)
         for entry in entries:
             if 2 * entry.calls <= MAX_BLOCK_CALLS and 2 * entry.size <= max_size:
                 at = entry.last_time // span
-                alike[at, len(f"{entry.calls:x}") if at >= current else 0].append(entry)
-        for (at, _), group in alike.items():
+                alike[at, entry.source, len(f"{entry.calls:x}") if at >= current else 0].append(entry)
+        for (at, _, _), group in alike.items():
             calls, sizes = (np.cumsum(each) for each in zip(*((e.calls, e.size) for e in group), strict=True))
             fitting = int(((calls <= MAX_BLOCK_CALLS) & (sizes <= max_size)).sum())
             if fitting < len(group) or fitting >= (MERGE_BLOCKS if at >= current else 2):
@@ -177,7 +210,7 @@ class Archive:
 
 def _entries(sql: Sql) -> list[_Entry]:
     """Oldest first."""
-    rows = sql("SELECT id, first_time, last_time, calls, size FROM toolway_history_blocks")
+    rows = sql("SELECT id, first_time, last_time, calls, size, source FROM toolway_history_blocks")
     return sorted(map(_Entry._make, rows), key=lambda entry: entry.last_time)
 
 
@@ -187,14 +220,21 @@ def _columns(sql: Sql, block_id: int) -> Columns:
     )
 
 
-def _insert(sql: Sql, block: Block) -> None:
+def _hashed(source: str) -> str:
+    """A subject can be long, and can hold characters that PostgreSQL refuses."""
+    return source and hashlib.sha256(source.encode()).hexdigest()[:16]
+
+
+def _insert(sql: Sql, block: Block, source: str) -> int:
     times = block.columns.time_array
     columns, frames = msgspec.msgpack.encode(block.columns), msgspec.msgpack.encode(block.frames)
+    size = len(columns) + len(frames)
     sql(
-        "INSERT INTO toolway_history_blocks (first_time, last_time, calls, size, columns, frames) "
-        "VALUES (?, ?, ?, ?, ?, ?)",
-        *(int(times.min()), int(times.max()), len(times), len(columns) + len(frames), columns, frames),
+        "INSERT INTO toolway_history_blocks (first_time, last_time, calls, size, source, columns, frames) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?)",
+        *(int(times.min()), int(times.max()), len(times), size, source, columns, frames),
     )
+    return size
 
 
 def _newest(sql: Sql, entries: Sequence[_Entry], selection: Selection, most: int) -> Iterator[TimedLine]:

@@ -26,6 +26,8 @@ MAX_BLOCK_CALLS = 65_535
 FRAME_CALLS = 1024
 # Bounds the memory that one batch takes once it is decompressed.
 MAX_BATCH_BYTES = 128 << 20
+# A subject with less text in a batch, which is about 50 calls, would take days to fill a history.
+BUSY_BYTES = 16 << 10
 # A duration is stored as one of 256 steps, of which so many make a doubling.
 STEPS_PER_DOUBLING = 8
 SHORTEST_MS = 0.01
@@ -127,8 +129,34 @@ def unpacked(data: bytes) -> bytes:
     return zstandard.decompress(data)
 
 
+def blocks_of(data: bytes, groups: Mapping[str, Sequence[str]]) -> dict[str, Block]:
+    """The calls of a batch. Those of a subject who fills most of it lie apart, under that subject."""
+    block, text = _block_of(data, groups)
+    if len(text) < BUSY_BYTES:
+        return {"": block}
+    subjects = block.columns.column("subject")
+    ends = np.flatnonzero(np.frombuffer(text, "u1") == ord("\n"))
+    sizes = np.bincount(subjects.array, np.diff(ends, prepend=-1))
+    busiest = int(sizes.argmax())
+    if sizes[busiest] < max(BUSY_BYTES, len(text) / 2):
+        return {"": block}
+    if len(sizes) == 1:
+        return {subjects.values[busiest]: block}
+    lines, is_own = text.split(b"\n"), subjects.array == busiest
+    return {
+        source: _block_of(zstandard.compress(b"\n".join([*itertools.compress(lines, chosen), b""])), groups)[
+            0
+        ]
+        for source, chosen in ((subjects.values[busiest], is_own), ("", ~is_own))
+    }
+
+
 def block_of(data: bytes, groups: Mapping[str, Sequence[str]]) -> Block:
     """The block for a batch's compressed lines. `groups` is by subject."""
+    return _block_of(data, groups)[0]
+
+
+def _block_of(data: bytes, groups: Mapping[str, Sequence[str]]) -> tuple[Block, bytes]:
     try:
         lines = _read_lines(text := unpacked(data))
         if len(lines) != text.count(b"\n") or len(lines) > MAX_BLOCK_CALLS:
@@ -146,9 +174,8 @@ def block_of(data: bytes, groups: Mapping[str, Sequence[str]]) -> Block:
     ms = np.fromiter(map(attrgetter("ms"), lines), float).clip(SHORTEST_MS)
     steps = (np.log2(ms / SHORTEST_MS) * STEPS_PER_DOUBLING).round().clip(max=255).astype("u1")
     doubts = bytes(map(attrgetter("doubt"), lines))
-    return Block(
-        _columns(times.tobytes(), steps.tobytes(), doubts, texts), [Frame(len(lines), memoryview(data))]
-    )
+    columns = _columns(times.tobytes(), steps.tobytes(), doubts, texts)
+    return Block(columns, [Frame(len(lines), memoryview(data))]), text
 
 
 def milliseconds(steps: Array) -> Array:

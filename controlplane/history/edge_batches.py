@@ -13,6 +13,9 @@ from toolway.secrets.worker_tokens import id_prefix
 from toolway.v1.history_pb2 import CallBatch
 from toolway.v1.worker_tokens_pb2 import WorkerToken
 
+# A worker's own ids are shorter, and the history keeps each for two hours.
+MAX_ID_CHARACTERS = 64
+
 _read_lines = msgspec.json.Decoder(CallLine).decode_lines
 
 
@@ -28,5 +31,5 @@ def confine(batch: CallBatch, token: WorkerToken, is_own: Callable[[str], bool])
                 kept.append(line)
     except (zstandard.ZstdError, msgspec.DecodeError, ValueError, TypeError) as error:
         raise UserError(f"The batch cannot be read: {error}.") from None
-    batch.id = id_prefix(token.id) + batch.id
+    batch.id = id_prefix(token.id) + batch.id[:MAX_ID_CHARACTERS]
     batch.lines = zstandard.compress(encode_lines(kept))

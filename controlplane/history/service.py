@@ -9,12 +9,13 @@ import anyio
 
 from controlplane.api.auth import CLUSTER, EDGE, Method, RpcCall
 from controlplane.api.roles import OWNER
-from controlplane.cluster.edge.claims import has_backend
+from controlplane.cluster.edge.claims import has_backend, writer_of
 from controlplane.history import edge_batches
 from controlplane.history.archive import Archive
 from controlplane.history.database import Database, HistoryUnavailable, Postgres, Sqlite
 from controlplane.history.parts import Parts
 from controlplane.state.repository import Repository
+from controlplane.store.write_budget import Allowance, WriteBudget
 from toolway.errors import UserError
 from toolway.options import ControlOptions
 from toolway.secrets.cluster_tokens import ClusterTokens
@@ -26,6 +27,8 @@ FILE = "history.db"
 OFF = "off"
 # How often old calls are dropped and small blocks merged.
 UPKEEP_SECONDS = 30
+# Bounds what a site adds between two upkeeps: about 20,000 calls or 64 batches a second.
+SITE_ALLOWANCE = Allowance(burst=32 << 20, per_hour=4 << 30, overhead=16 << 10)
 
 
 class History:
@@ -39,6 +42,7 @@ class History:
         self._archive = database and Archive(database, self.keep_seconds, options.history_megabytes << 20)
         self._parts = Parts(config.store, address, self.keep_seconds, options.tls, tokens)
         self._config, self._fault = config, ""
+        self._budget = WriteBudget(SITE_ALLOWANCE)
 
     def methods(self) -> dict[str, Method]:
         return {
@@ -80,14 +84,18 @@ class History:
     async def _append(self, batch: CallBatch, call: RpcCall) -> AppendResponse:
         if not self._archive:
             return AppendResponse()
+        site = writer_of(call.edge.id) if call.edge else ""
         if edge := call.edge:
+            self._budget.check(site)
             is_own = functools.cache(lambda name: has_backend(name, edge, self._config.state))
             await asyncio.to_thread(edge_batches.confine, batch, edge, is_own)
         part = await self._archive.part()
         if batch.part != part:
             return AppendResponse(part=part, stored=batch.resent and await self._parts.pass_on(batch))
         await self._parts.announce(part, renew=True)
-        await self._archive.append(batch)
+        size = await self._archive.append(batch, site)
+        if site:
+            self._budget.spend(site, size)
         return AppendResponse(part=part, stored=True)
 
 

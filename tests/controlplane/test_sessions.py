@@ -5,6 +5,7 @@ import time
 import pytest
 
 from controlplane.cluster import sessions
+from controlplane.store.write_budget import Allowance
 from tests.support.control import TOKENS, Follower, control_plane, eventually, refused
 
 pytestmark = pytest.mark.anyio
@@ -138,6 +139,29 @@ async def test_closed_records_are_bounded_too(tmp_path, monkeypatch):
             await put(plane, f"s{n:02}", closed=True)
         await plane.sessions.sweep()
         assert await stored(plane) == [f"s{n:02}" for n in range(3, 13)]
+
+
+async def test_a_callers_records_are_bounded_in_bytes(plane, monkeypatch):
+    monkeypatch.setattr(sessions, "MAX_CALLER_BYTES", 10_000)
+    large = {"state": "AAAA" * 1000}
+    first, *_ = [await put(plane, f"s{n}", **large) for n in range(3)]
+    with refused("RESOURCE_EXHAUSTED", "identity:ann"):
+        await put(plane, "more", **large)
+    await put(plane, "of-bob", subject="identity:bob", **large)
+    await put(plane, first.id, first.revision, closed=True)
+    await put(plane, "more", **large)
+
+
+async def test_a_caller_who_keeps_rewriting_a_record_cannot_fill_etcd(tmp_path, on_etcd, monkeypatch):
+    monkeypatch.setattr(sessions, "RECORDS", Allowance(burst=10_000, per_hour=1, overhead=0))
+    async with control_plane(tmp_path, **on_etcd) as plane:
+        record = await put(plane, "s")
+        with refused("RESOURCE_EXHAUSTED", "identity:ann writes too much"):
+            for _ in range(5):
+                record = await put(plane, "s", record.revision, state="AAAA" * 1000)
+        await put(plane, "of-bob", subject="identity:bob")
+        record = await put(plane, "s", record.revision, owner="heir", epoch=1)
+        await put(plane, "s", record.revision, owner="heir", epoch=1, closed=True)
 
 
 async def test_records_past_the_limits_are_refused(plane):

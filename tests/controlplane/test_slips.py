@@ -4,8 +4,9 @@ import os
 
 import pytest
 
-from controlplane.catalogs import build, write_budget
-from controlplane.catalogs.write_budget import WriteBudget
+from controlplane.catalogs import build
+from controlplane.store import write_budget
+from controlplane.store.write_budget import WriteBudget
 from tests.support.control import Follower, allow, eventually, identity, mcp, names, refused, rest
 from tests.support.snapshots import Clock
 from toolway.catalog import Listing, encode_listing, unpack
@@ -212,7 +213,7 @@ async def test_a_backend_that_keeps_changing_is_paused_until_an_admin_asks(plane
 
 def test_a_backend_writes_its_burst_and_then_a_mebibyte_an_hour():
     clock, size, written = Clock(0), 160_000, 0
-    budget = WriteBudget(clock)
+    budget = WriteBudget(write_budget.CATALOGS, clock)
     while clock.now < 10 * 3600:
         budget.spend("busy", size)
         written += size

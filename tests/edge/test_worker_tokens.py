@@ -1,24 +1,32 @@
 """What the holder of a worker token gets from the control plane, and what it is refused."""
 
 import asyncio
+import base64
 import math
 import secrets
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 import zstandard
 
+from controlplane.cluster import credentials
+from controlplane.cluster import publisher as publishing
+from controlplane.cluster.approvals import records
 from controlplane.cluster.approvals.records import MAX_PER_CALLER
 from controlplane.cluster.membership import Cluster
 from controlplane.cluster.publisher import Publisher
 from controlplane.server import SERVICES
+from controlplane.store.write_budget import Allowance
 from tests.support.control import TOKENS, Follower, allow, control_plane, eventually, identity, mcp, refused
 from toolway.audit import CallLine, encode_lines
 from toolway.errors import UserError
+from toolway.oauth.per_user import Grant
 from toolway.policy.approvals import fingerprint
 from toolway.secrets.worker_tokens import edge_of
 from toolway.v1 import admin_pb2
 from toolway.v1.approvals_pb2 import ApprovalClaim, ApprovalRequest
+from toolway.v1.config_pb2 import FromMember
 from toolway.v1.history_pb2 import CallBatch
 from toolway.v1.status_pb2 import BackendReport, Member, Report
 from toolway.v1.trial_pb2 import TrialResult
@@ -40,6 +48,7 @@ OPEN_TO_EDGES = {
     "Sessions.RenewSessions",
     "Trials.Take",
 }
+GRANT = base64.b64encode(msgspec.msgpack.encode(Grant(id="1", token="t" * 3000, origins=[]))).decode()
 
 
 def site(name, **more):
@@ -252,6 +261,40 @@ async def test_it_asks_for_approval_of_its_own_tools_alone_and_speaks_for_no_app
         for number in range(MAX_PER_CALLER):
             await claim(f"lab__tool{number}", token)
     assert (await claim("office__other", TOKENS.cluster)).state == ApprovalRequest.STATE_WAITING
+
+
+async def test_what_it_stores_is_bounded_whichever_callers_it_names(plane, monkeypatch):
+    monkeypatch.setattr(credentials, "MAX_SITE_BYTES", 10_000)
+    monkeypatch.setattr(records, "MAX_PER_SITE", 3)
+    backends = [site(name, credential={"user_secret": {}}) for name in ("lab", "shop")]
+    await plane.apply(backends=backends, approvals=[{"name": "four-eyes", "by": ["caller"]}])
+    rule = plane.config.state.tables["approvals"]["four-eyes"]
+    tokens = {name: await create(plane, name) for name in ("lab", "shop")}
+
+    def store_credential(name, number):
+        whose = {"backend": name, "subject": f"jwt:corp/{number}"}
+        return plane.call("Credentials.PutUserCredential", token=tokens[name], name=whose, grant=GRANT)
+
+    def ask_approval(name, number):
+        request = ApprovalRequest(subject=f"jwt:corp/{number}", tool=f"{name}__wipe")
+        request.needs.add(rule=rule.name, fingerprint=fingerprint(rule))
+        return plane.call(
+            "Approvals.ClaimApproval", ApprovalClaim(request=request, id=b"1"), token=tokens[name]
+        )
+
+    for write in (store_credential, ask_approval):
+        with refused("RESOURCE_EXHAUSTED", "site"):
+            for number in range(50):
+                await write("lab", number)
+        await write("shop", 0)
+
+
+async def test_it_cannot_rewrite_the_roster_without_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(publishing, "RECORDS", Allowance(burst=1, per_hour=1, overhead=0))
+    async with control_plane(tmp_path) as plane, holder(plane, token := await create(plane)):
+        hello = FromMember(hello={"member": {"id": f"{edge_of(token)}.two", "role": "worker"}})
+        with refused("RESOURCE_EXHAUSTED", "writes too much"):
+            await plane.call("Config.Subscribe", iter([hello]), token=token)
 
 
 async def test_the_history_takes_only_calls_of_its_own_tools_and_marks_them(plane):

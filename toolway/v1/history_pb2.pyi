@@ -80,7 +80,7 @@ class Coverage(_message.Message):
     LOST_CALLS_FIELD_NUMBER: _builtins.int
     MISSING_FIELD_NUMBER: _builtins.int
     lost_calls: _builtins.int
-    """How many calls around the time asked for never reached the history, whatever the filter."""
+    """How many calls around the time asked for did not reach the history or fit in it, whatever the filter."""
     @_builtins.property
     def oldest_time(self) -> _timestamp_pb2.Timestamp:
         """The time of the oldest call that the history holds. Unset if it holds none."""

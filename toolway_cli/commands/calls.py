@@ -150,9 +150,8 @@ def _note_gaps(coverage: "Coverage") -> None:
     from toolway_cli import output
 
     if coverage.lost_calls:
-        output.note(
-            f"Warning: {output.count(coverage.lost_calls, 'call')} of that time never reached the history."
-        )
+        lost = output.count(coverage.lost_calls, "call")
+        output.note(f"Warning: {lost} of that time did not reach the history or fit in it.")
     for why in coverage.missing:
         output.note(f"Warning: {why}")
 

@@ -18,6 +18,8 @@ from toolway.v1.approvals_pb2 import ApprovalClaim, ApprovalRequest, StoredAppro
 PREFIX = "approvals/"
 # Bounds what one caller can put in the store, and before approvers.
 MAX_PER_CALLER = 50
+# The same for the holders of a worker token, who can name any caller.
+MAX_PER_SITE = 250
 # A request's key and its id both start with this much of a hash of its caller, so one scan finds either.
 CALLER_CHARACTERS = 10
 
@@ -58,7 +60,7 @@ class Records:
         text = b"approval/" + bound.SerializeToString(deterministic=True)
         # The oldest data key outlives every rotation.
         digest = hmac.digest(self._config.state.keys.data[-1], text, "sha256")
-        return f"{PREFIX}{_caller_hash(asked.subject, edge)}/{digest.hex()}"
+        return f"{PREFIX}{_caller_hash(asked.subject, edge)}/{id_prefix(edge)}{digest.hex()}"
 
     async def get(self, key: str) -> tuple[Record | None, int]:
         """The record, and the revision that a write to its key must expect."""
@@ -77,17 +79,23 @@ class Records:
         """Raises Conflict unless the key is still at the record's revision."""
         await self._store.commit({record.key: record.revision}, {record.key: self._sealed(record)})
 
-    async def make_room(self, key: str) -> None:
-        """For a new request of the key's caller. Raises Exhausted if the caller has too many."""
-        folder = key[: key.rindex("/") + 1]
-        if len((await self._store.scan(folder, keys_only=True))[1]) < MAX_PER_CALLER:
+    async def make_room(self, key: str, edge: str) -> None:
+        """For a new request. Raises Exhausted if the key's caller, or the site that asks, has too many."""
+        await self._make_room(key, key[: key.rindex("/") + 1], "", MAX_PER_CALLER, "caller")
+        if edge:
+            await self._make_room(key, PREFIX, f"/{id_prefix(edge)}", MAX_PER_SITE, "site")
+
+    async def _make_room(self, key: str, folder: str, mark: str, most: int, who: str) -> None:
+        """Counts the other requests in `folder` whose keys hold `mark`."""
+        _, listed = await self._store.scan(folder, keys_only=True)
+        if sum(mark in entry.key for entry in listed) < most:
             return
-        held = [(entry, record) for entry, record in await self._scan(folder) if entry.key != key]
+        held = [each for each in await self._scan(folder) if each[0].key != key and mark in each[0].key]
         over = [entry for entry, record in held if not record or record.stored.spent_by]
         await write_unless_changed(self._store, (entry._replace(deleted=True) for entry in over))
-        if len(held) - len(over) >= MAX_PER_CALLER:
+        if len(held) - len(over) >= most:
             raise Exhausted(
-                f"The caller has {MAX_PER_CALLER} requests for approval already, and may have no more. "
+                f"The {who} has {most} requests for approval already, and may have no more. "
                 "A request stops counting once its call has run, or it has expired."
             )
 

@@ -15,15 +15,23 @@ from controlplane.api.paging import page
 from controlplane.api.roles import OWNER
 from controlplane.cluster.approvals.records import Record, Records, new_id
 from controlplane.cluster.approvals.webhook import Announcer
-from controlplane.cluster.edge.claims import check_backend, has_backend
+from controlplane.cluster.edge.claims import check_backend, has_backend, writer_of
 from controlplane.errors import Aborted, Denied, FailedPrecondition, NotFound
 from controlplane.state import secret_fields
 from controlplane.state.repository import Repository
 from controlplane.state.version import State
 from controlplane.store import Conflict, Unavailable
+from controlplane.store.write_budget import RECORDS, WriteBudget
 from toolway.errors import UserError
 from toolway.invisible import spelled_out
-from toolway.policy.approvals import MAX_REASON_CHARACTERS, approvers, fingerprint, lifetime, may_decide
+from toolway.policy.approvals import (
+    MAX_ARGUMENT_BYTES,
+    MAX_REASON_CHARACTERS,
+    approvers,
+    fingerprint,
+    lifetime,
+    may_decide,
+)
 from toolway.v1 import approvals_pb2 as pb
 from toolway.v1.approvals_pb2 import ApprovalRequest
 from toolway.v1.oversight_pb2 import Approval
@@ -33,6 +41,8 @@ SWEEP_SECONDS = 60
 SPENT_SECONDS = 15 * 60
 # Keeps a page under the 4 MiB that gRPC clients accept by default, whatever its last request holds.
 MAX_PAGE_BYTES = 2 * 1024 * 1024
+# Room for the largest arguments, and the rest of a request.
+MAX_CLAIM_BYTES = MAX_ARGUMENT_BYTES + 64 * 1024
 
 
 class Person(NamedTuple):
@@ -53,7 +63,8 @@ class ApprovalsService:
     def __init__(self, config: Repository, clock: Callable[[], float] = time.time) -> None:
         self.records, self._announcer = Records(config, clock), Announcer()
         self._config, self._clock = config, clock
-        # One caller's claims take turns, so that a burst of them cannot pass the bound on their requests.
+        self._budget = WriteBudget(RECORDS)
+        # One caller's or site's claims take turns, so that a burst cannot pass the bound on their requests.
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def methods(self) -> dict[str, Method]:
@@ -84,6 +95,8 @@ class ApprovalsService:
         """An edge worker claims only for its own backends, and sends no approver to a page of its own."""
         if call.edge:
             check_backend(claim.request.tool.partition("__")[0], call.edge, self._config.state)
+            if claim.ByteSize() > MAX_CLAIM_BYTES:
+                raise UserError(f"A request for approval may have at most {MAX_CLAIM_BYTES:,} bytes.")
             claim.pages_url = ""
             for need in claim.request.needs:
                 need.CopyFrom(ApprovalRequest.Need(rule=need.rule, fingerprint=need.fingerprint))
@@ -91,24 +104,28 @@ class ApprovalsService:
 
     async def claim(self, claim: pb.ApprovalClaim, edge: str = "") -> ApprovalRequest:
         """The request is SPENT only for the one claim that may send its call."""
-        async with self._turns.setdefault(claim.request.subject, asyncio.Lock()):
+        writer = writer_of(edge) if edge else claim.request.subject
+        async with self._turns.setdefault(writer, asyncio.Lock()):
             while True:
                 with contextlib.suppress(Conflict):
-                    return await self._claim(claim, edge)
+                    return await self._claim(claim, edge, writer)
 
-    async def _claim(self, claim: pb.ApprovalClaim, edge: str) -> ApprovalRequest:
+    async def _claim(self, claim: pb.ApprovalClaim, edge: str, writer: str) -> ApprovalRequest:
         state = await self._config.latest()
         if (rules := _rules_of(claim.request, state)) is None:
             raise Aborted("The rules for approval have just changed. Send the call again.")
         record, revision = await self.records.get(key := self.records.key_of(claim, edge))
         if record and record.request.state == ApprovalRequest.STATE_APPROVED:
+            # The approval may be given back, which is a second write.
+            self._budget.charge(writer, 2 * claim.ByteSize())
             record.stored.spent_by = claim.id
             self._settle(record)
             await self.records.put(record)
         # After a lost reply from the store, the claim that spent it may be this one.
         if record and record.stored.spent_by in (b"", claim.id):
             return record.request
-        await self.records.make_room(key)
+        self._budget.charge(writer, claim.ByteSize())
+        await self.records.make_room(key, edge)
         record = Record(key, pb.StoredApprovalRequest(request=claim.request), revision)
         request = record.request
         request.id = new_id(key)
@@ -177,6 +194,8 @@ class ApprovalsService:
         is_own = has_backend(request.tool.partition("__")[0], call.edge, self._config.state)
         if not is_own or asked.subjects[:1] != [request.subject]:
             raise Denied("An edge worker passes on only a caller's word on their own call of its tools.")
+        assert call.edge
+        self._budget.charge(writer_of(call.edge.id), request.ByteSize())
         call.details["way"] = "elicitation"
         return await self.decide(asked.decision, Person([request.subject], in_person=True), call)
 

@@ -14,6 +14,11 @@ MAX_MEMBER_BYTES = 2048
 MAX_TEXT_CHARACTERS = 500
 
 
+def writer_of(edge: str) -> str:
+    """Whom the writes under a worker token count for. `edge` is the token's id."""
+    return f"worker-token:{edge}"
+
+
 def check_id(worker: str, token: WorkerToken | None) -> None:
     if token and not worker.startswith(id_prefix(token.id)):
         raise Denied(f"The worker token {token.name} speaks only for the workers that hold it.")

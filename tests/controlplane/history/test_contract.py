@@ -211,6 +211,25 @@ async def test_past_the_size_bound_the_oldest_calls_go(place):
     assert oldest == pytest.approx(sorted(call.time.timestamp() for call in lines)[-kept], abs=0.001)
 
 
+@pytest.mark.parametrize("site", ["lab", ""])
+async def test_a_flood_of_one_site_or_caller_pushes_out_only_its_own_calls(place, site):
+    archive, chance = place.open(max_bytes=400_000), random.Random(1)
+    await fill(archive, [line(at=NOON - HOUR + n) for n in range(200)], 50)
+    for turn in range(30):
+        names = [chance.randbytes(100).hex() for _ in range(100)]
+        # A site can name any caller, whereas a caller's lines share their batch with those of others.
+        flood = [line(name, name if site else "eve", at=NOON - 60 + turn) for name in names]
+        modest = [line(at=NOON - 60 + turn)]
+        for lines, sender in [(flood, site), (modest, "")] if site else [(flood + modest, "")]:
+            await archive.append(batch(lines), sender)
+    await archive.upkeep()
+    [(size,)] = await place.sql("SELECT SUM(size) FROM toolway_history_blocks")
+    assert size <= 400_000
+    assert (await summary(archive, subject="identity:ann")).total.usage.calls == 230
+    lost = (await archive.read(query())).coverage.lost_calls
+    assert 0 < lost == 3230 - sum(await place.blocks())
+
+
 async def test_lost_calls_are_reported_for_their_own_time_only(place):
     archive = place.open()
     await archive.append(batch([], lost_calls=7, lost_since=(NOON - HOUR) * 10**6))

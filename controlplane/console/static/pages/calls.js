@@ -37,7 +37,7 @@ export async function callsPage(query, signal) {
   ]);
   const gaps = [...coverage.missing];
   if (Number(coverage.lostCalls))
-    gaps.push(`${count(Number(coverage.lostCalls), "call")} never reached the history.`);
+    gaps.push(`${count(Number(coverage.lostCalls), "call")} did not reach the history or fit in it.`);
   const narrowed = (key) =>
     href("calls", { ...query, page: "", ...(by === "group" ? { subject: `group:${key}` } : { [by]: key }) });
   const row = ({ key, usage }) => [
