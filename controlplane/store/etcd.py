@@ -110,9 +110,13 @@ class EtcdStore:
         try:
             reply = await self._call("KV/Txn", request, etcd.EtcdTransactionReply)
         except Full:
-            if expect or put or not delete:
+            if put or not delete:
                 raise
             # A full etcd 3.4 refuses every transaction but takes a plain delete, which revokes a credential.
+            # Nobody can write meanwhile, so the keys may be compared first.
+            for key, revision in expect.items():
+                if (await self.get(key) or Entry(key, b"", 0)).revision != revision:
+                    raise Conflict(key) from None
             for operation in request.success:
                 reply = await self._call("KV/DeleteRange", operation.delete, etcd.EtcdRangeReply)  # type: ignore[arg-type]
             return reply.header.revision

@@ -118,6 +118,8 @@ class Grants:
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.ABORTED:
                 raise Outdated from None
+            if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+                raise BackendError(f"The credential was not stored. {error.details()}", sent=False) from None
             raise BackendError("The store of users' credentials cannot be reached.", sent=False) from None
         finally:
             self._heard[key] = [other for other in self._heard[key] if other is not heard]
