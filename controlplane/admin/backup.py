@@ -1,5 +1,6 @@
 """A backup file: one version of the config and all else that is worth keeping, exactly as it is stored."""
 
+import dataclasses
 import functools
 import hashlib
 
@@ -9,10 +10,11 @@ from controlplane.admin.writes import MAX_NAMED
 from controlplane.cluster import credentials, sessions
 from controlplane.cluster.approvals import records as approvals
 from controlplane.cluster.edge import tokens
+from controlplane.cluster.sign_in import records as sign_ins
 from controlplane.errors import FailedPrecondition
 from controlplane.state import blobs
 from controlplane.state.repository import LostConfig, Repository
-from controlplane.state.revivals import revived_access
+from controlplane.state.revivals import lifted_bans, replaced_secrets, revived_access
 from controlplane.state.version import KINDS, State, load_catalogs, load_tables, parse_root
 from controlplane.store import Store, batches
 from toolway.errors import UserError
@@ -22,7 +24,7 @@ from toolway.v1.admin_pb2 import RestoreRequest, RestoreResponse
 MAGIC = b"toolway backup\n"
 # A restore holds the whole file in memory. An etcd holds 2 GiB unless told otherwise.
 MAX_BACKUP_BYTES = 4 * 1024**3
-# No request for approval is copied, since its approval may be spent by the time of a restore.
+# No request for approval or sign-in is copied, since it may be spent or ended by the time of a restore.
 COPIED = (sessions.PREFIX, credentials.PREFIX, tokens.PREFIX)
 
 
@@ -62,6 +64,8 @@ async def restore(config: Repository, file: bytes, flags: RestoreRequest) -> Res
     # Only this store's own backup shows what this store has revoked. Its oldest data key is never dropped.
     if current.keys.data[-1:] == state.keys.data[-1:]:
         response.revived.extend(revived_access(current, state))
+        response.revived.extend(lifted_bans(current, state))
+        response.revived.extend(replaced_secrets(current, state))
         response.revived.extend(credentials.revived(current, grants, state, backup.entries))
         standing = {entry.key: entry.value for entry in (await config.store.scan(tokens.PREFIX))[1]}
         response.revived.extend(tokens.revived(standing, backup.entries))
@@ -81,7 +85,10 @@ async def restore(config: Repository, file: bytes, flags: RestoreRequest) -> Res
             f"The backup brings back what this store has revoked: {shown}. To go ahead, set `revive`."
         )
     await blobs.write(config.store, backup.blobs)
-    config.vault.lock(root, keys)
+    if keys.data[0] in current.keys.data:
+        # Keys that were rotated since may have leaked, so they do not become the current ones again.
+        state = dataclasses.replace(state, keys=current.keys)
+    config.vault.lock(root, state.keys)
     state = await config.replace(state, current)
     stale = set(await _replaced_keys(config.store)) - backup.entries.keys()
     for batch in batches(backup.entries.items()):
@@ -126,5 +133,5 @@ async def _blob(backup: Backup, digest: str) -> bytes:
 
 
 async def _replaced_keys(store: Store) -> list[str]:
-    prefixes = (*COPIED, approvals.PREFIX)
+    prefixes = (*COPIED, approvals.PREFIX, sign_ins.PREFIX)
     return [entry.key for prefix in prefixes for entry in (await store.scan(prefix, keys_only=True))[1]]

@@ -61,8 +61,9 @@ def encode_delta(before: State | None, after: State, audience: Entitlement, held
     if audience.is_worker and (before is None or before.keys != after.keys):
         delta.sealing_keys.extend(edge_keys(after.keys.sealing, edge) if edge else after.keys.sealing)
     backends: set[str] = set()
-    # An issuer carries public keys, which change with the store's keys.
-    issuers = set(after.tables["issuers"] if before is None or before.keys != after.keys else ())
+    # An issuer carries public keys, which change with the store's keys and id.
+    has_same_keys = before and (before.keys, before.root.store_id) == (after.keys, after.root.store_id)
+    issuers = set(() if has_same_keys else after.tables["issuers"])
     if before is None:
         before = State()
         backends.update(after.backends)

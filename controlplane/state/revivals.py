@@ -1,5 +1,6 @@
 """Finds what going back to an earlier config would bring back although it was revoked since."""
 
+import itertools
 import time
 from collections.abc import Iterator
 
@@ -7,6 +8,8 @@ from controlplane.state.secret_fields import opened, secrets_in
 from controlplane.state.version import KINDS, State
 from toolway.cluster.expiries import expiry
 from toolway.identity.keys import keys_of
+
+_PEOPLE = ("identity:", "jwt:")
 
 
 def revived_access(current: State, restored: State) -> Iterator[str]:
@@ -55,3 +58,21 @@ def revived_secrets(current: State, restored: State) -> Iterator[tuple[str, str]
             )
             if then - now:
                 yield kind, name
+
+
+def replaced_secrets(current: State, restored: State) -> Iterator[str]:
+    """Those of resources that still exist. To delete a resource says nothing against its secret."""
+    for kind, name in revived_secrets(current, restored):
+        if name in current.tables[kind]:
+            yield f"a former secret of {kind}/{name}"
+
+
+def lifted_bans(current: State, restored: State) -> Iterator[str]:
+    """A deny that names a person is the only way to revoke a JWT, or to keep someone from signing in."""
+
+    def bans(state: State) -> set[tuple[str, str]]:
+        policies = state.tables["policies"].values()
+        return {ban for policy in policies for ban in itertools.product(policy.subjects, policy.deny)}
+
+    for who in sorted({who for who, _ in bans(current) - bans(restored) if who.startswith(_PEOPLE)}):
+        yield f"the access of {who}"

@@ -2,6 +2,8 @@
 
 They are derived from the store's data keys, which no member is ever sent. Members get the public halves.
 Each issuer has keys of its own, bound to its URL, so its tokens stop working if it is pointed elsewhere.
+They are bound to the store's id too. A store that is restored gets a new one, since it may have forgotten
+which sign-ins have ended.
 """
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -17,7 +19,7 @@ KEYS_ACCEPTED = 2
 
 def signing_keys(issuer: Issuer, state: State) -> list[Ed25519PrivateKey]:
     """The current key comes first."""
-    label = f"access tokens/{issuer.name}/{issuer.url}".encode()
+    label = f"access tokens/{state.root.store_id}/{issuer.name}/{issuer.url}".encode()
     return [
         Ed25519PrivateKey.from_private_bytes(derive(key, label)) for key in state.keys.data[:KEYS_ACCEPTED]
     ]

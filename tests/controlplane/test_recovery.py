@@ -105,6 +105,24 @@ async def test_a_restore_shows_and_refuses_what_it_would_revive(plane, tmp_path)
         assert not (await restore(new)).revived
 
 
+async def test_a_restore_names_lifted_bans_and_former_secrets_and_undoes_no_rotation(plane):
+    def backend(name, secret):
+        return mcp(name, credential={"bearer": {"value": secret}})
+
+    corp = [{"name": "corp", "url": "https://one.test"}]
+    await plane.apply(backends=[backend("crm", "leaked"), backend("gone", "good")], issuers=corp)
+    backup = await plane.export()
+    ban = {"name": "left", "subjects": ["jwt:corp/7"], "deny": ["*"]}
+    await plane.apply(backends=[backend("crm", "new")], issuers=corp, policies=[ban], prune=True)
+    await plane.call("RotateKeys")
+    keys = plane.config.state.keys
+    done = await plane.call("Restore", iter([RestoreRequest(data=backup, replace=True, revive=True)]))
+    assert done.revived == ["the access of jwt:corp/7", "a former secret of backends/crm"]
+    async with Follower(plane) as worker:
+        assert worker.snapshot.backends["gone"].credential.bearer.value == "good"
+        assert list(worker.snapshot.sealing_keys) == list(keys.sealing)
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
@@ -149,8 +167,10 @@ async def test_an_emptied_or_damaged_store_is_refused_with_its_cause(tmp_path, d
 async def test_a_full_etcd_takes_a_revocation_of_credentials_and_says_how_to_make_room(tmp_path):
     with Etcd(flags=["--quota-backend-bytes=2000000"]) as etcd:
         async with control_plane(tmp_path, etcd=etcd.urls) as plane, Follower(plane):
-            await plane.apply(backends=[CRM], identities=[identity("bob")])
+            await plane.apply(backends=[CRM], identities=[identity("ann"), identity("bob")])
             await store_secret(plane, "bob")
+            await store_secret(plane, "ann")
+            await plane.call("WorkerTokens.CreateWorkerToken", name="lab", labels={"site": "lab"})
             store, scans = plane.config.store, []
             watcher = asyncio.create_task(follow(store, "quiet/", lambda _, whole: scans.append(whole)))
             with pytest.raises(Full):
@@ -160,6 +180,20 @@ async def test_a_full_etcd_takes_a_revocation_of_credentials_and_says_how_to_mak
                 await plane.call("DeleteIdentity", name="bob")
             assert (await plane.call("Credentials.RevokeUserCredentials", subject="bob")).revoked == 1
             assert not await has_secret(plane, "identity:bob")
+            await plane.call("WorkerTokens.RevokeWorkerToken", name="lab")
+            # A user who disconnects an account deletes it only if it has not changed.
+            whose = {"backend": "crm", "subject": "identity:ann"}
+            revision = (
+                await plane.call("Credentials.GetUserCredential", token=TOKENS.cluster, **whose)
+            ).revision
+            with refused("ABORTED"):
+                await plane.call(
+                    "Credentials.PutUserCredential", token=TOKENS.cluster, name=whose, revision=1
+                )
+            await plane.call(
+                "Credentials.PutUserCredential", token=TOKENS.cluster, name=whose, revision=revision
+            )
+            assert not await has_secret(plane, "identity:ann")
             overview = await plane.call("GetOverview")
             assert [each.problem for each in overview.problems if each.about == "store"] == ["it is full"]
             assert scans == [True]

@@ -165,3 +165,13 @@ def test_sign_ins_outlast_a_rotation_of_the_keys(world, app, ada):
     assert tools(world, tokens) == READS
     renewed = app.refresh(tokens)
     wait_until(lambda: tools(world, renewed) == READS)
+
+
+def test_a_restore_ends_every_sign_in_since_a_backup_cannot_know_which_have_ended(world, app, ada, tmp_path):
+    tokens, backup = app.sign_in(ada), str(tmp_path / "backup.bin")
+    assert world.gateway.run("export", backup).returncode == 0
+    assert world.gateway.run("restore", backup, "--replace").returncode == 0
+    assert app.refresh(tokens)["error"] == "invalid_grant"
+    renewed = app.sign_in(ada)
+    # The two workers take turns, and the tests that follow need both to have the new keys.
+    wait_until(lambda: all(tools(world, renewed) == READS != tools(world, tokens) for _ in range(20)))

@@ -219,7 +219,8 @@ class Grants:
 
     def _seal(self, stored: pb.StoredSignIn, secrets: pb.SignInSecrets, statement: Statement) -> None:
         secrets.statement = msgspec.json.encode(statement)
-        stored.secrets = self._config.state.ring.seal(secrets.SerializeToString(), stored.sign_in.id.encode())
+        state = self._config.state
+        stored.secrets = state.ring.seal(secrets.SerializeToString(), _place(state, stored.sign_in.id))
 
     def _opened(self, token: str, kind: bytes) -> tuple[str, int]:
         try:
@@ -230,14 +231,13 @@ class Grants:
     async def _load(self, sign_in: str) -> tuple[Record, pb.SignInSecrets]:
         if not (record := await self._records.get(sign_in)):
             raise FailedPrecondition(_ENDED)
-        state = self._config.state
-        if not state.ring.is_current(record.stored.secrets):
-            # Another plane may have sealed it under a key that this one has yet to hear of.
-            state = await self._config.latest()
+        # Another plane may have sealed it under a key that this one has yet to hear of.
+        state = await self._config.latest()
         try:
-            secrets = pb.SignInSecrets.FromString(state.ring.open(record.stored.secrets, sign_in.encode()))
+            opened_secrets = state.ring.open(record.stored.secrets, _place(state, sign_in))
         except BadSeal:
             raise FailedPrecondition(_ENDED) from None
+        secrets = pb.SignInSecrets.FromString(opened_secrets)
         issuer = state.tables["issuers"].get(secrets.issuer, Issuer())
         # One issuer's refresh token is never sent to another that took its name.
         if not issuer.HasField("login") or issuer.url != secrets.issuer_url:
@@ -275,6 +275,11 @@ def _asking(issuer: Issuer) -> Iterator[None]:
     except Unreachable as error:
         log.warning("The issuer %s cannot be reached: %s", issuer.name, error)
         raise TimedOut(f"The issuer {issuer.name} cannot be reached. The control plane logs why.") from None
+
+
+def _place(state: State, sign_in: str) -> bytes:
+    """A store that is found to have gone back in time gets a new id, which ends the sign-ins in it."""
+    return f"{state.root.store_id}/{sign_in}".encode()
 
 
 def _statement(secrets: pb.SignInSecrets) -> Statement:
