@@ -238,3 +238,32 @@ async def test_a_token_with_unknown_groups_is_refused_once_a_rule_holds_a_group_
             await strict.authenticate(token)
         else:
             assert "/out depends" in str(await refusal(strict, token))
+
+
+URL = "https://mcp.example.com/mcp"
+ID_TOKENS = {
+    "ad fs": {"appid": "app", "auth_time": 1},
+    "auth0": {"nickname": "ada"},
+    "gitea": {"picture": "https://git.example.com/ada.png"},
+    "google, across clients": {"azp": "android", "email_verified": True},
+    "oracle": {"tok_type": "IT", "aud": ["https://identity.example.com/", "app"]},
+    "pingam": {"tokenName": "id_token"},
+    "zitadel": {"client_id": "app", "azp": "app", "auth_time": 1},
+    "with a nonce": {"client_id": "other", "nonce": "1", "aud": URL},
+}
+ACCESS_TOKENS = {
+    "ad fs": {"appid": "desktop", "auth_time": 1},
+    "authentik": {"azp": "app", "nonce": "1", "scope": "openid"},
+    "google, of a service account": {"azp": "ada", "email_verified": True},
+    "kubernetes": {"kubernetes.io": {"namespace": "agents"}},
+    "with a session": {"sid": "1", "aud": URL},
+    "zitadel": {"client_id": "app"},
+}
+
+
+@pytest.mark.parametrize(("shapes", "is_one"), [(ID_TOKENS, True), (ACCESS_TOKENS, False)])
+def test_an_id_token_is_told_from_an_access_token_in_each_providers_shape(shapes, is_one):
+    for provider, claims in shapes.items():
+        assert is_id_token(Issuer(), {"typ": "JWT"}, {"sub": "ada", "aud": "app"} | claims) == is_one, (
+            provider
+        )

@@ -13,10 +13,16 @@ ALGORITHMS = (*(f"{family}{bits}" for family in ("RS", "PS", "ES") for bits in (
 CLOCK_SKEW_SECONDS = 30
 # The scopes of OpenID Connect, which no issuer wants prefixed.
 _OPENID_SCOPES = ("openid", "profile", "email", "offline_access")
-# Only an access token says what it allows, or names its client in one of these ways.
-_ACCESS_CLAIMS = frozenset(("scope", "scp", "client_id", "cid", "appid", "azpacr"))
-# These speak of a user's sign-in, or mark a token of Entra ID. Some access tokens have them too.
-_SIGN_IN_CLAIMS = frozenset(("nonce", "auth_time", "amr", "sid", "tid"))
+# Where Cognito, Keycloak, PingAM, Oracle and others say which kind a token is, and their words for each.
+_KIND_CLAIMS = ("token_use", "typ", "tokenName", "tok_type", "token_type")
+_ID_KINDS = frozenset(("id", "it", "id_token", "id+jwt", "id_token+jwt"))
+_ACCESS_KINDS = frozenset(("access", "at", "access_token", "bearer", "at+jwt"))
+# These tie an ID token to the rest of the reply that it came in.
+_HASH_CLAIMS = frozenset(("at_hash", "c_hash", "s_hash"))
+# Access tokens name their client in these ways. So do the ID tokens of ZITADEL and AD FS.
+_CLIENT_CLAIMS = frozenset(("client_id", "cid", "appid", "azpacr"))
+# These speak of a user's sign-in or profile, or mark a token of Entra ID. Some access tokens have them too.
+_SIGN_IN_CLAIMS = frozenset(("auth_time", "amr", "acr", "sid", "tid", "picture", "nickname"))
 
 
 def _claim(claims: Mapping[str, Any], path: str) -> Any:
@@ -62,17 +68,25 @@ def is_id_token(issuer: Issuer, header: Mapping[str, Any], claims: Mapping[str, 
 
     A workload's identity token, which was made for the gateway and for no client, is not one of them.
     """
-    # Cognito and Keycloak say which kind a token is.
-    kind = claims.get("token_use", claims.get("typ"))
-    if kind in ("id", "ID") or "at_hash" in claims or "c_hash" in claims:
+    said = (header.get("typ"), *map(claims.get, _KIND_CLAIMS))
+    kinds = {kind.lower().removeprefix("application/") for kind in said if isinstance(kind, str)}
+    if kinds & _ID_KINDS or not _HASH_CLAIMS.isdisjoint(claims):
         return True
-    is_typed = str(header.get("typ")).lower().endswith("at+jwt")
-    if kind in ("access", "Bearer") or is_typed or not _ACCESS_CLAIMS.isdisjoint(claims):
+    # Only an access token says what it allows.
+    if kinds & _ACCESS_KINDS or "scope" in claims or "scp" in claims:
         return False
-    clients = (claims.get("azp"), issuer.login.client_id or None)
-    return not _SIGN_IN_CLAIMS.isdisjoint(claims) or any(
-        aud in clients for aud in _strings(claims.get("aud"))
-    )
+    if "nonce" in claims:
+        return True
+    # An ID token's audience is its client.
+    audiences = _strings(claims.get("aud"))
+    if named := _CLIENT_CLAIMS.intersection(claims):
+        return "auth_time" in claims and any(claims[name] in audiences for name in named)
+    if claims.get("azp") in audiences or issuer.login.client_id in audiences:
+        return True
+    # Google gives one app an ID token for another of the same project. A workload is its own `azp`.
+    is_for_a_sibling = "email_verified" in claims and claims.get("azp") not in (None, claims.get("sub"))
+    is_for_a_server = all("://" in audience for audience in audiences)
+    return not is_for_a_server and (is_for_a_sibling or not _SIGN_IN_CLAIMS.isdisjoint(claims))
 
 
 def audiences_of(issuer: Issuer, claims: Mapping[str, Any]) -> list[str]:
