@@ -12,6 +12,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from tests.support.servers.authority import Authority
 from tests.support.snapshots import Clock, snapshot
 from toolway.identity import ANONYMOUS, Authenticator, IssuerUnavailable, Unauthenticated, hash_key, issuers
+from toolway.identity.claims import is_id_token
+from toolway.v1.access_pb2 import Issuer
 
 pytestmark = pytest.mark.anyio
 GATEWAY = "https://tools.example.com"
@@ -263,7 +265,6 @@ ACCESS_TOKENS = {
 
 @pytest.mark.parametrize(("shapes", "is_one"), [(ID_TOKENS, True), (ACCESS_TOKENS, False)])
 def test_an_id_token_is_told_from_an_access_token_in_each_providers_shape(shapes, is_one):
-    for provider, claims in shapes.items():
-        assert is_id_token(Issuer(), {"typ": "JWT"}, {"sub": "ada", "aud": "app"} | claims) == is_one, (
-            provider
-        )
+    for provider, own in shapes.items():
+        claims = {"sub": "ada", "aud": "app"} | own
+        assert is_id_token(Issuer(), {"typ": "JWT"}, claims) == is_one, provider
