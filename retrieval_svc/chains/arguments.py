@@ -11,11 +11,12 @@ from retrieval_svc.chains.profile import Argument, Profile
 from retrieval_svc.chains.referents import Referents
 from retrieval_svc.chains.routes import PARAMETER, Route
 from retrieval_svc.chains.suppliers import Kind, Noun, Supplier, Suppliers
-from retrieval_svc.text.grammar import CHANGING, CREATING, IDS, ends_with, words_of
+from retrieval_svc.text.grammar import CHANGING, CREATING, IDS, Words, ends_with, words_of
 
 # What a document or a description states outranks anything that is inferred from names.
 STATED = 2.0
 NESTED = 1.5
+IN_WHOLE = 1.0
 LINK = "an OpenAPI link"
 # Where the operations on a collection lie: its method, and what follows the collection's own path.
 COLLECTION_ROUTES = (
@@ -96,6 +97,11 @@ class Arguments:
         if not route or not at:
             return None
         collection = route.shape[:at]
+        if collection[-1] == PARAMETER and (listing := self._lists_under(collection, argument)):
+            return named._replace(stated=[listing])
+        owner = (named.noun or self.own.noun(argument.words)) if collection in self.own.paired else None
+        if owner and not ends_with(words_of(collection[-1]), owner.words):
+            return Reference(argument, owner, f'its name says "{" ".join(owner.words)}"', [])
         if PARAMETER in (collection[-1], *route.shape[at + 1 : at + 2]):
             # In /repos/{owner}/{repo}, only a parameter's own name tells which one is the repo.
             if argument.words[:-1] and named.noun:
@@ -113,7 +119,31 @@ class Arguments:
         repeats_path = named.noun and (ends_with(words, named.noun.words) or argument.words[:-1] == words)
         if named.noun and not (noun and is_listed) and not repeats_path:
             return named._replace(stated=stated)
+        if not is_listed:
+            if noun and not stated and not self._identifies(argument.words, noun):
+                return named
+            stated += self._whole(collection)
         return Reference(argument, noun, f"its path is nested in /{'/'.join(route.segments[:at])}", stated)
+
+    def _identifies(self, parameter: Words, noun: Noun) -> bool:
+        """The parameter of /devices/{serial} is a device, but that of /statuses/{commit} is no status."""
+        if parameter[-1] in self.own.keys or not set(noun.words).isdisjoint(parameter):
+            return True
+        replies = (self.own.profiles[one.tool].returns for one in noun.suppliers)
+        return any(leaf == parameter for fields in replies for _, leaf in fields)
+
+    def _lists_under(self, collection: tuple[str, ...], argument: Argument) -> Supplier | None:
+        """GET /repositories/{workspace} lists the repositories, and so gives a "repo_slug"."""
+        other, things = self.own.route("GET", collection), "".join(words_of("".join(collection[-2:-1])))
+        lists = other and "list" in (other.verb, *words_of(other.description[:40])[:1])
+        is_thing = argument.words[0] in self.own.keys or things.startswith(argument.words[0])
+        return _at_path(other, NESTED) if other and lists and is_thing else None
+
+    def _whole(self, collection: tuple[str, ...]) -> Iterator[Supplier]:
+        """Parts that have no list of their own are often in the reply about their whole."""
+        whole = self.own.route("GET", collection[:-1]) if collection[-2:-1] == (PARAMETER,) else None
+        if whole and whole.reads and any(words_of(collection[-1]) in field for field in whole.returns):
+            yield _at_path(whole, IN_WHOLE)
 
     def _adds_to_collection(self, profile: Profile, route: Route) -> bool:
         """PUT /teams/{team}/members/{user} takes its user from somewhere else."""
@@ -127,9 +157,15 @@ class Arguments:
     def _on_collection(self, collection: tuple[str, ...]) -> Iterator[Supplier]:
         for method, rest in COLLECTION_ROUTES:
             other = self.own.route(method, (*collection, *rest))
-            if other and other.outline and (other.reads or CHANGING.isdisjoint(other.words)):
-                kind: Kind = "finds" if other.reads else "creates"
-                yield Supplier(other.tool.listed, kind, NESTED, f"{method} {other.outline.path}")
+            if other and (other.reads or CHANGING.isdisjoint(other.words)):
+                yield _at_path(other, NESTED)
+
+
+def _at_path(profile: Profile, score: float) -> Supplier:
+    assert profile.outline
+    kind: Kind = "finds" if profile.reads else "creates"
+    evidence = f"{profile.outline.method.upper()} {profile.outline.path}"
+    return Supplier(profile.tool.listed, kind, score - 0.1 * profile.deprecated, evidence)
 
 
 def _starts_work(source: Profile, profile: Profile) -> bool:

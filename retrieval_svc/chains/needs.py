@@ -1,16 +1,17 @@
 """Turns what a tool's arguments refer to into its needs: an argument, and the tools that can supply it."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 
 import msgspec
 
 from retrieval_svc.chains import references
 from retrieval_svc.chains.arguments import LINK, Arguments, Reference
 from retrieval_svc.chains.offers import INCIDENTAL, RETURNED
-from retrieval_svc.chains.profile import Profile
+from retrieval_svc.chains.profile import Argument, Profile
 from retrieval_svc.chains.routes import are_rivals, detours
 from retrieval_svc.chains.suppliers import Noun, Supplier
-from retrieval_svc.text.grammar import CHANGING, CREATING, Words
+from retrieval_svc.text.grammar import CHANGING, CREATING, Words, words_of
 
 # Of each kind. The spares serve a caller who may not use the best, and a query that asks for another.
 SUPPLIERS_PER_NEED = 6
@@ -102,7 +103,10 @@ class _ToolNeeds:
         # Among REST operations, the paths have said that already.
         words = frozenset(() if self._profile.route else self._profile.words)
         ranked = sorted(
-            [*reference.stated, *(self._inferred(reference.noun) if reference.noun else ())],
+            [
+                *reference.stated,
+                *(self._inferred(reference.noun, reference.argument) if reference.noun else ()),
+            ],
             key=lambda one: -one.score - 0.03 * min(len(one.cues & words), 3),
         )
         kept: dict[str, dict[str, Supplier]] = {"creates": {}, "precedes": {}, "finds": {}}
@@ -114,7 +118,7 @@ class _ToolNeeds:
             kept["creates"].clear()
         return tuple(one for kind in kept.values() for one in kind.values())
 
-    def _inferred(self, noun: Noun) -> Iterator[Supplier]:
+    def _inferred(self, noun: Noun, argument: Argument) -> Iterator[Supplier]:
         """The noun's suppliers that are of use to this tool. The more that one needs, the less it scores."""
         profile, home = self._profile, self._backends[noun.backend]
         for supplier in noun.suppliers:
@@ -125,9 +129,20 @@ class _ToolNeeds:
                 is_own = is_own and other.route.shape == profile.route.shape
             if noun in takes or is_own or are_rivals(profile.route, other.route, noun.words):
                 continue
-            score = supplier.score - self._burden(supplier, noun)
+            score = supplier.score - self._burden(supplier, noun) - self._narrowing(other, noun, argument)
             if supplier.kind != "finds" or not other.route or score >= SURE_LOOK_UP:
                 yield msgspec.structs.replace(supplier, score=score)
+
+    def _narrowing(self, other: Profile, noun: Noun, argument: Argument) -> float:
+        """/reports/calls is not the usual list of calls, and /incidents/types is no list of all types."""
+        qualifier = other.route.qualifier(noun.words) if other.route and other.reads else ()
+        if not qualifier or not self._profile.route:
+            return 0
+        said = chain(*map(words_of, self._profile.route.shape), argument.words, words_of(argument.summary))
+        if set(said).issuperset(qualifier):
+            return 0
+        thing = self._backends[noun.backend].own.noun(qualifier)
+        return 0.35 if thing and thing.created else 0.17
 
     def _burden(self, supplier: Supplier, noun: Noun) -> float:
         home = self._backends[noun.backend]

@@ -18,6 +18,8 @@ from retrieval_svc.text.grammar import (
     DELETING,
     IDS,
     MAYBE_CREATING,
+    NAMES,
+    ONES_OWN,
     PREPOSITIONS,
     READING,
     SEARCHING,
@@ -40,7 +42,7 @@ MAX_CHOICES = 32
 # Fields that only hold a page of things, and say nothing of what they are.
 WRAPPERS = frozenset((word,) for word in ("item", "result", "data", "entry", "value"))
 
-_WRITING = CREATING | DELETING | {"add"}
+_WRITING = CREATING | DELETING | {"add", "insert", "send", "update"}
 _VALUE_FORMATS = ("binary", "byte", "date", "date-time")
 _KIND_WORDS = frozenset(("type", "kind", "resource", "object", "entity", "item"))
 _SEARCH_ARGUMENTS = frozenset(("q", "query", "search", "keyword", "term"))
@@ -77,6 +79,10 @@ class Profile(msgspec.Struct, frozen=True, gc=False):
     choices: tuple[Words, ...]
     outline: Outline | None
     route: Route | None
+
+    @property
+    def deprecated(self) -> bool:
+        return self.description[:10].lower() == "deprecated"
 
     @property
     def makes(self) -> bool:
@@ -121,16 +127,25 @@ def _read(tool: Tool) -> Profile:
         for field in outline.fields[:MAX_FIELDS]:
             *holders, leaf = field.split(".")
             returns.add((words_of(holders[-1]) if holders else (), words_of(leaf)))
-    reads = _only_reads(tool, route, verb, spelled)
+    reads = _only_reads(tool, route, verb, spelled, "".join(words_of(description[:40])[:1]))
     noun = tuple(map(singular, phrase))
     words = tuple(map(singular, spelled))
-    searches = reads and (
-        verb in SEARCHING
-        # A "query" that is not the verb is a thing, as in "list saved queries".
-        or not (SEARCHING - {"query"}).isdisjoint(words)
-        or any(argument.required and argument.path in _SEARCH_ARGUMENTS for argument in arguments)
+    # What /users/me finds is one thing, whatever its name.
+    is_one = route and not ONES_OWN.isdisjoint(route.segments[-1:])
+    searches = (
+        reads
+        and not is_one
+        and (
+            verb in SEARCHING
+            # A "query" that is not the verb is a thing, as in "list saved queries".
+            or not (SEARCHING - {"query"}).isdisjoint(words)
+            or any(argument.required and argument.path in _SEARCH_ARGUMENTS for argument in arguments)
+        )
     )
-    many = searches or "list" in (verb, *words[:2]) or (bool(noun) and noun[-1] != phrase[-1])
+    many = searches or "list" in (verb, *spelled[:2]) or (bool(noun) and noun[-1] != phrase[-1])
+    if route and noun and not route.ends_in_parameter and words[-1:] != tuple(spelled[-1:]):
+        # A path may have a collection in the singular, and then only the name tells.
+        many = many or noun[-1].endswith(words[-1])
     return Profile(
         tool,
         description,
@@ -150,13 +165,16 @@ def _read(tool: Tool) -> Profile:
     )
 
 
-def _only_reads(tool: Tool, route: Route | None, verb: str, name: list[str]) -> bool:
-    """A look-up is advised freely, so a name that may also mean a write does not make one."""
+def _only_reads(tool: Tool, route: Route | None, verb: str, name: list[str], said: str) -> bool:
+    """A look-up is advised freely, so a name that may also mean a write does not make one.
+
+    `said` is the first word of the description.
+    """
     if route and (tool.read_only or route.method == "GET"):
-        return verb not in DELETING
+        return verb not in DELETING and not (said == verb and verb in _WRITING)
     # "Get or create" has two verbs, and in "list create" the list is a thing.
     second_verbs = {*name[-1:], *(word for before, word in pairwise(name) if before in ("and", "or"))}
-    reads = verb in READING and second_verbs.isdisjoint(_WRITING)
+    reads = verb in READING and _WRITING.isdisjoint({said, *second_verbs})
     if route:
         # Some APIs search by POST, and their paths say so.
         last = analysis.words("".join(route.segments[-1:]))
@@ -174,6 +192,8 @@ def _verb_and_rest(words: list[str], description: str) -> tuple[str, list[str]]:
     if words[0] not in VERBS and words_of(description[:40].partition(" ")[0])[:1] != (words[0],):
         at = next((at for at, word in enumerate(words) if word in VERBS), 0)
     rest = words[at + 1 :] or words[:at]
+    if words[at] in SEARCHING and rest[:1] == ["for"]:
+        rest = rest[1:]
     if rest[:2] == ["list", "of"] or rest[:2] in (["or", "update"], ["or", "replace"]):
         rest = rest[2:]
     return words[at], rest
@@ -243,7 +263,10 @@ def _arguments(schema: Any) -> Iterator[Argument]:
             if _may_refer(field):
                 description = _text(field.get("description"))
                 summary = "".join(analysis.sentences(description[:MAX_SENTENCE])[:1])
-                words, holder_words = words_of(name), words_of(prefix.rstrip(".").rpartition(".")[2])
+                words, holder_words = (
+                    _key_last(words_of(name)),
+                    words_of(prefix.rstrip(".").rpartition(".")[2]),
+                )
                 if len(words) == 1 and words[0] in IDS and holder_words not in WRAPPERS | {("body",)}:
                     # "owner.id" says what "owner_id" does.
                     words = holder_words + words
@@ -253,6 +276,14 @@ def _arguments(schema: Any) -> Iterator[Argument]:
                 required or path == "body" or (prefix == "body." and words_of(name) in WRAPPERS)
             ):
                 pending.append((field, f"{path}.", depth + 1))
+
+
+def _key_last(words: Words) -> Words:
+    """ "issueIdOrKey" and "idIssue" say what "issue_id" does."""
+    if words[-2:-1] == ("or",) and not (IDS | NAMES).isdisjoint(words[-3:-2]):
+        return words[:-2]
+    # An "id_token" is a token.
+    return (*words[1:], "id") if words[:1] == ("id",) and words[-1] != "token" else words
 
 
 def _choices(schema: Any) -> Iterator[Words]:

@@ -75,9 +75,12 @@ class Referents:
 
 def _holds_new_value(profile: Profile, argument: Argument, base: Words, key: str) -> bool:
     """Whether the argument names or fills what the tool writes, rather than something that must exist."""
-    if argument.words[-1] in PLAIN_VALUES and not key:
+    if (argument.words[-1] in PLAIN_VALUES and not key) or base == ("external",):
         return True
     noun, route = profile.noun, profile.route
+    if route and argument.words in (("key",), ("type",)):
+        # Most APIs list some keys or types, and hardly ever these.
+        return True
     if route and route.place_of(argument.path) is None:
         if key in NAMES and not profile.reads and profile.verb not in DELETING:
             # A REST write says by an id which thing it means, so a name beside that is a new one.
@@ -100,7 +103,7 @@ def by_weak_key(known: Referents, clues: Clues) -> Noun | None:
         or known.own.noun(argument.words)
     ):
         return None
-    if not words and last in clues.summary:
+    if not words and last in clues.summary and not clues.profile.route:
         words = [*clues.summary[: clues.summary.index(last)][-1:]]
     is_new = clues.profile.makes and ends_with(clues.profile.noun, tuple(words))
     return None if is_new else known.own.noun(tuple(words))
@@ -109,7 +112,10 @@ def by_weak_key(known: Referents, clues: Clues) -> Noun | None:
 def by_plain_noun(known: Referents, clues: Clues) -> Noun | None:
     """A plain "stage" is a reference, but the "policy" of "put bucket policy" is its content."""
     base, noun = clues.base, known.own.noun(clues.base)
-    if not clues.is_plain or not noun:
+    holders = clues.argument.path.split(".")[1:-1] if clues.profile.route else ()
+    # Deep in a body, a "role" or a "port" is a value, unless paths pick things by that word alone.
+    is_value = not WRAPPERS.issuperset(map(words_of, holders)) and base not in known.own.in_paths
+    if not clues.is_plain or not noun or is_value:
         return None
     if base in known.own.bare:
         return noun

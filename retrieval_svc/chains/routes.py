@@ -1,11 +1,21 @@
 """What a REST operation's method and path say that it does, and to what."""
 
 import re
+from itertools import pairwise
 
 import msgspec
 
 from retrieval_svc.text import analysis
-from retrieval_svc.text.grammar import CREATING, ONES_OWN, READING, VERBS, Words, singular, words_of
+from retrieval_svc.text.grammar import (
+    CREATING,
+    ONES_OWN,
+    READING,
+    SEARCHING,
+    VERBS,
+    Words,
+    singular,
+    words_of,
+)
 
 # Stands for a parameter in a shape. Its name differs between the operations on one resource.
 PARAMETER = "{}"
@@ -13,7 +23,8 @@ PARAMETER = "{}"
 _FORMAT = re.compile(r"(?:[./](?:json|xml)|\.\{\w+\})?/?(?:[#?].*)?$")
 # Dots and colons divide a path too, as in "/users.list" and "/jobs/{id}:cancel".
 _SEGMENT = re.compile(r"\{[^{}/]*\}|[\w-]+")
-_VERSION = re.compile(r"v?\d")
+# A segment that says nothing of what lies under it.
+_PREFIX = re.compile(r"v?\d|(?:apis?|rest)$")
 
 
 class Route(msgspec.Struct, frozen=True, gc=False):
@@ -42,17 +53,26 @@ class Route(msgspec.Struct, frozen=True, gc=False):
 
     def above(self, noun: Words) -> frozenset[Words] | None:
         """The fixed segments before the one that names `noun`, or None if no segment does."""
-        fixed = [words_of(one) for one in self.shape if one != PARAMETER and not _VERSION.match(one)]
+        fixed = [words_of(one) for one in self.shape if one != PARAMETER and not _PREFIX.match(one)]
         at = next((at for at in reversed(range(len(fixed))) if fixed[at][-len(noun) :] == noun), None)
         if at is None:
             return None
         # The caller's own things, as in /users/me/teams, are no other kind of thing.
         return frozenset(fixed[:at] if ONES_OWN.isdisjoint(self.segments) else ())
 
+    def qualifier(self, noun: Words) -> Words:
+        """The segment that narrows `noun` from right before it, as "incident" does in /incidents/types."""
+        for before, segment in reversed(list(pairwise(self.shape))):
+            if words_of(segment)[-len(noun) :] == noun:
+                # In /user/teams, "user" is the caller.
+                is_own = before == "user" or not ONES_OWN.isdisjoint(self.segments)
+                return () if is_own or before in VERBS or _PREFIX.match(before) else words_of(before)
+        return ()
+
     def verb_and_noun(self, verb: str, phrase: list[str]) -> tuple[str, list[str]]:
         """Corrects what was read from the operation's name, which is often made from its method and path."""
-        fixed = [analysis.words(one) for one in self.shape if one != PARAMETER]
-        if not fixed:
+        fixed = [analysis.words(one) for one in self.shape if one != PARAMETER and not _PREFIX.match(one)]
+        if not fixed or (fixed == [[verb]] and verb in SEARCHING and phrase):
             return verb, phrase
         last, one_thing = fixed[-1], self.ends_in_parameter
         plural = singular(last[-1]) != last[-1]

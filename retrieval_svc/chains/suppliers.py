@@ -9,6 +9,7 @@ import msgspec
 
 from retrieval_svc.chains.offers import NAMED, RETURNED, creations, look_ups
 from retrieval_svc.chains.profile import Profile, by_backend
+from retrieval_svc.chains.routes import PARAMETER
 from retrieval_svc.text.grammar import CREATING, DELETING, FILLERS, IDS, NAMES, VERBS, Words, words_of
 
 Kind = Literal["creates", "finds", "precedes"]
@@ -104,6 +105,15 @@ class Suppliers:
         self._by_head: dict[str, list[Noun]] = defaultdict(list)
         self._by_field: dict[Words, list[Noun]] = defaultdict(list)
         self._routes = {(one.route.method, one.route.shape): one for one in profiles if one.route}
+        # The collections whose things have two parameters, as in /repos/{owner}/{repo}.
+        self.paired = {
+            shape[:at]
+            for _, shape in self._routes
+            for at in range(len(shape))
+            if shape[at : at + 2] == (PARAMETER, PARAMETER)
+        }
+        segments = {segment for one in self._routes.values() if one.route for segment in one.route.segments}
+        self.in_paths = {words_of(segment) for segment in segments if segment[0] == "{"}
         subjects = {words for one in profiles for words in (one.noun, one.noun[:1])}
         for profile in profiles:
             self._add_offers(profile, subjects)
@@ -116,7 +126,7 @@ class Suppliers:
         kind: Kind = "finds" if profile.reads else "creates"
         offers = look_ups if profile.reads else creations
         # A deprecated tool is advised only where no other will do.
-        handicap = 0.2 * profile.description.lower().startswith("deprecated")
+        handicap = 0.2 * profile.deprecated
         for words, score, evidence, tentative in offers(profile, self.keys):
             if tentative and words not in subjects:
                 continue

@@ -77,6 +77,62 @@ def test_a_path_parameter_is_looked_up_in_its_collection(look_up, goal):
     assert advised([rest(look_up), rest(goal)]) == [look_up]
 
 
+@pytest.mark.parametrize("parameter", ["barnIdOrKey", "barn_id_or_slug", "idBarn"])
+def test_an_id_is_known_however_it_is_spelled(parameter):
+    assert advised([rest("GET /barns"), rest(f"GET /roofs/{{{parameter}}}")]) == ["GET /barns"]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        rest("POST /barnList", name="barnList_insert"),
+        rest("POST /barnList", name="barnList", about="Adds a barn to the list."),
+    ],
+)
+def test_a_write_to_a_thing_that_is_called_a_list_is_no_look_up(write):
+    assert advised([write, rest("DELETE /barnList/{id}")]) == []
+
+
+def test_a_search_at_the_top_of_a_versioned_api_finds_what_its_name_says():
+    search = rest("GET /rest/api/3/search", name="searchForBarnsUsingSql")
+    assert advised([search, rest("GET /rest/api/3/barn/{barnId}")]) == ["searchForBarnsUsingSql"]
+
+
+def test_a_list_that_a_path_narrows_gives_way_or_is_left_out():
+    lists = [rest("GET /reports/cows"), rest("GET /herds/{herd}/cows")]
+    assert advised([*lists, rest("DELETE /cows/{cow_id}")]) == ["GET /herds/{herd}/cows"]
+    barns = [rest("POST /barns"), rest("GET /barns/colours")]
+    assert advised([*barns, rest("POST /fences", "colour_id")]) == []
+    assert advised([*barns, rest("POST /fences", "barn_colour_id")]) == ["GET /barns/colours"]
+
+
+def test_each_of_two_parameters_in_a_row_has_its_own_look_up():
+    tools = [rest("GET /farms"), rest("GET /buildings"), rest("GET /buildings/{farm}", about="List them.")]
+    goal = rest("DELETE /buildings/{farm}/{build_slug}")
+    assert advised([*tools, goal]) == ["GET /farms", "GET /buildings/{farm}"]
+
+
+def test_a_part_without_a_list_is_found_in_its_whole():
+    goal = rest("DELETE /barns/{barn}/doors/{door_id}")
+    assert advised([rest("GET /barns/{id}", returns=["doors"]), goal]) == ["GET /barns/{id}"]
+    assert advised([rest("GET /barns/{id}", returns=["id"]), goal]) == []
+
+
+def test_a_parameter_that_no_listed_thing_has_is_not_looked_up_among_them():
+    tractors = rest("GET /farms/{farm}/tractors", returns=["serial"])
+    assert advised([tractors, rest("GET /tractors/{serial}")]) == ["GET /farms/{farm}/tractors"]
+    assert advised([tractors, rest("GET /tractors/{weekday}")]) == []
+
+
+def test_the_callers_own_account_is_no_way_to_find_users():
+    assert advised([rest("GET /users/me", name="findMyUser"), rest("POST /invites", "user_id")]) == []
+
+
+def test_a_deprecated_list_gives_way():
+    lists = [rest("GET /barns", about="Deprecated. Lists barns."), rest("GET /barns/search")]
+    assert advised([*lists, rest("DELETE /barns/{id}")]) == ["GET /barns/search"]
+
+
 def test_one_word_in_two_parts_of_an_api_means_two_things():
     assert advised([rest("GET /bank/entries"), rest("GET /tax/entries/{entry}")]) == []
     assert advised([rest("GET /barn_sessions"), rest("GET /sessions/{session}")]) == []
