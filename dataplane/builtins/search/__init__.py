@@ -4,6 +4,5 @@ tool        its arguments and description, and the question to the retrieval ser
 reply       the hits, and which of them get a whole schema
 briefs      one tool in a short and a longer form
 signatures  a tool's arguments in one line
-sentences   a tool's description without markup or boilerplate
 overview    a backend's groups of tools
 """

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw
 
-from dataplane.builtins.search.sentences import opening, sentences_of
 from dataplane.builtins.search.signatures import signature
+from toolway.catalog.sentences import READ_CHARS, opening, sentences_of
 
 # The room for each description inside a schema that is shortened.
 FIELD_DESCRIPTION_CHARS = 120
@@ -16,8 +16,6 @@ DESCRIPTION_CHARS = 90
 LONGER_DESCRIPTION_CHARS = 240
 OPTIONAL_CHARS = 40
 LONGER_OPTIONAL_CHARS = 140
-# Only this much of a description is cleaned, which bounds the work on a huge one.
-READ_CHARS = 700
 # Bounds the memory of the briefs and the shortened schemas that are kept.
 CACHED_TOOLS = 8192
 CACHED_SCHEMAS = 1024
@@ -49,7 +47,7 @@ class Brief(NamedTuple):
 def brief_of(encoded: bytes, shared: frozenset[str]) -> Brief:
     definition = msgspec.json.decode(encoded, type=_Definition)
     text = definition.description or definition.title
-    sentences = sentences_of(text[:READ_CHARS]) if isinstance(text, str) else []
+    sentences = sentences_of(text) if isinstance(text, str) else []
     schema = msgspec.json.decode(definition.input_schema)
     return Brief(
         opening(sentences, DESCRIPTION_CHARS),
@@ -86,7 +84,7 @@ def _shortened(schema: Any, depth: int = 0) -> Any:
 
 def _start_of(description: str) -> str:
     """Ends in an ellipsis where more was said, so that a model knows to ask `describe_tool`."""
-    sentences = sentences_of(description[:READ_CHARS])
+    sentences = sentences_of(description)
     start = opening(sentences, FIELD_DESCRIPTION_CHARS)
     is_whole = start == " ".join(sentences) and len(description) <= READ_CHARS
     return start if is_whole or start.endswith("…") else f"{start} …"

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import msgspec
 
-from dataplane.builtins.search.briefs import LONGER_DESCRIPTION_CHARS, READ_CHARS, brief_of
+from dataplane.builtins.search.briefs import LONGER_DESCRIPTION_CHARS, brief_of
 from dataplane.builtins.search.reply import Entry
-from dataplane.builtins.search.sentences import opening, sentences_of
 from toolway.catalog import Outline, Tool
+from toolway.catalog.sentences import opening, sentences_of
 
 # These keep an overview to about a thousand tokens. A backend with no more tools than this lists them too.
 MAX_GROUPS = 80
@@ -30,7 +30,7 @@ def overview(backend: str, about: str, tools: Sequence[Tool], shared: frozenset[
     briefs = [(tool, brief_of(tool.definition, shared)) for tool in tools if len(tools) <= MAX_LISTED_TOOLS]
     reply = {
         "backend": backend,
-        "description": opening(sentences_of(about[:READ_CHARS]), LONGER_DESCRIPTION_CHARS),
+        "description": opening(sentences_of(about), LONGER_DESCRIPTION_CHARS),
         "count": len(tools),
         "groups": groups,
         "tools": [Entry(tool.listed, brief.description, brief.longer_arguments) for tool, brief in briefs],
