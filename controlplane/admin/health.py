@@ -13,6 +13,8 @@ from toolway.v1.status_pb2 import BackendReport, BackendStatus, MemberStatus, St
 LEAST_FAULTS = 3
 # So many answers in a row end an outage, before its faults have left the window.
 RECOVERED_AFTER = 5
+# So many errors in a row that may all be one caller's are worth a notice.
+LEAST_ERRORS = 5
 
 _WORST_FIRST = (DOWN, FAILING, DEGRADED, ERRING, OK)
 
@@ -39,7 +41,7 @@ def state_of(seen: BackendReport) -> str:
         return FAILING
     if seen.healthy_replicas < seen.replicas:
         return DEGRADED
-    return ERRING if is_erring else OK
+    return ERRING if is_erring or seen.errors_in_a_row >= LEAST_ERRORS else OK
 
 
 def backends_in(state: str, members: Iterable[MemberStatus]) -> dict[str, float]:

@@ -1,12 +1,12 @@
 """Apply, and the five standard methods, written once for every kind of resource."""
 
 import functools
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from google.protobuf.empty_pb2 import Empty
 
+from controlplane.admin import hiding
 from controlplane.admin.followed_file import FollowedFile
 from controlplane.admin.inspector import Inspector
 from controlplane.admin.teams import views
@@ -15,7 +15,7 @@ from controlplane.admin.teams.edits import Author
 from controlplane.admin.writes import Key, Outcome, Plan, Write, Writer, named
 from controlplane.api.auth import Method, RpcCall
 from controlplane.api.paging import page
-from controlplane.api.roles import EDITOR, PLANNER, VIEWER, Scope
+from controlplane.api.roles import PLANNER, VIEWER, Scope
 from controlplane.errors import Aborted, AlreadyExists, Denied, FailedPrecondition, NotFound
 from controlplane.state import secret_fields
 from controlplane.state.changes import changes_of
@@ -26,13 +26,9 @@ from toolway.cluster.members import DEFAULT_IDENTITY_SOURCE
 from toolway.errors import UserError, nearest
 from toolway.v1 import admin_pb2
 from toolway.v1.admin_pb2 import ApplyRequest, ApplyResponse, DeleteRequest, GetRequest, ListRequest
-from toolway.v1.backend_pb2 import Backend
 from toolway.v1.resources_pb2 import ResourceName
 
 MAX_SOURCE_CHARACTERS = 4096
-HIDDEN = "[hidden]"
-# A URL's user and password, and its query.
-_URL_SECRETS = re.compile(r"(?<=://)[^/?]+(?=@)|(?<=\?).+")
 
 
 def find(state: State, scope: Scope, kind: str, name: str, etag: str = "") -> Any:
@@ -145,12 +141,12 @@ class ResourceMethods:
 
     async def get(self, kind: str, request: GetRequest, call: RpcCall) -> Any:
         state = await self._config.latest()
-        return _shown(find(state, call.scope, kind, request.name), state, call)
+        return hiding.resource(find(state, call.scope, kind, request.name), state, call)
 
     async def list_(self, kind: str, request: ListRequest, call: RpcCall) -> Any:
         state = await self._config.latest()
         names, token = page(sorted(_names(state, call.scope, kind)), request.page_size, request.page_token)
-        resources = [_shown(state.tables[kind][name], state, call) for name in names]
+        resources = [hiding.resource(state.tables[kind][name], state, call) for name in names]
         return getattr(admin_pb2, f"List{_plural(kind)}Response")(**{kind: resources}, next_page_token=token)
 
     async def create(self, kind: str, request: Any, call: RpcCall) -> Any:
@@ -187,16 +183,6 @@ class ResourceMethods:
         _, state = await self._writer.write(write)
         call.details["version"] = str(state.version)
         return secret_fields.redacted(state.tables[kind][name], state) if write.resources else Empty()
-
-
-def _shown(resource: Any, state: State, call: RpcCall) -> Any:
-    """Servers often take a token as an argument or in a URL, so only a backend's editors see those."""
-    shown = secret_fields.redacted(resource, state)
-    if isinstance(shown, Backend) and shown.name not in call.roles.scope(EDITOR):
-        shown.command[1:] = [HIDDEN for _ in shown.command[1:]]
-        shown.urls[:] = [_URL_SECRETS.sub(HIDDEN, url) for url in shown.urls]
-        shown.openapi = _URL_SECRETS.sub(HIDDEN, shown.openapi)
-    return shown
 
 
 def _names(state: State, scope: Scope, kind: str) -> list[str]:

@@ -1,11 +1,12 @@
 """The Admin service: its methods beyond those of resources, and who may call each."""
 
+import asyncio
 import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from controlplane.admin import backup, inspector
+from controlplane.admin import backup, hiding, inspector
 from controlplane.admin.followed_file import FollowedFile
 from controlplane.admin.inspector import Inspector
 from controlplane.admin.personal import PersonalTools
@@ -55,9 +56,9 @@ class AdminService:
             "ListTools": Method(self._list_tools, [VIEWER], scoped=True),
             "ListOwnTools": Method(self._list_own_tools, [CALLER]),
             "GetTool": Method(self._get_tool, [VIEWER], scoped=True),
-            "GetCatalog": in_scope(self._get_catalog),
+            "GetCatalog": Method(self._get_catalog, [VIEWER], scoped=True),
             "Explain": Method(self._explain, [VIEWER], scoped=True),
-            "ListChanges": in_scope(self._list_changes),
+            "ListChanges": Method(self._list_changes, [VIEWER], scoped=True),
             "RefreshBackend": Method(self._refresh, [EDITOR], scoped=True),
             "AcceptChange": Method(self._accept, [EDITOR], scoped=True),
             "RejectChange": Method(self._reject, [EDITOR], scoped=True),
@@ -98,10 +99,12 @@ class AdminService:
             answer.unavailable = why_unavailable(await self._status_of(tool.backend, call.scope))
         return answer
 
-    async def _get_catalog(self, request: pb.GetRequest, scope: Scope) -> CatalogBlob:
+    async def _get_catalog(self, request: pb.GetRequest, call: RpcCall) -> CatalogBlob:
         state = await self.config.latest()
-        digest = state.mount(find(state, scope, "backends", request.name).name).catalog
-        return CatalogBlob(hash=digest, data=state.catalogs.get(digest, b""))
+        backend = find(state, call.scope, "backends", request.name)
+        digest = state.mount(backend.name).catalog
+        data = await asyncio.to_thread(hiding.catalog, state.catalogs.get(digest, b""), backend, call)
+        return CatalogBlob(hash=digest, data=data)
 
     async def _refresh(self, request: pb.GetRequest, call: RpcCall) -> BackendStatus:
         call.name = f"backends/{request.name}"
@@ -110,10 +113,11 @@ class AdminService:
         )
         return await self._status_of(request.name, call.scope)
 
-    async def _list_changes(self, request: pb.GetRequest, scope: Scope) -> pb.ListChangesResponse:
+    async def _list_changes(self, request: pb.GetRequest, call: RpcCall) -> pb.ListChangesResponse:
         state = await self.config.latest()
-        mount = state.mount(find(state, scope, "backends", request.name).name)
-        return pb.ListChangesResponse(changes=await self.mounts.changes(mount))
+        backend = find(state, call.scope, "backends", request.name)
+        answer = pb.ListChangesResponse(changes=await self.mounts.changes(state.mount(backend.name)))
+        return hiding.changes(answer, backend, call)
 
     async def _accept(self, request: pb.AcceptChangeRequest, call: RpcCall) -> BackendStatus:
         call.name = f"backends/{request.name}"

@@ -12,9 +12,11 @@ from google.protobuf.message import Message
 from controlplane.state.version import State
 from toolway.errors import UserError
 from toolway.identity import hash_key
+from toolway.net.url_secrets import without_tokens
 from toolway.secrets.sealing import KeyRing
 from toolway.secrets.stand_ins import is_stand_in, stand_in
 from toolway.v1.access_pb2 import Identity
+from toolway.v1.backend_pb2 import Backend
 from toolway.v1.common_pb2 import Secret
 
 M = TypeVar("M", bound=Message)
@@ -79,12 +81,17 @@ def blanked(resource: M) -> M:
     return copy
 
 
-def scrub(text: str, plain: Message) -> str:
-    """Remove a resource's secrets from what a backend said, which may quote them."""
+def urls_of(backend: Backend) -> list[str]:
+    """Those that may hold a token."""
+    return [*backend.urls, *[backend.openapi] * ("://" in backend.openapi)]
+
+
+def scrub(text: str, plain: Backend) -> str:
+    """Remove a backend's secrets from what it said, which may quote them."""
     for value in sorted((secret.value for secret in secrets_in(plain).values()), key=len, reverse=True):
         if len(value) >= MIN_SCRUBBED_CHARACTERS:
             text = text.replace(value, "[secret]")
-    return text
+    return without_tokens(text, urls_of(plain))
 
 
 def fill_in(resource: Message, stored: Message | None, state: State, *, by_path: bool = False) -> list[str]:

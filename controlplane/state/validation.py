@@ -18,6 +18,7 @@ from toolway.documents import check_size
 from toolway.errors import UserError, nearest
 from toolway.net.addresses import HTTP_TOKEN
 from toolway.net.headers import CONNECTION_HEADERS, CREDENTIAL_HEADERS, MCP_HEADERS
+from toolway.net.url_secrets import shown
 from toolway.oauth.http import is_secure
 from toolway.oauth.per_user import CALLER_TOKEN_KINDS, PER_USER_KINDS
 from toolway.secrets.stand_ins import is_stand_in
@@ -170,8 +171,7 @@ def _check_url(path: str, url: str) -> None:
     if "@" in url.partition("//")[2].partition("/")[0]:
         raise UserError(f"{path}: a URL must not hold a user or password. Use `credential`.")
     if not usable or not url.isprintable() or url != url.strip():
-        shown = url.partition("?")[0][:200]
-        raise UserError(f"{path}: {shown!r} is not a URL such as https://host:port/path.")
+        raise UserError(f"{path}: {shown(url)[:200]!r} is not a URL such as https://host:port/path.")
 
 
 def _is_host(parts: SplitResult) -> bool:

@@ -30,8 +30,10 @@ from dataplane.backends.transport.errors import TimedOut, Unreachable
 from dataplane.backends.transport.http import NO_HEADERS, BackendResponse, HttpClient
 from dataplane.backends.transport.replicas import HEALTHY, RETRIES_PER_CALL, Replica, Replicas, ReplicaState
 from dataplane.credentials import Authorization, CredentialSource
+from dataplane.credentials.redaction import Redactor
 from dataplane.errors import BackendError, Refused
 from toolway.identity import Caller
+from toolway.net.url_secrets import tokens_in
 from toolway.v1.backend_pb2 import Backend
 from toolway.v1.status_pb2 import ERROR_KIND_UNAVAILABLE
 
@@ -86,6 +88,7 @@ class OutboundClient:
         self.timeouts = Timeouts(config, clock)
         self.replicas = Replicas(urls, self._probe, clock)
         self._http = HttpClient(config)
+        self._redact_url = Redactor(tokens_in(urls)).redact
 
     async def call(self, operation: Operation[T], replicas: Replicas, deadline: Deadline | None = None) -> T:
         """Run an operation on one of `replicas`. A later round of a call brings its first `deadline`."""
@@ -162,6 +165,9 @@ class OutboundClient:
             response.discard()
             renewed = True
         response.redact = redact
+        if response.status >= 400:
+            # An error page quotes the URL. Elsewhere a part of it may be an id that the caller needs.
+            response.redact = lambda data: self._redact_url(redact(data))
         if authorization.on_reply:
             try:
                 authorization.on_reply(caller, response.status, response.headers)

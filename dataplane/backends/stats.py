@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from dataplane.backends.clock import Clock
+from dataplane.backends.tool_errors import ErrorRun, ToolError
 from toolway.cluster.limits import HEALTH_WINDOW_SECONDS
 from toolway.v1.status_pb2 import BackendReport
 
@@ -32,14 +33,28 @@ class CallStats:
         self._periods: deque[_Period] = deque()
         self._since = self._last_fault = self._now()
         self._faults_in_a_row = self._answers_in_a_row = 0
+        self._errors = ErrorRun()
         self._report = BackendReport()
 
     def answered(self, seconds: float) -> None:
         """The backend did its job, if only by telling the caller that a record does not exist."""
         self._latencies.append(seconds)
         self._current.calls += 1
-        self._faults_in_a_row = 0
+        self._faults_in_a_row = self._errors.length = 0
         self._answers_in_a_row += 1
+
+    def erred(self, seconds: float, error: ToolError, *, per_user: bool) -> bool:
+        """An MCP server reported an error, which may be its own or its caller's. True if it is a fault."""
+        if error.is_mistake():
+            self.answered(seconds)
+        elif self._errors.add(error, per_user=per_user):
+            self.failed(seconds)
+            return True
+        else:
+            self._latencies.append(seconds)
+            self._current.calls += 1
+            self._last_fault = self._now()
+        return False
 
     def failed(self, seconds: float) -> None:
         self._latencies.append(seconds)
@@ -63,7 +78,7 @@ class CallStats:
         while self._periods and self._periods[0].end <= now - HEALTH_WINDOW_SECONDS:
             self._periods.popleft()
         if now - self._last_fault > RUN_SECONDS:
-            self._faults_in_a_row = 0
+            self._faults_in_a_row = self._errors.length = 0
         self._report = report = BackendReport(
             calls_per_second=last.calls / seconds,
             errors_per_second=last.faults / seconds,
@@ -72,6 +87,7 @@ class CallStats:
             refused=sum(period.refused for period in self._periods),
             faults_in_a_row=self._faults_in_a_row,
             answers_in_a_row=self._answers_in_a_row,
+            errors_in_a_row=self._errors.length,
         )
         while len(self._latencies) > report.calls:
             self._latencies.popleft()

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from dataplane.backends.mount import Mount
+from dataplane.backends.tool_errors import ToolError
 from dataplane.calls.history import HistorySender
 from dataplane.calls.tracing import SpanName, Trace
 from dataplane.errors import INTERNAL_ERROR, BackendError, RpcError
@@ -238,8 +239,13 @@ def _count_failure(mount: Mount, record: Record, reply: Reply | None, seconds: f
         stats.failed(seconds)
     elif status == 401 and not mount.upstream.credentials.per_user:
         stats.failed(seconds)
-    else:
+    elif status or record.method not in RUNS_TOOL:
         stats.answered(seconds)
+    else:
+        error = ToolError.of(record.caller.subject, record.name, record.arguments, reply)
+        if stats.erred(seconds, error, per_user=mount.upstream.credentials.per_user):
+            message = "The backend's tools report an error for every call."
+            mount.upstream.replicas.note(BackendError(message, sent=True, kind=ERROR_KIND_INTERNAL))
 
 
 def _concealed(record: Record, kept: Any, form: Form) -> Any:

@@ -111,6 +111,10 @@ def _trouble_with_calls(backend: BackendStatus, reports: list[BackendReport]) ->
     if not troubled:
         return
     last = max(troubled, key=lambda seen: (seen.state != ERRING, seen.error_time.ToNanoseconds()))
+    if last.state == ERRING and last.errors_in_a_row and not last.faults:
+        problem = f"its last {last.errors_in_a_row:,} calls ended in an error, which may be one caller's own"
+        yield Problem(f"backend {backend.name}", problem, ADVICE[ERROR_KIND_INTERNAL], serious=False)
+        return
     if last.state in (DOWN, DEGRADED):
         what = f"{last.replicas - last.healthy_replicas} of {last.replicas} replicas down"
     elif last.faults_in_a_row > backend.traffic.faults:

@@ -14,6 +14,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from toolway.net.addresses import origin_of
+from toolway.net.url_secrets import shown, without_tokens
 from toolway.oauth.challenge import bearer_challenge, scopes_among
 from toolway.oauth.client import AuthorizationServer
 from toolway.oauth.http import (
@@ -71,17 +72,19 @@ class ServerFinder:
 
 async def discover(config: OAuthClient, url: str, ca: str = "") -> OAuthClient:
     """`config`, with the issuer, resource and scopes that the MCP server at `url` states."""
-    http, shown = OAuthHttp(ca or config.ca.value), without_query(url)
+    http = OAuthHttp(ca or config.ca.value)
     _, challenge = await _ask_without_token(http, url)
     document = await _resource_metadata(http, url, challenge.get("resource_metadata", ""))
     parts = urlsplit(url)
     issuers = document.get("authorization_servers") or [f"{parts.scheme}://{parts.netloc}"]
-    issuer, resource = issuers[0] if isinstance(issuers, list) else None, document.get("resource", shown)
+    issuer = issuers[0] if isinstance(issuers, list) else None
+    resource = document.get("resource", without_query(url))
     if not (isinstance(issuer, str) and is_secure(issuer) and may_name(url, issuer)):
-        raise Unusable(f"{shown} names no authorization server that the gateway may use. Set `issuer`")
+        raise Unusable(f"{shown(url)} names no authorization server that the gateway may use. Set `issuer`")
     if not config.resource and not _covers(resource, url):
         # Otherwise a server could obtain its users' tokens for another.
-        raise Unusable(f"{shown} says that it is the resource {resource!r:.200}. If it is, set `resource`")
+        claimed = without_tokens(repr(resource), [url])[:200]
+        raise Unusable(f"{shown(url)} says that it is the resource {claimed}. If it is, set `resource`")
     offered = document.get("scopes_supported")
     scopes = challenge.get("scope", "").split() or (offered if isinstance(offered, list) else [])
     found = OAuthClient()
@@ -121,7 +124,7 @@ async def _resource_metadata(http: OAuthHttp, url: str, named: str) -> dict[str,
         if status == 200 and "resource" in document:
             return document
         if is_down(status):
-            raise Unreachable(f"{without_query(place)} answered HTTP {status}")
+            raise Unreachable(f"{shown(place)} answered HTTP {status}")
     return {}
 
 

@@ -12,6 +12,7 @@ import msgspec
 
 from toolway.net import ports
 from toolway.net.addresses import is_link_local
+from toolway.net.url_secrets import shown
 
 if TYPE_CHECKING:
     import httpx
@@ -110,7 +111,7 @@ class OAuthHttp:
             async for chunk in reply.aiter_raw():
                 body += chunk
                 if len(body) > MAX_REPLY_BYTES:
-                    raise Unreachable(f"the reply of {without_query(url)} is over {MAX_REPLY_BYTES} bytes")
+                    raise Unreachable(f"the reply of {shown(url)} is over {MAX_REPLY_BYTES} bytes")
         try:
             return reply.status_code, msgspec.json.decode(body, type=dict[str, Any])
         except (msgspec.DecodeError, ValueError, RecursionError):
@@ -172,4 +173,4 @@ class OAuthHttp:
             detail = (
                 error if isinstance(error, httpx.ConnectError | httpx.ProxyError) else type(error).__name__
             )
-            raise Unreachable(f"{without_query(url)}: {detail}") from None
+            raise Unreachable(f"{shown(url)}: {detail}") from None

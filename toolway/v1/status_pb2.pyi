@@ -447,6 +447,7 @@ class BackendReport(_message.Message):
     FAULTS_IN_A_ROW_FIELD_NUMBER: _builtins.int
     ANSWERS_IN_A_ROW_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    ERRORS_IN_A_ROW_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     replicas: _builtins.int
     healthy_replicas: _builtins.int
@@ -470,6 +471,8 @@ class BackendReport(_message.Message):
     answers_in_a_row: _builtins.int
     state: _builtins.str
     """As in `BackendStatus`. The control plane sets it."""
+    errors_in_a_row: _builtins.int
+    """The latest calls of an MCP server that ended in an error which does not read as a caller's mistake."""
     @_builtins.property
     def error_time(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
@@ -491,10 +494,11 @@ class BackendReport(_message.Message):
         faults_in_a_row: _builtins.int = ...,
         answers_in_a_row: _builtins.int = ...,
         state: _builtins.str = ...,
+        errors_in_a_row: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error_time", b"error_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers_in_a_row", b"answers_in_a_row", "calls", b"calls", "calls_per_second", b"calls_per_second", "error_kind", b"error_kind", "error_time", b"error_time", "errors_per_second", b"errors_per_second", "faults", b"faults", "faults_in_a_row", b"faults_in_a_row", "healthy_replicas", b"healthy_replicas", "last_error", b"last_error", "name", b"name", "p50_ms", b"p50_ms", "p99_ms", b"p99_ms", "refused", b"refused", "replicas", b"replicas", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers_in_a_row", b"answers_in_a_row", "calls", b"calls", "calls_per_second", b"calls_per_second", "error_kind", b"error_kind", "error_time", b"error_time", "errors_in_a_row", b"errors_in_a_row", "errors_per_second", b"errors_per_second", "faults", b"faults", "faults_in_a_row", b"faults_in_a_row", "healthy_replicas", b"healthy_replicas", "last_error", b"last_error", "name", b"name", "p50_ms", b"p50_ms", "p99_ms", b"p99_ms", "refused", b"refused", "replicas", b"replicas", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from toolway.documents import check_size, parse
 from toolway.documents.references import file_key, is_reference, mappings
 from toolway.errors import UserError
+from toolway.net.url_secrets import shown
 
 Json = dict[str, Any]
 
@@ -60,12 +61,11 @@ class Document:
         if root not in files:
             raise UserError(f"openapi is {root!r}, which is neither a URL nor one of the backend's files")
         size = sum(map(len, files.values()))
-        check_size(root, size, len(files))
+        check_size(_name_of(root), size, len(files))
         self._steps = BASE_STEPS + STEPS_PER_BYTE * size
         self._overlay_room = MAX_OVERLAY_GROWTH
         self.location, self._files = root, files
-        # Messages reach people who may not see a key in the URL's query.
-        self.name = root.partition("?")[0]
+        self.name = _name_of(root)
         if is_web_page(files[root]):
             advice = "Give the document that it shows, such as /openapi.json; `toolway add` looks for that"
             raise UserError(f"{self.name} is a web page, not an OpenAPI document. {advice}")
@@ -152,7 +152,7 @@ class Document:
     def _tree(self, key: str) -> Any:
         if key not in self._trees:
             try:
-                self._trees[key] = tree = parse(self._files[key], key, last_key_wins=True)
+                self._trees[key] = tree = parse(self._files[key], _name_of(key), last_key_wins=True)
             except UserError as error:
                 self._trees[key] = Broken(str(error))
             else:
@@ -180,6 +180,11 @@ class Document:
                 if keyword in each:
                     named.update({k: v for k, v in mapping(each[keyword]).items() if k not in named})
         return named
+
+
+def _name_of(key: str) -> str:
+    """Messages reach people who may not see a token in a URL."""
+    return shown(key) if "://" in key else key
 
 
 def _from_root(key: str, reference: str) -> str:

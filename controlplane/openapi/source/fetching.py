@@ -17,6 +17,7 @@ from toolway.net import clients
 from toolway.net.addresses import Resolver, addresses_of, is_link_local, origin_of, resolve
 from toolway.net.headers import basic_authorization
 from toolway.net.tls import backend_context
+from toolway.net.url_secrets import shown
 from toolway.oauth.client import AuthorizationServer, Declined
 from toolway.oauth.http import Unreachable
 from toolway.v1.backend_pb2 import Backend, BackendTls
@@ -35,7 +36,7 @@ class _Absent(UserError):
 
 async def fetch(backend: Backend, resolver: Resolver = resolve) -> tuple[str, dict[str, bytes]]:
     """The document's key, and the files by key. Keys are URLs."""
-    name = _shown(backend.openapi)
+    name = shown(backend.openapi)
     try:
         with anyio.fail_after(FETCH_SECONDS):
             tls = await anyio.to_thread.run_sync(_tls, backend.tls)
@@ -58,13 +59,6 @@ def _tls(settings: BackendTls) -> ssl.SSLContext:
         # An API with a private authority may still keep its document on a public host.
         context.load_default_certs()
     return context
-
-
-def _shown(url: str) -> str:
-    """Without the parts that may hold a secret."""
-    scheme, _, rest = url.partition("?")[0].partition("://")
-    host, slash, path = rest.partition("/")
-    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
 
 
 async def _headers(credential: Credential) -> dict[str, str]:
@@ -100,7 +94,7 @@ class _Download:
         root, content = await self._get(self._url)
         if root != self._url and is_web_page(content):
             advice = "If that is a sign-in page, check `openapi_credential`"
-            raise UserError(f"{_shown(self._url)} redirects to the web page {_shown(root)}. {advice}")
+            raise UserError(f"{shown(self._url)} redirects to the web page {shown(root)}. {advice}")
         files, asked, origin = {root: content}, {root}, origin_of(root)
         fresh = [root]
         while fresh:
@@ -109,7 +103,7 @@ class _Download:
                 named |= await anyio.to_thread.run_sync(named_files, key, files[key])
             wanted = sorted(url for url in named - asked if _is_within(url, origin))
             asked.update(wanted)
-            check_size(_shown(root), self._size, len(asked))
+            check_size(shown(root), self._size, len(asked))
             results = await asyncio.gather(
                 *(self._get(url, origin) for url in wanted), return_exceptions=True
             )
@@ -143,20 +137,20 @@ class _Download:
                     if not response.has_redirect_location:
                         return url, await self._content(url, response)
             url = urljoin(url, response.headers["location"])
-        raise UserError(f"cannot fetch {_shown(url)}: too many redirects")
+        raise UserError(f"cannot fetch {shown(url)}: too many redirects")
 
     async def _content(self, url: str, response: httpx.Response) -> bytes:
         if not response.is_success:
             advice = "; check `openapi_credential`" if response.status_code in (401, 403) else ""
             kind = _Absent if response.status_code in (404, 410) else UserError
-            raise kind(f"cannot fetch {_shown(url)}: the server answers {response.status_code}{advice}")
+            raise kind(f"cannot fetch {shown(url)}: the server answers {response.status_code}{advice}")
         is_packed = "gzip" in response.headers.get("content-encoding", "")
         inflater, chunks = zlib.decompressobj(16 + zlib.MAX_WBITS), []
         # httpx would inflate each chunk whole, whatever its size.
         async for chunk in response.aiter_raw():
             chunks.append(inflater.decompress(chunk, MAX_DOCUMENT_BYTES + 1) if is_packed else chunk)
             self._size += len(chunks[-1])
-            check_size(_shown(self._url), self._size)
+            check_size(shown(self._url), self._size)
         return b"".join(chunks)
 
 

@@ -15,10 +15,11 @@ from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 import msgspec
 
+from dataplane.errors import Refused
 from dataplane.http import pages
 from dataplane.http.asgi import Request
 from dataplane.http.pages import Page, PageError, problem, redirect
-from dataplane.http.sign_in.control import Control, Refused, Unavailable
+from dataplane.http.sign_in.control import Control, Unavailable
 from toolway.cluster.snapshot import Snapshot
 from toolway.identity import Authenticator, Caller, Unauthenticated
 from toolway.identity.sign_ins import BROWSER_AUDIENCE, BROWSER_SECONDS

@@ -5,7 +5,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from toolway.cluster.link import ControlLink
+from toolway.cluster.link import ControlLink, ControlService, Unanswered
 from toolway.v1.sign_in_pb2_grpc import SignInsStub
 
 # The control plane may itself be waiting for a slow issuer. Clients give up after about a minute.
@@ -20,30 +20,23 @@ _REFUSALS = (
 )
 
 
-class Refused(Exception):
-    """Trying again would not help. The message is for the user."""
-
-
 class Unavailable(Exception):
     """Trying again may help. The message is for the user."""
 
 
 class Control:
     def __init__(self, link: ControlLink) -> None:
-        self._link, self._in_flight = link, 0
+        self._service, self._in_flight = ControlService(link, SignInsStub, RPC_SECONDS, _REFUSALS), 0
 
     async def call(self, method: str, request: Message) -> Any:
         if self._in_flight >= MAX_IN_FLIGHT:
             raise Unavailable("Too many sign-ins are under way.")
         self._in_flight += 1
         try:
-            call = getattr(SignInsStub(self._link.channel), method)
-            return await call(request, metadata=self._link.metadata, timeout=RPC_SECONDS)
-        except grpc.aio.AioRpcError as error:
-            if error.code() in _REFUSALS:
-                raise Refused(error.details()) from None
-            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise Unavailable(error.details()) from None
-            raise Unavailable("The gateway's control plane cannot be reached.") from None
+            return await self._service.call(method, request)
+        except Unanswered as error:
+            raise Unavailable(
+                error if error.is_late else "The gateway's control plane cannot be reached."
+            ) from None
         finally:
             self._in_flight -= 1

@@ -5,13 +5,14 @@ from urllib.parse import parse_qsl, urlsplit
 
 from authlib.oauth2.rfc6749.util import extract_basic_authorization
 
+from dataplane.errors import Refused
 from dataplane.http.asgi import Request
 from dataplane.http.oauth_resource import SERVER_METADATA
 from dataplane.http.pages import Page, public_json
 from dataplane.http.sign_in.browsers import LOGIN, Browsers
 from dataplane.http.sign_in.clients import BadClient, Clients, register, short_id
 from dataplane.http.sign_in.consent import Consent
-from dataplane.http.sign_in.control import Control, Refused, Unavailable
+from dataplane.http.sign_in.control import Control, Unavailable
 from toolway.identity.sign_ins import AUTHORIZE_PATH
 from toolway.v1 import sign_in_pb2 as pb
 

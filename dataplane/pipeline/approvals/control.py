@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 
 from dataplane.errors import BackendError, Refused
 from dataplane.http.sign_in.browsers import Browsers
-from toolway.cluster.link import ControlLink
+from toolway.cluster.link import ControlLink, ControlService, Unanswered
 from toolway.identity import Caller
 from toolway.v1.approvals_pb2 import ApprovalClaim, ApprovalRequest, DecideApprovalRequestRequest, InPerson
 from toolway.v1.approvals_pb2_grpc import ApprovalsStub
@@ -32,7 +32,7 @@ class Approvals:
     """Its methods raise Refused with the control plane's words, or BackendError if it gives no answer."""
 
     def __init__(self, link: ControlLink, browsers: Browsers) -> None:
-        self._link, self._browsers = link, browsers
+        self._service, self._browsers = ControlService(link, ApprovalsStub, RPC_SECONDS, _REFUSALS), browsers
 
     @property
     def pages_url(self) -> str:
@@ -62,11 +62,8 @@ class Approvals:
         return request
 
     async def _call(self, method: str, request: Message) -> Any:
-        call = getattr(ApprovalsStub(self._link.channel), method)
         try:
-            return await call(request, metadata=self._link.metadata, timeout=RPC_SECONDS)
-        except grpc.aio.AioRpcError as error:
-            if error.code() in _REFUSALS:
-                raise Refused(error.details()) from None
+            return await self._service.call(method, request)
+        except Unanswered:
             message = "The call needs approval, and the gateway cannot reach its store of approvals just now"
             raise BackendError(message, sent=False) from None

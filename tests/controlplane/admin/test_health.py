@@ -1,9 +1,12 @@
 """From the calls that a worker counts to the state and problems that the control plane tells."""
 
+import json
+
 import pytest
 
 from controlplane.admin.health import judge
 from dataplane.backends.stats import CallStats
+from dataplane.backends.tool_errors import ToolError
 from toolway.cluster.problems import problems
 from toolway.v1.status_pb2 import Status
 
@@ -24,6 +27,10 @@ def judged(calls, apart=1, then=0):
         clock.time += apart
         stats.report()
     clock.time += then
+    return status_of(stats)
+
+
+def status_of(stats):
     status = Status(backends=[{"name": "shop", "tried": True}])
     status.members.add().report.backends.add(name="shop").MergeFrom(stats.report())
     return judge(status)
@@ -46,6 +53,39 @@ def test_a_backend_is_judged_by_its_recent_calls(calls, apart, then, state, seri
     status = judged(calls, apart, then)
     assert status.backends[0].state == state
     assert [each.serious for each in problems(status) if each.about == "backend shop"] == serious
+
+
+def error(text, subject="ann", tool="read", **arguments):
+    reply = json.dumps({"content": [{"type": "text", "text": text}], "isError": True}).encode()
+    return ToolError.of(subject, tool, json.dumps(arguments).encode(), reply)
+
+
+@pytest.mark.parametrize(
+    ("errors", "per_user", "state"),
+    [
+        ([error("connect ECONNREFUSED 10.0.0.1:5432", id=1)], False, "failing"),
+        ([error("getaddrinfo ENOTFOUND db", id=1)], False, "failing"),
+        ([error("Invalid API key", id=1)], False, "failing"),
+        ([error("Error executing tool read")], False, "failing"),
+        ([error("Kaputt", id=1), error("Kaputt", tool="write", id=1)], False, "failing"),
+        ([error("Kaputt", id=1), error("Kaputt", "ben", id=1)], True, "failing"),
+        ([error("Kaputt", id=1)], False, "erring"),
+        ([error("Bad credentials"), error("Bad credentials", tool="write")], True, "erring"),
+        ([error("Note not found", id=1), error("Note not found", "ben", id=2)], False, "ok"),
+        ([error("1 validation error for read"), error("ENOENT: open 'a'", tool="cat")], False, "ok"),
+        ([error("Notiz 17 gibt es nicht.", id=17), error("Wer ist 'bo'?", "ben", name="bo")], False, "ok"),
+        ([error("Connection refused"), error("Connection refused", "ben"), None], False, "ok"),
+    ],
+)
+def test_a_run_of_tool_errors_counts_unless_it_is_the_callers_own(errors, per_user, state):
+    stats = CallStats(clock := Clock())
+    for each in errors * 6:
+        stats.erred(0.002, each, per_user=per_user) if each else stats.answered(0.002)
+    clock.time += 1
+    status = status_of(stats)
+    assert status.backends[0].state == state
+    told = [each.serious for each in problems(status) if each.about == "backend shop"]
+    assert told == {"failing": [True], "erring": [False], "ok": []}[state]
 
 
 def test_old_latencies_leave_the_figures():
