@@ -234,15 +234,19 @@ class EtcdStore:
         self, member: int, method: str, request: Message, reply: type[M], timeout: float | None = None
     ) -> Any:
         """A call with one request, whose sending side stays open: etcd's grpc-proxy ends it otherwise."""
+        ended = asyncio.Event()
 
         async def requests() -> AsyncIterator[Message]:
             yield request
-            await asyncio.Event().wait()
+            await ended.wait()
 
         start: Any = self._channels[member].stream_stream(
             f"/etcdserverpb.{method}", type(request).SerializeToString, reply.FromString
         )
-        return start(requests(), timeout=timeout, metadata=self._metadata())
+        call = start(requests(), timeout=timeout, metadata=self._metadata())
+        # grpc leaves the task that reads the requests waiting when a call fails.
+        call.add_done_callback(lambda _: ended.set())
+        return call
 
     async def _send(self, member: int, method: str, request: Message, reply: type[M], timeout: float) -> M:
         answer: M

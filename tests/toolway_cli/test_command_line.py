@@ -119,7 +119,7 @@ def test_status_names_each_problem_with_what_to_do():
             {"name": "docs", "error": "It answered 401", "error_kind": "ERROR_KIND_CREDENTIAL"},
             {"name": "files", "kind": "command", "error": "It is silent", "error_kind": "ERROR_KIND_TIMEOUT"},
         ],
-        members=[{"member": {"role": "worker"}, "report": {"backends": [replicas]}}],
+        members=[{"member": {"role": "worker", "release": "0.2.0"}, "report": {"backends": [replicas]}}],
     )
     found = [(each.about, each.serious, each.advice.split()[:3]) for each in problems(judge(state))]
     assert found == [

@@ -7,6 +7,7 @@ import socket
 import sqlite3
 
 import anyio
+import grpc
 import pytest
 
 from controlplane.state import blobs
@@ -25,6 +26,7 @@ from controlplane.store.etcd import EtcdStore
 from controlplane.store.sqlite import SqliteStore
 from tests.support.control import PATIENCE, eventually
 from toolway.errors import UserError
+from toolway.v1.etcd_pb2 import EtcdWatch, EtcdWatchReply
 
 pytestmark = pytest.mark.anyio
 
@@ -156,6 +158,17 @@ async def test_prefixes_keep_two_stores_on_one_etcd_apart(etcd, on_etcd):
     ):
         await long.commit({}, {"a": b""})
         assert (await short.scan(""))[1] == []
+
+
+async def test_a_stream_to_etcd_that_fails_leaves_no_task_behind(etcd):
+    async with contextlib.aclosing(EtcdStore(etcd.urls)) as store:
+        before = asyncio.all_tasks()
+        call = store._stream(0, "Watch/Watch", EtcdWatch(), EtcdWatchReply, timeout=0.5)
+        started = asyncio.all_tasks() - before
+        with pytest.raises(grpc.RpcError):
+            await call.read()
+        assert started
+        await eventually(lambda: all(task.done() for task in started))
 
 
 async def test_a_sqlite_file_serves_one_control_plane(tmp_path):
