@@ -5,6 +5,7 @@ import pytest
 from tests.access.kit import Client
 from tests.sign_in.issuers import CLIENT
 from tests.sign_in.kit import App, tools
+from tests.support.gateway import wait_until
 
 PROVIDERS = ["entra", "cognito", "google", "okta", "keycloak"]
 READS = ["bank__read_balance"]
@@ -82,3 +83,8 @@ def test_entra_is_asked_for_a_scope_in_its_long_form(world):
 def test_a_token_for_an_endpoint_with_options_is_accepted(world):
     issuer, audience = f"{world.issuers.url}/corp", f"{world.gateway.url}?tools=all"
     assert tools(world, world.issuers.jwt(iss=issuer, aud=audience, groups=["finance"])) == READS
+
+
+def test_the_client_config_that_up_prints_has_no_key(world):
+    """A client that is given a header would send that, and never sign in."""
+    assert "Authorization" not in wait_until(lambda: world.gateway.output().partition("mcpServers")[2])

@@ -145,7 +145,7 @@ async def _greet_when_ready(
                 awaited, last_answer = untried, time.monotonic()
             if untried and not has_greeted:
                 say(f"\ntoolway is serving, and still waits for the tools of {some(untried)}.\n")
-                _print_addresses(plan, default.key)
+                _print_addresses(plan, file_sync, default.key)
                 has_greeted = True
             file_sync.is_ready |= bool(untried) and time.monotonic() - last_answer > HUNG_SECONDS
             if untried:
@@ -159,7 +159,7 @@ async def _greet_when_ready(
     tools = sum(backend.tools for backend in status.backends)
     say(f"\ntoolway is ready with {count(tools, 'tool')} from {count(len(status.backends), 'backend')}.\n")
     if not has_greeted:
-        _print_addresses(plan, default.key)
+        _print_addresses(plan, file_sync, default.key)
     for backend in status.backends:
         if backend.error:
             note(f"Backend {backend.name} failed: {backend.error}")
@@ -206,7 +206,7 @@ async def _patiently(step: Callable[[], Awaitable[T]]) -> T:
             await asyncio.sleep(0.05)
 
 
-def _print_addresses(plan: UpOptions, key: str | None) -> None:
+def _print_addresses(plan: UpOptions, file_sync: FileSync, key: str | None) -> None:
     say(f"  MCP        {plan.url}")
     if key:
         say(f"  Key        {key}")
@@ -216,6 +216,9 @@ def _print_addresses(plan: UpOptions, key: str | None) -> None:
     say(f"  Admin API  {plan.control.listen}")
     if plan.file and not plan.source:
         say(f"  Watching   {plan.file}")
-    server = {"type": "http", "url": plan.url, "headers": {"Authorization": f"Bearer {key or 'YOUR_KEY'}"}}
+    server: dict[str, object] = {"type": "http", "url": plan.url}
+    # A client that is given a header does not sign its user in.
+    if key or not any(issuer.HasField("login") for issuer in file_sync.resources.issuers):
+        server["headers"] = {"Authorization": f"Bearer {key or 'YOUR_KEY'}"}
     say("\nPaste this into your MCP client's config:\n")
     say(json.dumps({"mcpServers": {"toolway": server}}, indent=2) + "\n")
