@@ -129,7 +129,8 @@ def test_the_site_gets_the_callers_identity_and_both_of_its_workers_take_calls(s
 def test_a_rest_call_goes_under_the_users_own_secret(site):
     agent = client(site)
     assert re.search(rf"127.0.0.1:({site.edges[0].port}|{site.edges[1].port})/", agent.text("api__connect"))
-    done = site.centre.run("credentials", "set", "api", "ann", input="the-secret-of-ann")
+    # As Notepad saves it.
+    done = site.centre.run("credentials", "set", "api", "ann", input="\ufeffthe-secret-of-ann\r\n")
     assert done.returncode == 0, done.stderr
     site.rest.replies["/read"] = 200, {"Content-Type": "application/json"}, b'{"size": 19.90}'
     wait_until(lambda: agent.call("api__read").get("structuredContent") == {"size": 19.9})

@@ -111,12 +111,16 @@ def set_secret(
     import getpass
     import sys
 
+    from toolway import documents
     from toolway.v1.common_pb2 import Secret
     from toolway.v1.credentials_pb2 import SetUserSecretRequest
     from toolway_cli import admin, output
 
-    secret = (getpass.getpass("Secret: ") if sys.stdin.isatty() else sys.stdin.read()).strip()
-    if not secret:
+    if sys.stdin.isatty():
+        text = getpass.getpass("Secret: ")
+    else:
+        text = documents.decode(sys.stdin.buffer.read(), "standard input")
+    if not (secret := text.strip()):
         raise UserError("Standard input held no secret.")
     request = SetUserSecretRequest(backend=backend, subject=subject, secret=Secret(value=secret))
     admin.run(target, lambda api: api.call("SetUserSecret", request))
