@@ -12,7 +12,7 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
-from controlplane.api.roles import ADMIN_ROLES, OWNER, VIEWER, Roles, Scope
+from controlplane.api.roles import ADMIN_ROLES, EDITOR, OWNER, PLANNER, VIEWER, Roles, Scope
 from controlplane.errors import Denied, Refusal, Unauthenticated
 from controlplane.store import Full, Unavailable
 from toolway import identity
@@ -201,10 +201,13 @@ def _needs(method: Method) -> str:
     ways = [VARIABLES[kind] for kind in (CLUSTER, RETRIEVAL) if kind in method.roles]
     if role := method.admin_role:
         ways += [VARIABLES["admin"], *[VARIABLES["read_only"]] * (role == VIEWER)]
-        unscoped = "" if method.scoped or role == OWNER else " without a `scope`"
-        ways.append(f"a key or sign-in that has the role {role}{unscoped}")
     if CALLER in method.roles:
         ways.append("an identity's key or a sign-in")
+    elif role:
+        unscoped = "" if method.scoped or role == OWNER else " without a `scope`"
+        # The methods that admit a planner are writes, of which a planner may only make dry runs.
+        named = f"{EDITOR} ({PLANNER} for a dry run)" if role == PLANNER else role
+        ways.append(f"a key or sign-in that has the role {named}{unscoped}")
     return " or ".join(ways)
 
 

@@ -112,7 +112,7 @@ async def test_each_role_stops_where_the_next_begins(company):
         await company.call("ListBackends", token=NOBODY)
     with refused("UNAUTHENTICATED"):
         await company.call("ListBackends", token="the-api-key-of-secret-bot")
-    with refused(DENIED, "viewer of pay-*", "planner"):
+    with refused(DENIED, "viewer of pay-*", "editor (planner for a dry run)"):
         await apply(company, VAL, dry_run=True, **change)
     assert (await apply(company, PIA, dry_run=True, **change)).access_changes
     for planner in (PIA, CI):
