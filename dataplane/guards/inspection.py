@@ -38,11 +38,6 @@ class Withheld(Exception):
         self.reason = blocked.reason
 
 
-def data_of(result: Result) -> bytes:
-    """What guards must read of a result. The value of a `JsonReply` stands for both its copies."""
-    return body.value if isinstance(body := result.body, JsonReply) else bytes(body)
-
-
 class Inspection(msgspec.Struct, eq=False):
     """Each method gives back its payload as it may go on, or raises `Blocked`."""
 
@@ -95,7 +90,9 @@ class Inspection(msgspec.Struct, eq=False):
             raise RpcError(INVALID_PARAMS, blocked.reason) from None
 
     async def result(self, result: Result, part: str = RESULTS) -> Result:
-        if not self.surely_passes(part, data_of(result)):
+        reply = result.body
+        # The value of a `JsonReply` stands for both its copies.
+        if not self.surely_passes(part, reply.value if isinstance(reply, JsonReply) else bytes(reply)):
             result = await self._closely(result, part)
         if result.notes:
             notes = (await self.params(part, "notes", {"notes": result.notes})).get("notes", ())

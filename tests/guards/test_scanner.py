@@ -8,6 +8,7 @@ import re
 import string
 import subprocess
 import sys
+from unittest import mock
 
 import hyperscan
 import pytest
@@ -173,6 +174,24 @@ def test_masked_json_is_valid_keeps_its_shape_and_leaves_other_bytes(scanner, va
     result = scanner.mask(head + spelled(value, chance).encode() + tail, Form.DATA).json
     assert result.startswith(head) and result.endswith(tail)
     assert shape(json.loads(result)[4]) == shape(value)
+
+
+@seed(4)
+@PROPERTY
+@given(st.lists(VALUES, min_size=3, max_size=6), st.integers(1, 40), st.randoms(use_true_random=True))
+def test_where_runs_of_members_end_changes_nothing(scanner, values, run_bytes, chance):
+    prose = "".join(spelled(value, chance) + chance.choice(("\n", ' 5" ', ", ", "\\")) for value in values)
+    document = spelled([values, prose], chance).encode()
+    with mock.patch("toolway.guards.scanner.RUN_BYTES", len(document)):
+        expected = scanner.mask(document, Form.DATA)
+    with mock.patch("toolway.guards.scanner.RUN_BYTES", run_bytes):
+        assert scanner.mask(document, Form.DATA) == expected
+
+
+def test_a_long_fraction_is_not_even_looked_at(scanner):
+    assert not scanner.sieve.hits(b'{"latitude": 48.4111111111111111}')
+    assert scanner.mask(b"4111111111111111", Form.DATA).json == b'"[masked card]"'
+    assert masked(scanner, "Paid.4111111111111111") == "Paid.[masked card]"
 
 
 ATOMS = [

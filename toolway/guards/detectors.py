@@ -47,10 +47,10 @@ def _digits(text: str) -> str:
 
 # A word also starts after a terminal's colour code, and after an escape that a log has written out.
 _WORD_START = r"(?:(?<![0-9A-Za-z])|(?<=\\[nrt])|(?<=[\[;]m)|(?<=[\[;]\dm)|(?<=[\[;]\d\dm)|(?<=;\d{3}m))"
-# The same for the sieve, which cannot look behind.
-_MAYBE_WORD_START = r"(?:\b|[_mnrt])"
 # A number is no card or phone number if it is part of a word, a decimal fraction or an id with hyphens.
 _BEFORE = _WORD_START + r"(?<![0-9]\.)(?<![0-9a-fA-F]{4}-)"
+# The same for the sieve, which cannot look behind.
+_MAYBE_BEFORE = r"(?:[^0-9A-Za-lopqsu-z.]|\D\.)"
 # Tables that keep whole numbers as floats write `.0` after them.
 _AFTER = r"(?=(?:\.0)?+(?![0-9A-Za-z]|[.-][0-9]))"
 _GAP = "[ \u00a0\u202f-]"
@@ -108,9 +108,19 @@ def _is_iban(text: str) -> bool:
 _LETTER = "A-Za-z\u00c0-\u024f\u0370-\u04ff"
 _LOCAL, _LABEL = rf"[{_LETTER}0-9._+-]", rf"[{_LETTER}0-9-]"
 _DOMAIN = rf"(?:@|%40)(?:{_LABEL}{{1,63}}+\.){{1,8}}[{_LETTER}]{{2,24}}+"
-_EMAIL = rf"(?<!{_LOCAL})((?:{_LOCAL}{{1,32}}')?{_LOCAL}++{_DOMAIN})"
+_EMAIL = re.compile(rf"(?<!{_LOCAL})(?:{_LOCAL}{{1,32}}')?{_LOCAL}++{_DOMAIN}", re.ASCII)
+_FROM_AT_SIGN = re.compile("(?:@|%40)[^ ]*+")
 # These have the form of an address: `logo@2x.png`, and the user of a Git remote.
 _NO_EMAIL = re.compile(r"^git@|\.(png|jpe?g|gif|svg|webp)$")
+
+
+def _emails(text: str) -> Iterator[Span]:
+    """The pattern is slow to try at each letter, so it gets only the words that have an at sign."""
+    for ending in _FROM_AT_SIGN.finditer(text):
+        for found in _EMAIL.finditer(text, text.rfind(" ", 0, ending.start()) + 1, ending.end()):
+            if not _NO_EMAIL.search(found[0]):
+                yield found.span()
+
 
 _SSN = r"\d{3}[- ]\d\d[- ]\d{4}"
 _NAMED_SSN = rf"(?i:ssn|social.?security(?:.?number)?){_AFTER_KEY}"
@@ -151,19 +161,19 @@ DETECTORS = (
     Detector(
         "email",
         rf"{_LOCAL}(?:@|%40)(?:{_LABEL}+\.)+[{_LETTER}]{{2}}",
-        _matches(_EMAIL, lambda text: not _NO_EMAIL.search(text)),
+        _emails,
         reads_key=False,
     ),
     # The look-ahead lets candidates overlap, so that a number in front of a card does not hide it.
     Detector(
         "card",
-        _MAYBE_WORD_START + _CARD,
+        _MAYBE_BEFORE + _CARD,
         _matches(rf"{_BEFORE}(?=({_CARD}){_AFTER})", _is_card),
         reads_key=False,
     ),
     Detector(
         "iban",
-        rf"{_MAYBE_WORD_START}[A-Z]{{2}}\d\d(?:{_GAP}?[0-9A-Z]){{11}}",
+        rf"[^0-9A-Z][A-Z]{{2}}\d\d(?:{_GAP}?[0-9A-Z]){{11}}",
         _matches(rf"{_WORD_START}({_IBAN})(?![0-9A-Za-z])", _is_iban),
         reads_key=False,
     ),

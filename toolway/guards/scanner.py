@@ -22,6 +22,8 @@ from toolway.guards.sieve import Sieve
 
 # Each level of JSON within a string costs a pass. A hit that lies deeper has its whole string masked.
 MAX_LEVELS = 8
+# Members are sifted in runs of about this size, and one by one only where that hits.
+RUN_BYTES = 512
 FIELD = "field"
 
 
@@ -54,14 +56,31 @@ _KEYWORDS = frozenset(
 _OWN_KEY = re.compile(r"[$_A-Za-z]{1,32}")
 _BASE64 = re.compile(rb'"[A-Za-z0-9+/\\]*+={0,2}"')
 
-# A string that is never closed matches too, so that no quote makes the search start over.
-_STRING = rb'"(?:[^"\\\n]++|\\.)*+"?'
 _NUMBER = rb"-?\d[\d.eE+-]*+"
-_MEMBER = re.compile(rb"(?:(%b)\s*+:\s*+)?(%b|%b|true|false|null|[\[{])" % (_STRING, _STRING, _NUMBER))
-# Members are sifted this many at a time, and one by one only where that hits.
-_RUN = re.compile(rb'(?:(?:[^",]++|%b)*+(?:,|\Z)){1,24}+' % _STRING)
-_BRACKET = re.compile(rb"%b|([\[{])|([\]}])" % _STRING)
-# The same for text that is not JSON. A value's last group is what a mask replaces.
+
+
+class _Syntax:
+    """It reads text in which the escapes of quotes and backslashes have been blanked out."""
+
+    def __init__(self, string: bytes) -> None:
+        self.member = re.compile(
+            rb"(?:(%b)\s*+:\s*+)?(%b|%b|true|false|null|[\[{])" % (string, string, _NUMBER)
+        )
+        self.bracket = re.compile(rb"%b|([\[{])|([\]}])" % string)
+        self._up_to_comma = re.compile(rb'(?:[^",]++|%b)*+,?' % string)
+
+    def end_of_run(self, bare: bytes, start: int) -> int:
+        """A place between two members, as `start` is. Counting quotes finds it quickly."""
+        at = start + RUN_BYTES
+        line = max(start, bare.rfind(b"\n", start, at))
+        if bare.count(b'"', line, at) % 2:
+            at = bare.rfind(b'"', line, at)
+        return found.end() if (found := self._up_to_comma.match(bare, at)) else len(bare)
+
+
+# In prose a string ends with its line. One that is never closed matches too, so no quote restarts the search.
+_JSON, _PROSE = _Syntax(rb'"[^"]*+"?'), _Syntax(rb'"[^"\n]*+"?')
+# These read a field in text that is not JSON. A value's last group is what a mask replaces.
 _LOOSE_VALUE = re.compile(
     r"""(\\*+["'])((?:(?!\1)(?:\\.|.))*+)|(?P<opening>[\[{(])|(\w++\([^()\n]*+\)?|[\w.+-]++)"""
 )
@@ -125,25 +144,28 @@ class _Masking:
         """With `prose` the text is not JSON, but may quote some."""
         parts: list[bytes] = []
         done = at = suspect = 0
+        syntax = _PROSE if prose else _JSON
+        bare = json.replace(b"\\\\", b"__").replace(b'\\"', b"__")
         while at < len(json):
             if at >= suspect:
-                suspect = run.end() if (run := _RUN.match(json, at)) else len(json)
+                suspect = syntax.end_of_run(bare, at)
                 if not self._sieve.may_match(json[at:suspect]):
                     at = suspect
                     continue
-            if not (member := _MEMBER.search(json, at)):
+            if not (member := syntax.member.search(bare, at)):
                 break
             at = member.end()
-            if not self._sieve.may_match(member[0]):
+            if not self._sieve.may_match(json[member.start() : at]):
                 continue
-            key, value = member[1] or (b"" if member.start() else outer_key), member[2]
+            key = json[member.start() : member.end(1)] if member[1] else b"" if member.start() else outer_key
+            value = json[member.start(2) : at]
             name = _text_of(key) or ""
             if member[1] and not (form is Form.MESSAGE and _OWN_KEY.fullmatch(name)):
                 key = self._key(key, name)
             if form is Form.MESSAGE:
                 value = self._in_message(name, value)
             elif name.lower() in self._fields and value != b"null":
-                at = _end_of_container(json, at, _BRACKET) if value in b"[{" else at
+                at = _end_of_container(bare, at, syntax.bracket) if value in b"[{" else at
                 value = self._field(name, json[member.start(2) : at])
             elif value.startswith(b'"') or (value[-1:].isdigit() and (key or not prose)):
                 value = self._scalar(name, value, level)

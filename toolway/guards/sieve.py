@@ -31,7 +31,7 @@ _PIECE = re.compile(
 _OPENINGS = re.compile(r"(?:\((?:\?[imsU-]*[:)])?)*")
 _LETTER_OF = {"\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f", '"': '"', "/": "/"}
 _UNICODE_ESCAPE = r"\\u[0-9a-fA-F]{4}"
-_UNICODE_ESCAPES = re.compile(rb"(?<!\\)(?:\\++u[0-9a-fA-F]{4})+")
+_UNICODE_ESCAPES = re.compile(rb"\\(?<!\\\\)\\*+u[0-9a-fA-F]{4}(?:\\++u[0-9a-fA-F]{4})*")
 _BACKSLASHES, _PART_OF_AN_ESCAPE = re.compile(rb"\\+"), re.compile(rb"[\\0-9A-Za-z]")
 
 
@@ -87,6 +87,8 @@ class Sieve:
         It is empty for a payload that is clean, and runs at native speed whatever it meets.
         """
         places: list[int] = []
+        # So a pattern can ask for the character before a word, which is cheaper than `\b`.
+        text = b" " + text
         for first, database in self._databases:
             database.compiled.scan(text, _note_hit, 0, (first, places))
         return places

@@ -4,8 +4,8 @@ from collections.abc import Awaitable
 from functools import partial
 
 from dataplane.errors import BackendError, RpcError
-from dataplane.guards.inspection import BLOCKED_DEFINITION, Blocked, Inspection, Withheld, data_of
-from dataplane.guards.rule import ARGUMENTS, RESULTS
+from dataplane.guards.inspection import BLOCKED_DEFINITION, Blocked, Inspection, Withheld
+from dataplane.guards.rule import ARGUMENTS
 from dataplane.guards.selection import Guards
 from dataplane.pipeline.invocation import Invocation, Route, Step
 from toolway.policy.patterns import Target
@@ -76,9 +76,7 @@ def around_backend(route: Route) -> Step:
                 await call(invocation)
             except (RpcError, BackendError) as error:
                 raise await inspection.error(error) from None
-            result = invocation.result
-            if result.notes or not inspection.surely_passes(RESULTS, data_of(result)):
-                result = await inspection.result(result)
+            result = await inspection.result(invocation.result)
         except Blocked as blocked:
             raise Withheld(blocked) from None
         for note in inspection.notes:
