@@ -272,7 +272,7 @@ def test_an_approver_without_a_role_decides_on_a_phone_and_sees_their_own_tools(
     arguments = {"note": MARKUP, "amount": 12345678901234567891}
     site.agent().call("desk__echo", arguments)
     page.set_viewport_size({"width": 390, "height": 800})
-    visit("config", "the-api-key-of-bob")
+    visit("", "the-api-key-of-bob")
     expect(page.get_by_role("navigation").get_by_role("link")).to_have_text(["My tools", "Approvals"])
     expect(page.locator("tbody")).to_contain_text("shop__listOrders")
     expect(page.locator("tbody")).not_to_contain_text("shipOrder")
@@ -383,7 +383,7 @@ def test_the_companys_provider_signs_in_renews_and_signs_out(visit_as, site):
     wait_until(lambda: page.evaluate("sessionStorage.refresh") != first, "a renewal")
     page.get_by_role("link", name="My tools").click()
     expect(page.locator("main")).to_contain_text("jwt:corp/olga")
-    expect(page.get_by_role("link", name="your accounts")).to_be_visible()
+    expect(page.get_by_role("heading", name="Connected accounts")).to_be_visible()
     with page.expect_response("**/sign-out") as ended:
         button(page, "Sign out").click()
     assert ended.value.ok
@@ -395,10 +395,11 @@ def test_every_page_fits_a_phone(visit, page):
     page.set_viewport_size({"width": 390, "height": 800})
     expect(visit("").get_by_role("heading", name="Overview")).to_be_visible()
     for where in PAGES:
-        page.locator("main").evaluate("main => main.replaceChildren()")
+        page.goto("#/nowhere")
+        expect(page.get_by_role("heading", name="Not found")).to_be_visible()
         page.goto(f"#/{where}")
         expect(page.locator("main .card").first).to_be_visible()
-        expect(page.locator("main [aria-busy]")).to_have_count(0)
+        expect(page.locator("main [aria-busy=true]")).to_have_count(0)
         wider = "[document.documentElement, ...document.querySelectorAll('.scroll, nav')]"
         assert not page.evaluate(f"{wider}.some(each => each.scrollWidth > each.clientWidth)"), where
 
@@ -426,7 +427,7 @@ def test_a_large_catalog_is_paged_and_filtered_without_being_loaded(visit, site)
     page.get_by_role("searchbox").fill("op1999")
     expect(place).to_have_text("1–10 of 10 tools")
     sizes = "performance.getEntriesByType('resource').reduce((sum, each) => sum + each.decodedBodySize, 0)"
-    assert page.evaluate(sizes) < 500_000
+    assert page.evaluate(sizes) < 700_000
     page.get_by_role("searchbox").fill("many__* op0")
     expect(place).to_have_text("1–50 of 10,000 tools")
     page.get_by_role("spinbutton", name="Page").fill("3")

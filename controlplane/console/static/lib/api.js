@@ -4,14 +4,30 @@
 const RENEW_MS = 60_000;
 const GATEWAY_STATUSES = [502, 503, 504];
 
-export class ApiError extends Error {
-  /** `status` is 0 if no reply came. `lost` means that the control plane itself gave no answer. */
-  constructor(message, status, lost) {
+/**
+ * @template T
+ * @typedef {T extends object ? {[Key in keyof T]?: Request<T[Key]>} : T} Request
+ */
+
+class ApiError extends Error {
+  /**
+   * @param {string} message
+   * @param {number} status It is 0 if no reply came.
+   * @param {boolean} isLost The control plane itself gave no answer.
+   */
+  constructor(message, status, isLost) {
     super(message);
     this.status = status;
-    this.lost = lost;
+    this.isLost = isLost;
   }
 }
+
+/** @param {unknown} error */
+export const isLost = (error) => error instanceof ApiError && error.isLost;
+/** @param {unknown} error */
+export const statusOf = (error) => (error instanceof ApiError ? error.status : 0);
+/** @param {unknown} error */
+export const messageOf = (error) => (error instanceof Error ? error.message : String(error));
 
 export const session = {
   /** What was typed into forms, kept for Back. It is never stored, since it may hold secrets. */
@@ -20,7 +36,7 @@ export const session = {
   get token() {
     return sessionStorage.getItem("token") ?? "";
   },
-  /** Takes a token that was typed, or those of a sign-in. */
+  /** @param {{accessToken: string, refreshToken?: string, expiresIn?: number}} tokens */
   start({ accessToken, refreshToken = "", expiresIn = 0 }) {
     sessionStorage.setItem("token", accessToken);
     sessionStorage.setItem("refresh", refreshToken);
@@ -34,7 +50,8 @@ export const session = {
   },
 };
 
-export async function ask(path, options = {}) {
+/** @type {(path: string, options?: RequestInit) => Promise<Json>} */
+export async function ask(path, options) {
   const response = await fetch(path, options).catch((error) => {
     throw error.name === "AbortError" ? error : new ApiError("The control plane does not answer.", 0, true);
   });
@@ -42,20 +59,21 @@ export async function ask(path, options = {}) {
   const body = await response.json().catch(() => null);
   if (response.ok && body) return body;
   const isLost = !body?.message && (response.ok || GATEWAY_STATUSES.includes(response.status));
-  const message = body?.message ?? `The control plane cannot be reached (HTTP ${response.status}).`;
+  const message = body?.message ?? `The control plane does not answer (HTTP ${response.status}).`;
   throw new ApiError(message, response.status, isLost);
 }
 
-export function post(path, request, headers = {}, signal = null) {
-  const body = JSON.stringify(request);
+/** @type {(path: string, request: object, headers?: object, signal?: AbortSignal) => Promise<Json>} */
+export function post(path, request, headers, signal) {
   return ask(path, {
     method: "POST",
     headers: { "content-type": "application/json", ...headers },
-    body,
+    body: JSON.stringify(request),
     signal,
   });
 }
 
+/** @type {Promise<unknown> | null} */
 let renewal = null;
 
 /** A refresh token works once, so requests share one renewal. */
@@ -65,7 +83,7 @@ function renewed() {
     renewal ??= post("sign-in", { refreshToken })
       .then(
         (tokens) => session.token && session.start(tokens),
-        (error) => error.status === 400 && sessionStorage.removeItem("refresh"),
+        (error) => statusOf(error) === 400 && sessionStorage.removeItem("refresh"),
       )
       .finally(() => {
         renewal = null;
@@ -74,13 +92,29 @@ function renewed() {
   return renewal;
 }
 
-export async function api(method, request = {}, signal = null) {
+/** @type {(path: string, request: object, signal?: AbortSignal) => Promise<Json>} */
+async function call(path, request, signal) {
   await renewed();
   const { token } = session;
   try {
-    return await post(`api/${method}`, request, { authorization: `Bearer ${token}` }, signal);
+    return await post(`api/${path}`, request, { authorization: `Bearer ${token}` }, signal);
   } catch (error) {
-    if (error.status === 401 && token && token === session.token) session.onRefused();
+    if (statusOf(error) === 401 && token && token === session.token) session.onRefused();
     throw error;
   }
 }
+
+/**
+ * @template {keyof Api.Methods} Method
+ * @param {Method} method
+ * @param {Request<Api.Methods[Method][0]>} request
+ * @param {AbortSignal} [signal]
+ * @returns {Promise<Api.Methods[Method][1]>}
+ */
+export const api = (method, request, signal) => call(method, request, signal);
+
+/**
+ * Calls a method about resources. The reply has the keys of the config file, without those that are not set.
+ * @type {typeof call}
+ */
+export const asInFile = (method, request, signal) => call(`${method}?form=file`, request, signal);

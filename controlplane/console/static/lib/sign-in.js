@@ -1,9 +1,11 @@
 // Signing in at the company's provider. The console is a public OAuth client of the gateway, with PKCE.
 
 import { ask, post, session } from "./api.js";
+import { follow } from "./routes.js";
 
 const CALLBACK = "signed-in";
 
+/** @param {Uint8Array} bytes */
 const base64url = (bytes) =>
   btoa(String.fromCharCode(...bytes))
     .replaceAll("+", "-")
@@ -15,6 +17,7 @@ export const randomKey = () => base64url(crypto.getRandomValues(new Uint8Array(3
 /** Where a sign-in starts, or "" if no issuer has a `login`. */
 export const authorizeUrl = async () => (await ask("sign-in")).authorizeUrl;
 
+/** @param {string} url */
 export async function leaveForProvider(url) {
   const [state, verifier] = [randomKey(), randomKey()];
   const digest = await crypto.subtle.digest("SHA-256", new TextEncoder().encode(verifier));
@@ -38,6 +41,7 @@ export async function returnFromProvider() {
   const { state, verifier, page = "" } = JSON.parse(sessionStorage.getItem("leaving") ?? "{}");
   sessionStorage.removeItem("leaving");
   history.replaceState(null, "", `./${page}`);
+  follow();
   if (!state || answer.get("state") !== state)
     throw new Error("This tab did not start that sign-in. Try again.");
   const code = answer.get("code");

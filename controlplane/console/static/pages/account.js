@@ -1,52 +1,122 @@
 // A user's own page: how to connect their client, their accounts, and their tools. It needs no role.
 
-import { h } from "../lib/dom.js";
+import { answerTo } from "../lib/answers.js";
+import { api } from "../lib/api.js";
 import { live } from "../lib/live.js";
 import { remember } from "../lib/routes.js";
-import { card, code, empty, heading, searchBox } from "../lib/widgets.js";
-import { toolList } from "./catalog.js";
+import { bound, component, h, ref } from "../lib/view.js";
+import { Action } from "../parts/actions.js";
+import { openDialog } from "../parts/dialog.js";
+import { SearchBox } from "../parts/pickers.js";
+import { toolList } from "../parts/tool-list.js";
+import {
+  card,
+  chip,
+  code,
+  empty,
+  failure,
+  heading,
+  labelled,
+  shown,
+  table,
+  warning,
+} from "../parts/widgets.js";
 
-export async function accountPage(query, signal) {
-  const { subject, baseUrl, signedIn, isUser } = live.profile;
-  if (!isUser)
-    return [heading("My tools"), card(null, empty("This token is no user's, so it has no tools."))];
-  const filter = searchBox("Filter your tools", query.filter, () => {
-    remember({ filter: filter.value, skip: "" });
-    tools.load();
-  });
-  const tools = toolList(signal, "ListOwnTools", () => ({ filter: filter.value }));
-  tools.load();
-  const server = {
-    type: "http",
-    url: `${baseUrl}/mcp`,
-    headers: signedIn ? undefined : { Authorization: "Bearer YOUR_KEY" },
-  };
-  const client = [
+export const AccountPage = component((/** @type {Query} */ query) => {
+  const accounts = answerTo((signal) => api("ListOwnAccounts", {}, signal));
+  const tools = toolList(
+    "ListOwnTools",
+    () => ({ filter: query.filter }),
+    (name) => h("span.mono", name),
+  );
+  function renew() {
+    accounts.reload();
+    tools.reload();
+  }
+  const onChange = (/** @type {string} */ filter) => remember({ filter, skip: "" });
+  return () => [
+    heading("My tools", `You are ${live.profile?.subject}.`),
+    h(
+      "div.halves",
+      card("Your client", clientConfig()),
+      card(
+        "Connected accounts",
+        shown(accounts, (reply) => accountList(reply, renew)),
+      ),
+    ),
+    h("div.toolbar", SearchBox({ label: "Filter your tools", value: query.filter, onChange })),
+    tools.draw(),
+  ];
+});
+
+function clientConfig() {
+  const { baseUrl, signedIn } = live.profile ?? {};
+  if (!baseUrl) return failure("No worker is connected, so no client can connect now.");
+  const headers = signedIn ? undefined : { Authorization: "Bearer YOUR_KEY" };
+  const config = { mcpServers: { toolway: { type: "http", url: `${baseUrl}/mcp`, headers } } };
+  return [
     h(
       "p",
       "Add this to your MCP client's config. ",
       signedIn ? "The client then asks you to sign in." : "Put your key in it.",
     ),
-    code(JSON.stringify({ mcpServers: { toolway: server } }, null, 2)),
+    code(JSON.stringify(config, null, 2)),
   ];
-  const accounts = signedIn
-    ? h(
-        "p",
-        h("a", { href: `${baseUrl}/accounts` }, "See, connect and disconnect your accounts"),
-        " at the backends that act in your name.",
-      )
-    : h(
-        "p",
-        "A backend that acts in your name has a tool ",
-        h("code", "<backend>__connect"),
-        ". Ask your assistant to call it.",
-      );
+}
+
+/** @type {(reply: Api.ListOwnAccountsResponse, renew: () => void) => View} */
+function accountList({ accounts, unavailable }, renew) {
+  /** @param {Api.Account} account */
+  const row = ({ backend, name, state, stored, connected, mayConnect }) => [
+    [h("strong", backend), name && h("div.muted", name)],
+    chip(state, connected ? "ok" : stored ? "bad" : "idle"),
+    h(
+      "div.action",
+      mayConnect &&
+        Action({
+          label: stored ? "Reconnect…" : "Connect…",
+          run: () => connect(backend, renew),
+          onlyReads: true,
+        }),
+      stored && Action({ label: "Disconnect…", run: () => disconnect(backend, renew) }),
+    ),
+  ];
   return [
-    heading("My tools", `You are ${subject}.`),
-    baseUrl
-      ? h("div.halves", card("Your client", client), card("Connected accounts", accounts))
-      : h("p.callout.bad", "No worker is connected, so no client can connect now."),
-    h("div.toolbar", filter),
-    tools.element,
+    accounts.length > 0 && table(["Service", "State", ""], accounts, row, ({ backend }) => backend),
+    unavailable.length > 0 && warning(`No worker answers for your account at ${unavailable.join(", ")}.`),
+    !accounts.length && !unavailable.length && empty("None of your tools acts under an account of your own."),
   ];
+}
+
+/** @type {(backend: string, renew: () => void) => Promise<void>} */
+async function connect(backend, renew) {
+  const { url, needsCode } = await api("ConnectAccount", { backend });
+  const typed = ref("");
+  async function run() {
+    const code = typed.value.trim();
+    if (needsCode && !code) throw new Error("Enter the code that the link's last page shows.");
+    if (needsCode) await api("ConnectAccount", { backend, code });
+    renew();
+  }
+  const link = () =>
+    h("a", { href: url, target: "_blank", rel: "noreferrer" }, `Open the page for ${backend}`);
+  const draw = () => [
+    h("p", link(), " in a new tab, and then come back here. The link works once, for 10 minutes."),
+    needsCode &&
+      labelled("The code that its last page shows", h("input", { autocomplete: "off", ...bound(typed) })),
+  ];
+  openDialog(`Connect your ${backend} account`, draw, { label: "Done", run });
+}
+
+/** @type {(backend: string, renew: () => void) => void} */
+function disconnect(backend, renew) {
+  openDialog(
+    `Disconnect your ${backend} account?`,
+    () =>
+      h(
+        "p",
+        `The gateway forgets your credential. Your agent cannot use ${backend} until you connect again.`,
+      ),
+    { label: "Disconnect", kind: "danger", run: () => api("DisconnectAccount", { backend }).then(renew) },
+  );
 }

@@ -1,153 +1,161 @@
 // The list of backends, and the page of one.
 
-import { action } from "../lib/actions.js";
-import { api } from "../lib/api.js";
-import { h, patch } from "../lib/dom.js";
+import { fileText } from "../forms/yaml.js";
+import { answerTo } from "../lib/answers.js";
+import { api, asInFile } from "../lib/api.js";
 import { ago, count, duration, number, rate } from "../lib/format.js";
-import { live, mayEdit, mayPlan, poll, toneOf, watch } from "../lib/live.js";
-import { href, reload, remember } from "../lib/routes.js";
+import { live, mayEdit, mayPlan, poll } from "../lib/live.js";
+import { href, remember } from "../lib/routes.js";
+import { component, h, watch } from "../lib/view.js";
+import { Action } from "../parts/actions.js";
+import { ChangeCard } from "../parts/change.js";
+import { problemList, sparkline, trafficTiles } from "../parts/health.js";
+import { PAGE_SIZE, pager, skipped } from "../parts/paging.js";
+import { SearchBox } from "../parts/pickers.js";
 import {
   backendLink,
+  buttonLink,
   card,
   chip,
   code,
   empty,
-  failure,
   heading,
-  loader,
-  problemList,
-  searchBox,
-  sparkline,
+  shown,
   stateChip,
   table,
   tile,
-} from "../lib/widgets.js";
-import { changeCard } from "./changes.js";
-import { asInFile, fileText } from "./config.js";
-import { trafficTiles } from "./overview.js";
+} from "../parts/widgets.js";
 
-// Bounds the rows that are drawn again at every poll. The filter reaches the rest.
-const MAX_ROWS = 200;
+/** @typedef {import("../lib/cluster.js").Backend} Backend */
 
-export async function backendsPage(query, signal) {
-  const body = h("section.card");
-  const filter = searchBox("Filter by name", query.filter, () => {
-    remember({ filter: filter.value });
-    draw();
-  });
-  function draw() {
-    const found = live.backends.filter((backend) => backend.name.includes(filter.value.trim().toLowerCase()));
-    const columns = [
-      "Backend",
-      "State",
-      "Kind",
-      "#Tools",
-      "Trend",
-      "#Calls/s",
-      "#Failed, last minute",
-      "#Median",
-      "#p99",
-    ];
-    const none = live.backends.length ? "No backend has such a name." : "Nothing is mounted yet.";
-    patch(
-      body,
-      found.length ? table(columns, found.slice(0, MAX_ROWS).map(backendRow)) : empty(none),
-      found.length > MAX_ROWS && empty(`The first ${MAX_ROWS} of ${number(found.length)}.`),
-    );
-  }
-  watch(signal, draw);
+const COLUMNS = [
+  "Backend",
+  "State",
+  "Kind",
+  "#Tools",
+  "Trend",
+  "#Calls/s",
+  "#Failed, last minute",
+  "#Median",
+  "#p99",
+];
+const WORKER_COLUMNS = ["Worker", "State", "Replicas up", "#Calls/s", "#p99", "Last error"];
+
+export const BackendsPage = component((/** @type {Query} */ query) => () => {
+  const [wanted, skip] = [(query.filter ?? "").trim().toLowerCase(), skipped()];
+  const found = live.backends.filter((backend) => backend.name.includes(wanted));
+  const rows = found.slice(skip, skip + PAGE_SIZE);
+  const onChange = (/** @type {string} */ filter) => remember({ filter, skip: "" });
   return [
     heading(
       "Backends",
       "Those in trouble come first.",
-      mayPlan() && h("a.button", { href: href("edit", { kind: "backends" }) }, "Mount a backend"),
+      mayPlan() && buttonLink("Mount a backend", "edit", { kind: "backends" }),
     ),
-    h("div.toolbar", filter),
-    body,
+    h("div.toolbar", SearchBox({ label: "Filter by name", value: query.filter, onChange })),
+    card(
+      null,
+      found.length
+        ? [pager(skip, found.length, "backend"), table(COLUMNS, rows, backendRow, ({ name }) => name)]
+        : empty(live.backends.length ? "No backend has such a name." : "Nothing is mounted yet."),
+    ),
   ];
-}
+});
 
-function backendRow(backend) {
-  return [
-    h("strong", backendLink(backend.name)),
-    [stateChip(backend), backend.pendingChange && chip("change waits", "warn")],
-    backend.kind,
-    h("a", { href: href("catalog", { backend: backend.name }) }, number(backend.tools)),
-    sparkline(backend.name),
-    rate(backend.rate),
-    number(backend.faults),
-    duration(backend.p50),
-    duration(backend.p99),
-  ];
-}
+/** @param {Backend} backend */
+const backendRow = (backend) => [
+  h("strong", backendLink(backend.name)),
+  [stateChip(backend.state), backend.pendingChange && chip("change waits", "warn")],
+  backend.kind,
+  h("a", { href: href("catalog", { backend: backend.name }) }, number(backend.tools)),
+  sparkline(backend.name),
+  rate(backend.rate),
+  number(backend.faults),
+  duration(backend.p50),
+  duration(backend.p99),
+];
 
-export async function backendPage({ name }, signal) {
-  const config = await api("GetBackend", { name }, signal);
-  const [body, stored] = [h("div.stack"), h("div.stack")];
-  const loadStored = loader(stored, signal, async (signal) => {
-    const [{ changes }, settings] = await Promise.all([
-      api("ListChanges", { name }, signal),
+export const BackendPage = component((/** @type {Query} */ { name = "" }) => {
+  const stored = answerTo(async (signal) => {
+    const [config, { changes }] = await Promise.all([
       asInFile("GetBackend", { name }, signal),
+      api("ListChanges", { name }, signal),
     ]);
-    const past = changes.filter((change) => change.rejected || !change.pending);
+    return { config, past: changes.filter((change) => change.rejected || !change.pending) };
+  });
+  watch(() => live.version, stored.reload);
+
+  /** @param {Json} config */
+  function buttons(config) {
+    const isFile = config.openapi && !/^https?:\/\//i.test(config.openapi);
+    const run = () => api("RefreshBackend", { name }).then(poll);
     return [
-      card(
-        "Config",
-        code(fileText("backends", settings)),
-        h("p.muted", "A name that starts with YOUR_ stands for a stored secret."),
-      ),
-      past.map((change) => changeCard(name, change, change.rejected ? reload : null)),
+      buttonLink("Browse its tools", "catalog", { backend: name }),
+      buttonLink("Its calls", "calls", { backend: name, by: "tool" }),
+      mayPlan() && buttonLink("Edit", "edit", { kind: "backends", name }),
+      !isFile && Action({ label: "Refresh its tools", run, isAllowed: mayEdit(name), onlyReads: true }),
     ];
-  });
-  let known;
-  watch(signal, () => {
+  }
+
+  /** @param {Api.CatalogChange} change */
+  const pastChange = (change) =>
+    ChangeCard(
+      { backend: name, change, settle: change.rejected ? stored.reload : undefined },
+      `${change.id}/${change.rejected}`,
+    );
+
+  return () => {
     const backend = live.backends.find((each) => each.name === name);
-    patch(body, backend ? figures(backend) : failure(`${name} is not mounted now.`));
-    if (known !== live.status.version) loadStored();
-    known = live.status.version;
-  });
-  const isFile = config.openapi && !/^https?:\/\//i.test(config.openapi);
-  const refresh = () => api("RefreshBackend", { name }).then(poll);
-  const buttons = [
-    h("a.button", { href: href("catalog", { backend: name }) }, "Browse its tools"),
-    h("a.button", { href: href("calls", { backend: name, by: "tool" }) }, "Its calls"),
-    mayPlan() && h("a.button", { href: href("edit", { kind: "backends", name }) }, "Edit"),
-    !isFile && action("Refresh its tools", refresh, { allowed: mayEdit(name) }),
-  ];
-  return [heading(name, config.description, buttons), body, stored];
+    const config = stored.value?.config;
+    return [
+      heading(name, config?.description, config && buttons(config)),
+      backend && figures(backend),
+      shown(stored, ({ config, past }) => [configCard(config), past.map(pastChange)]),
+    ];
+  };
+});
+
+/** @param {Json} config */
+function configCard(config) {
+  const text = fileText("backends", config);
+  const note = h("p.muted", "A name that starts with YOUR_ stands for a stored secret.");
+  return card("Config", code(text), text.includes("env: YOUR_") && note);
 }
 
+/** @param {Backend} backend */
 function figures(backend) {
-  const row = (report) => [
-    h("strong", report.worker),
-    stateChip({ state: report.state, tone: toneOf(report.state) }),
-    report.replicas ? `${report.healthyReplicas} of ${report.replicas}` : "–",
-    rate(report.callsPerSecond),
-    duration(report.p99Ms),
-    [report.lastError, report.errorTime && h("span.muted", ` ${ago(report.errorTime)}`)],
-  ];
-  const columns = ["Worker", "State", "Replicas up", "#Calls/s", "#p99", "Last error"];
-  const skipped = backend.skipped.map((reason) => h("li", reason));
+  const { name, state, kind, tools, error, refreshTime, reports, skipped } = backend;
+  const reasons = skipped.map((reason) => h("li", reason));
   return [
-    problemList(live.problems.filter((problem) => problem.about === `backend ${backend.name}`)),
+    problemList(live.problems.filter((problem) => problem.about === `backend ${name}`)),
     h(
       "div.tiles",
-      tile("State", stateChip(backend), backend.kind),
+      tile("State", stateChip(state), kind),
       tile(
         "Tools",
-        number(backend.tools),
-        `${backend.error ? "could not be read" : "read"} ${ago(backend.refreshTime)}`,
+        number(tools),
+        error ? "its last reading failed" : refreshTime && `read ${ago(refreshTime)}`,
       ),
-      trafficTiles(backend, backend.name),
+      trafficTiles(backend, name),
     ),
     card(
       "On each worker",
-      backend.reports.length ? table(columns, backend.reports.map(row)) : empty("No worker reports on it."),
+      reports.length ? table(WORKER_COLUMNS, reports, workerRow) : empty("No worker reports on it."),
     ),
     skipped.length > 0 &&
       card(
         null,
-        h("details", h("summary", `${count(skipped.length, "operation")} left out`), h("ul.plain", skipped)),
+        h("details", h("summary", `${count(skipped.length, "operation")} left out`), h("ul.plain", reasons)),
       ),
   ];
 }
+
+/** @param {Backend["reports"][number]} report */
+const workerRow = (report) => [
+  h("strong", report.worker),
+  stateChip(report.state),
+  report.replicas ? `${report.healthyReplicas} of ${report.replicas}` : "–",
+  rate(report.callsPerSecond),
+  duration(report.p99Ms),
+  report.lastError && [report.lastError, h("span.muted", ` ${ago(report.errorTime)}`)],
+];

@@ -1,126 +1,152 @@
 // The call history: totals, a plot over time, use by team or tool, and the calls themselves.
 
+import { answerTo } from "../lib/answers.js";
 import { api } from "../lib/api.js";
-import { h } from "../lib/dom.js";
-import { count, duration, local, number } from "../lib/format.js";
-import { href, reload } from "../lib/routes.js";
-import { card, chip, code, empty, heading, labelled, pageLinks, table, tile } from "../lib/widgets.js";
+import { capitalized, count, duration, local, number } from "../lib/format.js";
+import { href, remember } from "../lib/routes.js";
+import { bound, component, h, ref } from "../lib/view.js";
+import { pageLinks } from "../parts/paging.js";
+import { card, chip, code, empty, heading, labelled, shown, table, tile, warning } from "../parts/widgets.js";
 
-// Each period, with the seconds of one bar of its plot and the number of bars.
+/** @typedef {Awaited<ReturnType<typeof history>>} History */
+
+/**
+ * Each period, with the seconds of one bar of its plot and the number of bars.
+ * @type {Record<string, [number, number]>}
+ */
 const PERIODS = { hour: [60, 60], day: [1800, 48], week: [10_800, 56], month: [43_200, 60] };
 const GROUPINGS = ["group", "subject", "backend", "tool", "outcome"];
-const OUTCOMES = [
-  "",
-  "ok",
-  "error",
-  "failed",
-  "denied",
-  "invalid",
-  "unknown",
-  "limited",
-  "waiting",
-  "cancelled",
-];
+const OUTCOMES = ["", ..."ok error failed denied invalid unknown limited waiting cancelled".split(" ")];
+const DEFAULTS = { period: "day", subject: "", backend: "", tool: "", outcome: "", by: "group" };
 const PAGE_SIZE = 50;
 const PLOT_HEIGHT = 100;
 
-export async function callsPage(query, signal) {
-  const { period = "day", by = "group", page = "", subject, tool, backend, outcome } = query;
+export const CallsPage = component((/** @type {Query} */ query) => {
+  const answer = answerTo((signal) => history({ ...DEFAULTS, ...query }, signal));
+  const filters = filterForm(query, answer.reload);
+  return () => [
+    heading("Calls", [
+      answer.value && `As of ${local(answer.value.time)}. `,
+      "The history keeps no arguments and no results.",
+    ]),
+    filters(),
+    shown(answer, (found) => [
+      gaps(found.coverage).map((gap) => warning(gap)),
+      found.total?.usage && Number(found.total.usage.calls)
+        ? report(found, found.total.usage, query)
+        : card(null, empty("No call matches.")),
+    ]),
+  ];
+});
+
+/**
+ * @param {typeof DEFAULTS & Query} inputs
+ * @param {AbortSignal} signal
+ */
+async function history({ period, by, page, subject, tool, backend, outcome }, signal) {
   if (!Object.hasOwn(PERIODS, period))
     throw new Error(`The period is one of: ${Object.keys(PERIODS).join(", ")}.`);
-  const [step, bars] = PERIODS[period];
-  const start = (Math.floor(Date.now() / 1000 / step) + 1 - bars) * step * 1000;
+  const [[step, bars], time] = [PERIODS[period], Date.now()];
+  const start = (Math.floor(time / 1000 / step) + 1 - bars) * step * 1000;
   const filter = { since: new Date(start).toISOString(), subject, tool, backend, outcome };
-  const [{ total, series, keys, coverage }, { calls, nextPageToken }] = await Promise.all([
+  const [summary, { calls, nextPageToken }] = await Promise.all([
     api("SummarizeCalls", { filter, by, bucket: `${step}s` }, signal),
     api("ListCalls", { filter, pageSize: PAGE_SIZE, pageToken: page }, signal),
   ]);
-  const gaps = [...coverage.missing];
-  if (Number(coverage.lostCalls))
-    gaps.push(`${count(Number(coverage.lostCalls), "call")} did not reach the history or fit in it.`);
-  const narrowed = (key) =>
-    href("calls", { ...query, page: "", ...(by === "group" ? { subject: `group:${key}` } : { [by]: key }) });
-  const row = ({ key, usage }) => [
-    key ? h("a", { href: narrowed(key) }, key) : h("span.muted", "none"),
-    number(usage.calls),
-    number(usage.errors),
-    duration(usage.p50Ms),
-    duration(usage.p99Ms),
-  ];
-  return [
-    heading("Calls", `As of ${local(Date.now())}. The history keeps no arguments and no results.`),
-    filters({ ...query, period, by }),
-    gaps.map((gap) => h("p.callout.warn", gap)),
-    Number(total?.usage?.calls)
-      ? [
-          h(
-            "div.tiles",
-            tile("Calls", number(total.usage.calls)),
-            tile("Not ok", number(total.usage.errors), "refusals included"),
-            tile("Latency, p99", duration(total.usage.p99Ms), `median ${duration(total.usage.p50Ms)}`),
-          ),
-          card("Over time", plot(total.buckets, start, step, bars)),
-          card(
-            `Use by ${by}`,
-            table(
-              [by[0].toUpperCase() + by.slice(1), "#Calls", "#Not ok", "#Median", "#p99"],
-              series.map(row),
-            ),
-            keys > series.length && empty(`The busiest ${series.length} of ${number(keys)}.`),
-          ),
-          card(
-            "Newest first",
-            table(["Time", "Caller", "Tool", "Outcome", "#Took"], calls.map(callRow)),
-            pageLinks(page, nextPageToken),
-          ),
-        ]
-      : card(null, empty("No call matches.")),
-  ];
+  return { ...summary, calls, nextPageToken, by, time, start, step, bars };
 }
 
-function filters(query) {
-  const select = (name, choices) =>
+/** @type {(query: Query, reload: () => void) => () => View} */
+function filterForm(query, reload) {
+  const inputs = Object.entries(DEFAULTS).map(
+    ([key, usual]) => /** @type {const} */ ([key, ref(query[key] ?? usual)]),
+  );
+  const typed = Object.fromEntries(inputs);
+  /** @type {(key: string, choices: string[]) => View} */
+  const select = (key, choices) =>
     h(
       "select",
-      { name },
-      choices.map((value) => h("option", { value, selected: value === query[name] }, value || "any")),
+      bound(typed[key]),
+      choices.map((value) => h("option", { value }, value || "any")),
     );
-  const input = (name, placeholder) => h("input", { name, placeholder, value: query[name] });
-  function onsubmit(event) {
+  /** @type {(key: string, placeholder?: string) => View} */
+  const input = (key, placeholder) => h("input", { placeholder, ...bound(typed[key]) });
+  function onSubmit(/** @type {Event} */ event) {
     event.preventDefault();
-    const next = href("calls", Object.fromEntries(new FormData(event.target)));
-    if (next === location.hash) reload();
-    else location.hash = next;
+    remember({ ...Object.fromEntries(inputs.map(([key, { value }]) => [key, value.trim()])), page: "" });
+    reload();
   }
-  return h(
-    "form.filters",
-    { onsubmit },
-    labelled("The last", select("period", Object.keys(PERIODS))),
-    labelled("Caller", input("subject", "ann or group:sales")),
-    labelled("Backend", input("backend")),
-    labelled("Tool", input("tool", "shop__get*")),
-    labelled("Outcome", select("outcome", OUTCOMES)),
-    labelled("Use by", select("by", GROUPINGS)),
-    h("button.primary", "Show"),
-  );
+  return () =>
+    h(
+      "form.filters",
+      { onSubmit },
+      labelled("The last", select("period", Object.keys(PERIODS))),
+      labelled("Caller", input("subject", "ann or group:sales")),
+      labelled("Backend", input("backend")),
+      labelled("Tool", input("tool", "shop__get*")),
+      labelled("Outcome", select("outcome", OUTCOMES)),
+      labelled("Use by", select("by", GROUPINGS)),
+      h("button.primary", "Show"),
+    );
 }
 
-function plot(buckets, start, step, bars) {
+/** @param {Api.Coverage | undefined} coverage */
+function gaps(coverage) {
+  const lost = Number(coverage?.lostCalls)
+    ? [`${count(coverage?.lostCalls ?? 0, "call")} did not reach the history or fit in it.`]
+    : [];
+  return [...(coverage?.missing ?? []), ...lost];
+}
+
+/** @type {(found: History, usage: Api.Usage, query: Query) => View} */
+function report(found, usage, query) {
+  const { by, series, keys, calls, nextPageToken } = found;
+  const narrowed = (/** @type {string} */ key) =>
+    href("calls", { ...query, page: "", ...(by === "group" ? { subject: `group:${key}` } : { [by]: key }) });
+  /** @param {Api.UsageSeries} series */
+  const usageRow = ({ key, usage }) => [
+    key ? h("a", { href: narrowed(key) }, key) : h("span.muted", "none"),
+    number(usage?.calls ?? 0),
+    number(usage?.errors ?? 0),
+    duration(usage?.p50Ms),
+    duration(usage?.p99Ms),
+  ];
+  return [
+    h(
+      "div.tiles",
+      tile("Calls", number(usage.calls)),
+      tile("Not ok", number(usage.errors), "refusals included"),
+      tile("Latency, p99", duration(usage.p99Ms), `median ${duration(usage.p50Ms)}`),
+    ),
+    card("Over time", plot(found)),
+    card(
+      `Use by ${by}`,
+      table([capitalized(by), "#Calls", "#Not ok", "#Median", "#p99"], series, usageRow),
+      keys > series.length && empty(`The busiest ${series.length} of ${number(keys)}.`),
+    ),
+    card(
+      "Newest first",
+      table(["Time", "Caller", "Tool", "Outcome", "#Took"], calls, callRow),
+      pageLinks(nextPageToken),
+    ),
+  ];
+}
+
+/** @param {History} found */
+function plot({ total, start, step, bars }) {
+  const buckets = total?.buckets ?? [];
   const top = Math.max(...buckets.map((bucket) => Number(bucket.calls)));
-  const bar = ({ startTime, calls, errors }) => {
-    const x = (Date.parse(startTime) - start) / 1000 / step;
-    const about = `${local(startTime)}: ${count(Number(calls), "call")}, ${number(errors)} not ok`;
-    const part = (kind, value) => {
-      const height = (PLOT_HEIGHT * value) / top;
-      return h(
-        `rect.${kind}`,
-        { x: x + 0.1, width: 0.8, y: PLOT_HEIGHT - height, height },
-        h("title", about),
-      );
-    };
-    return [part("", calls), part("against", errors)];
-  };
-  const about = `The highest bar is ${count(top, "call")} in ${step < 3600 ? count(step / 60, "minute") : count(step / 3600, "hour")}. Red is not ok.`;
+  /** @param {Api.Usage} bucket */
+  function bar({ startTime = "", calls, errors }) {
+    const x = (Date.parse(startTime) - start) / 1000 / step + 0.1;
+    const about = `${local(startTime)}: ${count(calls, "call")}, ${number(errors)} not ok`;
+    return Object.entries({ for: calls, against: errors }).map(([kind, value]) => {
+      const height = (PLOT_HEIGHT * Number(value)) / top;
+      return h(`rect.${kind}`, { x, width: 0.8, y: PLOT_HEIGHT - height, height }, h("title", about));
+    });
+  }
+  const span = step < 3600 ? count(step / 60, "minute") : count(step / 3600, "hour");
+  const about = `The highest bar is ${count(top, "call")} in ${span}. Red is not ok.`;
   const box = {
     viewBox: `0 0 ${bars} ${PLOT_HEIGHT}`,
     preserveAspectRatio: "none",
@@ -134,15 +160,14 @@ function plot(buckets, start, step, bars) {
   ];
 }
 
-function callRow(call) {
-  return [
-    local(call.time),
-    call.email || call.subject,
-    h("details", h("summary.mono", call.name), code(JSON.stringify(call, null, 2))),
-    [
-      chip(call.outcome, { ok: "ok", waiting: "warn" }[call.outcome] ?? "bad"),
-      call.reason && h("div.muted", call.reason),
-    ],
-    duration(call.ms),
-  ];
-}
+/** @param {Json} call An audit line. */
+const callRow = (call) => [
+  local(call.time),
+  call.email || call.subject,
+  h("details", h("summary.mono", call.name), code(JSON.stringify(call, null, 2))),
+  [
+    chip(call.outcome, call.outcome === "ok" ? "ok" : call.outcome === "waiting" ? "warn" : "bad"),
+    call.reason && h("div.muted", call.reason),
+  ],
+  duration(call.ms),
+];

@@ -1,60 +1,80 @@
 // Who changed the config and when, and going back to an earlier version.
 
-import { action, dialog } from "../lib/actions.js";
+import { answerTo } from "../lib/answers.js";
 import { api } from "../lib/api.js";
-import { h } from "../lib/dom.js";
 import { local, number } from "../lib/format.js";
-import { live, mayPlan, poll } from "../lib/live.js";
-import { changeList, planReport } from "../lib/plan.js";
-import { reload } from "../lib/routes.js";
-import { card, empty, heading, pageLinks, table } from "../lib/widgets.js";
+import { mayEditSomething, mayPlan, poll } from "../lib/live.js";
+import { go, href } from "../lib/routes.js";
+import { component, h, ref, ticked } from "../lib/view.js";
+import { Action } from "../parts/actions.js";
+import { openDialog } from "../parts/dialog.js";
+import { pageLinks } from "../parts/paging.js";
+import { changeList, planReport } from "../parts/plan.js";
+import { card, empty, heading, shown, table } from "../parts/widgets.js";
 
 const PAGE_SIZE = 25;
+// A version that changed more resources starts folded.
+const CHANGES_OPEN = 8;
 
-export async function versionsPage({ page = "" }, signal) {
-  const { versions, nextPageToken } = await api(
-    "ListVersions",
-    { pageSize: PAGE_SIZE, pageToken: page },
-    signal,
-  );
+export const VersionsPage = component((/** @type {Query} */ { page }) => {
+  const answer = answerTo((signal) => api("ListVersions", { pageSize: PAGE_SIZE, pageToken: page }, signal));
+  /** @type {(version: Api.Version, index: number) => View[]} */
   const row = (version, index) => [
     h("strong", version.number),
-    [version.author, h("div.muted", local(version.time)), h("div.muted", version.source)],
-    [
-      changeList(version.changes),
-      version.totalChanges > version.changes.length && h("p.muted", `${number(version.totalChanges)} in all`),
-    ],
+    [version.author, h("div.muted", local(version.time)), h("div.muted.wrap", version.source)],
+    changesOf(version),
     (page || index > 0) &&
-      action(`Roll back to ${version.number}…`, () => preview(version.number), { allowed: mayPlan() }),
+      mayPlan() &&
+      Action({
+        label: `Roll back to ${version.number}…`,
+        run: () => preview(version.number),
+        onlyReads: true,
+      }),
   ];
-  return [
+  return () => [
     heading("History of the config", "A rollback is a new version, so it can be undone as well."),
     card(
       null,
-      versions.length
-        ? table(["Version", "By", "Changes", "Undo"], versions.map(row))
-        : empty("Nothing was changed yet."),
-      pageLinks(page, nextPageToken),
+      shown(answer, ({ versions, nextPageToken }) => [
+        versions.length
+          ? table(["Version", "By", "Changes", ""], versions, row)
+          : empty("Nothing was changed yet."),
+        pageLinks(nextPageToken),
+      ]),
     ),
   ];
+});
+
+/** @param {Api.Version} version */
+function changesOf({ changes, totalChanges }) {
+  if (totalChanges <= CHANGES_OPEN) return changeList(changes);
+  const rest =
+    totalChanges > changes.length && h("p.muted", `and ${number(totalChanges - changes.length)} more`);
+  return h("details", h("summary", `${number(totalChanges)} resources`), changeList(changes), rest);
 }
 
+/** @param {string} version */
 async function preview(version) {
   const { result, revived, newest } = await api("Rollback", { number: version, validateOnly: true });
-  const revive = h("input", { type: "checkbox" });
+  const revive = ref(false);
   async function run() {
-    if (revived.length && !revive.checked) throw new Error("Tick the box to bring back what was revoked.");
-    await api("Rollback", { number: version, newest, revive: revive.checked });
+    if (revived.length && !revive.value) throw new Error("Tick the box to bring back what was revoked.");
+    await api("Rollback", { number: version, newest, revive: revive.value });
     await poll();
-    reload();
+    go(href("versions"), `Rolled back to version ${version}.`);
   }
-  const warning =
+  const draw = () => [
+    planReport(result),
     revived.length > 0 &&
-    h("label.callout.bad", revive, ` Bring back what was revoked: ${revived.join(", ")}`);
-  const allowed = live.profile.mayEdit.length > 0;
-  dialog(`Roll back to version ${version}?`, [planReport(result), warning], {
+      h(
+        "label.callout.bad",
+        h("input", ticked(revive)),
+        ` Bring back what was revoked: ${revived.join(", ")}`,
+      ),
+  ];
+  openDialog(`Roll back to version ${version}?`, draw, {
     label: "Roll back",
     run,
-    allowed,
+    isAllowed: mayEditSomething(),
   });
 }

@@ -1,11 +1,16 @@
 // Writes a resource as YAML for a config file. The console never reads YAML.
 
+import { TypedSecret } from "./controls.js";
+
 // Text that YAML reads back as the same text without quotes.
 const PLAIN = /^(?!(?:true|false|null|yes|no|on|off|y|n)$)[a-z][\w./-]*$/i;
 
+/** @param {Json} value */
 const scalar = (value) => (typeof value === "string" && PLAIN.test(value) ? value : JSON.stringify(value));
+/** @param {Json} value */
 const isBlock = (value) => value !== null && typeof value === "object" && Object.keys(value).length > 0;
 
+/** @type {(value: Json) => string[]} */
 function lines(value) {
   if (!isBlock(value)) return [scalar(value)];
   if (Array.isArray(value)) {
@@ -18,4 +23,17 @@ function lines(value) {
   );
 }
 
-export const yaml = (value) => `${lines(value).join("\n")}\n`;
+/**
+ * The YAML of a resource. It holds no secret: a file names each by its variable.
+ * @param {string} kind
+ * @param {Json} stored
+ */
+export function fileText(kind, stored) {
+  const { etag, metadata, files, ...resource } = stored;
+  /** @type {(key: string, value: Json) => Json} */
+  const named = (key, value) =>
+    value instanceof TypedSecret || typeof value?.redacted === "string"
+      ? { env: `YOUR_${key.toUpperCase().replace(/\W/g, "_")}` }
+      : value;
+  return `${lines({ [kind]: [JSON.parse(JSON.stringify(resource, named))] }).join("\n")}\n`;
+}
