@@ -73,9 +73,13 @@ class Inspector:
         found = await asyncio.to_thread(policy.warnings, snapshot, of_keys=scope.is_everything)
         return [*found, *_idle_prerequisites(snapshot), *_idle_rewrite_rules(snapshot)]
 
-    async def access_changes(self, before: State, after: State, scope: Scope) -> list[pb.AccessChange]:
+    async def effects(self, before: State, after: State, scope: Scope) -> pb.ApplyResponse:
+        """The part of a dry run's reply that says whom it would affect."""
         old, new = [await self._in_force(state, scope) for state in (before, after)]
-        return await asyncio.to_thread(policy.changes, old, new)
+        return pb.ApplyResponse(
+            access_changes=await asyncio.to_thread(policy.changes, old, new),
+            rule_changes=await asyncio.to_thread(policy.rule_changes, old, new),
+        )
 
     async def latest(self, scope: Scope) -> Snapshot:
         return await self._in_force(await self._config.latest(), scope)

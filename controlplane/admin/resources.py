@@ -136,7 +136,7 @@ class ResourceMethods:
                 add(kind=kind, name=name)
         response.warnings.extend(await self._inspector.warnings(state, scope))
         if write.dry_run and draft.records:
-            response.access_changes.extend(await self._inspector.access_changes(draft.base, state, scope))
+            response.MergeFrom(await self._inspector.effects(draft.base, state, scope))
         return response
 
     async def get(self, kind: str, request: GetRequest, call: RpcCall) -> Any:

@@ -2,6 +2,7 @@
 
 from toolway.policy.access import Access, Rights
 from toolway.policy.checks import check, check_config, idle_exclusions, warnings
+from toolway.policy.coverage import rule_changes
 from toolway.policy.reports import caller_named, changes, explain
 from toolway.policy.rules import Decision
 
@@ -15,5 +16,6 @@ __all__ = [
     "check_config",
     "explain",
     "idle_exclusions",
+    "rule_changes",
     "warnings",
 ]

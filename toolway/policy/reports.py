@@ -1,7 +1,7 @@
 """Answers for admins: which rule decides a call, and what an apply would change."""
 
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -22,13 +22,19 @@ from toolway.policy.rules import Decision
 from toolway.v1.admin_pb2 import AccessChange, ExplainAccessRequest, ExplainAccessResponse, Verdict
 
 
-def _subjects(snapshot: Snapshot) -> Iterator[str]:
+def _subjects(snapshot: Snapshot, further: Iterable[str] = ()) -> Iterator[str]:
     """Every identity, and whoever else a policy names. Only tokens can say who is in a JWT's groups."""
     yield from (f"identity:{name}" for name in snapshot.identities)
-    for policy in snapshot.policies.values():
-        for subject in policy.subjects:
+    for subjects in (*(policy.subjects for policy in snapshot.policies.values()), further):
+        for subject in subjects:
             if subject == "anonymous" or (snapshot.issuers and not subject.startswith("identity:")):
                 yield subject
+
+
+def known_callers(snapshot: Snapshot, further: Iterable[str] = ()) -> dict[str, Caller]:
+    """A caller for each subject that the config or `further` names, and that can call."""
+    callers = {subject: _caller(snapshot, subject) for subject in dict.fromkeys(_subjects(snapshot, further))}
+    return {subject: caller for subject, caller in callers.items() if caller}
 
 
 def _caller(snapshot: Snapshot, subject: str, claims: dict[str, Any] | None = None) -> Caller | None:
@@ -84,9 +90,8 @@ def explain(snapshot: Snapshot, request: ExplainAccessRequest) -> ExplainAccessR
     rules = [ApprovalRule(snapshot.approvals[name]) for name in sorted(snapshot.approvals)]
     verdict_on = functools.partial(_verdict, access, rules, target, arguments)
     if not request.subject:
-        for subject in dict.fromkeys(_subjects(snapshot)):
-            caller = _caller(snapshot, subject)
-            if caller and (verdict := verdict_on(subject, caller)).visible:
+        for subject, caller in known_callers(snapshot).items():
+            if (verdict := verdict_on(subject, caller)).visible:
                 response.verdicts.append(verdict)
         return response
     caller = caller_named(snapshot, request.subject, MessageToDict(request.claims))
@@ -166,6 +171,7 @@ def changes(before: Snapshot, after: Snapshot) -> list[AccessChange]:
     accesses = Access(before), Access(after)
     backends = before.catalogs.keys() | after.catalogs.keys()
     recompiled = {name for name in backends if before.catalogs.get(name) is not after.catalogs.get(name)}
+    unknown = sorted(after.backends.keys() - before.backends.keys() - after.catalogs.keys())
     # A rule is the same object for all of its subjects, so its backends are looked for once.
     touched = functools.cache(lambda rule: frozenset(filter(rule.touches, backends)))
     by_keys: dict[Hashable, AccessChange | None] = {}
@@ -181,8 +187,12 @@ def changes(before: Snapshot, after: Snapshot) -> list[AccessChange]:
             # Only a backend whose tools or whose rules differ for this subject is compared.
             rules = had | has
             compared = recompiled.union(*(touched(rules[key]) for key in had.keys() ^ has.keys()))
-            gained, lost, altered = difference = _difference(old, new, compared)
-            change = AccessChange(gained=gained, lost=lost, conditions_changed=altered)
+            gained, lost, altered = _difference(old, new, compared)
+            reached = tuple(filter(new.reaches, unknown)) if new else ()
+            difference = gained, lost, altered, reached
+            change = AccessChange(
+                gained=gained, lost=lost, conditions_changed=altered, gained_backends=reached
+            )
             by_keys[keys] = by_change.setdefault(difference, change) if any(difference) else None
         if (shared := by_keys[keys]) is not None:
             shared.subjects.append(subject)

@@ -88,6 +88,7 @@ class ApplyResponse(_message.Message):
     ORPHANED_FIELD_NUMBER: _builtins.int
     ACCESS_CHANGES_FIELD_NUMBER: _builtins.int
     CHANGES_FIELD_NUMBER: _builtins.int
+    RULE_CHANGES_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The config version that holds the result."""
     @_builtins.property
@@ -114,6 +115,10 @@ class ApplyResponse(_message.Message):
     def changes(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.ResourceChange]:
         """Each resource that is created, updated or deleted, with the fields that change."""
 
+    @_builtins.property
+    def rule_changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___RuleChange]:
+        """Whose calls of which tools the changed approvals, guards and limits would reach. Only in a dry run."""
+
     def __init__(
         self,
         *,
@@ -126,10 +131,11 @@ class ApplyResponse(_message.Message):
         orphaned: _abc.Iterable[_resources_pb2.ResourceName] | None = ...,
         access_changes: _abc.Iterable[Global___AccessChange] | None = ...,
         changes: _abc.Iterable[_resources_pb2.ResourceChange] | None = ...,
+        rule_changes: _abc.Iterable[Global___RuleChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_changes", b"access_changes", "changes", b"changes", "created", b"created", "deleted", b"deleted", "orphaned", b"orphaned", "unchanged", b"unchanged", "updated", b"updated", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_changes", b"access_changes", "changes", b"changes", "created", b"created", "deleted", b"deleted", "orphaned", b"orphaned", "rule_changes", b"rule_changes", "unchanged", b"unchanged", "updated", b"updated", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -173,6 +179,7 @@ class AccessChange(_message.Message):
     GAINED_FIELD_NUMBER: _builtins.int
     LOST_FIELD_NUMBER: _builtins.int
     CONDITIONS_CHANGED_FIELD_NUMBER: _builtins.int
+    GAINED_BACKENDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def subjects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Callers who gain and lose the same tools."""
@@ -185,6 +192,10 @@ class AccessChange(_message.Message):
     def conditions_changed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Tools that stay visible, under other conditions on their arguments or other scopes."""
 
+    @_builtins.property
+    def gained_backends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """New backends that they may use, and whose tools are not known until a worker has asked for them."""
+
     def __init__(
         self,
         *,
@@ -192,14 +203,55 @@ class AccessChange(_message.Message):
         gained: _abc.Iterable[_builtins.str] | None = ...,
         lost: _abc.Iterable[_builtins.str] | None = ...,
         conditions_changed: _abc.Iterable[_builtins.str] | None = ...,
+        gained_backends: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["conditions_changed", b"conditions_changed", "gained", b"gained", "lost", b"lost", "subjects", b"subjects"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["conditions_changed", b"conditions_changed", "gained", b"gained", "gained_backends", b"gained_backends", "lost", b"lost", "subjects", b"subjects"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AccessChange: _TypeAlias = AccessChange  # noqa: Y015
+
+@_typing.final
+class RuleChange(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RULE_FIELD_NUMBER: _builtins.int
+    EFFECT_FIELD_NUMBER: _builtins.int
+    SUBJECTS_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    TOTAL_SUBJECTS_FIELD_NUMBER: _builtins.int
+    TOTAL_TOOLS_FIELD_NUMBER: _builtins.int
+    rule: _builtins.str
+    """Such as `limits/per-user`."""
+    effect: _builtins.str
+    """`added`: it would now apply to these calls. `removed`: it no longer would. `changed`: its terms differ."""
+    total_subjects: _builtins.int
+    total_tools: _builtins.int
+    @_builtins.property
+    def subjects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The first 100 of each. Every subject may use every one of the tools."""
+
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        rule: _builtins.str = ...,
+        effect: _builtins.str = ...,
+        subjects: _abc.Iterable[_builtins.str] | None = ...,
+        tools: _abc.Iterable[_builtins.str] | None = ...,
+        total_subjects: _builtins.int = ...,
+        total_tools: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["effect", b"effect", "rule", b"rule", "subjects", b"subjects", "tools", b"tools", "total_subjects", b"total_subjects", "total_tools", b"total_tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RuleChange: _TypeAlias = RuleChange  # noqa: Y015
 
 @_typing.final
 class Overview(_message.Message):

@@ -44,9 +44,10 @@ async def served(
     return status
 
 
-def some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
-    return ", ".join(names[:NAMES_SHOWN]) + more
+def some(names: Sequence[str], total: int = 0) -> str:
+    """`total` is for a list that the control plane has cut short."""
+    left_out = (total or len(names)) - NAMES_SHOWN
+    return ", ".join(names[:NAMES_SHOWN]) + (f" and {left_out:,} more" if left_out > 0 else "")
 
 
 def named(resources: Sequence[ResourceName]) -> str:
@@ -84,6 +85,14 @@ def report(response: ApplyResponse, *, dry_run: bool = False) -> None:
         for verb, tools in (("gain", change.gained), ("lose", change.lost), altered):
             if tools:
                 say(f"{some(change.subjects)} would {verb} {some(tools)}")
+        if backends := some(change.gained_backends):
+            say(f"{some(change.subjects)} would gain tools of {backends}, once those are known")
+    for reach in response.rule_changes:
+        verb = {"added": "apply", "removed": "no longer apply", "changed": "apply on other terms"}[
+            reach.effect
+        ]
+        who, what = some(reach.subjects, reach.total_subjects), some(reach.tools, reach.total_tools)
+        say(f"{reach.rule} would {verb} to calls of {what} by {who}")
     for warning in response.warnings:
         note(f"Warning: {warning}")
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 
@@ -5,8 +7,9 @@ from tests.support import policies
 from tests.support.policies import GROUPS, POLICIES
 from tests.support.snapshots import snapshot
 from toolway.errors import UserError
-from toolway.policy import Access, caller_named, changes, check, check_config, explain, warnings
+from toolway.policy import Access, caller_named, changes, check, check_config, explain, rule_changes, warnings
 from toolway.v1.admin_pb2 import AccessChange, ExplainAccessRequest
+from toolway.v1.backend_pb2 import Backend
 
 TOOLS = ["bank__read", "bank__refund", "bank__wipe"]
 PEOPLE = [{"name": "ada", "groups": ["ops"]}, {"name": "bob", "groups": ["ops"]}, {"name": "cyd"}]
@@ -106,6 +109,49 @@ def test_a_dry_run_shows_a_condition_that_is_loosened():
     after = snapshot(base=CONFIG, policies=[OPS, SMALL | {"when": "args.amount <= 9000"}, NO_WIPE])
     (change,) = changes(CONFIG, after)
     assert (change.gained, change.lost, change.conditions_changed) == ([], [], ["bank__refund"])
+
+
+def reached(before, after):
+    return {(each.effect, *each.subjects): list(each.tools) for each in rule_changes(before, after)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "terms", "stricter"),
+    [
+        ("limits", {"rate": "9/s"}, {"rate": "1/s"}),
+        ("guards", {"inspect": ["results"], "find": ["card"]}, {"action": "block"}),
+        ("approvals", {"by": ["group:ops"]}, {"by": ["identity:cyd"]}),
+    ],
+)
+def test_a_dry_run_shows_whose_calls_a_rule_reaches_among_the_tools_they_may_use(kind, terms, stricter):
+    def with_rule(**fields):
+        return snapshot(base=CONFIG, **{kind: [{"name": "rule", "tools": ["*__wipe"], **terms, **fields}]})
+
+    wipers = "identity:ada", "group:ops"
+    assert reached(CONFIG, with_rule()) == {("added", *wipers): ["bank__wipe"]}
+    assert reached(with_rule(), CONFIG) == {("removed", *wipers): ["bank__wipe"]}
+    assert reached(with_rule(), with_rule(**stricter)) == {("changed", *wipers): ["bank__wipe"]}
+    assert reached(with_rule(), with_rule(etag="other")) == {}
+    assert reached(with_rule(), with_rule(subjects=["identity:ada"], tools=["bank__*"])) == {
+        ("added", "identity:ada"): ["bank__read", "bank__refund"],
+        ("removed", "group:ops"): ["bank__wipe"],
+    }
+
+
+def test_a_dry_run_counts_the_tools_that_it_does_not_name_and_knows_a_group_that_only_the_rule_names():
+    everyone = {"name": "all", "subjects": ["authenticated"], "allow": ["*"]}
+    before = snapshot([f"bank__op{n}" for n in range(150)], policies=[everyone], issuers=ISSUERS)
+    after = snapshot(base=before, limits=[{"name": "slow", "subjects": ["group:temps"], "rate": "1/s"}])
+    [change] = rule_changes(before, after)
+    assert (change.subjects, len(change.tools), change.total_tools) == (["group:temps"], 100, 150)
+
+
+def test_a_dry_run_shows_who_may_use_a_new_server_whose_tools_are_not_known_yet():
+    before = snapshot(
+        base=CONFIG, policies=[OPS, {"name": "all", "subjects": ["identity:cyd"], "allow": ["*"]}]
+    )
+    after = replace(before, backends={**before.backends, "wiki": Backend(name="wiki")})
+    assert changes(before, after) == [AccessChange(subjects=["identity:cyd"], gained_backends=["wiki"])]
 
 
 @given(POLICIES, POLICIES, POLICIES)

@@ -4,28 +4,32 @@ import { ask } from "../lib/api.js";
 import { capitalized } from "../lib/format.js";
 
 /**
- * The keys with which a new resource's form starts, and which its row in the list shows.
- * @type {Record<string, string[] | undefined>}
+ * What one of each kind is called, and the keys with which its form starts and which its row in a list shows.
+ * @type {Record<string, {noun: string, usualKeys: string[]} | undefined>}
  */
-const USUAL_KEYS = {
-  backends: ["urls", "openapi"],
-  identities: ["groups", "api_key"],
-  policies: ["subjects", "allow", "deny"],
-  issuers: ["url"],
-  toolsets: ["tools", "pinned_for"],
-  limits: ["subjects", "tools", "rate"],
-  rewrite_rules: ["pattern", "words"],
-  prerequisites: ["tool", "requires", "argument"],
-  admins: ["subjects", "role", "scope"],
-  approvals: ["tools", "when", "by"],
-  guards: ["tools", "inspect", "find", "action"],
+const KINDS = {
+  backends: { noun: "backend", usualKeys: ["urls", "openapi"] },
+  identities: { noun: "identity", usualKeys: ["groups", "api_key"] },
+  policies: { noun: "policy", usualKeys: ["subjects", "allow", "deny"] },
+  issuers: { noun: "issuer", usualKeys: ["url"] },
+  toolsets: { noun: "toolset", usualKeys: ["tools", "pinned_for"] },
+  limits: { noun: "limit", usualKeys: ["subjects", "tools", "rate"] },
+  rewrite_rules: { noun: "rewrite rule", usualKeys: ["pattern", "words"] },
+  prerequisites: { noun: "prerequisite", usualKeys: ["tool", "requires", "argument"] },
+  admins: { noun: "admin role", usualKeys: ["subjects", "role", "scope"] },
+  approvals: { noun: "approval rule", usualKeys: ["tools", "when", "by"] },
+  guards: { noun: "guard", usualKeys: ["tools", "inspect", "find", "action"] },
 };
+// The source of the identity and the policy that a new gateway starts with. It is no file.
+export const STARTER_SOURCE = "toolway up";
 
 /** @type {Json} */
 let schema;
 
 /** @param {string} kind */
-export const wordsFor = (kind) => kind.replaceAll("_", " ");
+export const titleOf = (kind) => capitalized(kind.replaceAll("_", " "));
+/** @param {string} kind */
+export const nounOf = (kind) => KINDS[kind]?.noun ?? "resource";
 
 /**
  * @param {string} kind
@@ -45,6 +49,6 @@ export async function describe(kind, signal) {
     plural: kind.split("_").map(capitalized).join(""),
     /** The field that holds one in a request to write it. */
     field: kind === "admins" ? "admin" : message[0].toLowerCase() + message.slice(1),
-    usualKeys: USUAL_KEYS[kind] ?? [],
+    usualKeys: KINDS[kind]?.usualKeys ?? [],
   };
 }

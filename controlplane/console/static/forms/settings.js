@@ -17,7 +17,7 @@ const OWN_KEYS = ["Identity.api_key", "ApiKey.key"];
  * @returns {Control}
  */
 export function messageForm(definitions, title, value, usual = []) {
-  const { properties, required = [] } = definitions[title];
+  const { properties, required = [], maxProperties = Infinity } = definitions[title];
   const keys = Object.keys(properties);
   const chosen = ref("");
 
@@ -63,6 +63,7 @@ export function messageForm(definitions, title, value, usual = []) {
     const attributes = { "aria-label": `Add a setting to ${title}`, ...bound(chosen) };
     return (
       others.length > 0 &&
+      settings.size < maxProperties &&
       h(
         "div.action",
         h("select", attributes, h("option", { value: "" }, "Another setting…"), options),

@@ -1,9 +1,9 @@
 // The resources of each kind.
 
-import { describe, wordsFor } from "../forms/kinds.js";
+import { describe, nounOf, titleOf } from "../forms/kinds.js";
 import { answerTo } from "../lib/answers.js";
 import { asInFile } from "../lib/api.js";
-import { ago, capitalized } from "../lib/format.js";
+import { ago } from "../lib/format.js";
 import { mayPlan } from "../lib/live.js";
 import { href } from "../lib/routes.js";
 import { component, h } from "../lib/view.js";
@@ -19,11 +19,7 @@ export const ConfigPage = component((/** @type {Query} */ { kind = "backends", p
     return { ...about, resources: reply[kind] ?? [], nextPageToken: reply.next_page_token };
   });
   const tab = (/** @type {string} */ each) =>
-    h(
-      "a",
-      { href: href("config", { kind: each }), "aria-current": each === kind && "page" },
-      capitalized(wordsFor(each)),
-    );
+    h("a", { href: href("config", { kind: each }), "aria-current": each === kind && "page" }, titleOf(each));
 
   /** @type {(resource: Json, keys: string[]) => View[]} */
   const row = (resource, keys) => [
@@ -44,10 +40,11 @@ export const ConfigPage = component((/** @type {Query} */ { kind = "backends", p
       "Config",
       kind === "identities" && "Keys are made, rotated and revoked on their identity's page.",
       buttonLink("History", "versions"),
-      mayPlan() && buttonLink(`Add to ${wordsFor(kind)}`, "edit", { kind }),
+      mayPlan() && buttonLink(`New ${nounOf(kind)}`, "edit", { kind }),
     ),
     shown(answer, ({ kinds, usualKeys, resources, nextPageToken }) => [
       h("nav.kinds", { "aria-label": "Kinds" }, kinds.map(tab)),
+      (page || nextPageToken) && opener(kind),
       card(
         null,
         resources.length
@@ -58,3 +55,17 @@ export const ConfigPage = component((/** @type {Query} */ { kind = "backends", p
     ]),
   ];
 });
+
+/**
+ * In a long list, typing a name is quicker than turning pages.
+ * @param {string} kind
+ */
+function opener(kind) {
+  function onSubmit(/** @type {Event & {target: HTMLFormElement}} */ event) {
+    event.preventDefault();
+    location.hash = href("edit", { kind, name: String(new FormData(event.target).get("wanted")).trim() });
+  }
+  const label = `The name of any ${nounOf(kind)}`;
+  const input = h("input.grow", { name: "wanted", required: true, "aria-label": label, placeholder: label });
+  return h("form.toolbar", { onSubmit }, input, h("button", "Open"));
+}

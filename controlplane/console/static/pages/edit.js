@@ -1,19 +1,19 @@
 // The editor of one resource. Every change is shown as a dry run first.
 
-import { TypedSecret } from "../forms/controls.js";
-import { describe, wordsFor } from "../forms/kinds.js";
+import { furtherEffects } from "../forms/effects.js";
+import { describe, nounOf, STARTER_SOURCE, titleOf } from "../forms/kinds.js";
 import { messageForm } from "../forms/settings.js";
 import { fileText } from "../forms/yaml.js";
 import { answerTo } from "../lib/answers.js";
 import { api, asInFile } from "../lib/api.js";
-import { base64Of, capitalized, count } from "../lib/format.js";
+import { base64Of } from "../lib/format.js";
 import { mayEdit, mayPlan, poll } from "../lib/live.js";
 import { go, href } from "../lib/routes.js";
 import { component, h } from "../lib/view.js";
 import { Action } from "../parts/actions.js";
 import { openDialog } from "../parts/dialog.js";
 import { planReport } from "../parts/plan.js";
-import { card, chip, code, heading, labelled, shown, warning } from "../parts/widgets.js";
+import { card, code, heading, labelled, shown, warning } from "../parts/widgets.js";
 
 /** @typedef {Awaited<ReturnType<typeof describe>> & {kind: string, stored: Json}} Edited */
 
@@ -24,16 +24,15 @@ export const EditPage = component((/** @type {Query} */ { kind = "", name }) => 
     const about = await describe(kind, signal);
     return { ...about, kind, stored: name ? await asInFile(`Get${about.message}`, { name }, signal) : {} };
   });
-  const words = wordsFor(kind);
   return () => [
-    heading(name ?? `New in ${words}`, h("a", { href: href("config", { kind }) }, capitalized(words))),
+    heading(name ?? `New ${nounOf(kind)}`, h("a", { href: href("config", { kind }) }, titleOf(kind))),
     shown(answer, (edited) => Editor(edited)),
   ];
 });
 
 const Editor = component((/** @type {Edited} */ { kind, stored, definitions, message, field, usualKeys }) => {
   const { name, etag } = stored;
-  const source = stored.metadata?.source;
+  const source = stored.metadata?.source === STARTER_SOURCE ? "" : stored.metadata?.source;
   const form = messageForm(definitions, message, stored, name ? [] : usualKeys);
   /** @type {File | undefined} */
   let upload;
@@ -55,7 +54,9 @@ const Editor = component((/** @type {Edited} */ { kind, stored, definitions, mes
       takeOver: true,
     });
     if (!name && !plan.created.length) throw new Error(`${kind}/${resource.name} exists already.`);
-    const report = () => planReport(plan, kind === "identities" && keyChanges(stored, resource));
+    plan.changes = plan.changes.flatMap(withoutTakeOver);
+    const further = await furtherEffects(kind, stored, resource);
+    const report = () => planReport(plan, further());
     if (!plan.changes.length) return openDialog("No change", report);
     if (source) {
       const advice = `Put this in ${source}, and keep its secrets and variables as they are there.`;
@@ -68,7 +69,8 @@ const Editor = component((/** @type {Edited} */ { kind, stored, definitions, mes
 
   async function remove() {
     const plan = await api("PlanDelete", { kind, name });
-    const report = () => planReport(plan, kind === "identities" && keyChanges(stored, { name }));
+    const further = await furtherEffects(kind, stored, {});
+    const report = () => planReport(plan, further());
     if (source) return openDialog(IN_THE_FILE, () => [report(), h("p", `Remove ${name} from ${source}.`)]);
     const run = () => write(`Delete${message}`, { name, etag }, `Deleted ${name}.`);
     openDialog(`Delete ${name}?`, report, { label: "Delete", kind: "danger", run, isAllowed: mayEdit(name) });
@@ -83,6 +85,7 @@ const Editor = component((/** @type {Edited} */ { kind, stored, definitions, mes
     const picker = h("input", { type: "file", accept: ".json,.yaml,.yml", onChange });
     return [
       source &&
+        mayPlan() &&
         warning(`${source} owns this. The console checks your change, and gives the YAML to put there.`),
       !mayPlan() && warning("Your role lets you read this, but not change it."),
       card(
@@ -106,25 +109,10 @@ const Editor = component((/** @type {Edited} */ { kind, stored, definitions, mes
 });
 
 /**
- * A dry run compares tools, which are the same for every key of an identity.
- * @type {(before: Json, after: Json) => View}
+ * The dry run takes the resource from its source, which the change itself does not.
+ * @param {Api.ResourceChange} change
  */
-function keyChanges(before, after) {
-  /** @type {(identity: Json) => Json[]} */
-  const keysOf = ({ api_key, api_keys = [] }) =>
-    [api_key, ...api_keys.map((/** @type {Json} */ each) => each.key)].filter(Boolean);
-  const made = keysOf(after).filter((key) => key instanceof TypedSecret).length;
-  const revoked = keysOf(before).length - (keysOf(after).length - made);
-  return (
-    made + revoked > 0 &&
-    h(
-      "p",
-      h("strong", `identity:${after.name} `),
-      made > 0 && chip(`gains ${count(made, "key")}`, "warn"),
-      revoked > 0 && [
-        chip(`loses ${count(revoked, "key")}`, "bad"),
-        " Clients with a lost key are refused at once.",
-      ],
-    )
-  );
+function withoutTakeOver(change) {
+  const fields = change.fields.filter((field) => field !== "metadata.source");
+  return change.verb === "updated" && !fields.length ? [] : [{ ...change, fields }];
 }

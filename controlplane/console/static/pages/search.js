@@ -47,13 +47,13 @@ export const SearchPage = component((/** @type {Query} */ query) => {
         onChange: set("as"),
       }),
     ),
-    h("input", {
-      "aria-label": "Explain the rank of",
-      placeholder: "A tool that you expected, to explain its rank",
-      ...typed("tool"),
-    }),
     h(
-      "details.options",
+      "label.toolbar",
+      h("span.muted", "Explain the rank of"),
+      h("input.grow", { placeholder: "a tool that you expected", ...typed("tool") }),
+    ),
+    h(
+      "details",
       { open: startsOpen },
       h("summary.muted", "More options"),
       h(

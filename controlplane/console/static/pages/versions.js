@@ -47,10 +47,10 @@ export const VersionsPage = component((/** @type {Query} */ { page }) => {
 
 /** @param {Api.Version} version */
 function changesOf({ changes, totalChanges }) {
-  if (totalChanges <= CHANGES_OPEN) return changeList(changes);
-  const rest =
-    totalChanges > changes.length && h("p.muted", `and ${number(totalChanges - changes.length)} more`);
-  return h("details", h("summary", `${number(totalChanges)} resources`), changeList(changes), rest);
+  const list = changeList(changes, totalChanges);
+  return totalChanges > CHANGES_OPEN
+    ? h("details", h("summary", `${number(totalChanges)} resources`), list)
+    : list;
 }
 
 /** @param {string} version */

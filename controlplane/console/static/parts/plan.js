@@ -9,30 +9,35 @@ const MAX_LISTED = 100;
 // A longer list of tools starts folded.
 const TOOLS_OPEN = 10;
 const SUBJECTS_NAMED = 20;
+/** @type {Record<string, [string, string]>} The words and the tone for each effect of a rule. */
+const EFFECTS = {
+  added: ["now applies to", "warn"],
+  removed: ["no longer applies to", "bad"],
+  changed: ["has other terms for", "idle"],
+};
 /** @type {Record<string, string>} */
 const VERB_TONES = { created: "ok", updated: "warn", deleted: "bad" };
 
-/** @type {<Item>(items: Item[], draw: (item: Item) => View) => View} */
-function listed(items, draw) {
-  return h(
-    "ul.lines",
-    items.slice(0, MAX_LISTED).map((item) => h("li", draw(item))),
-    items.length > MAX_LISTED && h("li.muted", `and ${number(items.length - MAX_LISTED)} more`),
-  );
+/** @type {<Item>(items: Item[], draw: (item: Item) => View, total?: number) => View} */
+function listed(items, draw, total = items.length) {
+  const rows = items.slice(0, MAX_LISTED).map((item) => h("li", draw(item)));
+  return h("ul.lines", rows, total > rows.length && h("li.muted", `and ${number(total - rows.length)} more`));
 }
 
-/** @param {Api.ResourceChange[]} changes */
-export function changeList(changes) {
-  return listed(changes, ({ kind, name, verb, fields }) => [
+/** @type {(changes: Api.ResourceChange[], total?: number) => View} */
+export function changeList(changes, total) {
+  /** @param {Api.ResourceChange} change */
+  const line = ({ kind, name, verb, fields }) => [
     chip(verb, VERB_TONES[verb]),
     ` ${kind}/${name} `,
     h("span.muted", fields.join(", ")),
-  ]);
+  ];
+  return listed(changes, line, total);
 }
 
-/** @param {string[]} subjects */
-function who(subjects) {
-  const others = subjects.length - SUBJECTS_NAMED;
+/** @type {(subjects: string[], total?: number) => View} */
+export function who(subjects, total = subjects.length) {
+  const others = total - SUBJECTS_NAMED;
   return h(
     "strong",
     subjects.slice(0, SUBJECTS_NAMED).join(", "),
@@ -40,37 +45,56 @@ function who(subjects) {
   );
 }
 
-/** @type {(verb: string, tone: string, tools: string[]) => View} */
-function toolsThat(verb, tone, tools) {
+/** @type {(verb: string, tone: string, tools: string[], total?: number) => View} */
+function toolsThat(verb, tone, tools, total = tools.length) {
   return (
-    tools.length > 0 &&
+    total > 0 &&
     h(
       "details",
-      { open: tools.length <= TOOLS_OPEN },
-      h("summary", chip(`${verb} ${count(tools.length, "tool")}`, tone)),
-      listed(tools, (tool) => h("span.mono", tool)),
+      { open: total <= TOOLS_OPEN },
+      h("summary", chip(`${verb} ${count(total, "tool")}`, tone)),
+      listed(tools, (tool) => h("span.mono", tool), total),
     )
   );
 }
 
 /** @param {Api.AccessChange} change */
-const accessChange = ({ subjects, gained, lost, conditionsChanged }) => [
+const accessChange = ({ subjects, gained, lost, conditionsChanged, gainedBackends }) => [
   who(subjects),
   toolsThat("gains", "warn", gained),
+  gainedBackends.length > 0 &&
+    h(
+      "p",
+      chip(`gains tools of ${gainedBackends.join(", ")}`, "warn"),
+      " Which ones is known once a worker has asked the server.",
+    ),
   toolsThat("loses", "bad", lost),
   toolsThat("other conditions on", "idle", conditionsChanged),
 ];
 
-/** @type {(plan: Api.ApplyResponse | undefined, effect?: View) => View} `effect` is one that the plan omits. */
-export function planReport(plan, effect) {
+/** @param {Api.RuleChange} change */
+const ruleChange = ({ rule, effect, subjects, totalSubjects, tools, totalTools }) => [
+  who(subjects, totalSubjects),
+  h("span.muted", ` under ${rule}`),
+  toolsThat(...EFFECTS[effect], tools, totalTools),
+];
+
+/**
+ * `further` holds the effects that are not about tools, of which a dry run says nothing.
+ * @type {(plan: Api.ApplyResponse | undefined, further?: View[]) => View}
+ */
+export function planReport(plan, further = []) {
   if (!plan?.changes.length) return h("p", "Nothing would change.");
-  const { changes, accessChanges, warnings } = plan;
+  const effects = [...further, ...plan.accessChanges.map(accessChange), ...plan.ruleChanges.map(ruleChange)];
   return [
-    changeList(changes),
+    changeList(plan.changes),
     h("h3", "Who gains or loses what"),
-    effect,
-    accessChanges.length > 0 && listed(accessChanges, accessChange),
-    !accessChanges.length && !effect && h("p.muted", "Nobody gains or loses a tool."),
-    warnings.length > 0 && h("div.callout.warn", listed(warnings, withCode)),
+    effects.length
+      ? h(
+          "div.effects",
+          listed(effects, (effect) => effect),
+        )
+      : h("p.muted", "Nobody gains or loses a tool."),
+    plan.warnings.length > 0 && h("div.callout.warn", listed(plan.warnings, withCode)),
   ];
 }

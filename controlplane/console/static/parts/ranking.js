@@ -1,28 +1,10 @@
 // A hit of a search, with its score, its reasons and its chain.
 
 import { h } from "../lib/view.js";
+import { MEANINGS } from "./meanings.js";
 import { chip, toolLink } from "./widgets.js";
 
 const FEATURES_SHOWN = 8;
-/**
- * The features whose names do not speak for themselves. docs/search/ranking.md describes them all.
- * @type {Record<string, string | undefined>}
- */
-const MEANINGS = {
-  bm25: "shares words with the query",
-  resource_bm25: "a sibling tool shares words",
-  backend_bm25: "a tool of its backend shares words",
-  rarest: "has the query's rarest word",
-  name_cosine: "its name is close in meaning",
-  text_cosine: "its description is close in meaning",
-  best_cosine: "its name or description is close",
-  best_squared: "its name or description is very close",
-  resource_cosine: "a sibling tool is close in meaning",
-  backend_cosine: "its backend is close in meaning",
-  word_cosine: "one word of the query is close",
-  mean_word_cosine: "all words of the query are close",
-  typical: "it is typical of its backend",
-};
 /** @type {Record<string, string | undefined>} */
 const VERBS = { creates: "creates", finds: "looks up", precedes: "supplies" };
 

@@ -32,7 +32,11 @@ export const card = (title, ...content) => h("section.card", title && h("h2", ti
 
 /** @type {(title: View, about?: View, ...actions: View[]) => View} */
 export const heading = (title, about, ...actions) =>
-  h("header.heading", h("div", h("h1", { tabindex: -1 }, title), about && h("p", about)), actions);
+  h(
+    "header.heading",
+    h("div", h("h1", { tabindex: -1 }, title), about && h("p", about)),
+    h("div.action", actions),
+  );
 
 /** @type {(title: string, value: View, ...detail: View[]) => View} */
 export const tile = (title, value, ...detail) =>
