@@ -24,34 +24,31 @@ UNITS = {
     "GROWTH": SIZES,
     "SECONDS": TIMES,
     "TIMEOUT": TIMES,
+    "DAYS": {"days": 1},
     "CHARACTERS": LENGTHS,
     "CHARS": LENGTHS,
 }
 MARKER = "<!-- The rest is written by scripts/generate_reference.py. -->\n"
 
 
-def constant(place: str) -> tuple[str, str]:
-    """A constant's value in words, and the comment above it. Its module is read but not imported."""
+def constant(place: str) -> str:
+    """A constant's value in words. Its module is read but not imported."""
     file, name = place.split()
-    found = re.search(
-        rf"^((?:# .*\n)*){name} = ([\d_ .*<]+)$", (ROOT / file).read_text("utf-8"), re.MULTILINE
-    )
+    found = re.search(rf"^{name} = ([\d_ .*<]+)$", (ROOT / file).read_text("utf-8"), re.MULTILINE)
     if not found:
         sys.exit(f"scripts/reference.toml names {name}, which is no plain number in {file}.")
-    value = eval(found[2])
+    value = eval(found[1])
     units = UNITS.get(name.rpartition("_")[2], {"": 1})
     unit = next(unit for unit, size in units.items() if value % size == 0)
-    comment = " ".join(line.removeprefix("# ") for line in found[1].splitlines())
-    return f"{int(value // units[unit]):,} {unit}".strip(), comment
+    return f"{int(value // units[unit]):,} {unit}".strip()
 
 
 def limits() -> str:
     lines = []
     for title, rows in SHOWN["limits"].items():
-        lines += ["", f"## {title}", "", "| What | Limit | Note in the source |", "| --- | --- | --- |"]
-        for what, place in rows.items():
-            value, comment = constant(place)
-            lines.append(f"| {what} | [{value}](../../{place.split()[0]}) | {comment} |")
+        lines += ["", f"## {title}", "", "| What | Limit | Past it |", "| --- | --- | --- |"]
+        for what, (place, past_it) in rows.items():
+            lines.append(f"| {what} | [{constant(place)}](../../{place.split()[0]}) | {past_it} |")
     return "\n".join(lines) + "\n"
 
 
@@ -59,7 +56,7 @@ def meaning(message: str, key: str, field: dict) -> str:
     if "description" not in field:
         sys.exit(f"{message}.{key} has no meaning. Give its field a comment in the proto.")
     place = SHOWN["defaults"].get(message, {}).get(key)
-    default = f" The default is {constant(place)[0]}." if place else ""
+    default = f" The default is {constant(place)}." if place else ""
     return field["description"].replace("|", "&#124;") + default
 
 

@@ -44,7 +44,7 @@ now = partial(datetime.now, UTC)
 
 
 class CallLine(msgspec.Struct, tag="call", tag_field="event", omit_defaults=True, gc=False):
-    """One call or refusal. docs/access/policies.md says what each field means."""
+    """One call or refusal. docs/operations/audit.md says what each field means."""
 
     # None for a token that was refused.
     subject: str | None

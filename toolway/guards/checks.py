@@ -12,7 +12,8 @@ from toolway.v1.oversight_pb2 import Guard
 
 PARTS = ("arguments", "results", "definitions")
 # These bound the time that compiling a guard takes, in the control plane and in every worker.
-MAX_ENTRIES, MAX_ENTRY_CHARACTERS = 200, 500
+MAX_ENTRIES = 200
+MAX_ENTRY_CHARACTERS = 500
 MAX_TIMEOUT_SECONDS = 60
 
 

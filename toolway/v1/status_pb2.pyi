@@ -217,7 +217,7 @@ class BackendStatus(_message.Message):
     error_kind: Global___ErrorKind.ValueType
     """What sort of failure `error` is."""
     state: _builtins.str
-    """`ok`, `starting`, `erring`, `degraded`, `failing` or `down`. docs/reference/cli.md says what each means."""
+    """`ok`, `starting`, `erring`, `degraded`, `failing` or `down`. docs/troubleshooting.md says what each means."""
     @_builtins.property
     def skipped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Each operation or tool that was left out, with the reason."""

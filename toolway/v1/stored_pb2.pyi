@@ -24,7 +24,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Root(_message.Message):
-    """The values in the store. docs/operations/storage.md gives their keys. Add fields; never reuse a number.
+    """The values in the store. docs/development/formats.md gives their keys. Add fields; never reuse a number.
 
     Names one whole version of the config.
     """

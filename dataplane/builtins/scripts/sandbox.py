@@ -24,7 +24,8 @@ MAX_PRINTED_CHARACTERS = 4_000_000
 # Each time that a script turns to the worker costs the worker CPU. A call takes up to three turns.
 MAX_TURNS = 10_000
 # Scripts that run at once on one worker, and how many of them may be one caller's. More wait in line.
-MAX_SCRIPTS, MAX_SCRIPTS_PER_CALLER = 16, 4
+MAX_SCRIPTS = 16
+MAX_SCRIPTS_PER_CALLER = 4
 # A script that has waited this long for its turn is refused.
 MAX_WAIT_SECONDS = 30
 
