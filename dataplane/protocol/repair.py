@@ -1,8 +1,8 @@
 """Repairs JSON that lenient parsers read and a strict one refuses.
 
 JavaScript's `slice` leaves half an emoji, Python's `json` writes `NaN`, and a server that formats its JSON by
-hand leaves a tab or a Windows path unescaped. Each repair keeps the rest of the text, and every digit.
-Apart from the check for UTF-8, only text that has failed to parse comes here.
+hand leaves a last comma, or a tab or a Windows path unescaped. Each repair keeps the rest of the text, and
+every digit. Apart from the check for UTF-8, only text that has failed to parse comes here.
 """
 
 import codecs
@@ -22,11 +22,15 @@ _LONE_SURROGATE = re.compile(
     rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]\w\w\\u[dD])[c-fC-F]\w\w)"
 )
 _NO_ESCAPE = re.compile(rb'\\(?!["/bfnrt]|u[0-9a-fA-F]{4})')
+_LAST_COMMA = re.compile(rb",(?=\s*+[\]}])")
+_STRING_OR_LAST_COMMA = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|' + _LAST_COMMA.pattern)
+# Noise may follow a value. A quote or a comma there shows that a stray bracket has ended the value early.
+_BETWEEN_VALUES = re.compile(r'[^"{,]*+(?:(?=\{)|,?\s*\Z)')
 _BLOCK_TYPES = ("text", "image", "audio", "resource", "resource_link")
 
 _lenient = json.JSONDecoder(
     strict=False, parse_constant=lambda _: None, parse_float=msgspec.Raw, parse_int=msgspec.Raw
-).decode
+)
 
 
 def as_utf8(data: bytes | bytearray) -> bytes | bytearray:
@@ -48,12 +52,32 @@ def without_lone_surrogates(text: bytes) -> bytes:
 
 def repaired(text: bytes) -> bytes | None:
     """Strict JSON for UTF-8 text that is nearly JSON, or None. `NaN` and `Infinity` become null."""
-    text = _NO_ESCAPE.sub(_BACKSLASH, text.removeprefix(codecs.BOM_UTF8).replace(b"\\\\", _BACKSLASH))
-    text = _LONE_SURROGATE.sub(rb"\\ufffd", text).replace(_BACKSLASH, b"\\\\")
     try:
-        return msgspec.json.encode(_lenient(text.decode()))
+        return msgspec.json.encode(_lenient.decode(_respelled(text)))
     except (ValueError, RecursionError):
         return None
+
+
+def repaired_values(text: bytes) -> tuple[list[bytes], bytes]:
+    """Strict JSON for each value that the text starts with, and the rest from the first bad one on."""
+    source, values = _respelled(text).lstrip(), []
+    at = 0
+    with contextlib.suppress(ValueError, RecursionError):
+        while at < len(source):
+            value, end = _lenient.raw_decode(source, at)
+            if not (gap := _BETWEEN_VALUES.match(source, end)):
+                break
+            values.append(msgspec.json.encode(value))
+            at = gap.end()
+    return values, source[at:].encode()
+
+
+def _respelled(text: bytes) -> str:
+    """Without bad escapes, halves of surrogate pairs, and commas before a closing bracket."""
+    text = _NO_ESCAPE.sub(_BACKSLASH, text.removeprefix(codecs.BOM_UTF8).replace(b"\\\\", _BACKSLASH))
+    if _LAST_COMMA.search(text):
+        text = _STRING_OR_LAST_COMMA.sub(rb"\1", text)
+    return _LONE_SURROGATE.sub(rb"\\ufffd", text).replace(_BACKSLASH, b"\\\\").decode()
 
 
 def repaired_result(result: bytes) -> bytes:

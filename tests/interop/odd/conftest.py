@@ -26,7 +26,7 @@ def odd(tmp_path_factory):
         habits = ("json", "stream", "sse", "picky", "partial", "catalog")
         backends = [
             *({"name": habit, "urls": [f"{url}/{habit}"]} for habit in habits),
-            *({"name": habit, "command": command(habit)} for habit in ("stdio", "strict")),
+            *({"name": habit, "command": command(habit)} for habit in ("stdio", "strict", "chatty")),
             {"name": "locked", "command": command(lock=folder / "lock"), "isolation": "shared"},
             {"name": "reviewed", "urls": [f"{url}/stream"], "changes": "review"},
             {"name": "narrow", "urls": [f"{url}/stream"], "exclude": {"names": ["e*"]}},

@@ -70,6 +70,13 @@ def test_unclean_json_loses_no_result(odd, backend):
         b'{"jsonrpc":"2.0","id":@ID@.0,"result":%b,"error":{},"method":null}',
         b'{"id":@ID@,"result":%b}',
         b'\x1b[0m{"jsonrpc":"2.0","id":@ID@,"result":%b}\0',
+        b'{"jsonrpc":"2.0","result":%b}',
+        b'{"jsonrpc":"2.0","id":null,"result":%b}',
+        b'{"jsonrpc":"2.0","id":@ID@,"result":%b, }',
+        b'{"jsonrpc":"2.0","id":@ID@,"result":%b},',
+        b'{"jsonrpc":"2.0","id":@ID@,"result":%b} done',
+        b'{"jsonrpc":"2.0","method":"notifications/x"}{"jsonrpc":"2.0","id":@ID@,"result":%b}',
+        b'{"jsonrpc":"2.0","id":@ID@,"result":%b} {"level":"info","msg":"cut sh',
     ],
 )
 def test_a_lax_envelope_loses_no_result(odd, backend, envelope):
@@ -95,6 +102,51 @@ def test_a_result_with_fields_of_the_wrong_type_is_not_lost(odd, result, text, f
 def test_an_error_in_a_form_of_its_own_is_passed_on(odd, backend):
     reply = say(Wire(odd.port), backend, b'{"jsonrpc":"2.0","id":@ID@,"error":"No such city"}')
     assert reply["error"]["message"] == "No such city"
+
+
+@pytest.mark.parametrize("backend", MCP)
+def test_an_error_without_an_id_ends_its_call(odd, backend):
+    reply = say(
+        Wire(odd.port), backend, b'{"jsonrpc":"2.0","id":null,"error":{"code":-32700,"message":"No"}}'
+    )
+    assert reply["error"]["message"] == "No"
+
+
+def test_an_answer_to_a_notification_is_not_taken_for_that_of_a_call(odd):
+    assert Wire(odd.port).text("chatty__echo") == "{}"
+
+
+@pytest.mark.parametrize("backend", ["sse", "stdio"])
+@pytest.mark.parametrize(
+    ("nameless", "text"),
+    [
+        (b'{"jsonrpc":"2.0","result":%b}' % (RESULT % (b"and", b"1")), "before and after"),
+        (b'{"result":{"content":[{"type":"te', "not valid JSON-RPC"),
+    ],
+)
+def test_a_reply_without_an_id_goes_to_the_call_that_gets_no_other(odd, backend, nameless, text):
+    client = Wire(odd.port)
+    with ThreadPoolExecutor() as threads:
+        # The server answers once it has both calls, the first without an id.
+        first = threads.submit(
+            post, client, f"{backend}__say", b'{"hex":"%b","pair":0}' % nameless.hex().encode()
+        )
+        whole = ENVELOPES[0] % (RESULT % (b"not", b"1"))
+        second = post(client, f"{backend}__say", b'{"hex":"%b","pair":1}' % whole.hex().encode())
+    assert second["result"]["content"][0]["text"] == "before not after"
+    assert text in first.result()["result"]["content"][0]["text"]
+
+
+def test_a_child_may_indent_its_messages(odd):
+    message = json.dumps({"jsonrpc": "2.0", "id": "@ID@", "result": {"content": "Paid"}}, indent=2).encode()
+    assert say(Wire(odd.port), "stdio", b"{\n" + message)["result"]["content"][0]["text"] == "Paid"
+
+
+def test_a_brace_too_many_cuts_no_result_short(odd):
+    reply = say(
+        Wire(odd.port), "json", b'{"jsonrpc":"2.0","id":@ID@,"result":{"content":[]}},"isError":true}}'
+    )
+    assert "not valid JSON-RPC" in reply["result"]["content"][0]["text"]
 
 
 def test_a_childs_log_of_its_reply_does_not_stand_in_for_the_reply(odd):

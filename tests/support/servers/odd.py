@@ -1,7 +1,8 @@
 """MCP servers, and a REST API, with the faults that real ones have. Run as a script, it is one on stdio.
 
 The tool `say` answers with the very bytes that its caller gives in hex, after putting the request's id for
-`@ID@`. Over HTTP, the first segment of the path chooses the server's habit.
+`@ID@`. Two calls with `pair` 0 and 1 are answered together, in that order.
+Over HTTP, the first segment of the path chooses the server's habit.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ import queue
 import secrets
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
@@ -67,22 +69,33 @@ ODD_PROMPT = {"name": "greet", "description": None, "arguments": [{"name": "who"
 class Conversation:
     def __init__(self, habit):
         self.habit, self.unlocked = habit, []
+        self._pair, self._lock = {}, threading.Lock()
 
     def answer(self, message):
         """The messages that answer one from the client."""
+        if self.habit == "chatty" and "id" not in message:
+            return [b'{"jsonrpc":"2.0","id":null,"error":{"code":-32603,"message":"KeyError: id"}}']
         if "id" not in message or "method" not in message:
             return []
         assert type(message["id"]) is int
         assert 0 <= message["id"] < 2**31
         params = message.get("params") or {}
         if params.get("name") == "say":
-            return [bytes.fromhex(params["arguments"]["hex"]).replace(b"@ID@", b"%d" % message["id"])]
+            said = bytes.fromhex(params["arguments"]["hex"]).replace(b"@ID@", b"%d" % message["id"])
+            return (
+                self._paired(params["arguments"]["pair"], said) if "pair" in params["arguments"] else [said]
+            )
         messages = [{"id": message["id"]} | self._outcome(message["method"], params)]
         if params.get("name") == "unlock":
             self.unlocked.append("extra")
             # Over plain JSON, an announcement has no way to travel.
             messages[:0] = [] if self.habit == "json" else [{"method": "notifications/tools/list_changed"}]
         return [json.dumps({"jsonrpc": "2.0"} | each).encode() for each in messages]
+
+    def _paired(self, place, said):
+        with self._lock:
+            self._pair[place] = said
+            return [self._pair.pop(0), self._pair.pop(1)] if len(self._pair) == 2 else []
 
     def _outcome(self, method, params):
         if method == "initialize":
@@ -101,6 +114,8 @@ class Conversation:
         if method == "prompts/list":
             return {"result": {"prompts": [ODD_PROMPT]}}
         if method == "tools/call":
+            # Longer than the gateway waits before it takes a reply without an id for that of a call.
+            time.sleep(0.6 if self.habit == "chatty" else 0)
             said = json.dumps(params.get("arguments"))
             value = {"same_id_1": {"first": 1}, "same_id_2": {"second": 2}}.get(params["name"], {})
             return {"result": {"content": [{"type": "text", "text": said}], "structuredContent": value}}

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from msgspec import Raw
 
 from dataplane.backends.mcp.connections import damaged
+from dataplane.backends.mcp.connections.nameless import NamelessReplies
 from dataplane.backends.mcp.connections.negotiation import (
     Greeting,
     Route,
@@ -30,7 +31,7 @@ from dataplane.backends.transport.errors import TurnedAway, Unreachable
 from dataplane.backends.transport.http import NO_HEADERS, BackendResponse
 from dataplane.backends.transport.room import COPIES, SMALL_REPLY_BYTES
 from dataplane.background import spawn
-from dataplane.errors import UNSUPPORTED_VERSION, BackendError, RpcError
+from dataplane.errors import UNSUPPORTED_VERSION, BackendError, Overloaded, Refused, RpcError
 from dataplane.fairness.memory import Hold
 from dataplane.protocol import jsonrpc
 from dataplane.protocol.exchange import ClientProfile, Exchange, Params
@@ -38,7 +39,6 @@ from dataplane.protocol.jsonrpc import Message, RequestId, read
 from dataplane.protocol.notifications import ACKNOWLEDGED, CANCELLED
 from dataplane.protocol.revisions import MODERN
 from toolway.identity import Caller
-from toolway.v1.status_pb2 import ERROR_KIND_PROTOCOL
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +46,6 @@ log = logging.getLogger(__name__)
 BEST_EFFORT_SECONDS = 10.0
 # Protects memory from a server that asks without waiting for answers. Further questions are dropped.
 MAX_OPEN_QUESTIONS = 256
-# An unreadable reply may be only a child's log of the real one, which gets this long to follow.
-UNREADABLE_GRACE_SECONDS = 0.25
 
 POST_HEADERS = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
 EVENT_STREAM = {"Accept": "text/event-stream"}
@@ -92,6 +90,7 @@ class Connection(abc.ABC):
         self.calls: dict[Any, PendingRequest] = {}
         self.ended = asyncio.Event()
         self._unfinished: Hold | None = None
+        self._nameless = NamelessReplies(self.calls, self._probe)
         self._questions: dict[Any, asyncio.Task[None]] = {}
 
     @abc.abstractmethod
@@ -150,17 +149,19 @@ class Connection(abc.ABC):
         call = PendingRequest(method, exchange, deadline)
         if self.modern or exchange.wants_progress or "traceparent" in exchange.headers:
             params = stamped(params, exchange, self.modern, call.id)
-        self.calls[call.id] = call
+        self.calls[call.id], given_up = call, False
         try:
             message = await self._exchange(call, jsonrpc.request(call.id, method, params), headers)
         except BaseException as error:
             if call.relay:
                 call.relay.cancel()
-            if isinstance(error, asyncio.CancelledError):
+            if given_up := isinstance(error, asyncio.CancelledError):
                 self._cancel(call)
             raise
         finally:
             del self.calls[call.id]
+            if call.reply:
+                self._nameless.ended(call, given_up=given_up)
             for call_ended in call.questions:
                 call_ended()
         if call.relay:
@@ -173,6 +174,13 @@ class Connection(abc.ABC):
         if self.cancels_by_message and call.method not in ("initialize", "server/discover"):
             params = {"requestId": call.id, "reason": "The caller cancelled, or the time ran out"}
             spawn(self._tell(jsonrpc.notification(CANCELLED, params), call.exchange.caller))
+
+    async def _probe(self, notifications: int) -> None:
+        """A server must ignore the cancellation of a request that it never got."""
+        for _ in range(notifications):
+            await self._tell(jsonrpc.notification(CANCELLED, {"requestId": 0}), self.owner.caller)
+        with contextlib.suppress(RpcError, BackendError, Overloaded, Refused):
+            await self.request("ping", {}, OwnExchange(self.owner.caller, self.owner.client))
 
     async def _tell(self, body: bytes, caller: Caller | None) -> None:
         if not self.ended.is_set():
@@ -198,8 +206,7 @@ class Connection(abc.ABC):
                 raise
             message = repaired
         if isinstance(message, list):
-            members = [self.receive(member, carrier) for member in message if bytes(member)[:1] == b"{"]
-            return next(filter(None, members), None)
+            return self._receive_batch(message, carrier)
         if carrier and message.id == carrier.id and not message.method:
             return message
         kind, call, params = sort(message, self.calls, carrier)
@@ -208,6 +215,8 @@ class Connection(abc.ABC):
                 return message
             if call.reply and not call.reply.done():
                 call.reply.set_result(message)
+        elif kind is Kind.NAMELESS:
+            self._nameless.take(message, after_notification=bool(self.greeting.revision))
         elif kind is Kind.PROGRESS and call:
             if call.deadline:
                 call.deadline.extend()
@@ -225,15 +234,23 @@ class Connection(abc.ABC):
             self._take_question(message, params, call, tied=carrier is not None)
         return None
 
+    def _receive_batch(self, members: list[Raw], carrier: PendingRequest | None) -> Message | None:
+        """One bad member costs no other its reply."""
+        reply = None
+        for member in members:
+            if bytes(member)[:1] == b"{":
+                with contextlib.suppress(RpcError):
+                    reply = self.receive(member, None if reply else carrier) or reply
+        return reply
+
     def _fail_unreadable(self, data: bytes, carrier: PendingRequest | None) -> None:
-        call = damaged.call_answered_by(data, self.calls, carrier)
-        error = BackendError(
-            "The backend's reply to the call is not valid JSON-RPC", sent=True, kind=ERROR_KIND_PROTOCOL
-        )
-        if call and call is carrier:
-            raise error
-        if call:
-            asyncio.get_running_loop().call_later(UNREADABLE_GRACE_SECONDS, call.fail, error)
+        call = damaged.call_named_by(data, self.calls)
+        if call and call is not carrier:
+            asyncio.get_running_loop().call_later(damaged.GRACE_SECONDS, call.fail, damaged.unreadable())
+        elif call or damaged.is_reply(data, any_id=carrier is not None):
+            if carrier:
+                raise damaged.unreadable()
+            self._nameless.take(None)
 
     def _take_question(
         self, message: Message, params: Params, call: PendingRequest | None, tied: bool

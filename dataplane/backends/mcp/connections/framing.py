@@ -10,6 +10,7 @@ from dataplane.backends.transport.http import MAX_REPLY_BYTES
 MAX_RETRY_SECONDS = 30.0
 
 _BOM = b"\xef\xbb\xbf"
+_OPENING_LINES = (b"{", b"{\r")
 
 
 class Lines:
@@ -47,6 +48,31 @@ class Lines:
             return part
         self._begun.write(part)
         return self._begun.getvalue()
+
+
+class IndentedMessages:
+    """Joins the lines of JSON that was written with indentation. Any other line passes as it is."""
+
+    def __init__(self, limit: int = MAX_REPLY_BYTES) -> None:
+        self._limit = limit
+        self._begun = bytearray()
+
+    @property
+    def size(self) -> int:
+        """Of the unfinished message."""
+        return len(self._begun)
+
+    def feed(self, line: bytes) -> list[bytes]:
+        if not self._begun and line not in _OPENING_LINES:
+            return [line]
+        is_inside = not self._begun or line.startswith((b" ", b"\t"))
+        belongs = (is_inside or line.startswith(b"}")) and len(self._begun) + len(line) <= self._limit
+        if belongs:
+            self._begun += line
+            if is_inside:
+                return []
+        ended, self._begun = bytes(self._begun), bytearray()
+        return [ended] if belongs else [ended, *self.feed(line)]
 
 
 class Event(NamedTuple):

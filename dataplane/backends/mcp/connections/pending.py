@@ -95,6 +95,8 @@ class PendingRequest:
 
 class Kind(enum.Enum):
     REPLY = enum.auto()
+    # A reply without an id, on a channel that calls share.
+    NAMELESS = enum.auto()
     PING = enum.auto()
     QUESTION = enum.auto()
     # The backend takes back a question, or ends a listen request.
@@ -114,7 +116,9 @@ def sort(
     """
     method = message.method
     if not method:
-        call = carrier if message.id in (None, UNSET) and message.error else calls.get(own_id(message.id))
+        if message.id in (None, UNSET):
+            return (Kind.REPLY if carrier else Kind.NAMELESS), carrier, {}
+        call = calls.get(own_id(message.id))
         return (Kind.REPLY if call else Kind.NOTHING), call, {}
     params: Params = dict(message.params or ())
     if message.id not in (None, UNSET):

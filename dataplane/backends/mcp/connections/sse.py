@@ -58,9 +58,9 @@ class SseConnection(Connection):
             while chunk := await response.chunk():
                 for event in events.feed(chunk):
                     with contextlib.suppress(RpcError, ValueError):
-                        if event.name == b"message":
+                        if event.name != b"endpoint":
                             self.receive(self.redacted(event.data, response))
-                        elif event.name == b"endpoint" and not self._url:
+                        elif not self._url:
                             self._url = urljoin(response.url, event.data.decode().strip())
                             named.set()
                 if wait := self.count_unfinished(events.size):

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from dataplane.backends.mcp.connections.base import Connection, ConnectionOwner
-from dataplane.backends.mcp.connections.framing import Lines
+from dataplane.backends.mcp.connections.framing import IndentedMessages, Lines
 from dataplane.backends.mcp.connections.negotiation import Route
 from dataplane.backends.mcp.connections.pending import PendingRequest
 from dataplane.backends.mcp.connections.reaper import CANNOT_START
@@ -95,6 +95,7 @@ class StdioConnection(Connection):
         env = self._env = {name: secret.value for name, secret in config.env.items()} | users_env
         self.redact = Redactor.for_messages([*secrets_in_environment(env), *users_env.values()]).redact
         self._stdin: asyncio.WriteTransport | None = None
+        self._indented = IndentedMessages()
         self._stop = asyncio.Event()
         self._started = asyncio.Event()
         self._failure: BackendError = SessionGone()
@@ -138,7 +139,11 @@ class StdioConnection(Connection):
             opened.callback(lifeline.close)
             lifeline.write(marshal.dumps((list(config.command), env, config.cwd or None, sys.path)))
             output, errors = (
-                _Pipe(self._output, MAX_REPLY_BYTES, self.count_unfinished),
+                _Pipe(
+                    self._output,
+                    MAX_REPLY_BYTES,
+                    lambda size: self.count_unfinished(size + self._indented.size),
+                ),
                 _Pipe(self._log, MAX_LOG_LINE_BYTES),
             )
             opened.callback((await loop.connect_read_pipe(lambda: output, reaper.stdout))[0].close)
@@ -167,7 +172,12 @@ class StdioConnection(Connection):
 
     def _output(self, line: bytes | None) -> None:
         if line is None:
-            return self.fail_calls(TooLarge(MAX_REPLY_BYTES))
+            self.fail_calls(TooLarge(MAX_REPLY_BYTES))
+        else:
+            for message in self._indented.feed(line):
+                self._take(message)
+
+    def _take(self, line: bytes) -> None:
         try:
             self.receive(self.redact(line))
         except RpcError:
@@ -175,8 +185,7 @@ class StdioConnection(Connection):
             start = line.find(b'{"')
             self._log(line[:start] if start > 0 else line)
             if start > 0:
-                self._output(line[start:])
-        return None
+                self._take(line[start:])
 
     def _log(self, line: bytes | None) -> None:
         text = "(a very long line)" if line is None else line[:MAX_LOG_LINE_BYTES].decode(errors="replace")

@@ -133,8 +133,7 @@ class StreamableConnection(Connection):
                 is_open = bool(chunk)
                 for event in events.feed(chunk) if is_open else events.finish():
                     with contextlib.suppress(RpcError):
-                        data = self.redacted(event.data, response)
-                        if event.name == b"message" and (reply := self.receive(data, call)):
+                        if reply := self.receive(self.redacted(event.data, response), call):
                             return reply
                     if call and call.relay:
                         # This stream is the call's own, so a slow client slows the backend and loses nothing.
