@@ -32,9 +32,11 @@ def say_result(text: str) -> None:
     if not sys.stdout.isatty():
         print(text)
         return
+    import msgspec
+
     try:
-        say_json(json.loads(text))
-    except ValueError:
+        say(msgspec.json.format(text))
+    except (ValueError, RecursionError):
         say(text)
 
 

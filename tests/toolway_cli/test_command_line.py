@@ -6,6 +6,7 @@ import pytest
 from controlplane.admin.health import judge
 from tests.support.gateway import free_port, toolway
 from tests.support.needs import ROOT
+from toolway import numbers
 from toolway.cluster.problems import problems
 from toolway.errors import UserError
 from toolway.v1.status_pb2 import Status
@@ -140,3 +141,8 @@ def test_help_puts_commands_and_flags_in_groups(tmp_path):
     assert "demo" in commands["Run a gateway"] and "approvals" in commands["People and keys"]
     assert "--etcd-ca" in flags["Storage"] and "--etcd" not in flags["Options"]
     assert "[FILE]" in flags["Arguments"] and "--listen " in flags["Options"]
+
+
+@pytest.mark.parametrize("words", [["n=0.10000000000000000001"], ['{"n": 0.10000000000000000001}']])
+def test_a_typed_number_keeps_its_digits(words):
+    assert numbers.encode(call_arguments.parse(words, dict)) == b'{"n":0.10000000000000000001}'

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from toolway.errors import UserError
+from toolway.numbers import read_number
 
 
 def parse(words: Sequence[str], input_schema: Callable[[], Any]) -> dict[str, Any]:
@@ -70,6 +71,6 @@ def _json(text: str | bytes, what: str) -> Any:
         raise ValueError(f"{word} is not a JSON value")
 
     try:
-        return json.loads(text, parse_constant=refuse)
+        return json.loads(text, parse_constant=refuse, parse_float=read_number)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{what}: not valid JSON: {error}") from None

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from yarl import URL
 
 from dataplane.errors import INVALID_PARAMS
@@ -79,10 +80,16 @@ class McpSession:
     def __init__(self, runner: asyncio.Runner, client: McpClient) -> None:
         self._runner, self._client = runner, client
         self._requests = 0
+        # The last reply as it came, in which each number has all its digits.
+        self._reply = b""
 
     def call(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
         params = {"name": name, "arguments": arguments, "_meta": {"progressToken": 1}}
         return self.request("tools/call", params)
+
+    def last_result(self) -> str:
+        """As indented JSON."""
+        return msgspec.json.format(msgspec.json.decode(self._reply, type=jsonrpc.Message).result).decode()
 
     def nearest(self, name: str) -> str:
         """What follows "Unknown tool": the closest that this caller may use."""
@@ -98,7 +105,8 @@ class McpSession:
 
     def request(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
         self._requests += 1
-        match json.loads(self._send(jsonrpc.request(self._requests, method, params))):
+        self._reply = self._send(jsonrpc.request(self._requests, method, params))
+        match json.loads(self._reply):
             case {"result": dict(result)}:
                 return result
             case {"error": {"code": code, "message": text}}:

@@ -109,7 +109,7 @@ def call(
                 raise
             raise Failure(f"{refusal}. {session.nearest(tool)}", Exit.NOT_FOUND) from None
     if as_json:
-        output.say_json(result)
+        output.say_result(session.last_result())
     elif result.get("isError"):
         output.note(caller.text_of(result))
     else:
@@ -136,7 +136,7 @@ def run(
     with caller.session(caller.resolve(who)) as session:
         result = session.call("run_code", {"code": code})
     if as_json:
-        output.say_json(result)
+        output.say_result(session.last_result())
     else:
         value, *notes = (part["text"] for part in result["content"])
         for note in notes:

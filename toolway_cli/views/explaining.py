@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from toolway import numbers
 from toolway.errors import UserError
 from toolway.net import rpc
 from toolway.options import Tls
@@ -56,10 +57,10 @@ async def ask(
         subject = f"identity:{subject}"
     tool: ToolInfo = await api.call("GetTool", GetToolRequest(name=question.tool, subject=subject))
     request = ExplainAccessRequest(tool=tool.name, subject=subject, groups=question.groups)
-    request.claims.update(call_arguments.parse(question.claims, dict))
+    request.claims.update(json.loads(numbers.encode(call_arguments.parse(question.claims, dict))))
     if question.arguments:
         schema = json.loads(tool.definition).get("inputSchema")
-        request.arguments = json.dumps(call_arguments.parse(question.arguments, lambda: schema))
+        request.arguments = numbers.encode(call_arguments.parse(question.arguments, lambda: schema)).decode()
     access = await api.call("Explain", request)
     if tool.personal:
         return Answer(tool, access, ExplainResponse(tool=tool.name))
