@@ -23,6 +23,12 @@ _SURE_HEADER = re.compile(r"(auth|authorization|signature|credentials?|assertion
 # Words, small numbers and the likes of `v2`. Random text soon mixes its cases or digits.
 _WORD = r"([A-Z]?[a-z]{1,14}([A-Z][a-z]{2,14}){0,3}|[A-Z]{1,15}|[A-Za-z]?[0-9]{1,4})"
 _WORDS = re.compile(rf"{_WORD}([-_./:# ]{{1,2}}{_WORD}){{0,8}}/?")
+# Such a name mostly holds a short id or a file's name. A secret under it, as Azure and PostHog have, is long.
+_SETTING_NAME = re.compile(
+    r"(PROJECT|SPACE|ISSUE|BOARD|TEAM|PRIMARY|FOREIGN|SORT|RANGE|PARTITION|ROUTING|CACHE|OBJECT|S3)[-_]?KEY$",
+    re.IGNORECASE,
+)
+_ID_OR_FILE = re.compile(r"[\w:./-]{1,19}|[\w ./=-]+\.[a-z]{2,7}")
 _SECRET_WORD = re.compile(r"secret|key|token|passw|^[a-z]k[-_]", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
 _PLAIN = re.compile(r"[A-Za-z][a-z]{0,14}|[0-9]{1,15}")
@@ -64,7 +70,7 @@ def secrets_in_headers(headers: Mapping[str, str], credential_header: str) -> It
 
 def secrets_in_environment(env: Mapping[str, str]) -> Iterator[str]:
     for name, value in env.items():
-        is_secret = _SURE_NAME.search(name) or (name.upper().endswith("KEY") and not _is_setting(value))
+        is_secret = _SURE_NAME.search(name) or (name.upper().endswith("KEY") and not _is_setting(name, value))
         if is_secret and not value.startswith(("/", "~/", "./")):
             yield value
         for password in _URL_PASSWORD.findall(value):
@@ -74,11 +80,13 @@ def secrets_in_environment(env: Mapping[str, str]) -> Iterator[str]:
 def _is_secret_header(name: str, value: str) -> bool:
     if _SURE_NAME.search(name) or _SURE_HEADER.search(name):
         return True
-    return bool(_HINTING_HEADER.search(name)) and not _is_setting(value)
+    return bool(_HINTING_HEADER.search(name)) and not _is_setting(name, value)
 
 
-def _is_setting(value: str) -> bool:
+def _is_setting(name: str, value: str) -> bool:
     """Whether a value reads as words or a file name, which a key such as ABCD-1234-EFGH does not."""
+    if _SETTING_NAME.search(name) and _ID_OR_FILE.fullmatch(value):
+        return True
     lengths = [len(part) for part in re.split("[-_ ]", value)]
     is_grouped = len(lengths) > 2 and len(set(lengths)) == 1
     return bool(_WORDS.fullmatch(value)) and not is_grouped and not _SECRET_WORD.search(value)
