@@ -30,6 +30,8 @@ MAX_NESTING = 24
 MAX_FIELD_DEPTH = 100
 # Work of up to this many steps takes milliseconds. A string counts as an item for so many characters.
 MAX_LIGHT_STEPS, CHARACTERS_PER_ITEM = 100_000, 256
+# The same without a loop, for `split`, and for a function that repeats one text for each part of another.
+MAX_LIGHT_PARTS = 2000
 FIELDS = {
     "caller": ("subject", "name", "issuer", "groups", "scopes", "claims"),
     "tool": ("kind", "backend", "name", "read_only", "destructive", "idempotent", "method", "path", "tags"),
@@ -51,6 +53,8 @@ _STEP = r"""\.([A-Za-z_]\w*)\b(?!\s*[(/])|\["([^"\\\n]*)"\]|\['([^'\\\n]*)'\]"""
 _USE = re.compile(rf"(?:\b(has|size)\( *)?(?=\b(caller|tool|args)\b((?:{_STEP})*)( *\)|\.size\(\))?)\w")
 _TEXT = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|//.*""")
 _BRACKET = re.compile(r"\.\s*(?:all|exists|exists_one|existsOne|map|filter)\s*\(|[()]")
+# After `_TEXT` is taken out: a call whose arguments are not all written in the condition.
+_MULTIPLYING = re.compile(r"\b(?:replace|join|matches)\s*\((?!(?:''|[\s,\d-])*\))")
 _BOUND = re.compile(r"\.\s*\w+\s*\(\s*(\w+)\s*,(?:\s*(\w+)\s*,)?")
 # Wherever it stands: `.field`, `x['field']` or `'field' in`.
 _FIELD = re.compile(r"""\.\s*(\w+)\b(?!\s*\()|[\w\])]\[['"]([^'"]+)|['"]([^'"]+)['"]\s*in\b""")
@@ -180,6 +184,7 @@ class Condition:
         self._reads: dict[str, Reads] = {}
         self._functions: dict[str, Any] = {}
         self._loops = _loop_depth(source[:MAX_CHARACTERS])
+        self._multiplies = bool(_MULTIPLYING.search(_TEXT.sub("''", source[:MAX_CHARACTERS])))
         self._words = frozenset(map("".join, _FIELD.findall(source)))
         try:
             self._compile(source)
@@ -243,11 +248,12 @@ class Condition:
 
     def is_heavy(self, arguments: Mapping[str, Any]) -> bool:
         """Whether it could take more than some milliseconds on these arguments."""
-        if not (self.on_args and self._loops):
+        splits = "split" in self._functions
+        if not (self.on_args and (self._loops or splits or self._multiplies)):
             return False
         # The evaluator copies a list for each item that it adds, so a loop can cost the square of its items.
-        left = int(MAX_LIGHT_STEPS ** (1 / (self._loops + 1)))
-        characters = 2 if "split" in self._functions else CHARACTERS_PER_ITEM
+        left = int(MAX_LIGHT_STEPS ** (1 / (self._loops + 1))) if self._loops else MAX_LIGHT_PARTS
+        characters = 2 if splits or self._multiplies else CHARACTERS_PER_ITEM
         waiting = [_pruned(arguments, self._reads["args"])]
         while waiting and left >= 0:
             if isinstance(value := waiting.pop(), dict | list):

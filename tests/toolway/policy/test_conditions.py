@@ -133,3 +133,17 @@ def test_a_loop_over_many_items_runs_only_where_it_can_be_stopped():
     some, many = ({"args": {"a": [1] * count, "unread": [0] * 9999}} for count in (100, 1000))
     assert (once.evaluate(some), once.evaluate(many, bounded=False)) == (True, True)
     assert once.evaluate(many) == twice.evaluate(some) == "the arguments are too large for it"
+
+
+@pytest.mark.parametrize(
+    ("source", "is_heavy"),
+    [
+        ("args.text.split(',').size() > 9", True),
+        ("args.text.replace('a', args.text) == ''", True),
+        ("args.text.matches(args.text)", True),
+        ("args.text.replace('a', 'b').matches('^b+$')", False),
+    ],
+)
+def test_a_condition_without_a_loop_can_be_heavy_on_a_long_text(source, is_heavy):
+    assert Condition(source).is_heavy({"text": "a" * 30_000}) == is_heavy
+    assert not Condition(source).is_heavy({"text": "a" * 1000})
