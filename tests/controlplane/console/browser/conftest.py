@@ -1,4 +1,4 @@
-"""One browser and one cluster for the console: etcd, two control planes, a real provider, and nginx."""
+"""A browser and a cluster for each module: etcd, two control planes, a real provider, and nginx."""
 
 import contextlib
 import json
@@ -10,21 +10,21 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.controlplane.console.browser.steps import MARKUP, READ_ONLY_TOKEN, key_of
 from tests.support.certificates import authority
 from tests.support.control import allow, document, identity
 from tests.support.gateway import PATIENCE, Cluster, Process, free_port, is_listening
 from tests.support.needs import program
 from tests.support.servers.authority import JsonServer
 from tests.support.servers.etcd import Etcd
+from tests.support.servers.notebooks import Notebooks
 from tests.support.servers.oidc import CLIENT, SECRET, Oidc
 from tests.support.servers.scripted import Scripted
-from tests.support.wire import Wire
+from tests.support.wire import MODERN, Wire
 from toolway_cli import demo
 
-READ_ONLY_TOKEN = "a-token-that-only-reads"
 # At the provider, where any other name signs in without groups.
 GROUPS = {"olga": ["admins"], "sam": ["staff"]}
-MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
 
 
 class Moody(JsonServer):
@@ -108,8 +108,11 @@ class Site(Cluster):
             return sum(each["member"]["role"] == role for each in self.ask("GetStatus")["members"])
         return 0
 
-    def agent(self):
-        return Wire(next(iter(self.workers)), key="the-api-key-of-ann")
+    def agent(self, name="ann"):
+        return Wire(next(iter(self.workers)), key=key_of(name))
+
+    def accepts(self, key):
+        return Wire(next(iter(self.workers)), MODERN, key=key).start("tools/list").status == 200
 
 
 def _notes():
@@ -123,15 +126,16 @@ def _notes():
     return json.dumps({"openapi": "3.1.0", "info": {"title": "Notes"}, "paths": paths})
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def site():
     with contextlib.ExitStack() as stack:
-        file, etcd, moody, wiki, desk = map(
+        file, etcd, moody, books, wiki, desk = map(
             stack.enter_context,
             (
                 demo.backends(),
                 Etcd(),
                 Moody(),
+                Notebooks(),
                 Scripted(tools=["echo", "count"]),
                 Scripted(tools=["echo"]),
             ),
@@ -145,7 +149,12 @@ def site():
                 {"name": "desk", "urls": [f"{desk.url}?api_key=in-the-url"], "changes": "review"},
                 {"name": "broken", "urls": [f"http://127.0.0.1:{free_port()}/mcp"]},
                 {"name": "odd", "openapi": "odd.json", "description": MARKUP},
-                {"name": "mine", "urls": [desk.url], "credential": {"user_secret": {}}},
+                {
+                    "name": "mine",
+                    "urls": [books.url],
+                    "credential": {"user_secret": {}},
+                    "revision": "2025-06-18",
+                },
                 {"name": "notes", "openapi": "notes.json", "urls": [moody.url]},
             ],
             "identities": [identity("ann", groups=["staff"]), *map(identity, ("bob", "pat"))],
@@ -203,6 +212,7 @@ def visit(page, site):
         page.goto(f"#/{where}")
         page.get_by_label("Admin token or your key").fill(token)
         page.keyboard.press("Enter")
+        page.get_by_role("button", name="Sign out").or_(page.get_by_role("alert")).first.wait_for()
         return page
 
     return sign_in
