@@ -100,9 +100,11 @@ def test_an_apps_own_scheme_gets_its_code(world):
     assert tools(world, app.sign_in(world.issuers.hire())) == []
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+@settings(max_examples=300)
 @given(st.text(":/@\\#?.[]%\t 0189xé", max_size=8), st.integers(0, len(CALLBACK)))
 @example(":9@x", 16)
+@example("[::1]", 7)
+@example("?", len(CALLBACK))
 def test_only_the_port_of_a_loopback_redirect_may_differ(text, place):
     uri = CALLBACK[:place] + text + CALLBACK[place:]
     if Client([CALLBACK]).may_receive(uri):

@@ -9,6 +9,7 @@ public: PKCE protects its code, and it has no secret.
 import asyncio
 import base64
 import hashlib
+import re
 import secrets
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -40,6 +41,8 @@ _REGISTERED = "twc."
 # A browser acts on these schemes by itself, so none of them leads to an app.
 _BROWSER_SCHEMES = ("javascript", "vbscript", "data", "blob", "file", "filesystem", "about", "view-source")
 _PLAIN_SCHEMES = ("http", "https", "ftp", "ws", "wss")
+# The rest of a redirect URI is compared as it is spelt, which a URL library would not keep.
+_UP_TO_PORT = re.compile(r"^(\w+://[^/?]*):\d*(?=[/?]|$)")
 
 
 class BadClient(Exception):
@@ -68,7 +71,7 @@ class Client(msgspec.Struct, omit_defaults=True):
 
 
 def _without_local_port(uri: str) -> str:
-    return str(URL(uri, encoded=True).with_port(None)) if is_secure(uri) and is_loopback(uri) else uri
+    return _UP_TO_PORT.sub(r"\1", uri) if is_secure(uri) and is_loopback(uri) else uri
 
 
 def _is_safe(uri: str) -> bool:
