@@ -1,11 +1,13 @@
 import sys
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from tests.support.loop import Loop
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 settings.load_profile("seeded")
 
 

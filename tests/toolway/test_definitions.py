@@ -114,7 +114,7 @@ ANYTHING = st.recursive(
 )
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+@settings(max_examples=300)
 @given(st.dictionaries(KEYWORDS, ANYTHING, max_size=5))
 def test_any_schema_comes_out_valid_or_is_refused_with_a_reason(schema):
     try:

@@ -49,7 +49,7 @@ def is_signed(seen, url, secret):
 words = st.text("aZ0-._~ %+&=:,;@$!*'()?#é中😀", max_size=6)
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@settings(max_examples=300)
 @given(
     service=st.sampled_from(["execute-api", "s3", "aoss"]),
     method=st.sampled_from(["GET", "POST", "PUT", "DELETE"]),

@@ -6,7 +6,7 @@ import re
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from dataplane.credentials import NeedsConnection
@@ -181,7 +181,6 @@ async def test_a_scope_that_is_lacking_gives_a_link_for_it_and_the_old_ones(worl
     assert [each["scope"] for each in world.authority.registered] == ["read", "read write"]
 
 
-@settings(derandomize=True)
 @given(st.dictionaries(st.sampled_from(["scope", "error", "realm"]), st.text('a ,="\\Bearer')))
 def test_a_challenge_is_read_whatever_its_values_hold(fields):
     own = ", ".join(f"{name.title()}={json.dumps(value)}" for name, value in fields.items())

@@ -65,7 +65,7 @@ def test_a_full_share_costs_its_own_caller_the_oldest_result():
     assert worker.put(600_000) is None
 
 
-@settings(derandomize=True, max_examples=50)
+@settings(max_examples=50)
 @given(st.text(), st.integers(1, 60))
 def test_the_parts_of_any_text_give_each_character_once(text, room):
     data, offset, parts = (text * 5).encode(), 0, []

@@ -252,7 +252,7 @@ NOUNS = ["hen", "egg", "nest", "coop", "yard"]
 NAMES = [f"a__{verb}_{noun}" for verb in ("create", "list", "delete") for noun in NOUNS]
 
 
-@settings(derandomize=True, max_examples=150, deadline=None)
+@settings(max_examples=150)
 @given(
     st.dictionaries(st.sampled_from(NAMES), st.sets(st.sampled_from(NOUNS), max_size=3), min_size=1),
     st.sets(st.sampled_from(NAMES)),
@@ -285,7 +285,7 @@ SCHEMAS = st.recursive(
 )
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@settings(max_examples=300)
 @given(st.sampled_from(["_", "get", "create", "a_the", "1", "to", "list_of", "delete_id"]), SCHEMAS, SCHEMAS)
 def test_a_malformed_definition_costs_the_other_tools_nothing(name, schema, other):
     wrapped = {"properties": {"id": schema, "name": other, "_": other}, "required": ["id", "name", "_"]}

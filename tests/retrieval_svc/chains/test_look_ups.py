@@ -191,14 +191,13 @@ def tools_of(catalog):
     ]
 
 
-@settings(derandomize=True, max_examples=100, deadline=None)
 @given(CATALOGS)
 def test_no_catalog_gets_a_write_as_a_step(catalog):
     for _, steps in complete(Graph(tools_of(catalog)), "a new egg", list(catalog), 15, sees_all):
         assert all("list" in step.name for step in steps)
 
 
-@settings(derandomize=True, max_examples=150, deadline=None)
+@settings(max_examples=150)
 @given(CATALOGS, CATALOGS)
 def test_a_graph_after_a_change_equals_one_that_is_derived_anew(before, change):
     others = {name: nouns for name, nouns in before.items() if name.startswith("b")}

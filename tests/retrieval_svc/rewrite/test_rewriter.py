@@ -111,7 +111,7 @@ def test_a_pattern_that_would_backtrack_for_ever_still_ends():
     assert added(rewriter, "a" * 50_000) == "all"
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@settings(max_examples=300)
 @given(st.lists(st.text("gsiwfGSIW0169-_é", min_size=1, max_size=14), max_size=8).map(" ".join))
 def test_any_query_gets_only_words_from_the_catalog(query):
     catalog = " ".join(f"{one.listed} {one.definition}" for one in TOOLS).lower()
