@@ -10,7 +10,7 @@ from toolway_cli.flags import CallerFlags
 
 def connect(
     endpoint: Annotated[
-        str | None, typer.Argument(metavar="[URL]", help="The MCP endpoint. [default: the local gateway's]")
+        str | None, typer.Argument(metavar="URL", help="The MCP endpoint. [default: the local gateway's]")
     ] = None,
     *,
     caller: CallerFlags,

@@ -21,7 +21,7 @@ Reason = Annotated[str, flag("A reason, which the agent gets.", "TEXT")]
 @approvals.command("list")
 @grouped
 def list_requests(
-    request_id: Annotated[str, typer.Argument(metavar="[ID]", help="Show only this request.")] = "",
+    request_id: Annotated[str, typer.Argument(metavar="ID", help="Show only this request.")] = "",
     *,
     key: Key = "",
     as_json: Json = False,

@@ -92,7 +92,7 @@ def _plan(
 def up(
     file: Annotated[
         Path | None,
-        typer.Argument(help="The config file. [default: toolway.yaml, if it exists]", metavar="[FILE]"),
+        typer.Argument(help="The config file. [default: toolway.yaml, if it exists]", metavar="FILE"),
     ] = None,
     *,
     listen: Listen = MCP_ADDRESS,

@@ -14,7 +14,7 @@ sign_ins = typer.Typer(help="List and end users' sign-ins.", no_args_is_help=Tru
 
 def login(
     url: Annotated[
-        str | None, typer.Argument(metavar="[URL]", help="The gateway's public URL. [default: the local one]")
+        str | None, typer.Argument(metavar="URL", help="The gateway's public URL. [default: the local one]")
     ] = None,
     *,
     control: Annotated[str | None, flag("Its control planes, for later commands.", "HOST:PORT,...")] = None,

@@ -12,7 +12,9 @@ from toolway_cli.flags import Json, Target, flag
 def evaluate(
     queries: Annotated[
         Path,
-        typer.Argument(help="Labelled queries: JSON Lines, YAML or CSV with `query` and `relevant`."),
+        typer.Argument(
+            help="Labelled queries: JSON Lines, YAML or CSV with `query` and `relevant`.", metavar="QUERIES"
+        ),
     ],
     *,
     misses: Annotated[int, typer.Option(help="How many misses to list.", metavar="N", min=0)] = 20,

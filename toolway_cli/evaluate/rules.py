@@ -22,7 +22,7 @@ def list_(*, as_json: Json = False, target: Target) -> None:
 
 
 def try_(
-    query: Annotated[list[str], typer.Argument(help="A query, as an agent would send it.")],
+    query: Annotated[list[str], typer.Argument(help="A query, as an agent would send it.", metavar="WORDS")],
     *,
     as_json: Json = False,
     target: Target,
@@ -33,7 +33,8 @@ def try_(
 
 def learn(
     queries: Annotated[
-        Path | None, typer.Argument(help="Labelled queries, as for `toolway eval`, if you have any.")
+        Path | None,
+        typer.Argument(help="Labelled queries, as for `toolway eval`, if you have any.", metavar="QUERIES"),
     ] = None,
     *,
     rounds: Annotated[int, typer.Option(help="How often to ask about a miss.", metavar="N", min=1)] = 2,
