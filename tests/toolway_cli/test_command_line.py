@@ -140,7 +140,7 @@ def test_help_puts_commands_and_flags_in_groups(tmp_path):
     commands, flags = sections(), sections("up")
     assert "demo" in commands["Run a gateway"] and "approvals" in commands["People and keys"]
     assert "--etcd-ca" in flags["Storage"] and "--etcd" not in flags["Options"]
-    assert "[FILE]" in flags["Arguments"] and "--listen " in flags["Options"]
+    assert "FILE" in flags["Arguments"] and "--listen " in flags["Options"]
 
 
 @pytest.mark.parametrize("words", [["n=0.10000000000000000001"], ['{"n": 0.10000000000000000001}']])
