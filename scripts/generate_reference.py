@@ -17,14 +17,14 @@ DOCS = ROOT / "docs"
 SHOWN = tomllib.loads((ROOT / "scripts/reference.toml").read_text("utf-8"))
 # The last word of a constant's name gives its unit. A value is shown in the largest unit that divides it.
 SIZES = {"GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10, "bytes": 1}
-TIMES = {"h": 3600, "min": 60, "s": 1}
+TIMES = {"d": 86400, "h": 3600, "min": 60, "s": 1}
 LENGTHS = {"characters": 1}
 UNITS = {
     "BYTES": SIZES,
     "GROWTH": SIZES,
     "SECONDS": TIMES,
     "TIMEOUT": TIMES,
-    "DAYS": {"days": 1},
+    "DAYS": {"d": 1},
     "CHARACTERS": LENGTHS,
     "CHARS": LENGTHS,
 }
