@@ -8,9 +8,8 @@ from msgspec import Meta, Raw
 from dataplane.builtins.base import MAX_ARGUMENT_BYTES, Arguments, Builtin, named_tool
 from dataplane.calls.record import Outcome
 from dataplane.errors import Refused
-from dataplane.pipeline import offload
+from dataplane.pipeline import offload, selecting
 from dataplane.pipeline.invocation import Invocation
-from dataplane.pipeline.steps import select
 from dataplane.protocol.repair import without_lone_surrogates
 from dataplane.protocol.results import Result
 from dataplane.routing.view import View
@@ -43,7 +42,7 @@ class CallTool(Builtin[_Arguments]):
             record.fail(Outcome.DENIED)
             raise Refused(f"{asked.name} is not marked read-only. Use call_tool.")
         if asked.select:
-            select.check(asked.select)
+            selecting.check(asked.select)
         raw, subject = bytes(asked.arguments), invocation.call.view.caller.subject
         if raw.startswith(b'"') and len(raw) > MAX_ARGUMENT_BYTES:
             arguments = await offload.run(subject, _object, raw, size=len(raw))

@@ -13,8 +13,8 @@ from dataplane.held.contents import Contents
 from dataplane.held.store import ResultId, ResultStore, open_id
 from dataplane.peers.client import Peers
 from dataplane.peers.frames import ReadHeld
+from dataplane.pipeline import selecting
 from dataplane.pipeline.abridging import abridge
-from dataplane.pipeline.steps import select
 from dataplane.protocol.jsonrpc import encode
 from dataplane.protocol.results import Result
 from dataplane.routing.state import ServingState
@@ -72,7 +72,7 @@ class HeldReader:
         if not asked.select:
             return Result(replies.part(held.text, asked.offset or 0, held.budget))
         subject, whole = view.caller.subject, await held.result()
-        result = await select.select_for(subject, whole, asked.select)
+        result = await selecting.select_for(subject, whole, asked.select)
         if asked.offset is not None:
             text, room = (
                 replies.paged_text(Contents(result.body), held.budget),

@@ -6,8 +6,8 @@ from msgspec import Meta
 
 from dataplane.builtins.base import Arguments, Builtin
 from dataplane.peers.frames import ReadHeld
+from dataplane.pipeline import selecting
 from dataplane.pipeline.invocation import Invocation
-from dataplane.pipeline.steps import select
 from dataplane.protocol.results import Result
 from dataplane.routing.view import View
 
@@ -32,6 +32,6 @@ class ReadResult(Builtin[_Arguments]):
 
     async def run(self, invocation: Invocation, asked: _Arguments) -> Result:
         if asked.select:
-            select.check(asked.select)
+            selecting.check(asked.select)
         wanted = ReadHeld(asked.id, asked.select, asked.offset)
         return await self.services.held.read(invocation.call.view, wanted)

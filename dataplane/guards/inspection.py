@@ -90,9 +90,7 @@ class Inspection(msgspec.Struct, eq=False):
             raise RpcError(INVALID_PARAMS, blocked.reason) from None
 
     async def result(self, result: Result, part: str = RESULTS) -> Result:
-        reply = result.body
-        # The value of a `JsonReply` stands for both its copies.
-        if not self.surely_passes(part, reply.value if isinstance(reply, JsonReply) else bytes(reply)):
+        if not self.surely_passes(part, bytes(result.data)):
             result = await self._closely(result, part)
         if result.notes:
             notes = (await self.params(part, "notes", {"notes": result.notes})).get("notes", ())

@@ -14,9 +14,8 @@ async def abridge(
     subject: str, result: Result, budget: int, held_id: str | None, ways: replies.Ways
 ) -> tuple[Result, bytes] | None:
     """The reply in place of `result`, and the text that offsets count in. None if the result fits."""
-    data = result.body.value if isinstance(result.body, JsonReply) else result.body
     job = Result(result.body, notes=result.notes), budget, held_id
-    if not offload.is_large(data, MAX_INLINE_BYTES, MAX_INLINE_VALUES):
+    if not offload.is_large(result.data, MAX_INLINE_BYTES, MAX_INLINE_VALUES):
         outcome = _abridge(*job, ways)
     else:
         try:

@@ -69,6 +69,11 @@ class Result(msgspec.Struct, frozen=True, gc=False):
         """A `JsonReply` is written out each time, so a step that can do without that takes `body`."""
         return bytes(body) if isinstance(body := self.body, JsonReply) else body
 
+    @property
+    def data(self) -> Json:
+        """For a step that only reads. The value of a `JsonReply` stands for both its copies."""
+        return body.value if isinstance(body := self.body, JsonReply) else body
+
     def replaced(self, body: Json | JsonReply) -> "Result":
         return Result(body, None, self.rename, self.notes)
 

@@ -31,8 +31,8 @@ MAX_HELPERS = 2
 # A job may use this much CPU time, and this much more for each MiB of its input.
 BASE_SECONDS, SECONDS_PER_MIB = 3.0, 2.0
 IDLE_SECONDS = 30
-# After a job this large a helper ends at once, since it would keep the memory that the job took.
-MAX_REUSED_BYTES = 4 << 20
+# After a larger job a helper ends at once, since it may keep some of the memory that the job took.
+MAX_REUSED_BYTES = 32 << 20
 
 
 class TooMuchWork(Refused):

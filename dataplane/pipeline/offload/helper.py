@@ -28,6 +28,8 @@ def serve() -> None:
         while True:
             _do_job()
             gc.collect()
+            # What is left is mostly modules, and going through those would take longer than the next job.
+            gc.freeze()
 
 
 def _do_job() -> None:

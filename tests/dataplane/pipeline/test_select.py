@@ -3,7 +3,7 @@ import json
 import pytest
 
 from dataplane.errors import Refused
-from dataplane.pipeline.steps.select import check, select
+from dataplane.pipeline.selecting import check, select
 from dataplane.protocol.results import Result
 
 ROWS = [{"id": 2**70, "name": "a"}, {"id": 2, "name": "b"}]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dataplane.pipeline.steps.select import select
+from dataplane.pipeline.selecting import select
 from dataplane.protocol.results import Result
 
 PEOPLE = [{"name": name} for name in ("ann", "bob", "cy")]
