@@ -80,7 +80,16 @@ def parse(data: bytes, name: str, *, last_key_wins: bool = False, as_text: bool 
 
 def line_of(data: bytes, path: Sequence[str | int]) -> int:
     """The line of the key or item at `path` in a file that parses, or of the nearest one above it."""
-    node = yaml.compose(_for_libyaml(decode(data, "")), yaml.CBaseLoader)
+    return lines_of(data, [path])[0]
+
+
+def lines_of(data: bytes, paths: Sequence[Sequence[str | int]]) -> list[int]:
+    """Reads the file once for all paths, since a large one takes a second."""
+    root = yaml.compose(_for_libyaml(decode(data, "")), yaml.CBaseLoader) if paths else None
+    return [_line_under(root, path) for path in paths]
+
+
+def _line_under(node: Any, path: Sequence[str | int]) -> int:
     line = 0
     for step in path:
         if isinstance(node, yaml.MappingNode):

@@ -54,7 +54,8 @@ class _Section:
 
     def visible_among(self, backend: str, tools: Shelf) -> Sequence[Tool]:
         if tools is not self.tools:
-            self.tools, self.visible = tools, self._sift(backend, tools) if self.rules else ()
+            may_see = any(pattern.touches(backend) for rule in self.rules for pattern in rule.allow.all)
+            self.tools, self.visible = tools, self._sift(backend, tools) if may_see else ()
         return self.visible
 
     def _sift(self, backend: str, tools: Shelf) -> Sequence[Tool]:

@@ -76,7 +76,7 @@ class ConfigFile:
                 self._resolve_paths(backend)
         except Fault as fault:
             where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault.place)
-            raise UserError(f"{self._line(fault.place)}{where[1:]}: {fault}") from None
+            raise UserError(f"{self._lines([fault.place])[0]}{where[1:]}: {fault}") from None
         except json_format.ParseError as error:
             raise UserError(f"{self.path}: {error}") from None
         finally:
@@ -107,7 +107,8 @@ class ConfigFile:
 
     def locate(self, refusal: str) -> str:
         """Put the file and line before each resource that the control plane found fault with."""
-        return RESOURCE_FAULT.sub(lambda at: self._line(self._place(at[1], at[2])) + at[0], refusal)
+        lines = iter(self._lines([self._place(at[1], at[2]) for at in RESOURCE_FAULT.finditer(refusal)]))
+        return RESOURCE_FAULT.sub(lambda at: next(lines) + at[0], refusal)
 
     def _resolve_paths(self, backend: Backend) -> None:
         if backend.openapi and not documents.is_url(backend.openapi):
@@ -130,10 +131,10 @@ class ConfigFile:
             return (kind, found[-1]) if found else ()
         return () if not entries else (kind, name) if name in entries else (kind,)
 
-    def _line(self, place: Place) -> str:
-        if self._tree is None or not place:
-            return ""
-        return f"{self.path}:{documents.line_of(self._data, place)}: "
+    def _lines(self, places: list[Place]) -> list[str]:
+        known = [place for place in places if place and self._tree is not None]
+        lines = dict(zip(known, documents.lines_of(self._data, known), strict=True))
+        return [f"{self.path}:{lines[place]}: " if place in lines else "" for place in places]
 
     def _spelling(self, place: Place) -> str:
         return str(functools.reduce(operator.getitem, place, _as_typed(self._data)))
