@@ -62,7 +62,7 @@ def status(whole: Status, scope: Scope) -> Status:
             report_time=each.report_time,
         )
         member.member.id, member.member.role = each.member.id, each.member.role
-        member.member.listen = each.member.listen
+        member.member.listen, member.member.release = each.member.listen, each.member.release
         member.report.draining, member.report.index.version = each.report.draining, each.report.index.version
         if each.member.role == "retrieval":
             # `toolway explain` asks it for a tool's chain.
