@@ -30,7 +30,13 @@ _NAME = (
     r"|secret|(?:secret[_-]?access|secret|api|private)[_-]?key)"
 )
 _ASSIGNED = r"""["']? *[:=] *["']?"""
+# Services change the length and alphabet of their keys more often than the prefix.
+_PREFIXED = (
+    r"(?:AKIA|ASIA)[0-9A-Z]{16}\b|sk-(?:proj|svcacct|admin|ant)-[\w-]{20,}|(?:sk-|gh[opsur]_)[0-9A-Za-z]{30,}"
+    r"|github_pat_\w{30,}|xox[abeprs]-\d+-[0-9A-Za-z-]{16,}"
+)
 _OWN_RULES = (
+    SecretRule(rf"\b({_PREFIXED})", least_entropy=2.5),
     SecretRule(rf"(?i){_NAME}{_ASSIGNED}([\w+/~-][\w+/.~-]{{19,}}=*)", least_entropy=3.3),
     SecretRule(r"""(?i)passw(?:or)?d["']? *[:=] *["']([^\s"']{8,})["']""", least_entropy=2.5),
     # An environment variable, whose value needs no quotes.
