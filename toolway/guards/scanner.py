@@ -49,10 +49,34 @@ class Masked(NamedTuple):
 
 # These members of a message hold a backend's or a caller's own data.
 _DATA_KEYS = frozenset(("structuredContent", "_meta", "data", "arguments"))
+# These hold further objects of MCP's, each of which may have `_meta`.
+_NESTING_KEYS = frozenset(
+    (
+        "content",
+        "contents",
+        "error",
+        "messages",
+        "resource",
+        "resources",
+        "resourceTemplates",
+        "result",
+        "task",
+    )
+)
 # A client needs the values of these keys as they are.
 _KEYWORDS = frozenset(
     ("type", "mimeType", "role", "level", "method", "mode", "action", "resultType", "cacheScope", "$schema")
 ) | {"requestState", "nextCursor"}
+# The other keys of MCP's messages, and of the gateway's own. Under a key that is in no list lies data.
+_MCP_KEYS = {
+    *("annotations", "blob", "capabilities", "completion", "createdAt", "data", "description"),
+    *("elicitationId", "execution", "icons", "id", "includeContext", "inputRequests", "inputResponses"),
+    *("inputSchema", "instructions", "isError", "lastUpdatedAt", "logger", "maxTokens", "message", "model"),
+    *("modelPreferences", "name", "notes", "outputSchema", "params", "pollInterval", "pollIntervalMs"),
+    *("progress", "progressToken", "prompts", "ref", "requestedSchema", "roots", "size", "status"),
+    *("statusMessage", "stopReason", "stopSequences", "systemPrompt", "taskId", "temperature", "text"),
+    *("title", "toolChoice", "toolUseId", "tools", "total", "ttl", "ttlMs", "uri", "uriTemplate", "url"),
+}
 _OWN_KEY = re.compile(r"[$_A-Za-z]{1,32}")
 _BASE64 = re.compile(rb'"[A-Za-z0-9+/\\]*+={0,2}"')
 
@@ -89,6 +113,7 @@ _LOOSE_BRACKET = re.compile(r"""'[^'\n]*+'?|"[^"\n]*+"?|([\[{(])|([\]})])""")
 _encode = msgspec.json.encode
 _string = msgspec.json.Decoder(str).decode
 _members = msgspec.json.Decoder(dict[str, Raw]).decode
+_items = msgspec.json.Decoder(list[Raw]).decode
 
 
 class Scanner:
@@ -127,20 +152,34 @@ class _Masking:
         self.found: defaultdict[str, set[str]] = defaultdict(set)
         self._key_numbers: dict[str, int] = {}
 
-    def message(self, json: bytes) -> bytes:
+    def message(self, json: bytes, depth: int = 0) -> bytes:
         members = _members(json)
         # Only the answer to a form has an `action`, and its `content` is what the user filled in.
         data_keys = _DATA_KEYS | {"content"} if "action" in members else _DATA_KEYS
-        for key, value in members.items():
+        if "mimeType" in members:
+            # The `data` of an image or a sound is Base64.
+            data_keys -= {"data"}
+        masked: dict[str, Raw] = {}
+        for key, raw in members.items():
+            value = bytes(raw)
             if key in data_keys:
-                members[key] = Raw(self.members(bytes(value)))
+                masked[key] = Raw(self.members(value))
+            elif key in _NESTING_KEYS and depth < MAX_LEVELS:
+                masked[key] = self._objects(value, depth + 1)
             else:
-                members[key] = Raw(self.members(bytes(value), Form.MESSAGE, outer_key=_encode(key)))
-        return _encode(members)
+                form = Form.MESSAGE if key in _MCP_KEYS or key in _KEYWORDS else Form.DATA
+                masked |= _members(self.members(_encode({key: raw}), form))
+        return _encode(masked)
 
-    def members(
-        self, json: bytes, form: Form = Form.DATA, level: int = 0, outer_key: bytes = b"", prose: bool = False
-    ) -> bytes:
+    def _objects(self, json: bytes, depth: int) -> Raw:
+        """One object of MCP's, or a list of them."""
+        if not self._sieve.may_match(json):
+            return Raw(json)
+        if json.startswith(b"[") and depth < MAX_LEVELS:
+            return Raw(_encode([self._objects(bytes(item), depth + 1) for item in _items(json)]))
+        return Raw(self.message(json, depth) if json.startswith(b"{") else self.members(json))
+
+    def members(self, json: bytes, form: Form = Form.DATA, level: int = 0, prose: bool = False) -> bytes:
         """With `prose` the text is not JSON, but may quote some."""
         parts: list[bytes] = []
         done = at = suspect = 0
@@ -157,7 +196,7 @@ class _Masking:
             at = member.end()
             if not self._sieve.may_match(json[member.start() : at]):
                 continue
-            key = json[member.start() : member.end(1)] if member[1] else b"" if member.start() else outer_key
+            key = json[member.start() : member.end(1)] if member[1] else b""
             value = json[member.start(2) : at]
             name = _text_of(key) or ""
             if member[1] and not (form is Form.MESSAGE and _OWN_KEY.fullmatch(name)):
