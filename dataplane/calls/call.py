@@ -6,7 +6,6 @@ but a `CallExchange` on it.
 """
 
 import asyncio
-from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -18,7 +17,7 @@ from dataplane.calls.request_state import RequestState, seal_state
 from dataplane.errors import RpcError
 from dataplane.http.asgi import Outlet, Request
 from dataplane.protocol.exchange import ClientProfile, Params
-from dataplane.protocol.notifications import PROGRESS
+from dataplane.protocol.notifications import PROGRESS, Backlog
 from dataplane.protocol.revisions import MODERN
 from dataplane.routing.view import View
 from dataplane.sessions.session import Session
@@ -67,7 +66,7 @@ class Call(msgspec.Struct, eq=False):
     # The reply to a call that was stopped. Without one, its client gets no reply.
     stop_error: RpcError | None = None
     # None unless the call has been parked.
-    backlog: deque[tuple[str, Params]] | None = None
+    backlog: Backlog | None = None
     # None unless the call runs a script.
     script: ScriptTally | None = None
     # The call has spent an approval, which a second start would not have.
@@ -99,19 +98,19 @@ class Call(msgspec.Struct, eq=False):
         if self.channel:
             await self.channel.notify(method, params)
         elif self.backlog is not None:
-            self.backlog.append((method, params))
+            self.backlog.add(method, params)
 
     def park(self) -> Channel | None:
         """Give up the channel, if the call still has one. The call goes on until a retry brings another."""
         if self.backlog is None:
-            self.backlog = deque(maxlen=MAX_BACKLOG)
+            self.backlog = Backlog(MAX_BACKLOG)
         channel, self.channel = self.channel, None
         return channel
 
     async def resume(self, retry: "Call") -> None:
         """Take over the channel of a retry, which first gets the messages that came meanwhile."""
         while self.backlog:
-            await retry.notify(*self.backlog.popleft())
+            await retry.notify(*self.backlog.take())
         self.channel, retry.channel = retry.channel, None
 
     def keep_alive(self) -> None:

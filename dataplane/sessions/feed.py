@@ -15,10 +15,12 @@ from dataplane.http.asgi import KEEP_ALIVE, Response, event
 from dataplane.protocol.exchange import Params
 from dataplane.protocol.jsonrpc import RequestId, notification, read
 from dataplane.protocol.notifications import (
+    LOG,
     PROMPTS_CHANGED,
     RESOURCE_UPDATED,
     RESOURCES_CHANGED,
     TOOLS_CHANGED,
+    dropped_logs,
 )
 from dataplane.protocol.results import rename_field
 from dataplane.protocol.revisions import SUBSCRIPTION_KEY
@@ -29,8 +31,9 @@ log = logging.getLogger(__name__)
 _CHANGES = TOOLS_CHANGED, PROMPTS_CHANGED, RESOURCES_CHANGED
 # Events wait here while a client does not read. Past this its stream is ended, and it reconnects.
 MAX_BACKLOG_BYTES = 1024 * 1024
-# This many events may wait for guards at once. While a checker is that far behind, further ones are dropped.
-MAX_INSPECTED = 1000
+# While this many events wait for guards, log messages are dropped and counted. At the second number the
+# stream is ended, since a client that misses a change must look again.
+MAX_INSPECTED = (1000, 10_000)
 
 
 class Stream:
@@ -78,6 +81,7 @@ class Feed:
     """A legacy session has one for its whole life, with or without a stream."""
 
     __slots__ = (
+        "_dropped",
         "_fingerprints",
         "_inspected",
         "_tag",
@@ -100,7 +104,7 @@ class Feed:
         # A modern client names the notifications that it wants, and each carries its request's id.
         self._wanted, self._tag = wanted, tag
         self._fingerprints: tuple[int, ...] | None = None
-        self._inspected = 0
+        self._inspected = self._dropped = 0
         # Joins the handles that a newer config calls for.
         self.on_look: Callable[[], None] | None = None
 
@@ -131,9 +135,13 @@ class Feed:
             params = dict(params)
             rename_field(params, "uri", self.view.renamer(mount))
         if params and (inspection := self.view.inspection_at(backend)):
-            if self._inspected < MAX_INSPECTED:
+            if method == LOG and self._inspected >= MAX_INSPECTED[0]:
+                self._dropped += 1
+            elif self._inspected < MAX_INSPECTED[1]:
                 self._inspected += 1
                 spawn(self._send_inspected(inspection, method, params))
+            elif self.stream:
+                self.stream.end()
         else:
             self.send(method, params)
 
@@ -143,6 +151,9 @@ class Feed:
                 self.send(method, await inspection.params(RESULTS, "log", params))
         finally:
             self._inspected -= 1
+            if self._dropped and self._inspected <= MAX_INSPECTED[0] // 2:
+                self.send(LOG, dropped_logs(self._dropped))
+                self._dropped = 0
 
     def look(self, view: View, fingerprints: tuple[int, ...], *, missed_changes: bool) -> None:
         """Take a newer view, and tell the client which of its lists differ in it."""

@@ -9,6 +9,7 @@ from dataplane.http.asgi import event
 from dataplane.protocol import jsonrpc, revisions
 from dataplane.protocol.envelope import legacy_profile, modern_profile, unwrap
 from dataplane.protocol.mirrors import decode_header, encode_header
+from dataplane.protocol.notifications import LOG, PROGRESS, Backlog
 from dataplane.protocol.results import fit, fit_definition, shape_of
 
 values = st.recursive(
@@ -103,3 +104,12 @@ def test_legacy_clients_get_no_output_schema_that_is_not_an_object():
     assert fit_definition(definition, revisions.MODERN) == definition
     exact = b'{"inputSchema":{"enum":[0.12345678901234567890]}'
     assert fit_definition(exact + b',"outputSchema":{}}', "2025-11-25") == exact + b"}"
+
+
+def test_a_backlog_keeps_the_newest_messages_and_says_how_many_logs_it_dropped():
+    backlog = Backlog(2)
+    for number, method in enumerate((LOG, PROGRESS, LOG, LOG, PROGRESS)):
+        backlog.add(method, {"number": number})
+    assert "dropped 2 log messages" in backlog.take()[1]["data"]
+    assert [backlog.take(), backlog.take()] == [(LOG, {"number": 3}), (PROGRESS, {"number": 4})]
+    assert not backlog

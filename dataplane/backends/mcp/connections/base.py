@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 
 # How long a message that nobody waits for (a cancellation, an answer, a DELETE) may hold a connection.
 BEST_EFFORT_SECONDS = 10.0
-# Protects memory from a server that asks without waiting for answers. Further questions are dropped.
+# Protects memory from a server that asks without waiting for answers. A further question fails its call.
 MAX_OPEN_QUESTIONS = 256
 
 POST_HEADERS = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
@@ -230,8 +230,14 @@ class Connection(abc.ABC):
                 question.cancel()
             elif self.modern and call:
                 call.fail(BackendError("The backend cancelled the request", sent=True))
-        elif kind in (Kind.PING, Kind.QUESTION) and len(self._questions) < MAX_OPEN_QUESTIONS:
-            self._take_question(message, params, call, tied=carrier is not None)
+        elif kind in (Kind.PING, Kind.QUESTION):
+            if len(self._questions) < MAX_OPEN_QUESTIONS:
+                self._take_question(message, params, call, tied=carrier is not None)
+            elif call:
+                asks = f"The backend asks more than {MAX_OPEN_QUESTIONS} questions at once"
+                if call is carrier:
+                    raise BackendError(asks, sent=True)
+                call.fail(BackendError(asks, sent=True))
         return None
 
     def _receive_batch(self, members: list[Raw], carrier: PendingRequest | None) -> Message | None:

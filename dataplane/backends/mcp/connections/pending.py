@@ -4,7 +4,6 @@ import asyncio
 import enum
 import itertools
 import secrets
-from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,7 +15,7 @@ from dataplane.fairness.memory import Hold
 from dataplane.protocol.exchange import ClientProfile, Exchange, Params
 from dataplane.protocol.jsonrpc import Message, read
 from dataplane.protocol.methods import ASKING
-from dataplane.protocol.notifications import ACKNOWLEDGED, CANCELLED, LOG, PROGRESS, is_loud_enough
+from dataplane.protocol.notifications import ACKNOWLEDGED, CANCELLED, LOG, PROGRESS, Backlog, is_loud_enough
 from dataplane.protocol.questions import answer_for_nobody
 from dataplane.protocol.revisions import SUBSCRIPTION_KEY
 from toolway.identity import Caller
@@ -84,13 +83,13 @@ class PendingRequest:
     def tell(self, method: str, params: Params) -> None:
         """Pass a notification to the caller, in order and without waiting. `relay` ends when all are out."""
         if self.relay is None or self.relay.done():
-            self._backlog: deque[tuple[str, Params]] = deque(maxlen=MAX_BACKLOG)
+            self._backlog = Backlog(MAX_BACKLOG)
             self.relay = spawn(self._relay())
-        self._backlog.append((method, params))
+        self._backlog.add(method, params)
 
     async def _relay(self) -> None:
         while self._backlog:
-            await self.exchange.notify(*self._backlog.popleft())
+            await self.exchange.notify(*self._backlog.take())
 
 
 class Kind(enum.Enum):

@@ -137,6 +137,18 @@ async def test_each_question_reaches_the_call_that_caused_it(kind, untied):
         await asyncio.gather(*map(ask, "abcde"))
 
 
+@pytest.mark.parametrize("kind", ["sessions", "sse", "stdio legacy"])
+async def test_a_question_past_the_limit_fails_its_call_at_once(kind, monkeypatch):
+    monkeypatch.setattr("dataplane.backends.mcp.connections.base.MAX_OPEN_QUESTIONS", 0)
+    client = ClientProfile("2025-11-25", ASKABLE)
+    async with mounted(kind) as mount:
+        session = await mount.session(client)
+        with pytest.raises(BackendError, match="questions at once") as failure:
+            await session.call("ask", Recorder(client))
+        assert failure.value.sent
+        assert await session.call("echo", text="next") == "next"
+
+
 @pytest.mark.parametrize(("kind", "revision"), [("sse", "2025-11-25"), ("sessions", "2026-07-28")])
 async def test_a_question_outlasts_another_call_that_it_was_taken_for(kind, revision):
     client = ClientProfile(revision, ASKABLE)
