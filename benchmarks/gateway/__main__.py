@@ -1,7 +1,8 @@
 """Measures the gateway, and checks every answer.
 
-    python -m benchmarks.gateway [peers] [survey] [tracing] [scale] [changes] [sessions] [relay] [--write]
+    python -m benchmarks.gateway [PART...] [--write]
 
+The parts are peers, survey, tracing, scale, changes, fleet, sessions and relay.
 It needs Linux, nginx, and uv to fetch FastMCP and mcp-proxy. With --write the figures replace those in
 docs/reference/performance.md, and the plot docs/images/call-cost.svg.
 """
@@ -14,7 +15,7 @@ import uvloop
 
 from tests.support.needs import ROOT
 
-PARTS = ("peers", "survey", "tracing", "scale", "changes", "sessions", "relay")
+PARTS = ("peers", "survey", "tracing", "scale", "changes", "fleet", "sessions", "relay")
 PAGE, PLOT = ROOT / "docs/reference/performance.md", ROOT / "docs/images/call-cost.svg"
 
 
