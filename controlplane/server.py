@@ -255,11 +255,14 @@ def _store(options: ControlOptions, timings: Timings) -> Store:
 
 
 def _mark(options: ControlOptions) -> Path | None:
-    """The file that says that the store has held a config. A cluster's control plane keeps no files."""
+    """The file that says that the store has held a config.
+
+    A cluster's control plane needs a data folder only for its history, and so has no mark without that.
+    """
     if not options.etcd:
         return options.data_dir / "store-in-use"
     place = hashlib.sha256(f"{sorted(options.etcd)} {options.etcd_prefix}".encode()).hexdigest()[:8]
-    return options.data_dir / f"store-in-use-{place}" if options.under_up else None
+    return options.data_dir / f"store-in-use-{place}" if options.under_up or not options.history else None
 
 
 async def _open(config: Repository, writer: Writer, audit: Audit, mark: Path | None, patience: float) -> None:

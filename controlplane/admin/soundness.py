@@ -1,6 +1,7 @@
 """Refuses, before a control plane serves, a store that has lost or garbled what it held."""
 
 import contextlib
+import os
 from pathlib import Path
 
 from google.protobuf.message import DecodeError, Message
@@ -26,6 +27,8 @@ RECORDS: dict[str, type[Message]] = {
 
 async def check(store: Store, mark: Path | None) -> None:
     """`mark` is a file that exists once the store has held a config. It outlives the store's content."""
+    # Read first, because a control plane that shares the folder may be making the store just now.
+    was_used = bool(mark and os.path.exists(mark))
     held = {}
     for prefix, kind in RECORDS.items():
         held[prefix] = entries = (await store.scan(prefix))[1]
@@ -46,10 +49,11 @@ async def check(store: Store, mark: Path | None) -> None:
             f"The store is damaged: it holds records, but its config ({ROOT}) is gone. "
             "Start with a new --data-dir or --etcd-prefix and the same secret key, and run `toolway restore`."
         )
-    if mark and mark.exists():
+    if was_used:
         raise UserError(
             "The store is empty, although it held a config before. Put back a copy of it. "
             f"To begin anew, or to run `toolway restore`, delete {mark}."
+            + (" Another --etcd-prefix does the same." if store.shared else "")
         )
 
 
@@ -57,4 +61,5 @@ def remember(mark: Path | None) -> None:
     """A full disk must not stop a control plane whose store is sound."""
     if mark:
         with contextlib.suppress(OSError):
+            mark.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             mark.touch()

@@ -164,6 +164,19 @@ async def test_an_emptied_or_damaged_store_is_refused_with_its_cause(tmp_path, d
             assert "ann" in plane.config.state.tables["identities"]
 
 
+async def test_a_clusters_control_plane_refuses_an_emptied_etcd(tmp_path):
+    data = tmp_path / "data"
+    with Etcd() as etcd:
+        async with control_plane(data, etcd=etcd.urls) as plane:
+            await plane.apply(identities=[identity("ann")])
+        etcd.ctl("del", "--prefix", "")
+        with pytest.raises(UserError, match=r"empty, although it held a config.*--etcd-prefix"):
+            async with control_plane(data, etcd=etcd.urls):
+                pass
+        async with control_plane(data, etcd=etcd.urls, etcd_prefix="/anew/") as plane:
+            assert not plane.config.state.tables["identities"]
+
+
 async def test_a_full_etcd_takes_a_revocation_of_credentials_and_says_how_to_make_room(tmp_path):
     with Etcd(flags=["--quota-backend-bytes=2000000"]) as etcd:
         async with control_plane(tmp_path, etcd=etcd.urls) as plane, Follower(plane):
