@@ -274,6 +274,8 @@ def _check_credential(path: str, credential: Credential, backend: Backend) -> No
             _check_header_value(f"{path}.{where}", secret.value)
         else:
             raise UserError(f"{path}.{where}: the secret is empty.")
+    if kind == "bearer" and credential.bearer.value.lower().startswith("bearer "):
+        raise UserError(f"{path}.bearer: give the token alone. The gateway puts `Bearer` before it.")
     if kind == "header":
         _check_header_name(f"{path}.header.name", credential.header.name)
         if not credential.header.HasField("value"):
@@ -304,6 +306,8 @@ def _check_rule(rule: RewriteRule) -> None:
 
     if not rule.pattern.strip() or not rule.words.strip():
         raise UserError("it needs a `pattern` and `words`.")
+    if "\b" in rule.pattern:
+        raise UserError("pattern: it holds a backspace. In YAML, put a pattern in single quotes.")
     options = re2.Options()
     options.log_errors = False
     try:

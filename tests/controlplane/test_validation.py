@@ -55,6 +55,7 @@ def check(kind, **fields):
         (URLS | {"credential": {"bearer": {"file": "/etc/hostname"}}}, "only the command line"),
         (URLS | {"credential": {"bearer": {"value": ""}}}, "the secret is empty"),
         (URLS | {"credential": {"bearer": {"value": SECRET + "\n"}}}, "line break"),
+        (URLS | {"credential": {"bearer": {"value": "Bearer " + SECRET}}}, "the token alone"),
         (URLS | {"credential": {"header": {"name": "X-Key"}}}, "needs a `value`"),
         (URLS | {"credential": {"client_credentials": {"client_id": "me"}}}, "token_url"),
         (URLS | {"credential": {"oauth": {"issuer": "http://id.test"}}}, "only over HTTPS"),
@@ -97,6 +98,9 @@ def test_unusual_backends_that_can_work_pass(fields):
     ("kind", "fields", "words"),
     [
         ("rewrite_rules", {"pattern": "(?<=a)b", "words": "c"}, "not RE2"),
+        ("rewrite_rules", {"pattern": "\bINC\b", "words": "c"}, "single quotes"),
+        ("policies", {"subjects": ["anonymous"], "deny": ["*"], "when": "tool.method == 'put'"}, "capitals"),
+        ("approvals", {"by": ["caller"], "when": "tool.kind == 'Tool'"}, "never 'Tool'"),
         ("rewrite_rules", {"pattern": "a"}, "`words`"),
         ("prerequisites", {"tool": "a__b", "requires": "a__b"}, "itself"),
         ("limits", {"concurrency": 1, "per": "user"}, "per: 'user' is not one of"),

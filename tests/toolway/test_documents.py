@@ -55,6 +55,12 @@ def test_scalars_can_be_kept_as_typed():
     assert parse(b"a: [1.10, true]", "f", as_text=True) == {"a": ["1.10", "true"]}
 
 
+def test_only_another_partys_document_may_have_tags_of_its_own():
+    assert parse(b"a: !Ref b", "f", last_key_wins=True) == {"a": "b"}
+    with pytest.raises(UserError, match="f:1: YAML reads a leading !"):
+        parse(b"a: !Ref b", "f")
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 30))
 
 
@@ -69,6 +75,10 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for 
         ("a:\xa01\nb: 2".encode(), "Line 1 holds a non-breaking space"),
         (b"```yaml\na: 1", "Line 1 is a Markdown fence"),
         (b'// note\n{\n"a": 1}', "Line 1 is a comment"),
+        (b"a: [*]", "Line 1 has a value that starts with"),
+        (b'a: ["EMP-\\d"]', "Line 1 has a backslash in double quotes"),
+        (b'when: "admin" in caller.groups', "Line 1 has a condition"),
+        (b"when: !has(args.x) || args.x == 1", "Line 1 has a condition"),
         (b"a: &a [*a]", "f:1: .*names no anchor"),
         (b"a: 1\n---\nb: 2", "f:2: a second YAML document"),
         (b"a: 1\nb: caf\xe9", "f:2: .*UTF-8"),

@@ -126,6 +126,9 @@ def test_durations_take_seconds_or_units(typed, milliseconds):
         ("timeout: 5 fortnights", "is not a duration"),
         ("timeout: -5", "is not a duration"),
         ("max_calls: -1", "whole number from 0"),
+        ("max_calls: 1.000", "without a point or comma"),
+        ("max_calls: 1,000", "without a point or comma"),
+        ("credential: {bearer: !env DOCS_TOKEN}", "a leading ! as a tag"),
         ("trust_hints: maybe", "true or false"),
         ("command: a 'b", "no closing quotation"),
         ("tools: {t: {fixed: {id: 9007199254740993}}}", "too large to keep exactly"),
@@ -148,6 +151,32 @@ def test_a_fault_names_the_file_the_line_and_the_cause(line, message):
 def test_what_pasting_leaves_behind_is_named(text, advice):
     with pytest.raises(UserError, match=advice):
         load(text)
+
+
+@pytest.mark.parametrize(
+    ("kind", "line", "message"),
+    [
+        ("policies", "when: !tool.destructive", "single quotes"),
+        ("policies", "when: ! tool.destructive", "single quotes"),
+        ("policies", 'when: ""', "has no value"),
+        ("policies", "deny: a__b, a__c", r"as \[a, b\]"),
+        ("identities", "groups: staff,interns", r"as \[a, b\]"),
+        ("guards", "fields: salary, ssn", r"as \[a, b\]"),
+        ("admins", "scope:", "has no value"),
+    ],
+)
+def test_a_slip_that_would_weaken_a_rule_is_refused(kind, line, message):
+    with pytest.raises(UserError, match=f"toolway.yaml:3: .*{message}"):
+        load(f"{kind}:\n  - name: a\n    {line}\n")
+
+
+def test_quotes_keep_a_negation_and_a_comma():
+    found = load(
+        "policies: {name: a, when: '!tool.destructive', subjects: ['group:CN=a,OU=b']}\n"
+        "guards: {name: a, patterns: 'x{1,2}'}"
+    )
+    assert (found.policies[0].when, found.policies[0].subjects) == ("!tool.destructive", ["group:CN=a,OU=b"])
+    assert found.guards[0].patterns == ["x{1,2}"]
 
 
 def test_a_secret_in_the_wrong_place_is_not_echoed():

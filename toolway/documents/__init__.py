@@ -35,7 +35,9 @@ _NUMBER = re.compile(
     r"(?P<integer>[-+]?(?:0|[1-9][0-9]{0,999})|0x[0-9a-fA-F]{1,99}|0o[0-7]{1,99})"
     r"|[-+]?(?:\.[0-9]+|(?:0|[1-9][0-9]{0,99})(?:\.[0-9]*)?)(?:[eE][-+]?[0-9]{1,2})?"
 )
-_TYPED_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
+_STANDARD_TAG = "tag:yaml.org,2002:"
+_TYPED_TAGS = {_STANDARD_TAG + name for name in ("int", "float", "bool", "null")}
+_TAGGED = "YAML reads a leading ! as a tag, and would drop it. Put the whole value in single quotes"
 
 # libyaml scans by YAML 1.1, which refuses or misreads three things that 1.2 and real documents allow.
 # Each is moved to a private-use plane for the scan, and back afterwards.
@@ -52,13 +54,19 @@ _SLIPS = {
     r"^\s*/[/*]": "is a comment of a kind that JSON and YAML lack",
     "\xa0": "holds a non-breaking space; type a plain one",
     r"^ *\t": "is indented with a tab; YAML takes only spaces",
+    r"(?:\[ *|[,:-] +)\*(?!\w)": "has a value that starts with *; put it in quotes",
+    r'[\[,:-] *"(?:[^"\\]|\\\\)*\\[dswDSW.(\[]': "has a backslash in double quotes; use single quotes",
+    r"""\bwhen: +(?:!|(?:"[^"]*"|'[^']*'|\[[^]]*]) *[^\s#,}'"])""": (
+        "has a condition that YAML cannot read bare; put all of it in single quotes"
+    ),
 }
 
 
 def parse(data: bytes, name: str, *, last_key_wins: bool = False, as_text: bool = False) -> Any:
     """The value that a file holds, or None for an empty one. `name` is for messages.
 
-    With `as_text` every scalar stays as it was typed, so that 1.10 is not 1.1.
+    With `as_text` every scalar stays as it was typed, so that 1.10 is not 1.1. `last_key_wins` is for
+    documents that others wrote, and also lets them have tags of their own.
     """
     text = decode(data, name)
     if last_key_wins and not as_text:
@@ -172,6 +180,9 @@ def _build(text: str, name: str, last_key_wins: bool, as_text: bool) -> Any:
         nonlocal weight, added
         kind, before = type(event), weight
         value: Any
+        # Without its tag, `when: !tool.destructive` would be no condition, and `!env NAME` the text NAME.
+        if not last_key_wins and (tag := getattr(event, "tag", None)) and not tag.startswith(_STANDARD_TAG):
+            raise fault(event, _TAGGED)
         if kind is yaml.ScalarEvent:
             value = event.value
             weight += len(value)

@@ -87,6 +87,15 @@ def _check_patterns(patterns: Iterable[str]) -> None:
         _need(text == text.strip(), f"the pattern {text!r} starts or ends with a space")
 
 
+def _check_condition(source: str) -> None:
+    if source:
+        condition = Condition(source)
+        if mistake := condition.mistake():
+            raise UserError(f"`when` does not compile: {mistake}")
+        if futile := condition.futile_test():
+            raise UserError(f"in `when`, {futile}")
+
+
 def _check_expiries(*texts: str) -> None:
     for text in texts:
         try:
@@ -140,8 +149,7 @@ def _check_policy(policy: Policy) -> None:
     _check_scopes(policy.scopes)
     _check_expiries(policy.expires)
     _check_patterns((*policy.allow, *policy.deny))
-    if policy.when and (mistake := Condition(policy.when).mistake()):
-        raise UserError(f"`when` does not compile: {mistake}")
+    _check_condition(policy.when)
     for name in policy.built_ins.deny:
         _need(
             name in BUILT_IN_NAMES, f"{name!r} is not a built-in tool; they are {', '.join(BUILT_IN_NAMES)}"
@@ -171,8 +179,7 @@ def _check_approval(approval: Approval) -> None:
     _need(approval.by, f"an approval needs `by`: subjects such as group:NAME, or `{CALLER}`")
     _need("anonymous" not in approval.by, "`anonymous` cannot approve")
     _check_subjects(subject for subject in approval.by if subject != CALLER)
-    if approval.when and (mistake := Condition(approval.when).mistake()):
-        raise UserError(f"`when` does not compile: {mistake}")
+    _check_condition(approval.when)
     _need(
         1 <= lifetime(approval) <= MAX_EXPIRY_DAYS * 24 * 3600,
         f"`expires` must lie between a second and {MAX_EXPIRY_DAYS} days",

@@ -20,7 +20,7 @@ import msgspec
 from toolway.catalog import Tool
 from toolway.identity import Caller
 from toolway.policy.ambiguities import PRESENCE, SIZE, WHOLE, Reads, other_case, other_type
-from toolway.policy.patterns import Target
+from toolway.policy.patterns import PROMPT, RESOURCE, TOOL, Target
 
 # The parser recurses, so a longer or deeper condition is refused before it can exhaust the stack.
 MAX_CHARACTERS = 4096
@@ -56,6 +56,11 @@ _BRACKET = re.compile(r"\.\s*(?:all|exists|exists_one|existsOne|map|filter)\s*\(
 # After `_TEXT` is taken out: a call whose arguments are not all written in the condition.
 _MULTIPLYING = re.compile(r"\b(?:replace|join|matches)\s*\((?!(?:''|[\s,\d-])*\))")
 _BOUND = re.compile(r"\.\s*\w+\s*\(\s*(\w+)\s*,(?:\s*(\w+)\s*,)?")
+_LITERAL = r"""(?:"[^"]*"|'[^']*')"""
+# A comparison of `tool.method` or `tool.kind` with a text, or with a list of texts.
+_COMPARED = re.compile(
+    rf"(?<![\w.])tool\.(method|kind)\s*(?:[=!]=|in\b)\s*({_LITERAL}|\[(?:{_LITERAL}|[\s,])*\])(?!\s*[.+])"
+)
 # Wherever it stands: `.field`, `x['field']` or `'field' in`.
 _FIELD = re.compile(r"""\.\s*(\w+)\b(?!\s*\()|[\w\])]\[['"]([^'"]+)|['"]([^'"]+)['"]\s*in\b""")
 
@@ -221,6 +226,16 @@ class Condition:
         for name in self._program.functions():
             if name[0].isalpha() and name.isidentifier() and name not in _EXTENSIONS and not _defined(name):
                 return f"there is no function {name!r}"
+        return ""
+
+    def futile_test(self) -> str:
+        """A comparison with a value that its field never has, as with "delete". Empty if there is none."""
+        for field, values in _COMPARED.findall(self._program.source):
+            for value in (text[1:-1] for text in re.findall(_LITERAL, values)):
+                if field == "method" and value != value.upper():
+                    return f"tool.method is never {value!r}; write it in capitals, as {value.upper()!r}"
+                if field == "kind" and value not in (TOOL, PROMPT, RESOURCE):
+                    return f"tool.kind is never {value!r}; it is {TOOL!r}, {PROMPT!r} or {RESOURCE!r}"
         return ""
 
     @property

@@ -2,7 +2,8 @@
 
 A rule that holds callers back fails open when its pattern or group matches nothing. Naming what does not
 exist yet is legitimate, though. A name counts as misspelt if it matches nothing but would match with one
-letter of one word changed, or with its words joined in another way.
+letter of one word changed, or with its words joined in another way. So does a pattern that is two run
+together, or that stands in a word processor's quotes.
 """
 
 import re
@@ -26,6 +27,7 @@ MIN_LETTERS_FOR_ANY_START = 6
 MAX_PATTERN_CHARACTERS = 200
 
 _JOINT = re.compile(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[-./: ]")
+_STRAY = re.compile(r"[\s,;\u2018\u2019\u201c\u201d]+")
 _WORD = re.compile(r"[^\W\d_]+")
 
 
@@ -58,7 +60,9 @@ class Spellings:
 
     def near(self, text: str) -> list[str]:
         """The names that a pattern would match after one correction."""
-        for corrected in self._corrections(_spaced(text)) if len(text) <= MAX_PATTERN_CHARACTERS else ():
+        whole = self._corrections(_spaced(text)) if len(text) <= MAX_PATTERN_CHARACTERS else ()
+        parts = (_spaced(part) for part in _STRAY.split(text) if "__" in part and part != text)
+        for corrected in chain(whole, parts):
             if places := Pattern(corrected).among(self._sorted):
                 return [name for place in places for name in self._by_spaced[self._sorted[place]]]
         return []

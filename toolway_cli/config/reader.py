@@ -29,6 +29,8 @@ DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) *([a-z]+) *")
 # Ten years. Anything longer is a slip, and far longer overflows the timers.
 MAX_SECONDS = 10 * 366 * 86400
 TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# Lists whose single value may hold a comma. In any other, `a, b` is a list that lacks its brackets.
+WITH_COMMAS = ("overlays", "patterns", "scopes", "urls")
 
 
 class Fault(Exception):
@@ -69,10 +71,10 @@ class Reader:
             slot = field.containing_oneof.name if field.containing_oneof else field.name
             if taken.setdefault(slot, key) != key:
                 raise Fault((*place, key), f"give only one of {taken[slot]!r} and {key!r}.")
-            # An empty `when:` or `credential:` must not quietly mean "no condition" or "no credential".
-            if item is not None:
+            # An empty `when`, `credential` or `scope` must not quietly mean that there is none.
+            if item is not None and (field.name, item) != ("when", ""):
                 result[field.name] = self._field(item, field, (*place, key))
-            elif not field.is_repeated and field.name != "description":
+            elif field.name == "scope" or not (field.is_repeated or field.name == "description"):
                 raise Fault((*place, key), "has no value. Give it one, or remove the key.")
         return result
 
@@ -94,6 +96,8 @@ class Reader:
             return [
                 {"name": name} | self._single(item, field, (*place, name)) for name, item in value.items()
             ]
+        if isinstance(value, str) and "," in value and not (field.message_type or field.name in WITH_COMMAS):
+            raise Fault(place, "write several values as [a, b], or one that holds a comma as ['a, b'].")
         return [self._single(value, field, place)]
 
     def _single(self, value: Any, field: FieldDescriptor, place: Place) -> Any:
@@ -128,7 +132,12 @@ class Reader:
             if str(value).lower() not in TRUTHS:
                 raise Fault(place, f"expected true or false, but found {_kind(value)}.")
             return TRUTHS[str(value).lower()]
-        return _number(value, fields.INTEGERS.get(field.cpp_type), place)
+        whole = fields.INTEGERS.get(field.cpp_type)
+        typed = self._spelling(place) if isinstance(value, float) else str(value)
+        # In many countries 1.000 is a thousand.
+        if whole and re.fullmatch(r"\d{1,3}([.,]\d{3})+", typed):
+            raise Fault(place, f"write {typed} as a whole number, without a point or comma.")
+        return _number(value, whole, place)
 
     def _text(self, value: Any, place: Place) -> str:
         if isinstance(value, str):

@@ -115,6 +115,23 @@ def test_ordinary_conditions_are_accepted_and_hold(source):
     assert Condition(source).evaluate({"args": arguments, "tool": {"read_only": True}}) is True
 
 
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ('tool.method == "delete"', "as 'DELETE'"),
+        ("tool.method != 'Get'", "as 'GET'"),
+        ("tool.method in ['POST', 'put']", "as 'PUT'"),
+        ("tool.kind == 'tools'", "never 'tools'"),
+        ("tool.method in ['GET', ''] && tool.kind == 'tool'", None),
+        ("tool.method.lowerAscii() == 'get' || args.tool.method == 'get'", None),
+        ("tool.method == 'get'.upperAscii()", None),
+    ],
+)
+def test_a_comparison_that_can_never_hold_is_named(source, cause):
+    found = Condition(source).futile_test()
+    assert cause in found if cause else not found
+
+
 @pytest.mark.parametrize("step", [".a", "['a']"])
 def test_fields_nested_too_deeply_are_refused_with_the_cause(step):
     assert "nest deeper than 100 levels" in Condition("args" + step * 800).mistake()

@@ -38,6 +38,9 @@ OFFER = Offer({"pets": catalog_of(Backend(name="pets"), listing(*NAMES))})
         ("pets__list_orders", "pets__list-orders"),
         ("tool:pets__list-order", "pets__list-orders"),
         ("pets__get_http_status", "pets__getHTTPStatus"),
+        ("pets__deletePet, pets__get_pet", "pets__deletePet"),
+        ("pets__purge - pets__get_pet", "pets__get_pet"),
+        ("\u201cpets__delete*\u201d", "pets__deletePet"),
         ("prompt:pets__sumary", "prompt:pets__summary"),
     ],
 )
