@@ -18,6 +18,7 @@ MIN_FIELDS_ALIKE = 4
 MAX_NESTED_LISTS = 4
 # Objects further down stay `{…}`, which bounds the recursion that joins the text.
 MAX_DEPTH = 32
+MAX_EXAMPLE_CHARACTERS = 80
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -31,13 +32,22 @@ class ListOf(Generic[T]):
     length: str = ""
 
 
-# Says what a node is: the name of a type, a list, or an object by its fields.
-Inspect = Callable[[T], str | ListOf[T] | Mapping[str, T]]
+@dataclass(frozen=True, slots=True)
+class MapOf(Generic[T]):
+    """An object whose keys are data, such as ids."""
+
+    values: T
+    size: int
+    example: str
+
+
+# What a node is: the name of a type, a list, a map, or an object by its fields.
+Node = str | ListOf[T] | MapOf[T] | Mapping[str, T]
 # Text in pieces. An inner list is one object, whose pieces are replaced once it is spelled out.
 _Pieces = list["str | _Pieces"]
 
 
-def write_shape(root: T, inspect: Inspect[T], room: int) -> str:
+def write_shape(root: T, inspect: Callable[[T], Node[T]], room: int) -> str:
     """The shape, in about `room` bytes at most."""
     waiting: deque[tuple[str, Mapping[str, T], _Pieces]] = deque()
     # The path of the first object with each set of fields.
@@ -50,6 +60,12 @@ def write_shape(root: T, inspect: Inspect[T], room: int) -> str:
         if isinstance(found, ListOf):
             inner = briefly(f"{path}[]", found.items, lists + 1) if lists < MAX_NESTED_LISTS else "…"
             return [f"[{found.length} of " if found.length else "[", inner, "]"]
+        if isinstance(found, MapOf):
+            inner = (
+                briefly(f"{path}.*".lstrip("."), found.values, lists + 1) if lists < MAX_NESTED_LISTS else "…"
+            )
+            example = msgspec.json.encode(found.example[:MAX_EXAMPLE_CHARACTERS]).decode()
+            return [f"{{{found.size} keys such as {example}, each ", inner, "}"]
         if len(found) >= MIN_FIELDS_ALIKE and (first := first_with.setdefault(tuple(found), path)) != path:
             return [f"like {first or 'the whole'}"]
         pieces: _Pieces = ["{…}"]

@@ -149,6 +149,14 @@ def test_a_setting_that_could_not_work_is_refused(resource, cause):
         validation.check(resource)
 
 
+def test_an_outline_gives_the_values_of_an_object_whose_keys_are_data():
+    days = {f"2026-{n}": {"sold": n} for n in range(60)}
+    assert outline({"days": days}, 1000) == '{days: {60 keys such as "2026-0", each {sold: integer}}}'
+    words = {"a" * length: True for length in range(1, 601)}
+    assert outline(words, 1000) == '{600 keys such as "a", each boolean}'
+    assert outline(dict(list(words.items())[:60]), 1000).startswith("{a: boolean, aa: boolean")
+
+
 def test_a_deeply_nested_value_has_an_outline():
     value = 1
     for _ in range(900):
