@@ -40,6 +40,9 @@ class Services:
     recorder: Recorder
 
 
+_IN_A_SCRIPT = " A script calls only backends' tools. Find one with search_tools, outside the script."
+
+
 class Arguments(msgspec.Struct, forbid_unknown_fields=True):
     pass
 
@@ -127,7 +130,7 @@ async def named_tool(services: Services, invocation: Invocation, name: str) -> T
         hint = (
             connect_hint(view, name)
             or Inventory.of(view).tool_meant(name)
-            or " Use search_tools to find one."
+            or (_IN_A_SCRIPT if invocation.call.script else " Use search_tools to find one.")
         )
         raise Refused(f"Unknown tool: {name[:MAX_NAME_CHARS]}.{hint}")
     return tool

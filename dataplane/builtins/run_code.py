@@ -1,6 +1,7 @@
 """`run_code`: a script that makes many calls, and gives the model only what it needs of them."""
 
 import asyncio
+import textwrap
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,13 @@ SHOWN_PRINTED_CHARACTERS, SHOWN_ERROR_CHARACTERS, SHOWN_LINE_CHARACTERS = 8_000,
 SHOWN_ACCOUNT_CHARACTERS = 30_000
 # An error in deep recursion would otherwise name a thousand lines.
 MAX_CALLING_LINES = 3
+
+# What to do about the errors that ordinary Python meets here, by a part of their text.
+_ADVICE = {
+    "gather() does not yet support": "To go on past a failed call, catch its error in an async function.",
+    "'coroutine' object": "Put `await` before call_tool and read_result.",
+    "Decimal is not JSON serializable": "A very exact number is a Decimal. Return the value itself.",
+}
 
 
 class _Arguments(Arguments):
@@ -68,10 +76,11 @@ class RunCode(Builtin[_Arguments]):
             invocation.call,
             ScriptCalls(self.services, invocation, may_catch="except" in asked.code),
         )
+        code = textwrap.dedent(asked.code) if asked.code.lstrip("\r\n")[0] in " \t" else asked.code
         functions = (calls.call_tool, calls.read_result)
         try:
             async with asyncio.timeout(MAX_SCRIPT_SECONDS):
-                ending = await self._sandbox.run(call.view.caller.subject, asked.code, functions)
+                ending = await self._sandbox.run(call.view.caller.subject, code, functions)
                 await calls.finish(failed=bool(ending.error or calls.stopped))
         except TimeoutError:
             ending = Ending(error=f"A script may take {MAX_SCRIPT_SECONDS // 60} minutes.")
@@ -112,7 +121,8 @@ def _failure(ending: Ending) -> str:
     places = [f"line {number}: {text.strip()[:SHOWN_LINE_CHARACTERS]}" for number, text in ending.lines[::-1]]
     where = ["The script failed at " + places[0]] if places else ["The script failed."]
     callers = [f"  called from {place}" for place in places[1 : 1 + MAX_CALLING_LINES]]
-    return "\n".join([*where, *callers, _cut(ending.error, SHOWN_ERROR_CHARACTERS)])
+    advice = [advice for part, advice in _ADVICE.items() if part in ending.error]
+    return "\n".join([*where, *callers, _cut(ending.error, SHOWN_ERROR_CHARACTERS), *advice])
 
 
 def _printed(printed: str) -> tuple[str, ...]:

@@ -34,6 +34,9 @@ SUM_DIGITS = 100
 # These keep the note on a miss short.
 MAX_NAMED_MISSES, MAX_NAMED_KEYS = 3, 40
 
+# It shows what models get wrong: how to write a number, a text and a choice of fields.
+_EXAMPLE = "items[?size > `5` && state == 'open'].{id: id, name: name}"
+
 # JMESPath knows a number by the name of its class. This one is a float that remembers its digits.
 _Exact: Any = type("float", (float,), {"__slots__": ("text",)})
 
@@ -131,7 +134,7 @@ def _parsed(expression: str) -> Any:
     try:
         return jmespath.compile(expression).parsed
     except (JMESPathError, RecursionError) as error:
-        raise Refused(f"`select` is not a JMESPath expression, such as items[].name: {error}") from None
+        raise Refused(f"`select` is not a JMESPath expression, such as {_EXAMPLE}: {error}") from None
 
 
 async def select_for(subject: str, result: Result, expression: str) -> Result:

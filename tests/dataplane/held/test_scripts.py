@@ -58,6 +58,23 @@ def test_calls_run_side_by_side(site):
     assert sorted(reply["result"] for reply in value(site.client(), code)) == [0, 1, 2]
 
 
+def test_an_indented_script_runs(site):
+    assert value(site.client(), "\n    one = 1\n    one + 1\n") == 2
+
+
+@pytest.mark.parametrize(
+    ("code", "advice"),
+    [
+        ("import asyncio\nawait asyncio.gather(return_exceptions=True)", "catch its error"),
+        ("call_tool('tracker__get', {'number': 2})['number']", "Put `await`"),
+        ("import decimal, json\njson.dumps(decimal.Decimal(1))", "Return the value itself"),
+        ("await call_tool('search_tools', {'query': 'a'})", "outside the script"),
+    ],
+)
+def test_a_common_slip_comes_with_advice(site, code, advice):
+    assert advice in failure(site.client(), code)
+
+
 def test_a_script_takes_no_slot_of_a_concurrency_limit(site):
     assert value(site.client("bob"), "(await call_tool('tracker__get', {'number': 2}))['number']") == 2
 
