@@ -47,7 +47,8 @@ class FollowedFile:
             if (former := state.root.followed_source) and (left := state.made_by({former})):
                 yield FileFault(
                     problem=f"`up` follows no file, but the store still holds {_listed(left)} from {former}",
-                    advice="Start `toolway up` with that file, or remove them with `toolway delete`.",
+                    advice="Start `toolway up` with that file, give them another source with "
+                    "`toolway apply --take-over`, or remove them with `toolway delete`.",
                 )
         elif self._is_due(report):
             yield FileFault(

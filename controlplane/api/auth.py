@@ -145,7 +145,7 @@ class Authorizer:
         call.subject, call.roles = call.caller.subject, Roles.given(call.caller, self.callers.admins)
         call.role = call.roles.highest or CALLER
         if call.role == CALLER:
-            return f"{call.subject} has no role in `admins`, which"
+            return f"{call.subject} has no role in `admins`, and a key or sign-in alone"
         scope = call.roles.scope(call.role)
         return f"{call.subject} is {call.role}{'' if scope.is_everything else f' of {scope}'}, which"
 
