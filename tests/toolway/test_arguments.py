@@ -70,6 +70,17 @@ def test_of_failing_alternatives_the_nearest_is_explained():
     assert str(refusal.value).splitlines()[1:] == ['- body.size: "big" is not of type "integer"']
 
 
+def test_a_group_of_alternatives_with_the_wrong_constant_is_not_the_nearest():
+    def reply(author, *names):
+        return {"required": names, "properties": {"by": {"const": author}} | dict.fromkeys(names, STRING)}
+
+    users = {"description": "A user's", "oneOf": [reply("user", "email"), reply("user", "phone")]}
+    schema = body({"oneOf": [ref("Users"), reply("admin", "id", "text")]})
+    with pytest.raises(Refused) as refusal:
+        canonical(tool(schema, schemas={"Users": users}), {"body": {"by": "admin", "id": 7, "text": "a"}})
+    assert str(refusal.value).splitlines()[1:] == ['- body.id: 7 is not of type "string"']
+
+
 def test_the_config_can_fix_parameters_and_fields_of_the_body():
     fixed = tool(OPERATION, tools={"op": {"fixed": {"page_size": 9, "body.org": "a"}, "hidden": ["sort"]}})
     listed = input_schema(fixed)["properties"]

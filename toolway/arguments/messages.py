@@ -33,6 +33,12 @@ class _Fault(NamedTuple):
     place: tuple[str | int, ...]
     keyword: str
     message: str
+    # It is a fault only of the closest among some alternatives.
+    is_guess: bool = False
+
+    def within(self, step: str | int) -> "_Fault":
+        """Which alternative was meant for a member says nothing of which was meant for its owner."""
+        return _Fault((step, *self.place), "anyOf" if self.is_guess else self.keyword, self.message)
 
 
 class _Known(dict[tuple[int, int], list[_Fault]]):
@@ -88,7 +94,7 @@ class Explainer:
             if known.steps_left < 0:
                 break
             for fault in self._faults(member, part, known):
-                yield fault._replace(place=(step, *fault.place))
+                yield fault.within(step)
         for part in self._applying(value, schema):
             yield from self._faults(value, part, known)
         for keyword in ("anyOf", "oneOf"):
@@ -156,8 +162,7 @@ def _closest(branches: list[list[_Fault]]) -> Iterator[_Fault]:
     of_its_type = [
         faults for faults in branches if not any(each.keyword == "type" and not each.place for each in faults)
     ]
-    # Which alternative was meant here says nothing of which was meant further out.
-    return (fault._replace(keyword="anyOf") for fault in min(of_its_type or branches, key=_distance))
+    return (fault._replace(is_guess=True) for fault in min(of_its_type or branches, key=_distance))
 
 
 def _distance(faults: list[_Fault]) -> tuple[bool, int]:
