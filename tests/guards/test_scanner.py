@@ -269,6 +269,14 @@ def test_a_byte_that_is_not_utf8_does_not_hide_its_string(scanner):
     assert json.loads(result.json) == ["Zo\ufffd: [masked email]"]
 
 
+def test_a_field_with_dots_is_found_as_one_key_and_as_a_path():
+    def record(pay):
+        return {"user.pay": pay, "user": {"pay": pay, "name": "ann"}}
+
+    found = Scanner(Wanted(fields=("user.pay",))).mask(json.dumps(record(1)).encode(), Form.DATA)
+    assert json.loads(found.json) == record("[masked field]")
+
+
 def test_masked_keys_stay_distinct_and_each_value_counts_once(scanner):
     result = scanner.mask(b'{"a@example.com": "a@example.com", "b@example.com": 2}', Form.DATA)
     assert json.loads(result.json) == {"[masked email] #1": "[masked email]", "[masked email] #2": 2}
@@ -355,6 +363,7 @@ def test_the_package_still_gives_hundreds_of_rules_with_their_floors():
         ({"find": ["emails"]}, "Did you mean"),
         ({}, "needs `find`"),
         ({"patterns": ["(?<=a)b"]}, "without look-around"),
+        ({"patterns": [r"/emp-\d+/i"]}, "without slashes"),
         ({"patterns": [r"\d*"]}, "empty text"),
         ({"patterns": ["\bEMP"]}, "single quotes"),
         ({"fields": [""]}, "1 to 500 characters"),

@@ -65,6 +65,8 @@ def _check_pattern(where: str, pattern: str) -> None:
     """No message quotes the pattern, which may spell out a secret."""
     if "\b" in pattern or "\0" in pattern:
         raise UserError(f"{where}: it holds a control character. In YAML, put a pattern in single quotes")
+    if re2.fullmatch("/.+/[gimsu]*", pattern):
+        raise UserError(f"{where}: write it without slashes around it. If it starts with a slash, write [/]")
     try:
         detectors.custom(pattern)
         Sieve([pattern])

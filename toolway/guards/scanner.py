@@ -120,12 +120,14 @@ class Scanner:
     def __init__(self, wanted: Wanted, sieve: Sieve | None = None) -> None:
         """Without its `sieve`, a process's first one that looks for secrets takes over a second to build."""
         self.wanted = wanted
-        self.fields = {name.lower(): name for name in wanted.fields}
+        # A name with dots may be one key or a path, and a guard must miss neither.
+        names = {name for field in wanted.fields for name in (field, field.rpartition(".")[2]) if name}
+        self.fields = {name.lower(): name for name in sorted(names)}
         self.detectors = [
             *map(secret_rules.detector, wanted.secrets),
             *(detector for detector in detectors.DETECTORS if detector.kind in wanted.kinds),
             *map(detectors.custom, wanted.patterns),
-            *map(_quoted_field, wanted.fields),
+            *map(_quoted_field, self.fields.values()),
         ]
         rough, secrets = tuple(each.rough for each in self.detectors), len(wanted.secrets)
         # A file may be text, which shows only when its Base64 is decoded.
