@@ -359,6 +359,18 @@ def test_a_protected_document_is_fetched_with_the_credential(monkeypatch, refusa
     assert "hunter2" not in Path("toolway.yaml").read_text()
 
 
+@pytest.mark.parametrize(("paths", "needs_key"), [("{/a: {}}", False), ("{/a: {}, /private: {}}", True)])
+def test_a_document_that_shows_more_to_its_user_is_fetched_with_the_credential(monkeypatch, paths, needs_key):
+    monkeypatch.setenv("KEY", "hunter2")
+    pages = {
+        "/spec.yaml": (200, "", "openapi: 3.0.3\npaths: {/a: {}}"),
+        ("/spec.yaml", "Token hunter2"): (200, "", f"openapi: 3.0.3\npaths: {paths}"),
+    }
+    with site(pages) as url:
+        [backend] = toolway("add", f"{url}/spec.yaml", "--api-key-env", "KEY")
+    assert backend.HasField("openapi_credential") == needs_key
+
+
 def test_looking_for_a_document_takes_the_credential_to_no_other_origin():
     with recorder() as typed, recorder() as other:
         typed.replies["/spec.json"] = 302, {"Location": f"{other.url}/login"}, b""

@@ -152,6 +152,9 @@ def _backend_problems(backend: BackendStatus, reports: list[BackendReport]) -> I
         problem = f"its definitions change so often that they are not read again before {until}Z"
         advice = f"See what changes with `toolway changes {backend.name}`. `toolway refresh` reads them now."
         yield Problem(about, problem, advice, serious=False)
+    if backend.kind == "openapi" and backend.tried and not (backend.tools or backend.error):
+        advice = "If its server shows the operations only to a user, set `openapi_credential`."
+        yield Problem(about, "its document has no operations", advice, serious=False)
     if backend.skipped:
         problem = f"{len(backend.skipped):,} of its tools or settings skipped, such as {backend.skipped[0]}"
         advice = f"Fix the {'document' if backend.kind == 'openapi' else 'server'} or the config."

@@ -56,6 +56,13 @@ class Key(NamedTuple):
     setting: Entry
 
 
+class _Answer(NamedTuple):
+    status: int
+    # Empty unless the body settles what the URL is.
+    entry: Entry
+    paths: int = 0
+
+
 def is_location(word: str) -> bool:
     """A URL or a document, as opposed to a program."""
     is_data = os.path.isfile(word) and not os.access(word, os.X_OK)
@@ -128,23 +135,24 @@ def _command(words: Sequence[str]) -> Entry:
 
 def _local_document(path: str) -> Entry:
     key, files = references.gather(Path(path))
-    title = _title(files[key], path)
-    if title is None:
+    if (summary := _summary(files[key], path)) is None:
         raise UserError(
             f"{path} is not an OpenAPI document. A config file goes to `toolway apply`, an MCP client's "
             "file to `toolway import`, and a script needs its interpreter: toolway add python server.py"
         )
-    return {"name": names.telling(Path(path).name.partition(".")[0], title), "openapi": path}
+    return {"name": names.telling(Path(path).name.partition(".")[0], summary[0]), "openapi": path}
 
 
-def _title(data: bytes, name: str) -> str | None:
-    """None unless this is an OpenAPI document."""
-    match documents.parse(data, name, last_key_wins=True):
-        case {"openapi": _, "info": {"title": str(title)}} | {"swagger": _, "info": {"title": str(title)}}:
-            return title
-        case {"openapi": _} | {"swagger": _}:
-            return ""
-    return None
+def _summary(data: bytes, name: str) -> tuple[str, int] | None:
+    """The title of an OpenAPI document and its number of paths. None for any other file."""
+    tree = documents.parse(data, name, last_key_wins=True)
+    if not isinstance(tree, dict) or not tree.keys() & {"openapi", "swagger"}:
+        return None
+    paths = len(tree["paths"]) if isinstance(tree.get("paths"), dict) else 0
+    match tree:
+        case {"info": {"title": str(title)}}:
+            return title, paths
+    return "", paths
 
 
 def _probe(http: httpx.Client, url: str, keys: Sequence[Key]) -> Entry:
@@ -180,19 +188,21 @@ def _service_urls(base: str) -> list[str]:
 def _look(http: httpx.Client, url: str, keys: Sequence[Key], *, is_guess: bool = False) -> tuple[int, Entry]:
     """The status of a GET, and an entry if its body settles the matter.
 
-    Servers hide a document behind a 401, a redirect to a sign-in page or a 404, so the keys are tried
-    after any answer that settles nothing. A 404 for a guessed path is taken at its word.
+    Servers hide a document behind a 401, a redirect to a sign-in page or a 404, and some show a stranger
+    only its public paths. So the keys are tried too, but a 404 for a guessed path is taken at its word.
     """
-    status, found = _get(http, url, {})
-    for key in keys if not found and not (is_guess and status == 404) else ():
-        answer, found = _get(http, url, key.headers)
-        status = answer if status in (401, 403) else status
-        if found:
-            return status, found | ({"openapi_credential": key.setting} if "openapi" in found else {})
+    status, found, paths = _get(http, url, {})
+    for key in () if "urls" in found or (is_guess and status == 404) else keys:
+        answer = _get(http, url, key.headers)
+        status = answer.status if status in (401, 403) else status
+        if answer.entry and (not found or answer.paths > paths):
+            return status, answer.entry | (
+                {"openapi_credential": key.setting} if "openapi" in answer.entry else {}
+            )
     return status, found
 
 
-def _get(http: httpx.Client, url: str, credential: dict[str, str]) -> tuple[int, Entry]:
+def _get(http: httpx.Client, url: str, credential: dict[str, str]) -> _Answer:
     """The credential goes only to the origin of `url`."""
     accept = {"Accept": "application/json, application/yaml, text/event-stream, */*"}
     at, status = url, 0
@@ -201,18 +211,19 @@ def _get(http: httpx.Client, url: str, credential: dict[str, str]) -> tuple[int,
             headers = accept | (credential if origin_of(at) == origin_of(url) else {})
             with http.stream("GET", at, headers=headers) as reply:
                 if not reply.next_request:
-                    return reply.status_code, _recognised(url, reply)
+                    return _recognised(url, reply)
                 at, status = str(reply.next_request.url), reply.status_code
         except (httpx.HTTPError, ValueError) as error:
             # The first server did answer. It may have named a sign-in page that is out of reach.
             if status:
                 break
             raise error if isinstance(error, httpx.HTTPError) else httpx.InvalidURL(str(error)) from None
-    return status, {}
+    return _Answer(status, {})
 
 
-def _recognised(url: str, reply: httpx.Response) -> Entry:
-    is_mcp = {"name": names.of_url(url), "urls": [url]}
+def _recognised(url: str, reply: httpx.Response) -> _Answer:
+    status = reply.status_code
+    is_mcp = _Answer(status, {"name": names.of_url(url), "urls": [url]})
     if reply.headers.get("Content-Type", "").startswith("text/event-stream"):
         return is_mcp
     body = bytearray()
@@ -220,9 +231,10 @@ def _recognised(url: str, reply: httpx.Response) -> Entry:
         body += chunk
         documents.check_size(url, len(body))
     try:
-        title = _title(bytes(body), url) if reply.is_success else None
+        summary = _summary(bytes(body), url) if reply.is_success else None
     except UserError:
-        title = None
-    if title is not None:
-        return {"name": names.telling(title, names.of_url(url)), "openapi": url}
-    return is_mcp if b'"jsonrpc"' in body[:200] else {}
+        summary = None
+    if summary:
+        title, paths = summary
+        return _Answer(status, {"name": names.telling(title, names.of_url(url)), "openapi": url}, paths)
+    return is_mcp if b'"jsonrpc"' in body[:200] else _Answer(status, {})

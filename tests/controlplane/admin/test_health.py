@@ -104,3 +104,9 @@ def test_a_worker_of_the_first_release_is_a_problem_because_it_ignores_guards():
     for listen, release in {"old:8400": "", "new:8400": "0.2.0"}.items():
         status.members.add(member={"role": "worker", "listen": listen, "release": release})
     assert [each.about for each in problems(status) if "guards" in each.problem] == ["worker old:8400"]
+
+
+@pytest.mark.parametrize(("tools", "told"), [(0, ["its document has no operations"]), (1, [])])
+def test_a_document_without_operations_is_pointed_out(tools, told):
+    status = Status(backends=[{"name": "vault", "kind": "openapi", "tried": True, "tools": tools}])
+    assert [each.problem for each in problems(status) if each.about == "backend vault"] == told
