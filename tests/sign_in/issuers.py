@@ -12,7 +12,7 @@ CLIENT, SECRET = "the-gateway", "the secret: of the gateway"
 SCOPES = {
     "corp": ["openid", "email", "offline_access", "write"],
     "entra": ["openid", "profile", "email", "offline_access"],
-    "cognito": ["openid", "email", "phone", "profile"],
+    "cognito": ["openid", "email", "phone", "profile", "write"],
     "google": ["openid", "email", "profile"],
     "okta": ["openid", "email", "profile", "address", "phone", "offline_access", "groups"],
     "keycloak": ["openid", "email", "profile", "roles", "offline_access"],
@@ -87,6 +87,8 @@ class Issuers(Authority):
         if user not in self.groups or (is_first and digest(form["code_verifier"]) != asked["code_challenge"]):
             return 400, {"error": "invalid_grant"}
         access = f"{user}.{asked['scope'].replace(' ', '+')}.{secrets.token_hex(8)}"
+        if kind == "cognito":
+            access = self.jwt(user, token_use="access", scope=asked["scope"])
         nonce = {"nonce": asked["nonce"]} if is_first else {}
         tokens = {"access_token": access, "id_token": self.id_token(kind, user, access, **nonce)}
         if lasts and (is_first or rotates):

@@ -30,6 +30,17 @@ def test_a_group_that_only_user_info_told_is_lost_at_a_refresh(world):
     assert tools(world, app.refresh(tokens)) == []
 
 
+def test_a_scope_that_cognito_names_only_in_its_access_token_is_granted_and_kept(world):
+    def refund(tokens):
+        return Client(world.gateway.url, tokens["access_token"]).post("tools/call", name="bank__refund")
+
+    app, user = App(world), world.issuers.hire("refunds")
+    assert refund(app.sign_in(user, "cognito")).status_code == 403
+    tokens = app.sign_in(user, "cognito", scope="write")
+    assert "done for" in refund(tokens).text
+    assert "done for" in refund(app.refresh(tokens)).text
+
+
 def test_a_google_account_of_another_domain_gets_nothing(world, monkeypatch):
     monkeypatch.setattr(world.issuers, "twist", {"hd": None})
     assert tools(world, App(world).sign_in(world.issuers.hire(), "google")) == []

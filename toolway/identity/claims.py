@@ -99,8 +99,13 @@ def scope_to_request(issuer: Issuer, scope: str) -> str:
     return scope if is_whole else issuer.scope_prefix + scope
 
 
+def stated_scopes(claims: Mapping[str, Any]) -> str:
+    """As the issuer spells them, separated by spaces."""
+    return " ".join(_strings(claims.get("scope", claims.get("scp"))))
+
+
 def _scopes(issuer: Issuer, claims: Mapping[str, Any]) -> tuple[str, ...]:
-    waiting = " ".join(_strings(claims.get("scope", claims.get("scp")))).split()
+    waiting = stated_scopes(claims).split()
     scopes = set()
     while waiting:
         if (scope := waiting.pop().removeprefix(issuer.scope_prefix)) not in scopes:

@@ -11,7 +11,7 @@ from authlib.oidc.core import CodeIDToken
 from joserfc.errors import JoseError
 
 from toolway.identity import IssuerUnavailable, Unauthenticated
-from toolway.identity.claims import CLOCK_SKEW_SECONDS, tells_groups
+from toolway.identity.claims import CLOCK_SKEW_SECONDS, stated_scopes, tells_groups
 from toolway.identity.issuers import Verifier
 from toolway.oauth.client import AuthorizationServer, Client, Tokens
 from toolway.oauth.http import OAuthHttp, Unreachable
@@ -94,7 +94,7 @@ class Provider:
         claims = await self._id_claims(tokens, request.nonce)
         # Some issuers, such as Okta, keep the groups out of an ID token that comes with an access token.
         info = {} if tells_groups(self.issuer, claims) else await self._user_info(tokens, claims["sub"])
-        return Statement(claims, info, tokens.scope, tokens.refresh)
+        return Statement(claims, info, _granted(tokens), tokens.refresh)
 
     async def refresh(self, before: Statement) -> Tokens:
         """Spends the refresh token. `restated` reads the answer."""
@@ -107,7 +107,8 @@ class Provider:
             raise Unauthenticated("The issuer now names another user.")
         is_whole = tokens.id_token and tells_groups(self.issuer, claims)
         info = {} if is_whole else await self._user_info(tokens, claims["sub"])
-        return Statement(claims, info, tokens.scope or before.scope, tokens.refresh or before.refresh_token)
+        scope = _granted(tokens) or before.scope
+        return Statement(claims, info, scope, tokens.refresh or before.refresh_token)
 
     async def _id_claims(self, tokens: Tokens, nonce: str | None = None) -> dict[str, Any]:
         try:
@@ -141,3 +142,14 @@ class Provider:
             # Groups that are marked as withheld get nobody past a rule that holds a group back.
             return {"_claim_names": {self.issuer.groups_claim or "groups": "userinfo"}}
         return {name: value for name, value in claims.items() if name not in _TOKEN_CLAIMS}
+
+
+def _granted(tokens: Tokens) -> str:
+    """Cognito names the scopes only inside its access token, which came from the issuer and needs no check.
+
+    An issuer that names them nowhere has granted none, since some drop a scope without saying so.
+    """
+    try:
+        return tokens.scope or stated_scopes(jwt.decode(tokens.access, options={"verify_signature": False}))
+    except jwt.PyJWTError:
+        return ""
