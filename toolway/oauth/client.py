@@ -262,7 +262,7 @@ class AuthorizationServer:
         method = "none"
         if client.secret:
             chosen = self.config.client_auth and f"client_secret_{self.config.client_auth}"
-            method = chosen or client.auth or "client_secret_basic"
+            method = chosen or client.auth or self._usual_method()
         elif self.config.HasField("private_key"):
             form = form | await asyncio.to_thread(self._proof, url)
         await _import_messages()
@@ -271,6 +271,13 @@ class AuthorizationServer:
         return await self._http.request(
             "POST", url, **messages.form_post(url, form, client.id, client.secret, method)
         )
+
+    def _usual_method(self) -> str:
+        """OAuth's default, unless the server's metadata says that it takes a secret only in the form."""
+        offered = (self._metadata or {}).get("token_endpoint_auth_methods_supported")
+        methods = offered if isinstance(offered, list) else ()
+        only_post = "client_secret_post" in methods and "client_secret_basic" not in methods
+        return "client_secret_post" if only_post else "client_secret_basic"
 
     def _proof(self, url: str) -> dict[str, str]:
         """The fields of `private_key_jwt`."""

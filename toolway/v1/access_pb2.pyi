@@ -286,7 +286,9 @@ class Login(_message.Message):
     client_id: _builtins.str
     """The id of the client that you registered at the issuer."""
     client_auth: _builtins.str
-    """Where the client secret goes: in `Authorization: Basic`, or in the form."""
+    """Where the client secret goes: in `Authorization: Basic`, or in the form. By default it is the first of
+    those that the issuer's metadata offers.
+    """
     @_builtins.property
     def client_secret(self) -> _common_pb2.Secret:
         """Leave it out for a public client. Only control planes get it."""

@@ -219,8 +219,8 @@ class OAuthClient(_message.Message):
     client_id: _builtins.str
     """With `oauth`, leave this out to register a client on first use (RFC 7591)."""
     client_auth: _builtins.str
-    """Where the client secret goes: in `Authorization: Basic`, or in the form. A client that the gateway
-    registered follows its registration by default.
+    """Where the client secret goes: in `Authorization: Basic`, or in the form. By default a client that the
+    gateway registered follows its registration, and any other takes the first that the issuer's metadata offers.
     """
     resource: _builtins.str
     """The RFC 8707 resource. For an MCP server it defaults to the first URL, except at Entra ID; `none` sends none."""

@@ -67,6 +67,23 @@ async def test_a_token_is_renewed_before_it_expires_without_holding_up_a_call(au
     assert [asked["client_secret"] for asked in authority.requests] == ["s:3", "s:3"]
 
 
+@pytest.mark.parametrize(
+    ("offered", "fields", "is_in_form"),
+    [
+        (["client_secret_post", "private_key_jwt"], {}, True),
+        (["client_secret_post", "client_secret_basic"], {}, False),
+        (["client_secret_post"], {"client_auth": "basic"}, False),
+        (None, {}, False),
+    ],
+)
+async def test_the_secret_goes_where_the_servers_metadata_takes_it(authority, offered, fields, is_in_form):
+    authority.more_metadata = {"token_endpoint_auth_methods_supported": offered}
+    _, source = build(credential={"client_credentials": client(authority, **fields)})
+    await source.authorization(ADA)
+    (asked,) = authority.requests
+    assert ("client_secret" in asked, asked["authorization"] is None) == (is_in_form, is_in_form)
+
+
 async def test_a_rejected_token_is_replaced_once_and_not_for_every_call(authority):
     _, source = build(Clock(), credential={"client_credentials": client(authority)})
     old = await source.authorization(ADA)

@@ -62,6 +62,7 @@ class Authority(JsonServer):
         self.add_key("first")
         self.down = False
         self.lifetime = 600
+        self.more_metadata = {}
         # Called while a token request is being answered.
         self.meanwhile = lambda: None
         self.requests, self.issued, self.revoked = [], [], []
@@ -98,7 +99,7 @@ class Authority(JsonServer):
         if path == "/.well-known/oauth-authorization-server":
             names = ("token", "authorization", "revocation", "registration")
             described = {f"{name}_endpoint": f"{self.url}/{name}" for name in names}
-            return 200, described | {"issuer": self.url, "jwks_uri": f"{self.url}/keys"}
+            return 200, described | {"issuer": self.url, "jwks_uri": f"{self.url}/keys"} | self.more_metadata
         if path == "/keys":
             self.key_fetches += 1
             public = jwt.algorithms.ECAlgorithm.to_jwk
