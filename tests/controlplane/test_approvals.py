@@ -71,6 +71,21 @@ async def test_a_request_is_encrypted_and_outlasts_a_restart_and_a_rotation(tmp_
         assert (await claim(plane)).state == SPENT
 
 
+@pytest.mark.parametrize(
+    "fay", [[], [identity("fay")], [identity("fay", groups=["finance"], suspended=True)]]
+)
+async def test_an_approval_ends_with_its_approvers_right_to_give_it(plane, fay):
+    await configure(plane)
+    hers = await decide(plane, await claim(plane))
+    await decide(plane, await claim(plane, "{}"), "flo")
+    await plane.apply(identities=[PEOPLE[0], PEOPLE[2], *fay], approvals=[RULE], prune=True)
+    again = await claim(plane)
+    assert (again.state, (await claim(plane, "{}")).state) == (WAITING, SPENT)
+    assert again.id != hers.id
+    await decide(plane, again, "flo")
+    assert (await claim(plane)).state == SPENT
+
+
 async def test_a_restore_brings_back_no_approval(plane):
     await configure(plane)
     await decide(plane, await claim(plane))

@@ -23,6 +23,7 @@ from controlplane.state.version import State
 from controlplane.store import Conflict, Unavailable
 from controlplane.store.write_budget import RECORDS, WriteBudget
 from toolway.errors import UserError
+from toolway.identity.keys import caller_of
 from toolway.invisible import spelled_out
 from toolway.policy.approvals import (
     MAX_ARGUMENT_BYTES,
@@ -115,7 +116,10 @@ class ApprovalsService:
         if (rules := _rules_of(claim.request, state)) is None:
             raise Aborted("The rules for approval have just changed. Send the call again.")
         record, revision = await self.records.get(key := self.records.key_of(claim, edge))
-        if record and record.request.state == ApprovalRequest.STATE_APPROVED:
+        is_approved = record and record.request.state == ApprovalRequest.STATE_APPROVED
+        if record and is_approved and _has_lost_an_approver(record.request, state):
+            record = None
+        if record and is_approved:
             # The approval may be given back, which is a second write.
             self._budget.charge(writer, 2 * claim.ByteSize())
             record.stored.spent_by = claim.id
@@ -265,6 +269,17 @@ def _rules_of(request: ApprovalRequest, state: State) -> list[Approval] | None:
     pairs = zip(rules, request.needs, strict=True)
     same = [rule for rule, need in pairs if rule and fingerprint(rule) == need.fingerprint]
     return same if len(same) == len(rules) else None
+
+
+def _has_lost_an_approver(request: ApprovalRequest, state: State) -> bool:
+    """Whether an identity that approved could no longer do so. Only an issuer knows its own users' groups."""
+    for need in request.needs:
+        kind, _, name = need.decided_by.partition(":")
+        if kind == "identity" and need.decided_by != request.subject:
+            identity = state.tables["identities"].get(name)
+            if not identity or identity.suspended or set(need.by).isdisjoint(caller_of(identity).subjects()):
+                return True
+    return False
 
 
 def _needs_or_refusal(request: ApprovalRequest, person: Person) -> list[ApprovalRequest.Need]:
