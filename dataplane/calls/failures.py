@@ -6,6 +6,7 @@ from dataplane import errors
 from dataplane.calls.record import Outcome, Record
 from dataplane.errors import BackendError, Overloaded, Refused, RpcError
 from dataplane.guards.inspection import Blocked, Withheld
+from dataplane.protocol.methods import ABOUT_A_TASK
 from dataplane.routing.view import View
 
 log = logging.getLogger(__name__)
@@ -14,6 +15,8 @@ RETRY_AFTER_KEY = "dev.toolway/retryAfterSeconds"
 # A failure with this key in its `_meta` says that the call waits for a person, and did not run.
 APPROVAL_ID_KEY = "dev.toolway/approvalId"
 _TOO_DEEP = "The JSON is nested too deeply"
+# "Nothing ran" would be true of the request, but a model takes it for the task, and starts that again.
+_TASK_GOES_ON = "The task had started, so do not repeat its call"
 _OWN_FAULT = "The gateway failed; its log says why"
 
 
@@ -53,13 +56,15 @@ def explain_failure(record: Record, failure: Exception) -> RpcError:
             return RpcError(errors.INVALID_PARAMS, _TOO_DEEP)
         case Overloaded(retry_after=seconds):
             record.fail(Outcome.LIMITED, str(failure))
-            message = f"{str(failure).rstrip('.')}. Nothing ran; retry in {round(seconds, 2):g} s."
+            advice = f"{_TASK_GOES_ON}; ask" if record.method in ABOUT_A_TASK else "Nothing ran; retry"
+            message = f"{str(failure).rstrip('.')}. {advice} in {round(seconds, 2):g} s."
             return RpcError(errors.OVERLOADED, message, {RETRY_AFTER_KEY: seconds})
         case BackendError():
             log.info("%s failed: %s", record.name or record.method, failure)
             record.fail(Outcome.FAILED, str(failure))
-            ran = "may have run" if failure.sent else "did not run"
-            return RpcError(errors.BACKEND_FAILED, f"{str(failure).rstrip('.')}. The call {ran}.")
+            unsent = _TASK_GOES_ON if record.method in ABOUT_A_TASK else "The call did not run"
+            ran = "The call may have run" if failure.sent else unsent
+            return RpcError(errors.BACKEND_FAILED, f"{str(failure).rstrip('.')}. {ran}.")
         case _:
             log.error("%s failed", record.method, exc_info=failure)
             record.fail(Outcome.FAILED, _OWN_FAULT)

@@ -18,7 +18,7 @@ from dataplane.guards.inspection import Inspection
 from dataplane.http.asgi import Request
 from dataplane.protocol.exchange import ClientProfile
 from dataplane.protocol.jsonrpc import Json, read
-from dataplane.protocol.methods import RUNS_TOOL
+from dataplane.protocol.methods import ABOUT_A_TASK, RUNS_TOOL
 from dataplane.protocol.pieces import JsonReply
 from toolway.audit import MAX_DETAIL_CHARACTERS, MAX_NAME_CHARACTERS, Audit, CallLine, now, payload
 from toolway.guards.scanner import Form
@@ -164,7 +164,7 @@ class Recorder:
             record.trace.end(record.span_name(), outcome.value, error, reply)
         if record.name and self._audit.is_on:
             self._write_now(record, None if isinstance(reply, RpcError) else reply, seconds)
-        elif record.name and self._history.is_on and record.method in RUNS_TOOL:
+        elif record.name and self._history.is_on and (record.method in RUNS_TOOL or _task_failed(record)):
             if not (ended := self._ended):
                 asyncio.get_running_loop().call_later(GATHER_SECONDS, self.flush)
             size = len(reply) if reply and not isinstance(reply, RpcError) else 0
@@ -182,7 +182,7 @@ class Recorder:
 
     def _write_now(self, record: Record, result: Json | JsonReply | None, seconds: float) -> None:
         line = self._line(record, len(result) if result else 0, seconds, now())
-        if self._history.is_on and record.method in RUNS_TOOL:
+        if self._history.is_on and (record.method in RUNS_TOOL or _task_failed(record)):
             self._history.add((line,), (record.caller,))
         if self._payloads and record.arguments is not None:
             line.arguments = _concealed(record, payload(record.arguments), Form.DATA)
@@ -221,6 +221,11 @@ class Recorder:
         if record.inspection:
             line.guards = record.inspection.findings
         return line
+
+
+def _task_failed(record: Record) -> bool:
+    """The call that started the task has ended well, so only the read of its result shows the failure."""
+    return record.outcome is Outcome.ERROR and record.method in ABOUT_A_TASK
 
 
 def _count_failure(mount: Mount, record: Record, reply: Reply | None, seconds: float) -> None:

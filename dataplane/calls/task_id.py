@@ -31,6 +31,8 @@ class RunningTask(msgspec.Struct, array_like=True, tag=0):
     select: str | None
     # A modern caller's capabilities choose their backend sessions, and may differ on a later request.
     capabilities: dict[str, Any] | None
+    # What the steps before the backend have to tell the model, which reads only the task's result.
+    notes: tuple[str, ...] = ()
 
 
 class FinishedTask(msgspec.Struct, array_like=True, tag=1):

@@ -69,6 +69,7 @@ class _Found(NamedTuple):
     id: str
     task: BackendTask
     invocation: Invocation
+    notes: tuple[str, ...] = ()
 
 
 class Tasks:
@@ -95,7 +96,7 @@ class Tasks:
                 task_id = seal_task(call.view, _running(started))
                 if len(task_id) <= MAX_ID_CHARACTERS:
                     return Result(creation(started.state, task_id, modern=call.modern))
-                result = await self._finished(started.invocation, started.follow())
+                result = await self._finished(started.invocation, started.follow(), started.notes)
         except Exception as cause:
             if call.modern or isinstance(cause, RpcError | LacksScope | Elsewhere | HttpError):
                 raise
@@ -137,7 +138,7 @@ class Tasks:
         if state.status in ("working", "cancelled"):
             return {}
         try:
-            result = await self._finished(found.invocation, found.task.outcome(state))
+            result = await self._finished(found.invocation, found.task.outcome(state), found.notes)
         except RpcError as error:
             explain_failure(call.record, error)
             data = {} if error.data is None else {"data": error.data}
@@ -157,7 +158,7 @@ class Tasks:
             state = await _with_guarded_errors(call, found.task.state())
             try:
                 followed = found.task.follow(state, deadline, cancel_if_left=False)
-                result = await self._finished(found.invocation, followed)
+                result = await self._finished(found.invocation, followed, found.notes)
             except (Refused, Withheld) as refusal:
                 result = _failure(call, refusal)
         return result.replaced(result_related_to(result.json, text_param(call.params, "taskId")))
@@ -187,8 +188,12 @@ class Tasks:
             return EMPTY
         raise RpcError(INVALID_PARAMS, "The task is over, so it cannot be cancelled")
 
-    async def _finished(self, invocation: Invocation, outcome: Awaitable[Result]) -> Result:
+    async def _finished(
+        self, invocation: Invocation, outcome: Awaitable[Result], notes: tuple[str, ...]
+    ) -> Result:
         await self._pipeline.finish(invocation, outcome)
+        for note in notes:
+            invocation.result = invocation.result.noted(note)
         is_checked = invocation.direct and not invocation.call.view.may_break_output_schema(invocation.tool)
         return with_notes(invocation.result, invocation.tool.definition if is_checked else b"{}")
 
@@ -221,7 +226,8 @@ class Tasks:
         task = BackendTask(
             exchange, handle, sealed.id, sealed.replica, modern=sealed.modern, known_as=known_as
         )
-        return _Found(task_id, task, Invocation(call, call.record, tool, None, sealed.direct, sealed.select))
+        invocation = Invocation(call, call.record, tool, None, sealed.direct, sealed.select)
+        return _Found(task_id, task, invocation, sealed.notes)
 
     async def _tool_of(self, call: Call, sealed: RunningTask) -> tuple[Tool, Mount]:
         view = call.view
@@ -237,7 +243,7 @@ class Tasks:
 
 def _running(started: TaskStarted) -> RunningTask:
     invocation, task = started.invocation, started.task
-    call, tool = invocation.call, invocation.tool
+    call, tool, inspection = invocation.call, invocation.tool, invocation.record.inspection
     return RunningTask(
         call.view.name_of(tool),
         tool.backend,
@@ -247,6 +253,7 @@ def _running(started: TaskStarted) -> RunningTask:
         invocation.direct,
         invocation.select,
         call.client.capabilities if call.modern and call.session else None,
+        (inspection.notes if inspection else ()) + started.notes,
     )
 
 

@@ -196,6 +196,8 @@ class TaskStarted(Exception):
 
     # Set once it is to reach the client.
     invocation: Invocation
+    # For the task's result, from the steps that the call has passed.
+    notes: tuple[str, ...] = ()
 
     def __init__(self, task: BackendTask, state: TaskState, deadline: Deadline) -> None:
         super().__init__()

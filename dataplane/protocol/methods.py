@@ -46,6 +46,7 @@ METHODS = {
 
 # The table's columns, in the form that is quickest to ask on every call.
 RUNS_TOOL = frozenset(name for name, method in METHODS.items() if method.runs_tool)
+ABOUT_A_TASK = frozenset(name for name in METHODS if name.startswith("tasks/"))
 SAFE = frozenset(name for name, method in METHODS.items() if method.safe)
 ASKING = frozenset(name for name, method in METHODS.items() if method.asks)
 CACHEABLE = frozenset(name for name, method in METHODS.items() if method.cacheable)

@@ -80,6 +80,11 @@ class Buckets:
         if bucket.tokens < self._low and now >= bucket.next_top_up and not bucket.borrowing:
             bucket.borrowing = spawn(self._borrow(key, bucket, urgent=False))
 
+    def give_back(self, key: str, now: float) -> None:
+        """Undoes `spend`, as far as the bucket has not refilled since."""
+        bucket = self.get(key, now)
+        bucket.tokens = max(bucket.tokens, min(bucket.tokens + 1, max(self._part, 1)))
+
     def wait(self, bucket: Bucket) -> float:
         """The seconds until an empty bucket has a token again."""
         return (1 - bucket.tokens) / (self._refill * (len(self._lenders) + 1))

@@ -151,6 +151,12 @@ class Limits:
                 taken.append((meter.in_flight, key))
         return partial(_release, taken) if taken else None
 
+    def give_back(self, caller: Caller, tool: Tool) -> None:
+        """Take a call that `admit` counted out of each rate again."""
+        for meter, part in self._cover(self._name(caller)[0], tool):
+            if meter.buckets:
+                meter.buckets.give_back(part + caller.subject if meter.by_caller else part, self._clock())
+
     def lend(self, name: str, key: str, wanted: float, kept: float) -> float:
         """Give another worker tokens from this one's part of a limit."""
         if name not in self._limits:

@@ -13,7 +13,7 @@ from toolway.net import rpc
 from toolway.v1.admin_pb2_grpc import AdminStub
 from toolway.v1.approvals_pb2 import DecideApprovalRequestRequest
 
-GROUPS = {"ann": [], "bob": [], "fay": ["finance"], "lee": ["legal"]}
+GROUPS = {"ann": [], "bob": [], "fay": ["finance"], "lee": ["legal"], "max": []}
 RULES = [
     {"name": "large", "tools": ["*__REFUND"], "when": "args.amount > 100", "by": ["group:finance"]},
     {"name": "huge", "tools": ["bank__refund"], "when": "has(args.huge)", "by": ["group:legal"]},
@@ -70,6 +70,7 @@ def world():
             "issuers": [{"name": "corp", "url": f"{issuers.url}/corp", "login": login}],
             "policies": [{"name": "all", "subjects": ["authenticated"], "allow": ["*"]}],
             "approvals": RULES,
+            "limits": [{"name": "daily", "subjects": ["identity:max"], "rate": "1/day"}],
         }
         gateway = Gateway(config, flags=["--workers", "2", "--audit-log", "audit.jsonl"])
         (gateway.folder / "closed.json").write_text(json.dumps(document))

@@ -65,6 +65,15 @@ def test_every_route_waits_for_one_request_and_the_approved_call_runs_once(world
     assert (line["subject"], line["decision"], line["caller"]) == ("identity:fay", "approve", "identity:ann")
 
 
+def test_a_call_counts_against_a_rate_when_it_runs_and_not_while_it_waits(world):
+    agent, arguments = world.client("max", "2025-11-25"), world.fresh()
+    (request,) = {waits(agent.call("bank__refund", arguments)) for _ in range(3)}
+    world.decide(request)
+    wait_until(lambda: not agent.call("bank__refund", arguments).get("isError"))
+    assert world.runs(arguments) == 1
+    wait_until(lambda: "The limit daily (1/day) is reached" in said(agent.call("bank__refund", arguments)))
+
+
 @pytest.mark.parametrize(
     ("who", "tool", "arguments", "has_to_wait"),
     [

@@ -172,6 +172,8 @@ def _call_row(line: dict[str, Any]) -> tuple[str, ...]:
         details.append(f"(policy {line['policy']})")
     if line.get("doubt"):
         details += ["nothing seemed to fit", line.get("query", "") and f"“{line['query']}”"]
+    if line["method"].startswith("tasks/"):
+        details.append("(the result of a task)")
     if edge := line.get("edge"):
         details.append(f"(told by the edge {edge})")
     who = line.get("email") or line["subject"]

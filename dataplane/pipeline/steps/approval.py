@@ -17,6 +17,7 @@ from dataplane.pipeline import offload
 from dataplane.pipeline.approvals import wording
 from dataplane.pipeline.approvals.control import Approvals
 from dataplane.pipeline.invocation import Invocation, Route, Step, StepChooser
+from dataplane.pipeline.tasks import TaskStarted
 from dataplane.protocol.jsonrpc import encode, read
 from dataplane.protocol.questions import ELICIT
 from toolway.audit import MAX_DETAIL_CHARACTERS
@@ -61,6 +62,9 @@ class _Approval:
         except (Refused, Overloaded, BackendError) as failure:
             if not (isinstance(failure, BackendError) and failure.sent):
                 await self._approvals.give_back(claim)
+            raise
+        except TaskStarted as started:
+            started.notes += tuple(wording.remarks(request))
             raise
         for remark in wording.remarks(request):
             invocation.result = invocation.result.noted(remark)
@@ -134,6 +138,8 @@ class _Approval:
             refusal = wording.denied(request)
             record.fail(Outcome.DENIED, refusal.partition("\n")[0])
             raise Refused(refusal)
+        # The call counts when it is sent again, and its allowance must not be gone by then.
+        self._config.limits.give_back(call.view.caller, invocation.tool)
         page = self._approvals.page_for(call.view.caller, request.id)
         message = wording.waiting(request, page, can_be_asked=can_be_asked, in_script=bool(call.script))
         raise AwaitsApproval(message, request.id)

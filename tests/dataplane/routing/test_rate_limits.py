@@ -114,6 +114,14 @@ def test_a_call_that_one_limit_refuses_uses_up_no_other():
     assert admitted(limits) == 0
 
 
+def test_a_call_that_is_given_back_counts_no_more_and_adds_nothing_to_a_full_allowance():
+    limits = limiting({"rate": "2/day"})
+    assert admitted(limits, 3) == 2
+    limits.give_back(ADA, READ)
+    limits.give_back(BOB, READ)
+    assert [admitted(limits, 3, caller) for caller in (ADA, BOB)] == [1, 2]
+
+
 def test_a_config_push_resets_nothing():
     first = limiting({"rate": "2/day"}, {"concurrency": 1})
     release = first.admit(ADA, READ)

@@ -45,6 +45,11 @@ async def crash() -> str:
     raise ValueError("the disk is full")
 
 
+@server.tool(task=REQUIRED)
+async def note(text: str) -> str:
+    return text
+
+
 @server.tool(task=True)
 async def either(ctx: Context) -> str:
     return "as a task" if ctx.is_background_task else "at once"

@@ -48,7 +48,9 @@ def cluster(tmp_path_factory):
             },
             {"name": "names", "subjects": ["identity:sam"], "tools": ["jobs__greet"]}
             | {"inspect": ["arguments"], "fields": ["name"]},
+            {"name": "notes", "tools": ["jobs__note"], "inspect": ["arguments"], "find": ["email"]},
         ],
+        "approvals": [{"name": "notes", "tools": ["jobs__note"], "by": ["identity:sam"]}],
         "identities": [identity(name) for name in KEYS],
         "policies": [{"name": "all", "subjects": ["identity:rita", "identity:sam"], "allow": ["*"]}],
     }
@@ -75,6 +77,12 @@ def status(wire, task_id, *wanted):
         return state["status"] in wanted and state
 
     return wait_until(reached, f"a task to be {wanted}")
+
+
+def result_of_task(wire, tool, arguments=None):
+    if wire.revision == MODERN:
+        return status(wire, wire.call(tool, arguments)["taskId"], "completed")["result"]
+    return wire.request("tasks/result", taskId=wire.call(tool, arguments, task={})["task"]["taskId"])
 
 
 def happened(cluster, event):
@@ -268,12 +276,51 @@ def test_the_result_of_a_task_passes_select_and_the_budget(cluster):
 def test_the_result_of_a_task_passes_guards_on_every_way_out(cluster):
     modern, legacy = client(cluster, MODERN, TASKS, who="sam"), client(cluster, LEGACY, who="sam")
     results = [
-        status(modern, modern.call("jobs__reindex")["taskId"], "completed")["result"],
-        legacy.request("tasks/result", taskId=legacy.call("jobs__reindex", task={})["task"]["taskId"]),
+        result_of_task(modern, "jobs__reindex"),
+        result_of_task(legacy, "jobs__reindex"),
         legacy.call("jobs__reindex"),
     ]
     for text in map(json.dumps, results):
         assert "reindexed" in text and "rita@example.com" not in text and "guard private masked" in text
+
+
+@pytest.mark.parametrize("revision", [LEGACY, MODERN])
+def test_the_result_of_a_task_has_the_approvers_reason_and_says_what_a_guard_hid(cluster, revision):
+    arguments = {"text": f"kim@example.com, {revision}"}
+    request = client(cluster, LEGACY).call("jobs__note", arguments)["_meta"]["dev.toolway/approvalId"]
+    done = cluster.run("approvals", "approve", request, "--key", KEYS["sam"], "--reason", "Only today.")
+    assert done.returncode == 0, done.stderr
+    text = json.dumps(result_of_task(client(cluster, revision, TASKS), "jobs__note", arguments))
+    assert "Only today." in text and "guard notes masked" in text and "kim@" not in text
+
+
+@pytest.mark.parametrize(("revision", "method"), [(LEGACY, "tasks/result"), (MODERN, "tasks/get")])
+def test_the_history_shows_that_a_task_failed(cluster, revision, method):
+    wire = client(cluster, revision, TASKS, who="sam")
+    result_of_task(wire, "jobs__either")
+    assert result_of_task(wire, "jobs__crash")["isError"]
+
+    def reads():
+        lines = json.loads(cluster.run("calls", "--subject", "sam", "--json").stdout)
+        return [(line["name"], line["outcome"]) for line in lines if line["method"] == method]
+
+    assert wait_until(reads) == [("jobs__crash", "error")]
+
+
+def test_a_poll_that_fails_does_not_say_that_the_task_never_ran(cluster):
+    wire, port = client(cluster, MODERN, TASKS), free_port()
+    task_id = wire.call("hasty__reindex")["taskId"]
+    moved = [
+        each | {"urls": [f"http://127.0.0.1:{port}/mcp"]} if each["name"] == "hasty" else each
+        for each in cluster.config["backends"]
+    ]
+    cluster.write(cluster.config | {"backends": moved})
+    try:
+        cluster.run("apply", cluster.file)
+        failure = wait_until(lambda: wire.start("tasks/get", taskId=task_id).reply().get("error"))
+    finally:
+        cluster.apply(cluster.config)
+    assert failure["message"].endswith("The task had started, so do not repeat its call.")
 
 
 def test_a_task_belongs_to_its_caller_while_they_may_use_the_tool(cluster):
