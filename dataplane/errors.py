@@ -43,7 +43,10 @@ class Overloaded(Exception):
 
 
 class BackendError(BackendFailure):
-    """The backend gave no answer. The message reaches the caller, so it holds no address or secret."""
+    """The backend gave no answer. The message reaches the caller, so it holds no address or secret.
+
+    Its first line is logged. A backend's own words may quote the arguments, so they go after that line.
+    """
 
     def __init__(
         self, message: str, *, sent: bool, kind: ErrorKind.ValueType = ERROR_KIND_UNSPECIFIED

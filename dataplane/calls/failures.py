@@ -60,8 +60,9 @@ def explain_failure(record: Record, failure: Exception) -> RpcError:
             message = f"{str(failure).rstrip('.')}. {advice} in {round(seconds, 2):g} s."
             return RpcError(errors.OVERLOADED, message, {RETRY_AFTER_KEY: seconds})
         case BackendError():
-            log.info("%s failed: %s", record.name or record.method, failure)
-            record.fail(Outcome.FAILED, str(failure))
+            reason = str(failure).partition("\n")[0].rstrip(":")
+            log.info("%s failed: %s", record.name or record.method, reason)
+            record.fail(Outcome.FAILED, reason)
             unsent = _TASK_GOES_ON if record.method in ABOUT_A_TASK else "The call did not run"
             ran = "The call may have run" if failure.sent else unsent
             return RpcError(errors.BACKEND_FAILED, f"{str(failure).rstrip('.')}. {ran}.")

@@ -3,6 +3,7 @@
 import asyncio
 import enum
 from datetime import datetime
+from http.client import responses
 from itertools import starmap
 from time import perf_counter
 from typing import Any
@@ -116,6 +117,9 @@ class Record(msgspec.Struct, gc=False):
 
     def fail(self, outcome: Outcome, reason: str = "") -> None:
         """The first failure counts, since the step that found it knows the cause best."""
+        if outcome is Outcome.ERROR and not reason:
+            said = f"HTTP {self.status} {responses.get(self.status, '')}".rstrip()
+            reason = said if self.status else "The tool reported an error"
         if self.outcome is _OK:
             self.outcome, self.reason = outcome, reason
 

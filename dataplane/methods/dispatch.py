@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from http.client import responses
 from itertools import chain
 
 from dataplane.calls.call import Call
@@ -132,9 +131,7 @@ def _fitted(call: Call, result: Result) -> Json:
     """The one place where a result is fitted to the client's revision."""
     shape = result.shape or shape_of(result.body)
     if shape.is_error:
-        status = call.record.status
-        reason = f"HTTP {status} {responses.get(status, '')}" if status else "The tool reported an error"
-        call.record.fail(Outcome.ERROR, reason.rstrip())
+        call.record.fail(Outcome.ERROR)
     return fit(result.json, shape, call.method, call.client.revision, result.rename)
 
 

@@ -304,5 +304,5 @@ def _fitted(call: Call, result: Result) -> bytes:
     """A tool's result that travels inside something else, and so is not fitted with the reply."""
     shape = result.shape or shape_of(result.json)
     if shape.is_error:
-        call.record.fail(Outcome.ERROR, "The tool reported an error")
+        call.record.fail(Outcome.ERROR)
     return bytes(fit(result.json, shape, "tools/call", call.client.revision, result.rename))

@@ -133,7 +133,7 @@ def _urls_to_visit(call: Call, error: RpcError) -> Json:
     """2025-11-25 refuses a call until its user has been to a page. The modern way is to ask, then retry."""
     pages = (read(error.data, dict[str, Any] | None, "error data from the backend") or {}).get("elicitations")
     if not isinstance(pages, list) or not pages:
-        raise BackendError(error.message, sent=False)
+        raise BackendError(f"The backend wants a page opened, but names none:\n{error.message}", sent=False)
     questions = {
         str(number): (ELICIT, fit_question(ELICIT, read(page, dict[str, Any]) | {"mode": "url"}, call.client))
         for number, page in enumerate(pages)

@@ -188,7 +188,7 @@ def _lost(fault: Exception) -> BackendError:
     if isinstance(fault, BackendError):
         return BackendError(str(fault), sent=True, kind=fault.kind)
     cause = "The backend no longer reports on" if isinstance(fault, RpcError) else "The gateway cannot reach"
-    return BackendError(f"{cause} the call's task: {fault}", sent=True)
+    return BackendError(f"{cause} the call's task:\n{fault}", sent=True)
 
 
 class TaskStarted(Exception):

@@ -125,6 +125,7 @@ def _show_unused(reply: Any) -> None:
 
 
 def _show_summary(reply: Any, by: str, *, is_timed: bool) -> None:
+    from toolway.invisible import spelled_out
     from toolway_cli import output
 
     if not reply.total.usage.calls:
@@ -132,7 +133,7 @@ def _show_summary(reply: Any, by: str, *, is_timed: bool) -> None:
         return
     rows = [
         (
-            name,
+            spelled_out(name),
             *[_clock(each.start_time)] * is_timed,
             f"{each.calls:,}",
             f"{each.errors:,}",
@@ -167,6 +168,9 @@ def _audit_line(call: Any) -> dict[str, Any]:
 
 
 def _call_row(line: dict[str, Any]) -> tuple[str, ...]:
+    """A caller can ask for a tool of any name, such as one that reorders the rest of its row."""
+    from toolway.invisible import spelled_out
+
     details = [line.get("reason", "")]
     if line["policy"] and line["outcome"] == "denied" and line["policy"] not in details[0]:
         details.append(f"(policy {line['policy']})")
@@ -179,8 +183,8 @@ def _call_row(line: dict[str, Any]) -> tuple[str, ...]:
     who = line.get("email") or line["subject"]
     return (
         f"{line['time'][:19]}Z",
-        who,
-        line["name"],
+        spelled_out(who),
+        spelled_out(line["name"]),
         line["outcome"],
         _milliseconds(line["ms"]),
         " ".join(details),

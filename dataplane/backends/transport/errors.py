@@ -47,7 +47,7 @@ class TurnedAway(BackendError):
 
     def __init__(self, status: int, error: RpcError | None = None, reason: str = "") -> None:
         reason = error.message if error else reason
-        detail = f": {reason}" if reason else ""
+        detail = f":\n{reason}" if reason else ""
         super().__init__(
             f"The backend answered with HTTP status {status}{detail}", sent=False, kind=ERROR_KIND_PROTOCOL
         )

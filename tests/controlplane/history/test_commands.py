@@ -9,6 +9,7 @@ from controlplane.history import blocks
 from controlplane.history.database import Sqlite
 from tests.support.control import identity
 from tests.support.gateway import Gateway, wait_until
+from tests.support.servers.authority import JsonServer
 from tests.support.servers.scripted import Scripted
 from tests.support.wire import Wire
 
@@ -59,6 +60,39 @@ def test_calls_are_the_audit_lines_without_payloads(gateway):
     frames = [zstandard.decompress(frame.data) for _, each in rows for frame in blocks.decode_frames(each)]
     stored = b"".join([*frames, *(columns for columns, _ in rows)])
     assert b"desk__echo" in stored and PRIVATE.encode() not in stored
+
+
+class Quoting(JsonServer):
+    """An MCP server whose tool `strict` answers 400 with the arguments, as web frameworks do."""
+
+    def answer(self, method, path, headers, body):
+        asked = json.loads(body or "{}")
+        if asked.get("params", {}).get("name") == "strict":
+            return 400, {"invalid": asked["params"]["arguments"]}
+        result = {
+            "initialize": {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}},
+            "tools/list": {"tools": [{"name": name, "inputSchema": {}} for name in ("strict", "sad")]},
+            "tools/call": {"content": [], "isError": True},
+        }.get(asked.get("method"))
+        if result is None:
+            return (400 if "id" in asked else 202 if body else 405), None
+        return 200, {"jsonrpc": "2.0", "id": asked["id"], "result": result}
+
+
+def test_a_failure_is_explained_without_the_backends_words_or_a_callers_invisible_characters():
+    with Quoting() as server, Gateway({"backends": [{"name": "desk", "urls": [server.url]}]}) as up:
+        agent = Wire(up.port, key=up.key)
+        assert PRIVATE in agent.text("desk__strict", {"text": PRIVATE})
+        agent.call("run_code", {"code": "await call_tool('desk__sad', {})"})
+        agent.error("tools/call", name="desk__\u202eko")
+        wait_until(lambda: len(calls(up, "--backend", "desk")) == 3)
+        assert {call["name"]: call.get("reason") for call in calls(up, "--tool", "desk__s*")} == {
+            "desk__strict": "The backend answered with HTTP status 400",
+            "desk__sad": "The tool reported an error",
+        }
+        assert PRIVATE not in up.output() + up.run("status").stdout
+        for words in (["calls"], ["usage", "--by", "tool"]):
+            assert "desk__\\u202eko" in up.run(*words).stdout
 
 
 def test_the_text_of_a_doubted_search_is_kept_only_if_the_admin_asks(gateway):
