@@ -116,7 +116,7 @@ class ConsoleMethods:
             read_only=EDITOR not in call.roles.scopes,
             subject=call.subject,
             role=call.role,
-            scope=sorted(call.roles.scope(call.role).entries),
+            scope=["*"] if call.scope.is_everything else sorted(call.scope.entries),
         )
 
     async def _ask_retrieval(self, method: str, request: SearchRequest | ExplainRequest) -> Any:

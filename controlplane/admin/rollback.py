@@ -19,6 +19,7 @@ from controlplane.state import blobs, secret_fields, undo
 from controlplane.state.repository import Repository
 from controlplane.state.revivals import revived_access, revived_secrets
 from controlplane.state.version import Draft, State
+from toolway.cluster.members import DEFAULT_IDENTITY_SOURCE
 from toolway.v1.admin_pb2 import RollbackResponse
 from toolway.v1.stored_pb2 import StoredVersion
 from toolway.v1.versions_pb2 import ListVersionsRequest, ListVersionsResponse, RollbackRequest, Version
@@ -100,6 +101,7 @@ class VersionMethods:
                 for kind, name in outcome.deleted
                 if kind in ("approvals", "guards")
             )
+            result.warnings.extend(_undone_by_sources(state, [*outcome.updated, *outcome.deleted], former))
         return RollbackResponse(result=result, revived=revived, newest=former.newest)
 
     async def _former(self, state: State, number: int, scope: Scope) -> _Former:
@@ -132,6 +134,18 @@ def _as_seen(whole: Version, scope: Scope) -> Version:
         changes=changes[:MAX_CHANGES_LISTED],
         total_changes=len(changes),
     )
+
+
+def _undone_by_sources(state: State, changed: list[Key], former: _Former) -> list[str]:
+    """A rollback edits no file. A resource that it makes again belongs to the source that it had then."""
+    held = [state.tables[kind][name] for kind, name in changed]
+    held += [
+        each for (kind, name), each in former.resources.items() if each and name not in state.tables[kind]
+    ]
+    sources = {each.metadata.source for each in held} - {"", DEFAULT_IDENTITY_SOURCE}
+    return [
+        f"Make the same change in {source}, or its next apply may undo this." for source in sorted(sources)
+    ]
 
 
 def _revived(state: State, former: _Former, author: Author) -> list[str]:

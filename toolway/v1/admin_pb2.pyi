@@ -266,7 +266,7 @@ class Overview(_message.Message):
     read_only: _builtins.bool
     """The token that asked can change nothing."""
     subject: _builtins.str
-    """Who asked, their highest role, and its scope, which is `*` for everything."""
+    """Who asked, their highest role, and the names that they may see, which is `*` for everything."""
     role: _builtins.str
     @_builtins.property
     def status(self) -> _status_pb2.Status: ...

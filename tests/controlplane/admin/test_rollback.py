@@ -113,6 +113,20 @@ async def test_a_rollback_names_the_powers_that_it_gives_back_and_the_oversight_
     assert ended == ["approvals/wipes", "guards/private"]
 
 
+async def test_a_dry_run_names_each_file_that_would_undo_the_rollback(plane):
+    await plane.apply("untouched.yaml", identities=[identity("ann")])
+    await plane.apply("pruned.yaml", identities=[identity("bob")])
+    before = number(plane)
+    await plane.apply("pruned.yaml", identities=[], prune=True)
+    await plane.apply("added.yaml", identities=[identity("cy")])
+    await plane.call("CreateIdentity", identity=identity("di"))
+    plan = await plane.call("Rollback", number=before, validate_only=True)
+    assert [warning for warning in plan.result.warnings if "next apply" in warning] == [
+        f"Make the same change in {file}, or its next apply may undo this."
+        for file in ("added.yaml", "pruned.yaml")
+    ]
+
+
 async def test_a_team_lists_and_undoes_only_its_own_scope(plane):
     with_secret = mcp("pay-api", credential={"bearer": {"value": "the-owners-secret"}})
     await plane.apply(identities=[identity("pat")], admins=[TEAM], backends=[with_secret])

@@ -140,6 +140,20 @@ async def test_each_role_stops_where_the_next_begins(company):
         await apply(company, **change)
 
 
+async def test_a_team_is_told_of_no_problem_that_an_owner_is_not(company):
+    async with Follower(company):
+        await company.settle(workers=1)
+        team, owner = [await company.call("GetOverview", token=token) for token in (PAT, TOKENS.admin)]
+    assert [each.about for each in team.problems] == [each.about for each in owner.problems] == ["search"]
+
+
+async def test_the_overviews_scope_is_all_that_any_of_an_admins_roles_shows(company):
+    assert (await company.call("GetOverview", token=PAT)).scope == ["pay-*"]
+    await company.call("CreateAdminRole", admin=role("pat", "viewer") | {"name": "everyone-reads"})
+    overview = await company.call("GetOverview", token=PAT)
+    assert (overview.role, overview.scope) == ("editor", ["*"])
+
+
 async def test_no_reply_or_error_tells_a_team_of_anything_else(company):
     await apply(company, policies=[allow("pay-all", "pay-api__*", subject="identity:pat")])
     typo = {"policies": [deny("pay-x", "pay-api__*", subjects=["identity:ecret-bot"])]}
