@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import gzip
 import json
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping
@@ -36,6 +37,8 @@ MAX_BODY_BYTES = 2 * 1024 * 1024
 MAX_SIGN_IN_BYTES = 64 * 1024
 # A head is read before its token. This leaves room for a JWT and for the cookies of a proxy.
 MAX_HEAD_BYTES = 64 * 1024
+# A longer reply is compressed. An open tab asks for the overview every 2 s, and each backend adds 1 KB to it.
+COMPRESS_BYTES = 32 * 1024
 # Lets a request that is under way send its reply.
 STOP_SECONDS = 1
 
@@ -90,10 +93,11 @@ class ConsoleApp:
             status, (kind, body) = 200, await self._answer(scope, receive)
         except bridge.Failed as failure:
             status, kind, body = failure.status, _JSON, failure.body
-        headers = [
-            (b"content-type", f"{kind}; charset=utf-8".encode()),
-            (b"content-length", b"%d" % len(body)),
-        ]
+        headers = [(b"content-type", f"{kind}; charset=utf-8".encode())]
+        if len(body) > COMPRESS_BYTES and b"gzip" in dict(scope["headers"]).get(b"accept-encoding", b""):
+            body = await asyncio.to_thread(gzip.compress, body, 1)
+            headers.append((b"content-encoding", b"gzip"))
+        headers.append((b"content-length", b"%d" % len(body)))
         await send({"type": "http.response.start", "status": status, "headers": headers + _HEADERS})
         await send({"type": "http.response.body", "body": body})
 

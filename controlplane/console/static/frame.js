@@ -104,7 +104,11 @@ const Bar = component(() => () => {
     "header.bar",
     brand(),
     h("nav", { "aria-label": "Pages" }, TABS.filter((tab) => tab.isOffered()).map(link)),
-    h("span.muted.grow.figure", { title: subject }, role && `${role} · config ${versionOf(live.version)}`),
+    h(
+      "span.muted.grow.figure",
+      { title: subject },
+      role && [role, h("span.version", ` · config ${versionOf(live.version)}`)],
+    ),
     h("span", { role: "status" }, role && health()),
     h("button.quiet", { onClick: () => signOut() }, "Sign out"),
   );

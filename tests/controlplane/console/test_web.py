@@ -51,6 +51,13 @@ async def test_files_are_served_under_a_policy_that_allows_no_other_host_and_no_
             assert (await http.get(path)).status_code == 404
 
 
+async def test_a_long_reply_is_compressed_for_a_client_that_accepts_it(tmp_path):
+    async with console(tmp_path) as http:
+        small, plain = await http.get("/vue.js"), await http.get("/vue.js", headers={"accept-encoding": ""})
+        assert small.content == plain.content
+        assert small.num_bytes_downloaded < plain.num_bytes_downloaded / 2
+
+
 async def test_json_reaches_the_same_api_and_audit_log_as_grpc(tmp_path):
     log = tmp_path / "audit.log"
     async with console(tmp_path, audit_log=str(log)) as http:

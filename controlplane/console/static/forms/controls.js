@@ -113,6 +113,18 @@ export function secret(label, value, isOwnKey) {
   };
 }
 
+/** @type {(typed: string) => string[]} */
+const linesOf = (typed) => typed.split("\n").flatMap((line) => line.trim() || []);
+
+/**
+ * A list of names or patterns. Each line that is typed or pasted into a row is an item of its own.
+ * @type {(label: string, values: Json[]) => Control}
+ */
+export function names(label, values) {
+  const rows = list(label, values, (value) => text(label, value, { parse: linesOf }));
+  return { draw: rows.draw, read: () => rows.read()?.flat() };
+}
+
 /** @type {(label: string, values: Json[], controlOf: (value?: Json) => Control) => Control} */
 export function list(label, values, controlOf) {
   const rowOf = (/** @type {Json} */ value) => ({ key: Symbol(), ...controlOf(value) });

@@ -20,6 +20,7 @@ const KINDS = {
   approvals: { noun: "approval rule", usualKeys: ["tools", "when", "by"] },
   guards: { noun: "guard", usualKeys: ["tools", "inspect", "find", "action"] },
 };
+const OWNERS_KINDS = ["identities", "issuers", "admins"];
 // The source of the identity and the policy that a new gateway starts with. It is no file.
 export const STARTER_SOURCE = "toolway up";
 
@@ -30,6 +31,11 @@ let schema;
 export const titleOf = (kind) => capitalized(kind.replaceAll("_", " "));
 /** @param {string} kind */
 export const nounOf = (kind) => KINDS[kind]?.noun ?? "resource";
+/**
+ * Only an owner may write these, and a team sees none of them.
+ * @param {string} kind
+ */
+export const isOwnersKind = (kind) => OWNERS_KINDS.includes(kind);
 
 /**
  * @param {string} kind

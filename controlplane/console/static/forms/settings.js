@@ -2,7 +2,7 @@
 
 import { bound, focusSoon, h, ref, shallowReactive } from "../lib/view.js";
 import { withCode } from "../parts/widgets.js";
-import { choice, list, map, seconds, secret, smallButton, text } from "./controls.js";
+import { choice, list, map, names, seconds, secret, smallButton, text } from "./controls.js";
 
 /** @typedef {import("./controls.js").Control} Control */
 
@@ -93,6 +93,8 @@ function controlFor(definitions, label, schema, value, isOwnKey = false) {
     const form = messageForm(definitions, title, value ?? {}, title === "ApiKey" ? ["key"] : []);
     return { draw: () => h("fieldset", { "aria-label": label }, form.draw()), read: form.read };
   }
+  // An argument of a command may be a script of several lines.
+  if (schema.items?.type?.includes("number") && label !== "command") return names(label, value ?? []);
   if (schema.items) return list(label, value ?? [], innerControl);
   if (schema.additionalProperties) return map(label, value ?? {}, innerControl);
   if (schema.enum) return choice(label, value, schema.enum, schema.default);

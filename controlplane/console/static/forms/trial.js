@@ -77,8 +77,13 @@ export const TrialForm = component(
         event.preventDefault();
         if (mayEdit(tool.backend)) state.start(send);
       },
-      onKeydown(/** @type {KeyboardEvent & {currentTarget: HTMLFormElement}} */ event) {
-        const isSend = event.key === "Enter" && (event.ctrlKey || event.metaKey);
+      onKeydown(/** @type {KeyboardEvent & {currentTarget: HTMLFormElement, target: Element}} */ event) {
+        if (event.key !== "Enter") return;
+        const isSend = event.ctrlKey || event.metaKey;
+        // The browser would send a half-written call from a one-line field, and again while Enter is held on Call.
+        const wouldSend =
+          event.target.matches("input:not([type=file])") || (event.repeat && event.target.matches("button"));
+        if (isSend || wouldSend) event.preventDefault();
         if (isSend && !event.repeat) event.currentTarget.requestSubmit();
       },
     };

@@ -87,7 +87,7 @@ function traffic(reports) {
 }
 
 /**
- * Each member is titled by its host and port, and numbered where several share those.
+ * Each member is titled by its host and port, and numbered where several share those. A team is told no host.
  * @param {Api.Status} status
  */
 function membersOf({ members, silentMembers }) {
@@ -95,9 +95,8 @@ function membersOf({ members, silentMembers }) {
   const dropped = silentMembers
     .filter(({ id }) => !connected.some(({ member }) => member.id === id))
     .map((member) => ({ member, version: "", state: "silent" }));
-  const onOnePort = Map.groupBy(
-    [...connected, ...dropped],
-    ({ member }) => `${member.host}:${member.listen.split(":").at(-1)}`,
+  const onOnePort = Map.groupBy([...connected, ...dropped], ({ member: { host, listen } }) =>
+    host ? `${host}:${listen.split(":").at(-1)}` : listen,
   );
   return [...onOnePort].flatMap(([place, all]) =>
     all.map((each, index) => memberOf(each, all.length > 1 ? `${place} #${index + 1}` : place)),

@@ -1,6 +1,6 @@
 // Who is signed in, and the cluster's state, asked for again as often as workers report.
 
-import { api, messageOf, session } from "./api.js";
+import { api, messageOf } from "./api.js";
 import { clusterOf, NO_CLUSTER } from "./cluster.js";
 import { shallowReactive } from "./view.js";
 
@@ -19,6 +19,8 @@ export const live = shallowReactive({
 });
 
 let timer = 0;
+// Polls may overtake each other. One is dropped if a later one was answered, or if its user has signed out.
+let [lastAsked, lastSettled] = [0, 0];
 
 /** @type {(scope: string[] | undefined, name: string) => boolean} */
 const holds = (scope = [], name) =>
@@ -33,12 +35,17 @@ export const isScoped = () => !live.scope.includes("*");
 
 /** Asks once, and throws if that fails. From its first success on, it asks again by itself. */
 export async function load() {
-  const signal = AbortSignal.timeout(PATIENCE_MS);
-  const profile = await api("GetProfile", {}, signal);
-  const cluster = profile.role ? clusterOf(await api("GetOverview", {}, signal), live.rates) : NO_CLUSTER;
-  if (!session.token) return;
-  Object.assign(live, cluster, { profile, fault: "", time: new Date() });
-  pollLater();
+  const [turn, signal] = [++lastAsked, AbortSignal.timeout(PATIENCE_MS)];
+  try {
+    const profile = await api("GetProfile", {}, signal);
+    const cluster = profile.role ? clusterOf(await api("GetOverview", {}, signal), live.rates) : NO_CLUSTER;
+    if (turn <= lastSettled) return;
+    lastSettled = turn;
+    Object.assign(live, cluster, { profile, fault: "", time: new Date() });
+    pollLater();
+  } catch (error) {
+    if (turn > lastSettled) throw error;
+  }
 }
 
 export async function poll() {
@@ -46,7 +53,7 @@ export async function poll() {
   try {
     if (!document.hidden) await load();
   } catch (error) {
-    if (live.profile) live.fault = messageOf(error);
+    live.fault = messageOf(error);
   }
   pollLater();
 }
@@ -57,5 +64,6 @@ function pollLater() {
 }
 
 export function forget() {
+  lastSettled = lastAsked;
   Object.assign(live, NO_CLUSTER, { profile: null, fault: "" });
 }

@@ -75,7 +75,7 @@ function accountList({ accounts, unavailable }, renew) {
       mayConnect &&
         Action({
           label: stored ? "Reconnect…" : "Connect…",
-          run: () => connect(backend, renew),
+          run: (signal) => connect(backend, renew, signal),
           onlyReads: true,
         }),
       stored && Action({ label: "Disconnect…", run: () => disconnect(backend, renew) }),
@@ -88,9 +88,9 @@ function accountList({ accounts, unavailable }, renew) {
   ];
 }
 
-/** @type {(backend: string, renew: () => void) => Promise<void>} */
-async function connect(backend, renew) {
-  const { url, needsCode } = await api("ConnectAccount", { backend });
+/** @type {(backend: string, renew: () => void, signal: AbortSignal) => Promise<void>} */
+async function connect(backend, renew, signal) {
+  const { url, needsCode } = await api("ConnectAccount", { backend }, signal);
   const typed = ref("");
   async function run() {
     const code = typed.value.trim();

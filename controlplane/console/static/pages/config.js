@@ -1,16 +1,19 @@
 // The resources of each kind.
 
-import { describe, nounOf, titleOf } from "../forms/kinds.js";
+import { describe, isOwnersKind, nounOf, titleOf } from "../forms/kinds.js";
 import { answerTo } from "../lib/answers.js";
 import { asInFile } from "../lib/api.js";
 import { ago } from "../lib/format.js";
-import { mayPlan } from "../lib/live.js";
+import { isOwner, isScoped, mayPlan } from "../lib/live.js";
 import { href } from "../lib/routes.js";
 import { component, h } from "../lib/view.js";
 import { pageLinks } from "../parts/paging.js";
 import { buttonLink, card, chip, empty, heading, shown, table } from "../parts/widgets.js";
 
 const PAGE_SIZE = 200;
+
+/** @param {string} kind */
+const isSeen = (kind) => !(isScoped() && isOwnersKind(kind));
 
 export const ConfigPage = component((/** @type {Query} */ { kind = "backends", page }) => {
   const answer = answerTo(async (signal) => {
@@ -40,16 +43,16 @@ export const ConfigPage = component((/** @type {Query} */ { kind = "backends", p
       "Config",
       kind === "identities" && "Keys are made, rotated and revoked on their identity's page.",
       buttonLink("History", "versions"),
-      mayPlan() && buttonLink(`New ${nounOf(kind)}`, "edit", { kind }),
+      (isOwnersKind(kind) ? isOwner() : mayPlan()) && buttonLink(`New ${nounOf(kind)}`, "edit", { kind }),
     ),
     shown(answer, ({ kinds, usualKeys, resources, nextPageToken }) => [
-      h("nav.kinds", { "aria-label": "Kinds" }, kinds.map(tab)),
+      h("nav.kinds", { "aria-label": "Kinds" }, kinds.filter(isSeen).map(tab)),
       (page || nextPageToken) && opener(kind),
       card(
         null,
         resources.length
           ? table(["Name", "Settings", "Kept in", "Changed"], resources, (each) => row(each, usualKeys))
-          : empty("There are none yet."),
+          : empty(isScoped() ? "There are none in your scope." : "There are none yet."),
         pageLinks(nextPageToken),
       ),
     ]),

@@ -4,7 +4,7 @@ import { count, number, versionOf } from "../lib/format.js";
 import { isScoped, live } from "../lib/live.js";
 import { component, h } from "../lib/view.js";
 import { problemList, trafficTiles } from "../parts/health.js";
-import { clusterMap, indexProgress } from "../parts/map.js";
+import { clusterMap, indexProgress, sessionsOf } from "../parts/map.js";
 import { card, chip, heading, stateChip, table, tile } from "../parts/widgets.js";
 
 export const OverviewPage = component(() => () => [
@@ -27,7 +27,7 @@ function totals() {
     "div.tiles",
     trafficTiles(live.total),
     tile("Tools", number(tools), `from ${count(live.backends.length, "backend")}`),
-    tile("Sessions", number(sessions), `on ${count(workers.length, "worker")}`),
+    !isScoped() && tile("Sessions", number(sessions), `on ${count(workers.length, "worker")}`),
   );
 }
 
@@ -37,7 +37,7 @@ const memberRow = (member) => [
   member.role,
   stateChip(member.state),
   versionOf(member.version),
-  member.role === "worker" ? count(member.sessions, "session") : indexProgress(member.index),
+  member.role === "worker" ? sessionsOf(member) : indexProgress(member.index),
   Object.entries(member.labels)
     .sort()
     .map((label) => chip(label.join("="))),

@@ -101,7 +101,9 @@ async function whyAbsent(tool, subject, all, signal) {
   try {
     const [{ visible, reason }] = (await api("Explain", { tool, subject }, signal)).verdicts;
     if (!visible) return `${tool} is hidden from ${subject}. ${reason}`;
-    return `${tool} is not among the first ${all.length} hits. Use the query's words in its description, or add a rewrite rule.`;
+    const place =
+      all.length < MAX_HITS ? "is not found by this query" : `is not among the first ${MAX_HITS} hits`;
+    return `${tool} ${place}. Use the query's words in its description, or add a rewrite rule.`;
   } catch (error) {
     if (statusOf(error) === 400 || statusOf(error) === 404) return messageOf(error);
     throw error;

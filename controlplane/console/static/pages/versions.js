@@ -27,12 +27,15 @@ export const VersionsPage = component((/** @type {Query} */ { page }) => {
       mayPlan() &&
       Action({
         label: `Roll back to ${version.number}…`,
-        run: () => preview(version.number),
+        run: (signal) => preview(version.number, signal),
         onlyReads: true,
       }),
   ];
   return () => [
-    heading("History of the config", "A rollback is a new version, so it can be undone as well."),
+    heading(
+      "History of the config",
+      "A rollback is a new version, so it can be undone as well. The numbers have gaps, because a backend's refresh takes one too.",
+    ),
     card(
       null,
       shown(answer, ({ versions, nextPageToken }) => [
@@ -53,9 +56,9 @@ function changesOf({ changes, totalChanges }) {
     : list;
 }
 
-/** @param {string} version */
-async function preview(version) {
-  const { result, revived, newest } = await api("Rollback", { number: version, validateOnly: true });
+/** @type {(version: string, signal: AbortSignal) => Promise<void>} */
+async function preview(version, signal) {
+  const { result, revived, newest } = await api("Rollback", { number: version, validateOnly: true }, signal);
   const revive = ref(false);
   async function run() {
     if (revived.length && !revive.value) throw new Error("Tick the box to bring back what was revoked.");

@@ -1,13 +1,13 @@
 // Controls that change something. Each acts once, and only on what its user had before their eyes.
 
 import { isLost, messageOf } from "../lib/api.js";
-import { component, h, shallowReactive } from "../lib/view.js";
+import { component, h, onUnmounted, shallowReactive } from "../lib/view.js";
 import { failure } from "./widgets.js";
 
 /**
  * @typedef {object} ActionProps
  * @property {string} label
- * @property {() => unknown} run
+ * @property {(signal: AbortSignal) => unknown} run The signal tells that the button has left the screen.
  * @property {"primary" | "danger" | "plain"} [kind]
  * @property {boolean} [isAllowed]
  * @property {boolean} [isDone] There is nothing left for it to do.
@@ -44,7 +44,8 @@ export function attempt() {
 
 /** A button that shows a refusal beside itself. It is never `disabled` once in use, which would drop the focus. */
 export const Action = component((/** @type {ActionProps} */ _) => {
-  const state = attempt();
+  const [state, life] = [attempt(), new AbortController()];
+  onUnmounted(() => life.abort());
   return ({ label, run, kind = "plain", isAllowed = true, isDone = false, onlyReads }) => [
     h(
       `button.${kind}`,
@@ -55,7 +56,7 @@ export const Action = component((/** @type {ActionProps} */ _) => {
         "aria-busy": state.isBusy,
         "aria-disabled": isDone,
         onClick: (/** @type {MouseEvent} */ event) =>
-          isDone || isRepeat(event) || state.start(run, onlyReads),
+          isDone || isRepeat(event) || state.start(() => run(life.signal), onlyReads),
       },
       label,
     ),

@@ -30,8 +30,8 @@ const Dialog = component((/** @type {Contents & {id: number}} */ { title, draw, 
   onMounted(() => element.value?.showModal());
   // The browser's own way to close gives the focus back to the button that opened it.
   const close = () => element.value?.close();
-  async function run() {
-    await confirm?.run();
+  async function run(/** @type {AbortSignal} */ signal) {
+    await confirm?.run(signal);
     close();
   }
   return () =>

@@ -2,7 +2,7 @@
 
 import { toneOf } from "../lib/cluster.js";
 import { count, duration, number, rate } from "../lib/format.js";
-import { live, mayPlan } from "../lib/live.js";
+import { isScoped, live, mayPlan } from "../lib/live.js";
 import { href } from "../lib/routes.js";
 import { h } from "../lib/view.js";
 
@@ -21,6 +21,12 @@ export function indexProgress(index) {
   if (done < size) return `downloading the model, ${Math.floor((100 * done) / size)}%`;
   return `${number(index.tools)} indexed, ${number(index.embedded)} embedded`;
 }
+
+/**
+ * A team is not told of sessions, which span all backends.
+ * @param {Member} worker
+ */
+export const sessionsOf = (worker) => (isScoped() ? "" : count(worker.sessions, "session"));
 
 export function clusterMap() {
   const allWorkers = live.members.filter((each) => each.role === "worker");
@@ -98,7 +104,7 @@ function box({ title, detail, state, figures = [], link }) {
     h(
       "span.what",
       h("strong", title),
-      h("span.muted", state && state !== "ok" && [h("b", state), " · "], detail),
+      h("span.muted", state && state !== "ok" && [h("b", state), detail && " · "], detail),
     ),
     h(
       "span.figures",
@@ -121,8 +127,8 @@ const controlBox = () =>
 const searchBox = ({ state, index }) => box({ title: "Search", detail: indexProgress(index), state });
 
 /** @param {Member} worker */
-const workerBox = ({ title, state, sessions, rate: perSecond }) =>
-  box({ title, state, detail: count(sessions, "session"), figures: [`${rate(perSecond)}/s`] });
+const workerBox = (worker) =>
+  box({ ...worker, detail: sessionsOf(worker), figures: [`${rate(worker.rate)}/s`] });
 
 /** @param {Backend} backend */
 const backendBox = ({ name, state, kind, tools, rate: perSecond, p99 }) =>

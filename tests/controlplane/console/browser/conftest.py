@@ -13,7 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.controlplane.console.browser.steps import MARKUP, READ_ONLY_TOKEN, key_of
 from tests.support.certificates import authority
 from tests.support.control import allow, document, identity
-from tests.support.gateway import PATIENCE, Cluster, Process, free_port, is_listening
+from tests.support.gateway import PATIENCE, Cluster, Process, free_port, is_listening, wait_until
 from tests.support.needs import program
 from tests.support.servers.authority import JsonServer
 from tests.support.servers.etcd import Etcd
@@ -94,6 +94,9 @@ class Site(Cluster):
         self._stack.enter_context(Oidc(port + 3, self.issuer, redirect, folder, groups=GROUPS))
         super().start()
         self.apply(self.config)
+        # An apply waits for the index but only briefly for the chains, and a page searches just once.
+        search = {"query": "order", "asSubject": "identity:ann"}
+        wait_until(lambda: not self.ask("ExplainSearch", **search)["degraded"], "the chains")
 
     def ask(self, method, **request):
         url = f"https://{next(iter(self._consoles.values()))}/api/{method}"
@@ -119,7 +122,12 @@ def _notes():
     text, file = {"type": "string"}, {"type": "string", "contentEncoding": "base64"}
     schema = {
         "type": "object",
-        "properties": {"text": text, "file": file, "id": {"type": ["string", "integer"]}},
+        "properties": {
+            "text": text,
+            "file": file,
+            "id": {"type": ["string", "integer"]},
+            "size": {"type": "number"},
+        },
     }
     write = {"operationId": "write", "requestBody": {"content": {"application/json": {"schema": schema}}}}
     paths = {"/notes": {"post": write | {"responses": {}}, "get": {"operationId": "list", "responses": {}}}}
@@ -182,7 +190,10 @@ def browser():
     """Playwright runs an event loop of its own, which must not outlast the module."""
     expect.set_options(timeout=PATIENCE * 500)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"))
+        # The proxy's certificate is from the tests' own authority.
+        yield playwright.chromium.launch(
+            executable_path=program("chromium"), args=["--ignore-certificate-errors"]
+        )
 
 
 @pytest.fixture

@@ -4,6 +4,8 @@ import re
 
 from playwright.sync_api import expect
 
+from tests.support.gateway import wait_until
+
 READ_ONLY_TOKEN = "a-token-that-only-reads"
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
 PHONE = {"width": 390, "height": 800}
@@ -50,6 +52,25 @@ def confirm(page, opener, told, label):
 
 def save(page, told):
     confirm(page, "Preview the change", told, "Save")
+
+
+def held_back(page, method, cause=lambda: None):
+    """The route of the next request of this method, which gets no answer until it is `released`."""
+    routes = []
+    page.route(f"**/{method}", lambda route: routes.append(route), times=1)
+    cause()
+    # Playwright hands over routes only while it is asked something.
+    return wait_until(lambda: page.title() and routes, method)[0]
+
+
+def released(page, route):
+    """Returns once the page has dealt with the answer, or has given up waiting for it."""
+    route.fulfill(response=route.fetch())
+    if response := route.request.response():
+        response.finished()
+    page.evaluate(
+        "new Promise(done => requestIdleCallback(() => requestAnimationFrame(done), {timeout: 500}))"
+    )
 
 
 def fits_the_screen(page):

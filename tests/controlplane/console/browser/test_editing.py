@@ -13,7 +13,9 @@ from tests.controlplane.console.browser.steps import (
     confirm,
     field,
     fill,
+    held_back,
     key_of,
+    released,
     save,
 )
 from tests.support.control import allow, document
@@ -50,7 +52,7 @@ def test_an_editor_mounts_a_backend_and_gives_and_takes_access_within_their_scop
     )
     page.goto("#/edit?kind=policies&name=pay-pat")
     confirm(page, "Delete…", "identity:pat.*loses 1 tool", "Delete")
-    expect(page.get_by_text("There are none yet.")).to_be_visible()
+    expect(page.get_by_text("There are none in your scope.")).to_be_visible()
     page.goto("#/edit?kind=backends&name=pay-api")
     confirm(page, "Delete…", "identity:ann.*loses 1 tool", "Delete")
     expect(page.get_by_text("Deleted pay-api.")).to_be_visible()
@@ -141,6 +143,43 @@ def test_a_save_is_refused_if_someone_else_changed_the_resource_meanwhile(visit,
     expect(alert(page)).to_contain_text("was changed after it was read")
     assert site.ask("GetPolicy", name="raced")["allow"] == ["wiki__echo"]
     site.ask("DeletePolicy", name="raced")
+
+
+def test_each_line_of_a_pasted_list_is_an_item_but_a_commands_argument_keeps_its_lines(visit):
+    def previewed():
+        with page.expect_request("**/Apply") as sent:
+            button(page, "Preview the change").click()
+        return sent.value.post_data_json["resources"]
+
+    page = visit("edit?kind=policies")
+    fill(page, name="pasted", subjects="identity:bob", deny="wiki__*\n\n desk__* \n")
+    assert previewed()["policies"][0]["deny"] == ["wiki__*", "desk__*"]
+    page.goto("#/edit?kind=backends")
+    add_setting(page, "Backend", "command")
+    fill(page, name="script", command="one\n two")
+    assert previewed()["backends"][0]["command"] == ["one\n two"]
+
+
+def test_a_preview_opens_on_no_other_page_than_its_own(visit):
+    page = visit("edit?kind=policies&name=lists")
+    preview = held_back(page, "Apply", button(page, "Preview the change").click)
+    page.get_by_role("link", name="Overview").click()
+    expect(page.get_by_role("heading", name="Live map")).to_be_visible()
+    released(page, preview)
+    assert page.get_by_role("dialog").count() == 0
+
+
+def test_a_planner_previews_and_an_editor_saves_nothing_that_is_an_owners(visit, site):
+    bob = {"name": "bob", "subjects": ["identity:bob"]}
+    site.ask("CreateAdminRole", admin=bob | {"role": "planner"})
+    page = visit("edit?kind=backends&name=desk", key_of("bob"))
+    expect(page.get_by_text("Only its editors see what [hidden] stands for.")).to_be_visible()
+    site.ask("UpdateAdminRole", admin=bob | {"role": "editor"})
+    expect(page.locator(".bar")).to_contain_text("editor")
+    page.goto("#/edit?kind=admins&name=bob")
+    button(page, "Delete…").click()
+    expect(button(page.get_by_role("dialog"), "Delete")).to_be_disabled()
+    site.ask("DeleteAdminRole", name="bob")
 
 
 def test_a_files_resource_gives_its_yaml_and_cannot_be_saved(visit):

@@ -76,12 +76,14 @@ def test_an_approver_without_a_role_decides_on_a_phone(visit, site, page):
     assert site.servers.desk.runs["echo"] == 1
 
 
-def test_a_user_without_a_role_gets_their_own_tools_and_client_config_and_no_more(visit, site):
-    page = visit("", key_of("bob"))
+def test_a_user_without_a_role_gets_their_own_tools_and_client_config_and_no_more(visit, site, page):
+    page.set_viewport_size(PHONE)
+    visit("", key_of("bob"))
     expect(page.get_by_role("navigation").get_by_role("link")).to_have_text(["My tools", "Approvals"])
     expect(page.locator("tbody")).to_contain_text("shop__listOrders")
     expect(page.locator("tbody")).not_to_contain_text("shipOrder")
     assert json.loads(page.locator("pre").inner_text())["mcpServers"]["toolway"]["url"] == site.url
+    assert fits_the_screen(page)
     page.goto("#/config")
     expect(page.locator("main")).to_contain_text("This page takes a role")
 

@@ -35,6 +35,8 @@ def test_search_says_why_a_tool_ranks_low_or_is_not_found(visit):
     page.get_by_label("Explain the rank of").fill("shop__shipOrdr")
     page.keyboard.press("Enter")
     expect(page.get_by_role("note")).to_contain_text("Did you mean")
+    page.goto("#/search?q=parcel&tool=wiki__count")
+    expect(page.get_by_role("note")).to_contain_text("wiki__count is not found by this query")
     page.goto("#/search?q=ship+an+order&tool=shop__shipOrder&as=identity:bob")
     expect(page.get_by_role("note")).to_contain_text("is hidden from identity:bob")
     page.locator(".hits a").first.click()
@@ -142,6 +144,8 @@ def test_a_trial_sends_once_just_what_was_typed(visit, site):
     expect(page.get_by_role("heading", name="On each worker")).to_be_visible()
     page.go_back()
     page.get_by_label("I know that this may destroy data").check()
+    page.get_by_label(re.compile("^size")).press("Enter")
+    expect(page.get_by_label("I know that this may destroy data")).to_be_checked()
     button(page, "Call").dblclick(delay=100)
     expect(page.locator("form .outcome")).to_contain_text("ok as identity:ann")
     typed = {"text": "Steps:\n1. one", "file": base64.b64encode(b"\xff\0").decode(), "id": "hello"}

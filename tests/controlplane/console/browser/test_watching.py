@@ -14,6 +14,9 @@ from tests.controlplane.console.browser.steps import (
     button,
     field,
     fits_the_screen,
+    held_back,
+    key_of,
+    released,
 )
 from tests.support.gateway import wait_until
 
@@ -63,9 +66,29 @@ def test_the_companys_provider_signs_in_renews_and_signs_out(visit_as, site):
     expect(alert(page)).to_contain_text("did not start that sign-in")
 
 
+def test_a_late_answer_to_a_former_user_is_not_shown_to_the_next(visit):
+    page = visit("")
+    poll = held_back(page, "GetOverview")
+    button(page, "Sign out").click()
+    visit("", key_of("bob"))
+    page.route("**/GetProfile", lambda route: None)
+    released(page, poll)
+    assert page.get_by_role("navigation").get_by_role("link").all_inner_texts() == ["My tools", "Approvals"]
+
+
+def test_a_team_sees_its_own_part_and_no_figure_that_was_withheld(visit):
+    page = visit("", key_of("pat"))
+    expect(page.locator(".bar")).to_contain_text("Healthy")
+    expect(page.get_by_role("row", name="worker")).to_contain_text("127.0.0.1:")
+    expect(page.locator("main")).not_to_contain_text(re.compile("session|shop", re.IGNORECASE))
+    page.get_by_role("link", name="Config").click()
+    expect(page.get_by_text("There are none in your scope.")).to_be_visible()
+    expect(page.get_by_role("link", name="Identities")).to_have_count(0)
+
+
 def test_the_first_page_names_a_broken_backend_its_cause_and_what_to_do(visit):
     page = visit("")
-    problem = page.get_by_role("list", name="Problems").get_by_role("listitem").first
+    problem = page.get_by_role("list", name="Problems").get_by_role("listitem").filter(has_text="broken")
     expect(problem).to_contain_text(re.compile("broken.*refused.*Check that it is running", re.DOTALL))
     expect(page.locator("a.box").first).to_have_class("box bad")
     page.locator("a.box").first.click()
@@ -83,9 +106,10 @@ def test_the_map_follows_traffic_and_leaves_the_focus_alone(visit, site):
 
 def test_a_silent_control_plane_is_shown_as_such(visit):
     page = visit("")
-    expect(page.get_by_role("heading", name="Live map")).to_be_visible()
+    place = page.get_by_role("heading", name="Overview").bounding_box()
     page.context.set_offline(True)
     expect(page.locator(".banner")).to_contain_text("does not answer")
+    assert page.get_by_role("heading", name="Overview").bounding_box() == place
     page.get_by_role("heading", name="Members").scroll_into_view_if_needed()
     expect(page.locator(".banner")).to_be_in_viewport()
     expect(page.locator("main")).to_have_css("opacity", "0.5")
@@ -152,7 +176,7 @@ def test_a_backends_words_stay_text_and_hidden_characters_show(visit):
 
 
 def test_the_browser_refuses_to_parse_any_string_as_markup(browser, site):
-    with browser.new_context(ignore_https_errors=True) as context:
+    with browser.new_context() as context:
         page = context.new_page()
         page.goto(site.console)
         with pytest.raises(Error, match="TrustedHTML"):
@@ -183,16 +207,52 @@ def test_the_colours_follow_the_system(visit):
     assert brightness["dark"] < 50 and brightness["light"] > 200
 
 
+def test_among_a_thousand_backends_the_one_in_trouble_comes_first(visit, site):
+    more = [{"name": f"api-{number:03}", "openapi": "odd.json"} for number in range(993)]
+    site.apply(site.config | {"backends": [*site.config["backends"], *more]})
+    page = visit("")
+    expect(page.locator(".map")).to_contain_text("8 of 1,000")
+    expect(page.locator("a.box").first).to_contain_text("broken")
+    page.locator(".map").get_by_role("link", name="Backends").click()
+    expect(page.locator("tbody tr").first).to_contain_text("broken")
+    button(page, "Next").click()
+    page.reload()
+    expect(page.locator(".pager span")).to_have_text("51–100 of 1,000 backends")
+    page.get_by_role("searchbox").fill("api-99")
+    expect(page.locator("tbody strong")).to_have_text(["api-990", "api-991", "api-992"])
+    site.apply(site.config)
+
+
 def test_a_frozen_worker_is_a_problem_on_both_control_planes_until_it_thaws(visit, site):
+    def is_told_at(port):
+        told = site.run("status", env={"TOOLWAY_CONTROL": f"127.0.0.1:{port}"}).stdout
+        return "stopped reporting" in told and "Start `toolway worker`" not in told
+
     problem = visit("").locator(".problems li", has_text="stopped reporting")
     [worker] = site.workers.values()
     worker.send(signal.SIGSTOP)
     try:
         expect(problem).to_have_count(1)
         for port in site.controls:
-            told = site.run("status", env={"TOOLWAY_CONTROL": f"127.0.0.1:{port}"}).stdout
-            assert "stopped reporting" in told and "Start `toolway worker`" not in told
+            # One control plane hears of it from the other.
+            wait_until(lambda port=port: is_told_at(port), "the frozen worker in `toolway status`")
     finally:
         worker.send(signal.SIGCONT)
     expect(problem).to_have_count(0)
     wait_until(lambda: site.members("worker"), "the worker")
+
+
+def test_a_page_that_is_opened_while_both_control_planes_are_down_loads_once_they_are_back(visit, site):
+    page = visit("")
+    for control in site.controls.values():
+        control.kill()
+    try:
+        expect(page.locator(".bar")).to_contain_text("Offline")
+        page.get_by_role("link", name="Config").click()
+        expect(alert(page)).to_contain_text("does not answer (HTTP 502)")
+    finally:
+        for port in site.controls:
+            site.start_control(port)
+    expect(page.get_by_role("link", name="shop", exact=True)).to_be_visible()
+    expect(page.locator(".banner")).to_have_count(0)
+    wait_until(lambda: site.members("worker") and site.members("retrieval"), "the members")
