@@ -105,7 +105,7 @@ def test_a_client_cannot_give_itself_a_scope(world, app):
     )
     assert refused.status_code == 403 and "write" in refused.headers["www-authenticate"]
     tokens = app.sign_in(user, scope="write admin")
-    assert "write" in tokens["scope"].split() and "admin" not in tokens["scope"]
+    assert tokens["scope"] == "write" and "scope" not in app.sign_in(user)
     assert (
         "done for"
         in Client(world.gateway.url, tokens["access_token"]).post("tools/call", name="bank__refund").text

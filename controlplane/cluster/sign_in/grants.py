@@ -214,7 +214,8 @@ class Grants:
             ),
             expires_in=expires - now,
             refresh_token=seal_token(state.ring, (sign_in.id, stored.spent), _REFRESH) if can_refresh else "",
-            scope=statement.scope,
+            # The issuer granted more, but some clients refuse a scope that they did not ask for.
+            scope=" ".join(scope for scope in statement.scope.split() if scope in secrets.client.scopes),
         )
 
     def _seal(self, stored: pb.StoredSignIn, secrets: pb.SignInSecrets, statement: Statement) -> None:
