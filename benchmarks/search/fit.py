@@ -36,7 +36,7 @@ REQUIRED = {"deprecated": -2, "prerelease": -2, "unasked_delete": -1.2, "questio
 # Keeps a step that no weights can find from pulling at them.
 LEAST_LIKELIHOOD = 1e-4
 # The penalty on the square of a weight, for a feature scaled to unit spread.
-PENALTY = 4e-3
+PENALTY = 8e-3
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def recall(one: Example, roles: dict[str, np.ndarray]) -> float:
 
 
 def report(features: list[str], examples: list[Example], write: bool) -> None:
-    names = {"lexical": features[: features.index("name_cosine")], "hybrid": features}
+    names = {"lexical": features[: features.index("text_cosine")], "hybrid": features}
     other = [fit_roles([one for one in examples if half not in one.halves], features) for half in (0, 1)]
     fitted = {kind: fit_roles(examples, some) for kind, some in names.items()}
     print("| Set | Weights from the other half | Weights from both |\n| --- | --- | --- |")

@@ -194,14 +194,6 @@ class Corpus:
         nouns.sort()
         keys = np.column_stack([self.backend_of, nouns])
         _, self.resource_of = np.unique(keys, axis=0, return_inverse=True)
-        _, pair_of, uses = np.unique(
-            self.backend_of[:, None] << 32 | nouns, return_inverse=True, return_counts=True
-        )
-        # How many of its backend's names share a tool's rarest noun. An API's main things have the most.
-        sharing = np.where(
-            nouns > 0, uses[pair_of].reshape(nouns.shape), self.backend_sizes[self.backend_of, None]
-        )
-        self.noun_uses = np.where(nouns.any(axis=1), sharing.min(axis=1), 1)
 
     def is_headline(self, term: str) -> bool:
         """Whether some tool has the term in its name, its backend's name or its summary."""

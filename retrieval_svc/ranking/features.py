@@ -9,7 +9,7 @@ from retrieval_svc.embedding.models import Meaning, unit
 from retrieval_svc.index.corpus import Corpus, Floats, Rows
 from retrieval_svc.index.vectors import CorpusVectors
 from retrieval_svc.ranking.query import Query
-from retrieval_svc.text.actions import DELETE, READ, UPDATE
+from retrieval_svc.text.actions import CHANGE, DELETE, READ, UPDATE
 from retrieval_svc.text.document import Field, is_prerelease
 
 Features = dict[str, Floats]
@@ -34,13 +34,18 @@ class Match:
         column_of[self._terms] = np.arange(len(self._terms))
         column_of[0] = 0
         self._columns = [[place[term] for term in text] for text in query.terms]
-        self._name_terms = corpus.word_terms[corpus.name_words[rows]]
+        self._name_words = corpus.name_words[rows]
+        self._name_terms = corpus.word_terms[self._name_words]
         self._name_columns = column_of[self._name_terms]
         # Texts by terms: 1 where the text has the term.
         self._asked = np.zeros((len(query.terms), len(self._terms)), np.float32)
         for text, columns in enumerate(self._columns):
             self._asked[text, columns] = 1
         self._asked[:, 0] = 0
+        # The same for the terms that the text may mean.
+        self._related = np.zeros_like(self._asked)
+        for text, related in enumerate(query.related):
+            self._related[text, [place[term] for term in related]] = 1
 
         sizes = corpus.sizes[rows]
         ends = np.cumsum(sizes)
@@ -53,7 +58,8 @@ class Match:
 
     def terms_in(self, place: int) -> list[str]:
         """The query's terms that one candidate has."""
-        return [self._corpus.terms.strings[term] for term in self._terms[self._counts[place].any(axis=1)]]
+        has = self._counts[place].any(axis=1) & self._asked.any(axis=0)
+        return [self._corpus.terms.strings[term] for term in self._terms[has]]
 
     def lexical(self) -> Features:
         corpus, counts = self._corpus, self._counts
@@ -63,9 +69,9 @@ class Match:
         bm25 = idf @ (frequency / (K1 + frequency)).T / 10
         # Each term's share of what a text says.
         share = idf / (idf.sum(axis=1, keepdims=True) + 1)
-        headline = counts[:, :, Field.NAME] + counts[:, :, Field.SUMMARY]
-        topics = np.sqrt(self._topics())[self._backends]
-        in_arguments = share @ ((counts[:, :, Field.ARGUMENTS] > 0) & (headline == 0)).T
+        headline = counts[:, :, Field.NAME] + counts[:, :, Field.SUMMARY] > 0
+        topics = np.sqrt(self._topics()[self._backends])
+        in_arguments = share @ ((counts[:, :, Field.ARGUMENTS] > 0) & ~headline).T
         in_summary = (self._asked * corpus.idf[self._terms]) @ (counts[:, :, Field.SUMMARY] > 0).T
         return {
             "bm25": bm25,
@@ -76,9 +82,10 @@ class Match:
             "query_in_backend": share @ topics.T,
             "query_in_arguments": in_arguments,
             "update_by_arguments": in_arguments * (corpus.traits["actions"][self._rows] & UPDATE > 0),
-            "rarest": (idf[:, None, :] * (headline > 0)).max(axis=2) / 10,
+            "rarest": (idf[:, None, :] * headline).max(axis=2) / 10,
+            "related_words": (self._related * self._idf) @ headline.T / 10,
             "summary_covered": in_summary / (corpus.summary_idf[self._rows] + 2),
-            **{name: np.broadcast_to(values, bm25.shape) for name, values in self._standing().items()},
+            **{name: values[None].repeat(len(bm25), 0) for name, values in self._standing().items()},
             **self._name(),
             **self._action(),
         }
@@ -97,9 +104,7 @@ class Match:
         central = np.einsum("ij,ij->i", packed[:, 1], centres) * scales[:, 1]
         # How alike the tools of a backend are. Where they differ more, so do their cosines with a query.
         alike = np.einsum("ij,ij->i", centres, centres)
-        typical = (central / (alike + 1e-3) - 1) * np.log10(self._corpus.backend_sizes[self._backends])
         return {
-            "name_cosine": name[:texts],
             "text_cosine": text[:texts],
             "best_cosine": best,
             "best_squared": best**2,
@@ -107,8 +112,7 @@ class Match:
             "backend_cosine": asked[:texts] @ centres.T,
             "word_cosine": np.maximum.reduceat(name[texts:] + text[texts:], starts) / 2,
             "mean_word_cosine": mean_word,
-            "typical": np.broadcast_to(typical * (1 - alike), best.shape),
-            "central": np.broadcast_to(central, best.shape),
+            "central": central[None].repeat(texts, 0),
             "mixed_text_cosine": text[:texts] * (1 - alike),
             "mixed_word_cosine": mean_word * (1 - alike),
         }
@@ -117,8 +121,6 @@ class Match:
         """What does not depend on the query."""
         corpus, rows = self._corpus, self._rows
         return {
-            "backend_size": np.log10(corpus.backend_sizes[self._backends]),
-            "noun_uses": np.log10(corpus.noun_uses[rows]),
             "name_length": np.log1p(corpus.field_lengths[rows, Field.NAME]),
             "deprecated": corpus.traits["deprecated"][rows],
             "prerelease": corpus.traits["prerelease"][rows] * (not any(map(is_prerelease, self._query.idf))),
@@ -142,7 +144,10 @@ class Match:
 
     def _name(self) -> Features:
         idf = self._corpus.idf[self._name_terms]
-        covered = (self._asked[:, self._name_columns] * idf).sum(axis=2) / (idf.sum(axis=1) + 1e-6)
+        whole = idf.sum(axis=1) + 1e-6
+        nouns = idf * (self._corpus.word_actions[self._name_words] == 0)
+        # Texts by candidates by the words of a name.
+        said, meant = self._asked[:, self._name_columns], self._related[:, self._name_columns]
         # Texts by terms by terms: 1 where the second follows the first.
         follows = np.zeros((*self._asked.shape, len(self._terms)), np.int8)
         for text, columns in enumerate(self._columns):
@@ -150,8 +155,9 @@ class Match:
         follows[:, 0] = follows[:, :, 0] = 0
         pairs = follows[:, self._name_columns[:, :-1], self._name_columns[:, 1:]]
         return {
-            "name_covered": covered,
-            "whole_name": (covered > 0.999).astype(np.float32),
+            "whole_name": (said * idf).sum(axis=2) > 0.999 * whole,
+            "related_name": (meant * idf).sum(axis=2) / whole,
+            "unasked_nouns": (nouns * (said + meant == 0)).sum(axis=2) / 10,
             "name_phrases": pairs.sum(axis=2, dtype=np.float32) / 2,
         }
 
@@ -161,9 +167,12 @@ class Match:
         lead = np.array([columns[0] or -1 if columns else -1 for columns in self._columns])[:, None]
         question = np.array(self._query.questions)[:, None]
         reads = offered == READ
+        # A verb of its own, such as "cancel", may be served by a tool of any action.
+        is_plain = (wanted > 0) & (wanted & CHANGE == 0)
         return {
             "same_verb": self._name_columns[:, 0] == lead,
             "same_action": offered & wanted > 0,
+            "other_action": is_plain & (offered > 0) & (offered & wanted == 0),
             "question_reads": question & reads,
             "other_reads": (wanted == 0) & reads,
             "write_reads": (wanted > READ) & reads,

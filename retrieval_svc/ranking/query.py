@@ -13,6 +13,7 @@ from retrieval_svc.text.actions import actions_asked, is_question
 from retrieval_svc.text.addition import Addition
 from retrieval_svc.text.analysis import STOP_WORDS, keywords, sentences, stem, terms
 from retrieval_svc.text.glossary import in_english
+from retrieval_svc.text.thesaurus import related_terms
 from retrieval_svc.text.values import without_quotations, without_values
 
 T = TypeVar("T")
@@ -41,6 +42,8 @@ class Query:
     texts: list[str]
     # A term for each word that is no stop word. It is empty if no tool has it.
     terms: list[list[str]]
+    # The terms that those may mean, by the thesaurus, and that some tool has.
+    related: list[list[str]]
     # The backends that the text names.
     backends: list[list[str]]
     # What the text asks to be done, as the bits of `text.actions`.
@@ -84,7 +87,7 @@ class QueryReader:
         joined = [_together(tasks[at : at + step], " ") for at in range(0, len(tasks), step)]
         return joined or [Task(text, text)]
 
-    def query(self, tasks: Sequence[Task], additions: Sequence[Addition]) -> Query:
+    def query(self, tasks: Sequence[Task], additions: Sequence[Addition], *, thesaurus: bool = True) -> Query:
         """An addition joins the first task that holds its token, or else the last task."""
         added: list[dict[str, None]] = [{} for _ in tasks]
         for one in additions:
@@ -100,16 +103,19 @@ class QueryReader:
             said.append(own)
             backends.append(named)
         size = sum(map(len, self._corpora))
-        counts = {term: self._frequency(term) for term in chain.from_iterable(said)}
+        related = [related_terms(own) if thesaurus else [] for own in said]
+        counts = {term: self._frequency(term) for term in chain(*said, *related)}
         idf = {term: math.log1p((size - n + 0.5) / (n + 0.5)) for term, n in counts.items() if n}
         said = [[term if term in idf else "" for term in own] for own in said]
+        related = [[term for term in some if term in idf] for some in related]
         actions = [actions_asked(task.topic) for task in tasks]
         questions = [is_question(task.topic) for task in tasks]
         if len(tasks) == 1:
-            return Query(texts, said, backends, actions, questions, idf)
+            return Query(texts, said, related, backends, actions, questions, idf)
         return Query(
             [" ".join(texts), *texts],
             _with_whole(said),
+            _with_whole(related),
             _with_whole(backends),
             [actions[0], *actions],
             [all(questions), *questions],

@@ -28,12 +28,14 @@ class Effort(NamedTuple):
     candidates: int
     # The model is spared if words alone give one tool this share of the score.
     plain_share: float
+    # Whether to look for the words that the query's may mean.
+    thesaurus: bool
 
 
 # Recall no longer rises beyond this.
-WHOLE_QUERY = Effort(100, 0.6)
+WHOLE_QUERY = Effort(100, 0.6, thesaurus=True)
 # Several phrases are in the API's own words, and each gets only a few places.
-ONE_OF_SEVERAL = Effort(30, 0.35)
+ONE_OF_SEVERAL = Effort(30, 0.35, thesaurus=False)
 # How many tools each engine proposes for each task within a query.
 TASK_CANDIDATES = 25
 # A scope this small is scored whole, which costs less than asking the engines.
@@ -122,7 +124,7 @@ class Ranker:
         spare_model: bool = True,
     ) -> Scored | None:
         """The engines' candidates and the rows in `also`, or None if there are none."""
-        queries = self._read(text, additions, scope, personal)
+        queries = self._read(text, additions, scope, personal, effort)
         query = queries[""]
         depths = [max(effort.candidates, limit)] + [TASK_CANDIDATES] * (len(query.texts) - 1)
         # A backend with a query of its own, or one of several that are named, gets candidates of its own.
@@ -148,7 +150,12 @@ class Ranker:
         return scored
 
     def _read(
-        self, text: str, additions: Sequence[Addition], scope: Scope, personal: PersonalIndex | None
+        self,
+        text: str,
+        additions: Sequence[Addition],
+        scope: Scope,
+        personal: PersonalIndex | None,
+        effort: Effort,
     ) -> dict[str, Query]:
         """The query for each backend that has additions of its own, and under "" that for all others."""
         knows = self.vectors.embeddings.model.knows if self.vectors else lambda word: False
@@ -156,7 +163,8 @@ class Ranker:
         tasks = reader.tasks(text)
 
         def query_for(backend: str) -> Query:
-            return reader.query(tasks, [one for one in additions if one.backend in ("", backend)])
+            own = [one for one in additions if one.backend in ("", backend)]
+            return reader.query(tasks, own, thesaurus=effort.thesaurus)
 
         common = query_for("")
         ruled = {one.backend for one in additions}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from retrieval_svc.text import grammar
 from retrieval_svc.text.analysis import keywords, stem
+from retrieval_svc.text.thesaurus import MEANINGS
 
 # Each is one bit, since a verb such as "put" may mean several.
 READ, CREATE, UPDATE, DELETE = 1, 2, 4, 8
@@ -44,13 +45,22 @@ def is_question(text: str) -> bool:
 
 def actions_asked(text: str) -> int:
     """A question asks for a read. Any other text asks for what its first known verb means, or for nothing."""
-    return READ if is_question(text) else _first(keywords(text)[:LEADING_WORDS])
+    if is_question(text):
+        return READ
+    leading = keywords(text)[:LEADING_WORDS]
+    # A verb of two words need not mean what its first does: "get rid" is no read, and "set up" no update.
+    meant = MEANINGS.get(tuple(map(stem, leading[:2])), []) if len(leading) > 1 else []
+    return _first(meant) or _first(leading)
 
 
 def actions_offered(name: Sequence[str], summary: str) -> int:
     """What the summary's first word and the name say. A name's "post" may only repeat the HTTP method."""
     summarized = _first(keywords(summary)[:1])
-    return summarized if summarized and "post" in name else summarized | _first(name)
+    if summarized and "post" in name:
+        return summarized
+    # Where one says "put" and the other "update", the tool does what both may mean.
+    named = _first(name)
+    return summarized & named or summarized | named
 
 
 def _first(words: Sequence[str]) -> int:

@@ -23,6 +23,8 @@ MAX_EMBEDDED_CHARS = 600
 MAX_SUMMARY_CHARS = 200
 # The width of the table in which names are compared word by word.
 MAX_NAME_WORDS = 8
+# A shorter word of a name is seldom several words run together.
+MIN_JOINED_CHARS = 10
 
 _MARKUP = re.compile(r"</?[a-zA-Z][^<>]{0,200}>|https?://\S+")
 # A sentence that opens so, or says so of the tool itself and not of one of its arguments.
@@ -81,7 +83,8 @@ def read(tool: Tool, about: str) -> ToolDocument:
     names: list[str] = []
     notes: list[str] = []
     _walk(definition.get("inputSchema"), 0, names, notes)
-    fields = ([tool.name], [tool.backend], dict.fromkeys([title, first]), [*rest, about], names, notes)
+    spelled = [tool.name, *_run_together(tool, title or first)]
+    fields = (spelled, [tool.backend], dict.fromkeys([title, first]), [*rest, about], names, notes)
     summary = " ".join(first.split())
     name = _name(tool, title or first)
     return ToolDocument(
@@ -123,8 +126,27 @@ def _prose(definition: dict[str, Any]) -> tuple[str, str]:
 
 def _name(tool: Tool, summary: str) -> list[str]:
     """The words of a tool's name. For a name that says nothing, the start of its summary."""
-    said = words(tool.name[:MAX_SUMMARY_CHARS])
-    return [word for word in said if not _is_opaque(word)] or keywords(summary)[:MAX_NAME_WORDS]
+    said = [word for word in words(tool.name[:MAX_SUMMARY_CHARS]) if not _is_opaque(word)]
+    return [part for word in said for part in _apart(word, summary)] or keywords(summary)[:MAX_NAME_WORDS]
+
+
+def _run_together(tool: Tool, summary: str) -> list[str]:
+    """The words that a tool's name holds without any mark between them."""
+    split = (_apart(word, summary) for word in words(tool.name[:MAX_SUMMARY_CHARS]))
+    return [part for parts in split if len(parts) > 1 for part in parts]
+
+
+def _apart(word: str, summary: str) -> list[str]:
+    """Splits words that were run together, as in "listopenorders", if the summary has them all."""
+    if len(word) < MIN_JOINED_CHARS or word in (known := words(summary[:MAX_SUMMARY_CHARS])):
+        return [word]
+    # For each length of the word's start that known words make up, those words.
+    starts: dict[int, list[str]] = {0: []}
+    for at in range(len(word)):
+        for part in known if at in starts else ():
+            if len(part) > 1 and word.startswith(part, at):
+                starts.setdefault(at + len(part), [*starts[at], part])
+    return starts.get(len(word), [word])
 
 
 def _is_opaque(word: str) -> bool:

@@ -57,6 +57,20 @@ def test_finds_a_tool_that_shares_no_word_with_the_query(hybrid):
     assert hybrid.rank("my car is broken").names[0] == "garage__book_repair"
 
 
+def test_a_word_that_the_query_may_mean_lifts_a_tool_but_is_not_shown_as_matched():
+    for noun, best in (("bill", "shop__get_invoice"), ("directory", "shop__get_folder")):
+        tools = [tool("shop__get_folder", "Gets a folder."), tool("shop__get_invoice", "Gets an invoice.")]
+        ranking = Index.of(tools).ranker.rank(f"get the {noun}", explain=True)
+        assert (ranking.names[0], ranking.reasons[0].terms) == (best, ["get"])
+
+
+def test_a_name_with_a_noun_that_was_not_asked_for_ranks_lower(embeddings):
+    tools = [tool("shop__list_archived_orders", "Lists orders."), tool("shop__list_orders", "Lists orders.")]
+    ranker = Index.of([*TOOLS, *tools], {}, embeddings).ranker
+    assert ranker.rank("show orders").names[0] == "shop__list_orders"
+    assert ranker.rank("show archived orders").names[0] == "shop__list_archived_orders"
+
+
 def test_without_a_model_a_query_that_matches_nothing_finds_nothing():
     assert Index.of(TOOLS).ranker.rank("my car is broken").names == []
 

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 from retrieval_svc.index.corpus import Corpus
 from retrieval_svc.ranking.query import MAX_KEYWORDS, MAX_TASKS, QueryReader
+from retrieval_svc.text.actions import CREATE, DELETE, READ, UPDATE, actions_asked
 from retrieval_svc.text.addition import Addition
-from retrieval_svc.text.analysis import NORMALIZED_CHARS, sentences, terms, words
+from retrieval_svc.text.analysis import NORMALIZED_CHARS, STOP_WORDS, sentences, stem, terms, words
 from retrieval_svc.text.document import MAX_EMBEDDED_CHARS, Field, read, texts_to_embed
+from retrieval_svc.text.thesaurus import MEANINGS, related_terms
 from tests.support import snapshots
 from tests.support.search import TOOLS, tool
 
@@ -180,3 +182,49 @@ def test_another_language_is_put_into_english_and_english_is_left_alone(text, en
 )
 def test_knows_a_deprecated_tool_from_one_that_only_uses_the_word(description, deprecated):
     assert read(tool("a__pets", description), "").traits.deprecated == deprecated
+
+
+@pytest.mark.parametrize(
+    ("name", "summary", "expected"),
+    [
+        ("Listopenorders", "List the shop's open orders.", "list open orders"),
+        ("get_usergroups", "Gets the groups of a user.", "get user groups"),
+        ("listopenorders", "List orders.", "listopenorders"),
+        ("get_marketplace", "Gets the marketplace, a place for each market.", "get marketplace"),
+    ],
+)
+def test_words_that_a_name_runs_together_are_split_as_its_summary_spells_them(name, summary, expected):
+    document = read(tool(f"a__{name}", summary), "")
+    assert document.name_words == expected.split()
+    assert {*terms(expected), *terms(name)} == set(document.fields[Field.NAME])
+
+
+@pytest.mark.parametrize(
+    ("name", "summary", "actions"),
+    [
+        ("pets_update", "Put a pet.", UPDATE),
+        ("put_pets", "Create a pet.", CREATE),
+        ("put_pets", "Put a pet.", CREATE | UPDATE),
+        ("post_pets", "Update a pet.", UPDATE),
+    ],
+)
+def test_a_verb_of_two_meanings_is_settled_by_the_tools_other_verb(name, summary, actions):
+    assert read(tool(f"a__{name}", summary), "").traits.actions == actions
+
+
+@pytest.mark.parametrize(
+    ("text", "actions"),
+    [("Get rid of it", DELETE), ("Get it", READ), ("Set up a shop", CREATE), ("Set a price", UPDATE)],
+)
+def test_a_verb_of_two_words_has_a_meaning_of_its_own(text, actions):
+    assert actions_asked(text) == actions
+
+
+def test_the_thesaurus_gives_terms_for_words_and_phrases_but_none_that_was_said():
+    assert related_terms(terms("money back for the bills")) == terms("invoice refund")
+    assert related_terms(terms("back money")) == related_terms(terms("bill or invoice")) == []
+
+
+def test_every_phrase_of_the_thesaurus_can_occur_among_the_terms_of_a_query():
+    stop_terms = set(map(stem, STOP_WORDS))
+    assert [phrase for phrase in MEANINGS if len(phrase) > 2 or stop_terms.intersection(phrase)] == []
