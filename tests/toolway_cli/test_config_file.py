@@ -163,6 +163,7 @@ def test_what_pasting_leaves_behind_is_named(text, advice):
         ("identities", "groups: staff,interns", r"as \[a, b\]"),
         ("guards", "fields: salary, ssn", r"as \[a, b\]"),
         ("admins", "scope:", "has no value"),
+        ("admins", "scope: []", "has no value"),
     ],
 )
 def test_a_slip_that_would_weaken_a_rule_is_refused(kind, line, message):

@@ -447,7 +447,7 @@ class AdminRole(_message.Message):
 
     @_builtins.property
     def scope(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The names of the resources over which the role holds, each whole or ending in `*`. Everything if empty."""
+        """The names of the resources over which the role holds, each whole or ending in `*`. Everything if left out."""
 
     def __init__(
         self,

@@ -72,7 +72,7 @@ class Reader:
             if taken.setdefault(slot, key) != key:
                 raise Fault((*place, key), f"give only one of {taken[slot]!r} and {key!r}.")
             # An empty `when`, `credential` or `scope` must not quietly mean that there is none.
-            if item is not None and (field.name, item) != ("when", ""):
+            if item is not None and (field.name, item) not in (("when", ""), ("scope", [])):
                 result[field.name] = self._field(item, field, (*place, key))
             elif field.name == "scope" or not (field.is_repeated or field.name == "description"):
                 raise Fault((*place, key), "has no value. Give it one, or remove the key.")
