@@ -10,7 +10,8 @@ from pathlib import Path
 
 import anyio
 
-from controlplane.admin import health, soundness
+from controlplane import soundness
+from controlplane.admin import health
 from controlplane.admin.accounts import AccountMethods
 from controlplane.admin.calls import CallMethods
 from controlplane.admin.followed_file import FollowedFile
