@@ -59,7 +59,7 @@ class Explainer:
         known = _Known()
         known.steps_left = BASE_STEPS + STEPS_PER_VALUE * encode(arguments).count(b",")
         lines = dict.fromkeys(map(_line, self._faults(arguments, self._schema, known)))
-        return "The call was not made. Change these arguments:\n" + "\n".join(lines)
+        return "The call was not made, because some arguments are wrong.\n" + "\n".join(lines)
 
     def _validator(self, schema: Any, *, shallow: bool = False) -> jsonschema_rs.Draft202012Validator:
         key = id(schema), shallow
