@@ -1,6 +1,6 @@
 """Recall on labelled data sets, recall against the size of the catalog, and tokens saved.
 
-    python -m benchmarks.search.accuracy DATA_FOLDER [company] [recall] [size] [tokens]
+    python -m benchmarks.search.accuracy DATA_FOLDER [company] [unseen] [recall] [size] [tokens]
 
 It searches in this process, with the retrieval service's code. `size` writes docs/images/search-size.svg.
 """
@@ -11,8 +11,9 @@ import statistics
 import sys
 from pathlib import Path
 
-from benchmarks.search.datasets import DataSet, bench_of, load
+from benchmarks.search.datasets import DataSet, bench_of, load, load_unseen
 from retrieval_svc.search import DEFAULT_LIMIT, Search
+from toolway.v1.retrieval_pb2 import SearchResponse
 from toolway_cli.evaluate.queries import Labelled
 from toolway_cli.evaluate.recall import Estimate
 from toolway_cli.evaluate.tokens import measure_tokens
@@ -33,23 +34,42 @@ def labelled(data: DataSet, key: str = "query") -> list[Labelled]:
 
 
 def company(root: Path) -> None:
-    """By the style of the request. It sets no limit, so search decides how many hits to give."""
-    data = load(root / "company")
+    by_style(load(root / "company"))
+
+
+def unseen(root: Path) -> None:
+    by_style(load_unseen(root))
+
+
+def by_style(data: DataSet) -> None:
+    """It sets no limit, so search decides how many hits to give."""
     bench = bench_of(data.tools, data.catalogs)
+
+    def search(phrases: list[str]) -> SearchResponse:
+        return Search(bench.ranker, bench.knowledge, bench.scope, phrases).response()
+
     print("| Sent | Style | Queries | Recall@15 | Every step | First hit | Hits |\n" + "| --- " * 7 + "|")
+    false_doubts = []
     for sent in ("query", "phrases"):
         styles: dict[str, list[tuple[float, bool, bool, int]]] = {"all": []}
         for row in data.queries:
-            phrases = row[sent] if sent == "phrases" else [row[sent]]
-            hits = Search(bench.ranker, bench.knowledge, bench.scope, phrases).response().tools
+            response = search(row[sent] if sent == "phrases" else [row[sent]])
+            hits = response.tools
             found = [any(hit.name in step for hit in hits) for step in row["steps"]]
             figures = (statistics.fmean(found), all(found), hits[0].name in row["relevant"], len(hits))
             for style in ("all", row["style"]):
                 styles.setdefault(style, []).append(figures)
+            if sent == "query" and all(found):
+                false_doubts.append(bool(response.doubt))
         for style, rows in styles.items():
             *shares, sizes = zip(*rows, strict=True)
             cells = [sent, style, len(rows), *map(Estimate.of, shares), statistics.median(sizes)]
             print("|", " | ".join(map(str, cells)), "|", flush=True)
+    doubts = sum(bool(search([query]).doubt) for query in data.unserved)
+    print(
+        f"Doubt: {doubts} of {len(data.unserved)} queries that no tool serves, "
+        f"and {statistics.fmean(false_doubts):.0%} of those that are found whole"
+    )
 
 
 def recall(root: Path) -> None:
@@ -134,6 +154,6 @@ def tokens(root: Path) -> None:
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
-    for part in (company, recall, size, tokens):
+    for part in (company, unseen, recall, size, tokens):
         if part.__name__ in sys.argv[2:] or not sys.argv[2:]:
             part(Path(sys.argv[1]))

@@ -2,6 +2,7 @@
 
 `documents.json` lists OpenAPI documents, which lie in `../openapi/documents` beside the folder of data sets.
 Its queries have `steps`, each a list of the operations that would do, as "backend METHOD path".
+A query without steps is one that no tool serves.
 """
 
 import functools
@@ -10,7 +11,7 @@ import hashlib
 import json
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,10 @@ from toolway_cli.evaluate.recall import Bench
 
 # Embedding the data sets takes minutes, so all benchmarks share the vectors in this folder.
 CACHE = Path(os.environ.get("TOOLWAY_BENCHMARK_CACHE", ".toolway/embeddings"))
+# Model-labelled requests for APIs that the ranker's weights are not fitted on. Keep them out of the fit.
+UNSEEN_QUERIES = Path(__file__).with_name("unseen.jsonl")
+UNSEEN_DOCUMENTS = {"netbox": "netbox.yaml.gz", "petstore": "petstore.yaml.gz"}
+UNSEEN_SETS = ("restbench-tmdb", "restbench-spotify")
 
 
 @dataclass(frozen=True)
@@ -38,13 +43,14 @@ class DataSet:
     # The data set's name of a tool -> its listed name.
     listed: dict[str, str]
     catalogs: dict[str, Catalog] = field(default_factory=dict)
+    unserved: list[str] = field(default_factory=list)
 
 
 def load(folder: Path, queries: str = "queries.jsonl", *, hashed: bool = False) -> DataSet:
     """Names the tools as the gateway would. With `hashed`, a tool's name says nothing of it."""
-    rows = [json.loads(line) for line in (folder / queries).read_bytes().splitlines()]
+    rows = _rows(folder / queries)
     if (folder / "documents.json").is_file():
-        return _of_documents(folder, rows)
+        return _with_steps(_of_documents(folder.parent, _documents(folder)), rows)
     tools: dict[str, Tool] = {}
     listed = {}
     for line in gzip.decompress((folder / "tools.jsonl.gz").read_bytes()).splitlines():
@@ -63,20 +69,43 @@ def load(folder: Path, queries: str = "queries.jsonl", *, hashed: bool = False) 
     return DataSet(sorted(tools.values(), key=lambda tool: tool.backend), rows, listed)
 
 
-def _of_documents(folder: Path, rows: list[dict[str, Any]]) -> DataSet:
-    """Leaves out the queries that no tool serves."""
+def load_unseen(root: Path) -> DataSet:
+    """Four more APIs among those of `company`. NetBox takes the place of Kubernetes, which is as large."""
+    files = _documents(root / "company") | UNSEEN_DOCUMENTS
+    del files["kubernetes"]
+    data = _of_documents(root, files)
+    for other in (load(root / name) for name in UNSEEN_SETS):
+        data = replace(data, tools=data.tools + other.tools, listed=data.listed | other.listed)
+    return _with_steps(data, _rows(UNSEEN_QUERIES))
+
+
+def _rows(file: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in file.read_bytes().splitlines()]
+
+
+def _documents(folder: Path) -> dict[str, str]:
+    """The file of each backend."""
+    return {entry["name"]: entry["file"] for entry in json.loads((folder / "documents.json").read_bytes())}
+
+
+def _of_documents(root: Path, files: dict[str, str]) -> DataSet:
+    """The tools, without queries."""
     catalogs, listed = {}, {}
-    for entry in json.loads((folder / "documents.json").read_bytes()):
-        backend, name = entry["name"], entry["file"].removesuffix(".gz")
-        data = gzip.decompress((folder.parents[1] / "openapi" / "documents" / entry["file"]).read_bytes())
+    for backend, file in files.items():
+        name = file.removesuffix(".gz")
+        data = gzip.decompress((root.parent / "openapi" / "documents" / file).read_bytes())
         settings = Backend(name=backend, openapi=name, urls=["http://127.0.0.1:9"])
         catalogs[backend] = compile_document(settings, name, {name: data})
         for tool in catalogs[backend].tools:
             outline = msgspec.msgpack.decode(tool.outline, type=Outline)
             tool.listed = listed[f"{backend} {outline.method} {outline.path}"] = f"{backend}__{tool.name}"
     tools = [tool for catalog in catalogs.values() for tool in catalog.tools]
-    rows = [_labelled(row, row["steps"], listed) for row in rows if row["steps"]]
-    return DataSet(tools, rows, listed, catalogs)
+    return DataSet(tools, [], listed, catalogs)
+
+
+def _with_steps(data: DataSet, rows: list[dict[str, Any]]) -> DataSet:
+    served = [_labelled(row, row["steps"], data.listed) for row in rows if row["steps"]]
+    return replace(data, queries=served, unserved=[row["query"] for row in rows if not row["steps"]])
 
 
 def _labelled(row: dict[str, Any], steps: list[list[str]], listed: dict[str, str]) -> dict[str, Any]:

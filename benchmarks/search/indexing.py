@@ -1,4 +1,4 @@
-"""CPU to find one new tool by its words, and to embed tools.
+"""CPU to find one new tool by its words, and to index tools whose embeddings are not stored.
 
 python -m benchmarks.search.indexing DATA_FOLDER
 """
@@ -10,7 +10,8 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.search.datasets import embeddings, index_of, load
-from retrieval_svc.text.document import texts_to_embed
+from retrieval_svc.embedding.cache import Embeddings
+from retrieval_svc.indexing.builder import Index
 
 
 def main(root: Path) -> None:
@@ -22,10 +23,13 @@ def main(root: Path) -> None:
         index.update([*tools, new], {})
         assert index.ranker.rank("penguins").names[0] == new.listed
         print(f"{len(tools):,} tools: a new one is found after {time.process_time() - start:.2f} s")
-    sample = tools[:: len(tools) // 200]
-    start = time.process_time()
-    embeddings().model.embed([text for tool in sample for text in texts_to_embed(tool)])
-    print(f"Embedding takes {(time.process_time() - start) / len(sample) * 1000:.1f} s for 1,000 tools")
+    for name in ("company", "aws-3616"):
+        tools = load(root / name).tools
+        unstored = Embeddings(embeddings().model, None)
+        start = time.process_time()
+        Index.of(tools, embeddings=unstored)
+        seconds = (time.process_time() - start) / len(tools) * 1000
+        print(f"{name}: indexing takes {seconds:.1f} s for 1,000 tools")
 
 
 if __name__ == "__main__":
