@@ -25,6 +25,7 @@ SETS = {
     "company:phrase": 1,
     "aws-3616": 3.5,
     "aws-3616:bare": 0.4,
+    "aws-3616:hashed": 0.5,
     "toole": 4,
     "toole-multi": 0.3,
     "stabletoolbench": 1.5,
@@ -50,26 +51,23 @@ class Example:
     steps: list[np.ndarray]
 
 
-def examples_of(root: Path, folder: str) -> tuple[list[str], list[Example]]:
-    """The names of the features, and the examples of each of the folder's variants."""
-    data = load(root / folder)
+def examples_of(root: Path, source: str) -> tuple[list[str], list[Example]]:
+    """The names of the features, and the examples of one of `SETS`."""
+    folder, _, variant = source.partition(":")
+    data = load(root / folder, hashed=variant == "hashed")
     bench, examples = bench_of(data.tools, data.catalogs), []
-    for source in (source for source in SETS if source.partition(":")[0] == folder):
-        variant = source.partition(":")[2] or "query"
-        for row in data.queries:
+    for row in data.queries:
+        text, steps = row["bare" if variant == "bare" else "query"], row["steps"]
+        if variant == "phrase":
             # No label says which step a phrase is for, so the first phrase may find any.
-            text, steps = (
-                (row["phrases"][0], [row["relevant"]])
-                if variant == "phrase"
-                else (row[variant], row["steps"])
-            )
-            additions = bench.knowledge.rewriter.additions(text)
-            scored = bench.ranker.score(text, DEFAULT_LIMIT, bench.scope, additions, spare_model=False)
-            assert scored
-            places = [np.flatnonzero([tool.listed in step for tool in scored.tools]) for step in steps]
-            table = np.stack(list(scored.features.values()), axis=-1, dtype=np.float32)
-            weight = SETS[source] / len(data.queries)
-            examples.append(Example(source, halves_of(data, row), weight, table, places))
+            text, steps = row["phrases"][0], [row["relevant"]]
+        additions = bench.knowledge.rewriter.additions(text)
+        scored = bench.ranker.score(text, DEFAULT_LIMIT, bench.scope, additions, spare_model=False)
+        assert scored
+        places = [np.flatnonzero([tool.listed in step for tool in scored.tools]) for step in steps]
+        table = np.stack(list(scored.features.values()), axis=-1, dtype=np.float32)
+        weight = SETS[source] / len(data.queries)
+        examples.append(Example(source, halves_of(data, row), weight, table, places))
     return list(scored.features), examples
 
 
@@ -153,7 +151,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
-    sets = [examples_of(options.data, source) for source in SETS if ":" not in source]
+    sets = [examples_of(options.data, source) for source in SETS]
     report(sets[0][0], [one for _, examples in sets for one in examples], options.write)
 
 

@@ -157,7 +157,8 @@ class Match:
         return {
             "whole_name": (said * idf).sum(axis=2) > 0.999 * whole,
             "related_name": (meant * idf).sum(axis=2) / whole,
-            "unasked_nouns": (nouns * (said + meant == 0)).sum(axis=2) / 10,
+            # It levels off, since a long summary may stand in for a name.
+            "unasked_nouns": np.tanh((nouns * (said + meant == 0)).sum(axis=2) / 10),
             "name_phrases": pairs.sum(axis=2, dtype=np.float32) / 2,
         }
 
