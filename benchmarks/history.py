@@ -131,15 +131,25 @@ async def store_a_day(file, start):
 
 def repeat_the_day(file):
     """Copies its blocks to each later day. Only the column of times is moved, and the lines stay alike."""
-    names = "first_time, last_time, calls, size, columns, frames"
+    names = "first_time, last_time, calls, size, source, columns, frames"
     with sqlite3.connect(file) as db:
         rows = db.execute(f"SELECT {names} FROM toolway_history_blocks").fetchall()
         for shift in (day * DAY * 10**6 for day in range(1, DAYS)):
-            for first, last, calls, size, encoded, frames in rows:
+            for first, last, calls, size, source, encoded, frames in rows:
                 columns = blocks.decode_columns(encoded)
                 columns.times = memoryview((columns.time_array + shift).tobytes())
-                moved = first + shift, last + shift, calls, size, msgspec.msgpack.encode(columns), frames
-                db.execute(f"INSERT INTO toolway_history_blocks ({names}) VALUES (?, ?, ?, ?, ?, ?)", moved)
+                moved = (
+                    first + shift,
+                    last + shift,
+                    calls,
+                    size,
+                    source,
+                    msgspec.msgpack.encode(columns),
+                    frames,
+                )
+                db.execute(
+                    f"INSERT INTO toolway_history_blocks ({names}) VALUES (?, ?, ?, ?, ?, ?, ?)", moved
+                )
             db.commit()
     db.close()
 
