@@ -3,11 +3,12 @@
 import base64
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from urllib.parse import quote, quote_plus, unquote
 
-# Replacing anything shorter would damage replies that merely hold the same few characters.
+# Replacing anything shorter would damage replies that merely hold the same few characters. Such a weak secret
+# is replaced only where the text calls it a credential.
 MIN_SECRET_CHARACTERS = 8
 REDACTED = b"[redacted]"
 
@@ -32,26 +33,52 @@ _ID_OR_FILE = re.compile(r"[\w:./-]{1,19}|[\w ./=-]+\.[a-z]{2,7}")
 _SECRET_WORD = re.compile(r"secret|key|token|passw|^[a-z]k[-_]", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
 _PLAIN = re.compile(r"[A-Za-z][a-z]{0,14}|[0-9]{1,15}")
+# Switches such as `USE_TOKEN=true`, and fillers such as the password `x`.
+_NO_SECRET = re.compile(r".{0,3}|true|false|none|null", re.IGNORECASE)
+
+# What stands before and after a weak secret. A quoted name needs a quoted value, so JSON stays valid.
+_LABEL = r"(?i:passw(?:or)?d|pwd|secret|token|credentials?|(?:api|access)[-_ ]?key|[?&]key)(?: provided)?"
+_QUOTE = r"""\\*["']"""
+_ASSIGNED = rf"{_LABEL}(?:{_QUOTE} ?[:=] ?{_QUOTE}| ?[:=] ?(?:{_QUOTE})?| {_QUOTE})|Bearer "
+_VALUE_END = r"""\.?(?:["'\\\s&,;)}<]|$)"""
+_URL_USER = r"""/[^/:@\s"]*:"""
 
 
 class Redactor:
-    __slots__ = ("_spellings",)
+    __slots__ = ("_spellings", "_weak")
 
-    def __init__(self, secrets: Iterable[str]) -> None:
-        long_enough = (text for text in secrets if len(text) >= MIN_SECRET_CHARACTERS)
-        spellings = {each for text in long_enough for each in _spellings(text)}
+    def __init__(self, secrets: Iterable[str], is_weak: Callable[[str], object] = lambda text: False) -> None:
+        given = {text for text in secrets if not _NO_SECRET.fullmatch(text)}
+        weak = {text for text in given if len(text) < MIN_SECRET_CHARACTERS or is_weak(text)}
+        spellings = {each for text in given - weak for each in _spellings(text)}
         self._spellings = sorted(spellings, key=len, reverse=True)
+        self._weak = {each for text in weak for each in _spellings(text)}
 
     @classmethod
     def for_messages(cls, secrets: Iterable[str]) -> "Redactor":
-        """Spares a word or number such as `postgres`, whose removal would break names, schemas and JSON."""
-        return cls(text for text in secrets if not _PLAIN.fullmatch(text))
+        """A word or number such as `postgres` is weak: removing it everywhere would break names and JSON."""
+        return cls(secrets, _PLAIN.fullmatch)
 
     def redact(self, data: bytes) -> bytes:
         for secret in self._spellings:
             if secret in data:
                 data = data.replace(secret, REDACTED)
+        for secret in self._weak:
+            if secret in data:
+                data = _without_weak(secret, data)
         return data
+
+
+def _without_weak(secret: bytes, data: bytes) -> bytes:
+    """RE2 keeps this quick for a large reply that is full of the word. Few workers ever need it."""
+    import re2
+
+    # Only a word is likely to follow "token" in a sentence by chance.
+    assigned = _ASSIGNED if secret.isalpha() else f"{_ASSIGNED}|{_LABEL} "
+    for before, after in ((assigned, _VALUE_END), (_URL_USER, "@")):
+        pattern = b"(%b)%b(%b)" % (before.encode(), re2.escape(secret), after.encode())
+        data = re2.sub(pattern, lambda found: found[1] + REDACTED + found[2], data)
+    return data
 
 
 def secrets_in_headers(headers: Mapping[str, str], credential_header: str) -> Iterator[str]:
@@ -65,7 +92,10 @@ def secrets_in_headers(headers: Mapping[str, str], credential_header: str) -> It
             if value.startswith("Basic "):
                 with suppress(ValueError):
                     user, _, password = base64.b64decode(token).decode().partition(":")
-                    yield password or user
+                    yield password
+                    # Some APIs take their key as the user, with no password or a filler.
+                    if not password or password.lower() in ("x", "x-oauth-basic", "api_token"):
+                        yield user
 
 
 def secrets_in_environment(env: Mapping[str, str]) -> Iterator[str]:

@@ -5,6 +5,7 @@ import pytest
 from dataplane.credentials.redaction import Redactor, secrets_in_environment, secrets_in_headers
 from tests.dataplane.backends.mcp.test_every_transport import KINDS, mounted
 from tests.support.backend_side import Recorder
+from toolway.net.headers import basic_authorization
 
 SECRET = 's3cret/"é+0123456789'
 
@@ -57,3 +58,51 @@ def test_a_childs_settings_and_plain_words_stay_in_its_replies():
 def test_a_setting_is_told_from_a_secret_in_a_variable_and_in_a_header(name, value, is_secret):
     assert (value in secrets_in_environment({name: value})) is is_secret
     assert (value in secrets_in_headers({"x-" + name.lower().replace("_", "-"): value}, "")) is is_secret
+
+
+@pytest.mark.parametrize("secret", ["postgres", "hunter2", "p@s/w", "123456"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "could not connect to postgres://app:{}@db/postgres",
+        "host=db password={} dbname=postgres",
+        "PGPASSWORD={}",
+        "Invalid API key provided: {}.",
+        "wrong token '{}'",
+        "Authorization: Bearer {}\nHost: db",
+        "GET /v1/items?key={}&page=2",
+        '{{"user": "postgres", "password": "{}"}}',
+    ],
+)
+def test_a_weak_secret_is_hidden_where_the_text_calls_it_a_credential(secret, text):
+    redact, said, shown = (
+        Redactor.for_messages([secret]).redact,
+        text.format(secret),
+        text.format("[redacted]"),
+    )
+    for _ in range(3):
+        assert redact(said.encode()).decode() == shown
+        said, shown = json.dumps(said), json.dumps(shown)
+
+
+@pytest.mark.parametrize(
+    ("secret", "text"),
+    [
+        ("postgres", 'password authentication failed for user "postgres" at postgres://db/postgres'),
+        ("postgres", '{"key": "postgres", "required": ["password", "postgres"]}'),
+        ("postgres", "secret: postgres-admin"),
+        ("admin", "Ask the password admin for a token"),
+        ("123456", '{"token": 123456, "id": "123456"}'),
+        ("5432", "http://localhost:5432/"),
+        ("true", "secret: true"),
+        ("x", "token: x"),
+    ],
+)
+def test_a_weak_secret_stays_in_other_text(secret, text):
+    assert Redactor.for_messages([secret]).redact(text.encode()).decode() == text
+
+
+@pytest.mark.parametrize(("password", "is_key"), [("", True), ("X", True), ("hunter2", False)])
+def test_a_key_that_is_sent_as_the_user_is_a_secret(password, is_key):
+    headers = {"authorization": basic_authorization(f"k3y0123456789:{password}")}
+    assert ("k3y0123456789" in secrets_in_headers(headers, "")) is is_key

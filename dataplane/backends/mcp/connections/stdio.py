@@ -194,7 +194,7 @@ class StdioConnection(Connection):
                 # Shorter values are settings such as "1", whose removal would garble the line.
                 if len(part) >= 8:
                     text = text.replace(part, "***")
-        if text := text.rstrip():
+        if text := self.redact(text.encode()).decode().rstrip():
             log.info("%s: %s", self._config.name, text)
             # Indented lines are the frames of a stack trace, which would push out its message.
             if not text[0].isspace():
