@@ -2,19 +2,22 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import pickle
 import signal
 import sys
 import threading
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from typing import Any
 
 from toolway.errors import UserError, first_error
 from toolway.options import ControlOptions, RetrievalOptions, ServiceOptions, WorkerOptions
 from toolway.telemetry.exporting import start_exporting
 from toolway.telemetry.logs import set_up_logging as set_up_logging
+
+log = logging.getLogger(__name__)
 
 # How long a child whose supervisor was killed may take to end by itself.
 ORPHAN_SECONDS = 3
@@ -37,20 +40,35 @@ def run(options: ServiceOptions) -> None:
         case ControlOptions():
             from controlplane import server as control
 
-            uvloop.run(until_signalled(control.serve(options)))
+            until = _until_workers_have_drained if options.under_up else until_signalled
+            uvloop.run(until(control.serve(options)))
         case RetrievalOptions():
             from retrieval_svc import server as retrieval
 
             uvloop.run(until_signalled(retrieval.serve(options)))
 
 
-async def until_signalled(work: Coroutine[Any, Any, None]) -> None:
+def stop_signal(options: ServiceOptions) -> signal.Signals:
+    """What a supervisor sends to end this child."""
+    return signal.SIGUSR1 if isinstance(options, ControlOptions) else signal.SIGTERM
+
+
+async def until_signalled(
+    work: Coroutine[Any, Any, None], signals: Iterable[int] = (signal.SIGTERM, signal.SIGINT)
+) -> None:
     """Each signal cancels the work once more, so a second one cuts its clean-up short."""
     task = asyncio.create_task(work)
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in signals:
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     with contextlib.suppress(asyncio.CancelledError):
         await task
+
+
+async def _until_workers_have_drained(serving: Coroutine[Any, Any, None]) -> None:
+    """systemd sends SIGTERM to every process at once, but draining workers need the control plane."""
+    note = "The control plane stops with `toolway up`, after its workers"
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, log.info, note)
+    await until_signalled(serving, (signal.SIGUSR1, signal.SIGINT))
 
 
 async def _until_drained(serving: Coroutine[Any, Any, None]) -> None:
@@ -58,10 +76,10 @@ async def _until_drained(serving: Coroutine[Any, Any, None]) -> None:
     await serving
 
 
-def _end_with_supervisor() -> None:
+def _end_with_supervisor(options: ServiceOptions) -> None:
     """The supervisor holds the other end of standard input, which closes however it dies."""
     os.read(sys.stdin.fileno(), 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+    os.kill(os.getpid(), stop_signal(options))
     time.sleep(ORPHAN_SECONDS)
     os.killpg(0, signal.SIGKILL)
 
@@ -69,7 +87,7 @@ def _end_with_supervisor() -> None:
 def _child() -> None:
     # Options hold tokens, so they come by pipe and not on the command line.
     options, log_level = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_end_with_supervisor, daemon=True).start()
+    threading.Thread(target=_end_with_supervisor, args=(options,), daemon=True).start()
     set_up_logging(sys.argv[1], log_level)
     try:
         run(options)

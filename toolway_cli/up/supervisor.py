@@ -18,11 +18,11 @@ from toolway.errors import UserError
 from toolway.net.ports import Address, shifted, worker_sockets
 from toolway.options import MemberOptions, ServiceOptions, WorkerOptions
 from toolway.secrets.cluster_tokens import VARIABLES
-from toolway_cli.service import BAD_SETUP, until_signalled
+from toolway_cli.service import BAD_SETUP, stop_signal, until_signalled
 
 log = logging.getLogger(__name__)
 
-# How long a service has to end after SIGTERM, on top of a worker's drain. Then it is killed.
+# How long a service has to end once it is told to, on top of a worker's drain. Then it is killed.
 STOP_SECONDS = 5
 # A child that lived this long had started well, and its restart is immediate.
 STEADY_SECONDS = 10
@@ -80,7 +80,7 @@ class Child:
         if self.process:
             drain = self.options.drain_seconds if isinstance(self.options, WorkerOptions) else 0
             with contextlib.suppress(ProcessLookupError, TimeoutError):
-                self.process.terminate()
+                self.process.send_signal(stop_signal(self.options))
                 await asyncio.wait_for(self.process.wait(), drain + STOP_SECONDS)
             self.kill()
 
