@@ -142,7 +142,9 @@ async def running(
             config, admin.overview, admin.inspector, cluster, trials, personal, retrieval, tokens.retrieval
         )
         approvals = ApprovalsService(config)
-        history = History(options, config, advertised(options.listen, port, options.advertise), tokens)
+        history = History(
+            options, config, cluster, advertised(options.listen, port, options.advertise), tokens
+        )
         calls = CallMethods(history, config, admin.inspector)
         accounts = AccountMethods(admin.inspector, trials)
         admin_handler = authorizer.handler(

@@ -93,7 +93,7 @@ class Gateway:
         credentials.on_disconnect, credentials.on_stored = self._forget_user, self._user_connected
         credentials.may_connect = self._may_connect
         self._audit = Audit(options.audit_log)
-        self._history = HistorySender(subscriber)
+        self._history = HistorySender(subscriber, member.id)
 
         # The relay. A central worker uses `sites`, and an edge worker `uplinks`.
         self.sites = Sites(member, state)

@@ -11,14 +11,14 @@ import hashlib
 import secrets
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from controlplane.api.roles import Scope
-from controlplane.history import blocks, counts
+from controlplane.history import blocks, counts, senders
 from controlplane.history.blocks import MAX_BLOCK_CALLS, Block, Columns
 from controlplane.history.database import Connection, Database, HistoryUnavailable, Sql
 from controlplane.history.selection import Selection
@@ -34,6 +34,7 @@ _TABLES = (
     "CREATE TABLE toolway_history_batches (id TEXT PRIMARY KEY, stored_time BIGINT NOT NULL)",
     """CREATE TABLE toolway_history_losses (
         first_time BIGINT NOT NULL, last_time BIGINT NOT NULL, calls BIGINT NOT NULL)""",
+    senders.TABLE,
 )
 _ADD_LOSS = "INSERT INTO toolway_history_losses VALUES (?, ?, ?)"
 # Bounds the loss that one batch reports, so that no worker can make their sum overflow.
@@ -63,10 +64,17 @@ class _Entry(NamedTuple):
 
 
 class Archive:
+    """`members` gives the ids of those who are in the cluster now."""
+
     def __init__(
-        self, database: Database, keep_seconds: float, max_bytes: int, clock: Callable[[], float] = time.time
+        self,
+        database: Database,
+        keep_seconds: float,
+        max_bytes: int,
+        clock: Callable[[], float] = time.time,
+        members: Callable[[], Collection[str]] = tuple,
     ) -> None:
-        self._database, self._clock = database, clock
+        self._database, self._clock, self._members = database, clock, members
         self._keep, self._max_bytes = int(keep_seconds * 1e6), max_bytes
         self._writer = Connection(database, database.begin_write)
         self._reader = Connection(database, database.begin_read)
@@ -96,8 +104,12 @@ class Archive:
                 else blocks.blocks_of(batch.lines, groups)
             )
             times = np.concatenate([block.columns.time_array for block in made.values()])
+            until = int(times.max()) if len(times) else now
+            if batch.parting:
+                senders.parted(sql, batch.worker)
+            elif batch.worker in self._members():
+                senders.heard(sql, batch.worker, until)
             if batch.lost_calls:
-                until = int(times.max()) if len(times) else now
                 sql(_ADD_LOSS, batch.lost_since, until, min(batch.lost_calls, MAX_LOST_CALLS))
             return sum(_insert(sql, block, _hashed(who)) for who, block in made.items()) if len(times) else 0
 
@@ -124,6 +136,9 @@ class Archive:
                 answer.coverage.oldest_time.FromMicroseconds(max(oldest, expired))
             losses = "SELECT SUM(calls) FROM toolway_history_losses WHERE last_time >= ? AND first_time < ?"
             answer.coverage.lost_calls = int(sql(losses, selection.since, selection.until)[0][0] or 0)
+            answer.coverage.missing.extend(
+                senders.warnings(sql, self._members(), selection.since, selection.until)
+            )
             entries = [
                 e for e in entries if e.last_time >= selection.since and e.first_time < selection.until
             ]
@@ -166,6 +181,7 @@ class Archive:
         if (found := sql(sums)[0])[0] > MAX_LOSSES:
             sql("DELETE FROM toolway_history_losses")
             sql(_ADD_LOSS, found[1], found[2], min(int(found[3]), MAX_LOST_CALLS))
+        senders.upkeep(sql, self._members(), now, now - self._keep)
         sql("DELETE FROM toolway_history_batches WHERE stored_time < ?", now - 2 * RESEND_SECONDS * 1_000_000)
 
     def _fitting(self, entries: Sequence[_Entry]) -> list[_Entry]:

@@ -32,4 +32,6 @@ def confine(batch: CallBatch, token: WorkerToken, is_own: Callable[[str], bool])
     except (zstandard.ZstdError, msgspec.DecodeError, ValueError, TypeError) as error:
         raise UserError(f"The batch cannot be read: {error}.") from None
     batch.id = id_prefix(token.id) + batch.id[:MAX_ID_CHARACTERS]
+    if not batch.worker.startswith(id_prefix(token.id)):
+        batch.worker = ""
     batch.lines = zstandard.compress(encode_lines(kept))

@@ -10,6 +10,7 @@ import anyio
 from controlplane.api.auth import CLUSTER, EDGE, Method, RpcCall
 from controlplane.api.roles import OWNER
 from controlplane.cluster.edge.claims import has_backend, writer_of
+from controlplane.cluster.membership import Cluster
 from controlplane.history import edge_batches
 from controlplane.history.archive import Archive
 from controlplane.history.database import Database, HistoryUnavailable, Postgres, Sqlite
@@ -35,11 +36,18 @@ class History:
     """A database that fails stops neither the control plane nor any call. Workers and queries report it."""
 
     def __init__(
-        self, options: ControlOptions, config: Repository, address: str, tokens: ClusterTokens
+        self,
+        options: ControlOptions,
+        config: Repository,
+        cluster: Cluster,
+        address: str,
+        tokens: ClusterTokens,
     ) -> None:
         self.keep_seconds = options.history_days * 86400
         database = _database(options.history, options.data_dir)
-        self._archive = database and Archive(database, self.keep_seconds, options.history_megabytes << 20)
+        self._archive = database and Archive(
+            database, self.keep_seconds, options.history_megabytes << 20, members=lambda: cluster.members
+        )
         self._parts = Parts(config.store, address, self.keep_seconds, options.tls, tokens)
         self._config, self._fault = config, ""
         self._budget = WriteBudget(SITE_ALLOWANCE)

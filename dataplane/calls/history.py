@@ -2,6 +2,9 @@
 
 A batch names the one part of the history that may store it. Once an attempt has gone unanswered, that name
 stays, so a failover cannot put the batch into two parts.
+
+A worker that stops takes leave of each part that has heard from it. Without that, the part's answers warn
+that calls may be missing.
 """
 
 import asyncio
@@ -58,9 +61,13 @@ class _Waiting:
 
 class HistorySender:
     def __init__(
-        self, link: Link, max_bytes: int = MAX_WAITING_BYTES, clock: Callable[[], float] = time.monotonic
+        self,
+        link: Link,
+        worker: str = "",
+        max_bytes: int = MAX_WAITING_BYTES,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._link, self._max_bytes, self._clock = link, max_bytes, clock
+        self._link, self._worker, self._max_bytes, self._clock = link, worker, max_bytes, clock
         # False while the control plane keeps no history.
         self.is_on = True
         # The lines of the next batch, their number, and the time of the first.
@@ -69,6 +76,8 @@ class HistorySender:
         self._waiting: deque[_Waiting] = deque()
         self._waiting_bytes = 0
         self._part = ""
+        self._parts_used: set[str] = set()
+        self._has_had_calls = asyncio.Event()
         self._sending = asyncio.Lock()
         # The next batch, which takes the count of what is lost meanwhile.
         self._next = CallBatch()
@@ -82,6 +91,7 @@ class HistorySender:
         """The lines are encoded at once, so the caller may change them afterwards."""
         if not self._calls:
             self._since = int(lines[0].time.timestamp() * 1e6)
+            self._has_had_calls.set()
         self._text += encode_lines(lines)
         self._calls += len(lines)
         for caller in callers:
@@ -100,6 +110,9 @@ class HistorySender:
         return self._calls + sum(waiting.calls for waiting in self._waiting)
 
     async def run(self) -> None:
+        # The first calls go at once, so that the history knows of this worker if it is killed.
+        await self._has_had_calls.wait()
+        await self._round()
         await every(SEND_SECONDS, self._round)
 
     async def _round(self) -> None:
@@ -128,8 +141,17 @@ class HistorySender:
     async def close(self) -> None:
         with anyio.move_on_after(PARTING_SECONDS):
             await self.send()
+            if self._link.connected and not self.unsent:
+                await asyncio.gather(*map(self._take_leave, self._parts_used))
         if unsent := self.unsent:
             log.error("%s calls could not be sent to the history, and are lost", unsent)
+
+    async def _take_leave(self, part: str) -> None:
+        batch = CallBatch(id=secrets.token_hex(12), part=part, lines=zstandard.compress(b""), parting=True)
+        # With this, a control plane that holds another part passes the batch on.
+        batch.resent = True
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            await self._append(batch)
 
     def _close_batch(self) -> None:
         batch, calls, self._next, self._calls = self._next, self._calls, CallBatch(), 0
@@ -164,6 +186,8 @@ class HistorySender:
                     self._give_up(waiting)
                 raise
             self._part, self.is_on = answer.part, bool(answer.part)
+            if answer.stored:
+                self._parts_used.add(batch.part)
             if answer.stored or not self.is_on:
                 return self._remove(waiting)
             if batch.resent:
@@ -171,7 +195,7 @@ class HistorySender:
         return None
 
     async def _append(self, batch: CallBatch) -> AppendResponse:
-        stub = HistoryStub(self._link.channel)
+        stub, batch.worker = HistoryStub(self._link.channel), self._worker
         return await stub.Append(batch, metadata=self._link.metadata, timeout=ANSWER_SECONDS)
 
     def _give_up(self, waiting: _Waiting) -> None:

@@ -87,7 +87,7 @@ class Coverage(_message.Message):
 
     @_builtins.property
     def missing(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """For each part of the history that is left out of the answer, a sentence that says why."""
+        """Sentences that say what else may be missing, such as a part of the history that did not answer."""
 
     def __init__(
         self,
@@ -381,6 +381,8 @@ class CallBatch(_message.Message):
     GROUPS_FIELD_NUMBER: _builtins.int
     LOST_CALLS_FIELD_NUMBER: _builtins.int
     LOST_SINCE_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
+    PARTING_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names the batch in the whole cluster."""
     part: _builtins.str
@@ -392,6 +394,10 @@ class CallBatch(_message.Message):
     lost_calls: _builtins.int
     """How many earlier calls the worker gave up on, and when the first of them ended, in microseconds since 1970."""
     lost_since: _builtins.int
+    worker: _builtins.str
+    """The id of the worker, as a member of the cluster."""
+    parting: _builtins.bool
+    """The worker is stopping, and has sent all its calls."""
     @_builtins.property
     def groups(self) -> _containers.MessageMap[_builtins.str, Global___CallerGroups]:
         """By subject."""
@@ -406,10 +412,12 @@ class CallBatch(_message.Message):
         groups: _abc.Mapping[_builtins.str, Global___CallerGroups] | None = ...,
         lost_calls: _builtins.int = ...,
         lost_since: _builtins.int = ...,
+        worker: _builtins.str = ...,
+        parting: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "id", b"id", "lines", b"lines", "lost_calls", b"lost_calls", "lost_since", b"lost_since", "part", b"part", "resent", b"resent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "id", b"id", "lines", b"lines", "lost_calls", b"lost_calls", "lost_since", b"lost_since", "part", b"part", "parting", b"parting", "resent", b"resent", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

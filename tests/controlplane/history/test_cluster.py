@@ -6,13 +6,16 @@ import time
 import grpc
 import pytest
 
+from controlplane.history import edge_batches, senders
+from controlplane.history.database import Sqlite
 from dataplane.calls.history import BATCH_BYTES, HistorySender
-from tests.controlplane.history.kit import line
+from tests.controlplane.history.kit import batch, line
 from tests.support.control import TOKENS, control_plane, eventually, identity, refused, rest
 from toolway.cluster.limits import RESEND_SECONDS
 from toolway.errors import UserError
 from toolway.identity import Caller
 from toolway.net import rpc
+from toolway.v1.worker_tokens_pb2 import WorkerToken
 
 pytestmark = pytest.mark.anyio
 
@@ -183,3 +186,30 @@ async def test_a_bad_url_stops_the_start_without_being_quoted(tmp_path, url):
         async with control_plane(tmp_path, history=url):
             pass
     assert "hunter2" not in str(caught.value)
+
+
+async def test_a_worker_that_moved_takes_leave_of_both_parts(tmp_path, on_etcd):
+    async with (
+        control_plane(tmp_path / "a", **on_etcd) as first,
+        control_plane(tmp_path / "b", **on_etcd) as second,
+    ):
+        link = Link(first)
+        sender = HistorySender(link, "w")
+        await send(sender, line("a__1"))
+        link.plane = second
+        await send(sender, line("a__2"))
+        files = [Sqlite(tmp_path / name / "history.db").connect() for name in "ab"]
+        for file in files:
+            senders.heard(lambda statement, *values, file=file: file.execute(statement, values), "w", 1)
+        assert len((await second.call("ListCalls")).coverage.missing) == 2
+        await sender.close()
+        assert (await second.call("ListCalls")).coverage.missing == []
+        for file in files:
+            file.close()
+
+
+@pytest.mark.parametrize(("claimed", "believed"), [("lab.1", "lab.1"), ("office.1", ""), ("central", "")])
+async def test_an_edge_worker_cannot_take_leave_for_another(claimed, believed):
+    parting = batch([], worker=claimed, parting=True)
+    edge_batches.confine(parting, WorkerToken(id="lab"), bool)
+    assert parting.worker == believed

@@ -1,6 +1,8 @@
 """Real calls through `toolway up`, as `toolway calls` and `toolway usage` show them."""
 
 import json
+import os
+import signal
 
 import pytest
 import zstandard
@@ -8,7 +10,7 @@ import zstandard
 from controlplane.history import blocks
 from controlplane.history.database import Sqlite
 from tests.support.control import identity
-from tests.support.gateway import Gateway, wait_until
+from tests.support.gateway import OPEN_TO_ALL, PATIENCE, Gateway, wait_until
 from tests.support.servers.authority import JsonServer
 from tests.support.servers.scripted import Scripted
 from tests.support.wire import Wire
@@ -115,3 +117,21 @@ def test_usage_sums_up_by_team_and_names_idle_tools(gateway):
 def test_a_wrong_flag_is_named(gateway, flag, value):
     done = gateway.run("calls", flag, value)
     assert done.returncode and flag in done.stderr and value in done.stderr
+
+
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name
+)
+def test_only_a_killed_gateway_leaves_a_warning_of_missing_calls(number):
+    with Gateway({"policies": OPEN_TO_ALL}) as up:
+        Wire(up.port).call("search_tools", {"query": "anything"})
+        wait_until(lambda: calls(up), seconds=30)
+        assert "missing" not in up.run("calls").stderr
+        # Ctrl-C signals the terminal's group, and a service manager signals every process.
+        if number == signal.SIGINT:
+            os.killpg(up.process.child.pid, number)
+        else:
+            up.process.send(number)
+        up.process.child.wait(PATIENCE)
+        up.start()
+        assert ("A worker was killed or cut off" in up.run("calls").stderr) == (number == signal.SIGKILL)

@@ -42,10 +42,12 @@ class Place:
     """A database, with a clock for the archives that are opened on it."""
 
     def __init__(self, database):
-        self.database, self.now, self.opened = database, NOON, []
+        self.database, self.now, self.opened, self.members = database, NOON, [], set()
 
     def open(self, max_bytes=1 << 30):
-        self.opened.append(Archive(self.database, 30 * DAY, max_bytes, lambda: self.now))
+        self.opened.append(
+            Archive(self.database, 30 * DAY, max_bytes, lambda: self.now, lambda: self.members)
+        )
         return self.opened[-1]
 
     async def sql(self, statement):
@@ -290,3 +292,27 @@ async def test_the_file_of_each_format_opens_and_merges_with_new_calls(tmp_path,
     found = await summary(archive, subject="group:finance")
     assert found.total.usage.calls == 2 * sum(call.subject == "identity:ann" for call in lines)
     archive.close()
+
+
+async def test_a_worker_that_goes_without_parting_is_a_gap_until_it_was_missed(place):
+    archive, place.members = place.open(), {"killed", "stopped", "cut off"}
+
+    async def warnings(**asked):
+        return list((await archive.read(query(newest=1, **asked))).coverage.missing)
+
+    for worker in (*place.members, "never a member"):
+        await archive.append(batch([line(at=NOON - 60)], worker=worker))
+    await archive.append(batch([], worker="stopped", parting=True))
+    assert await warnings() == []
+    place.members = set()
+    await archive.upkeep()
+    assert (await warnings())[0].startswith("2 workers were killed or cut off")
+    place.members = {"cut off"}
+    await archive.upkeep()
+    assert await warnings() == [
+        "A worker was killed or cut off, so some calls after 2024-10-04 11:59:00 UTC may be missing."
+    ]
+    assert await warnings(until=NOON - 61) == await warnings(since=NOON + 1) == []
+    place.now += 31 * DAY
+    await archive.upkeep()
+    assert await place.sql("SELECT id FROM toolway_history_senders") == [("cut off",)]
