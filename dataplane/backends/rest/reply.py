@@ -37,8 +37,11 @@ _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
 @lru_cache(maxsize=1024)
-def _shown(names: tuple[str, ...], documented: tuple[str, ...], method: str) -> frozenset[str]:
-    always = _ABOUT_RESOURCE if method in ("HEAD", "OPTIONS") else ()
+def _shown(names: tuple[str, ...], documented: tuple[str, ...], method: str, is_json: bool) -> frozenset[str]:
+    always: tuple[str, ...] = _ABOUT_RESOURCE if method in ("HEAD", "OPTIONS") else ()
+    # This header names a download. Some frameworks put a made-up name on every JSON reply.
+    if not is_json:
+        always += ("content-disposition",)
     return frozenset(
         name
         for name, key in zip(names, map(str.lower, names), strict=True)
@@ -71,7 +74,7 @@ def result_of(
     status, headers, body = response.status, response.headers, response.body
     label = label_of(headers.get("content-type", ""))
     media_type = label.media_type
-    names = _shown(tuple(headers), documented, method)
+    names = _shown(tuple(headers), documented, method, label.kind == "json")
     lines = _header_lines(headers, names, redact) if names else ""
     failed = status >= 300 and status != 304
     if 300 <= status < 400 and failed:

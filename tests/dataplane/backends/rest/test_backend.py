@@ -207,6 +207,15 @@ async def test_an_error_page_of_broken_markup_still_gives_its_title(api, unit):
     assert "\n\nDown" in text_of(await call(api, (500, {"Content-Type": "text/html"}, page.encode())))
 
 
+@pytest.mark.parametrize(
+    ("media_type", "content", "is_named"),
+    [("application/pdf", b"%PDF\xff", True), ("text/csv", b"a,b", True), ("application/json", b"{}", False)],
+)
+async def test_a_download_comes_with_its_file_name(api, media_type, content, is_named):
+    headers = {"Content-Type": media_type, "Content-Disposition": 'attachment; filename="March report"'}
+    assert ("March report" in str(await call(api, (200, headers, content)))) is is_named
+
+
 async def test_a_failure_gives_the_status_and_the_start_of_the_body(api):
     result = await call(api, (429, {"Retry-After": "7"}, b"slow down" * 9_000))
     assert result["isError"]
