@@ -37,10 +37,15 @@ _PLAIN = re.compile(r"[A-Za-z][a-z]{0,14}|[0-9]{1,15}")
 _NO_SECRET = re.compile(r".{0,3}|true|false|none|null", re.IGNORECASE)
 
 # What stands before and after a weak secret. A quoted name needs a quoted value, so JSON stays valid.
-_LABEL = r"(?i:passw(?:or)?d|pwd|secret|token|credentials?|(?:api|access)[-_ ]?key|[?&]key)(?: provided)?"
-_QUOTE = r"""\\*["']"""
-_ASSIGNED = rf"{_LABEL}(?:{_QUOTE} ?[:=] ?{_QUOTE}| ?[:=] ?(?:{_QUOTE})?| {_QUOTE})|Bearer "
-_VALUE_END = r"""\.?(?:["'\\\s&,;)}<]|$)"""
+# Go and Gson write `&`, `=` and `'` as Unicode escapes in JSON.
+_LABEL = (
+    r"(?i:passw(?:or)?d|pwd|_pass|secret|token|credentials?|(?:api|access|secret)[-_ ]?key"
+    r"|(?:[?&]|\\u0026)key)(?: provided)?"
+)
+_QUOTE = r"""(?:\\*["'`]|\\+u002[27])"""
+_IS = r" *(?:[:=]|\\+u003d) *"
+_ASSIGNED = rf"{_LABEL}(?:{_QUOTE}{_IS}{_QUOTE}|{_IS}{_QUOTE}?| {_QUOTE})|[Bb]earer "
+_VALUE_END = r"""\.?(?:["'`\\\s&,;)\]}<]|: |$)"""
 _URL_USER = r"""/[^/:@\s"]*:"""
 
 
@@ -52,7 +57,7 @@ class Redactor:
         weak = {text for text in given if len(text) < MIN_SECRET_CHARACTERS or is_weak(text)}
         spellings = {each for text in given - weak for each in _spellings(text)}
         self._spellings = sorted(spellings, key=len, reverse=True)
-        self._weak = {each for text in weak for each in _spellings(text)}
+        self._weak = sorted({each for text in weak for each in _spellings(text)}, key=len, reverse=True)
 
     @classmethod
     def for_messages(cls, secrets: Iterable[str]) -> "Redactor":

@@ -67,6 +67,14 @@ def test_a_setting_is_told_from_a_secret_in_a_variable_and_in_a_header(name, val
         "could not connect to postgres://app:{}@db/postgres",
         "host=db password={} dbname=postgres",
         "PGPASSWORD={}",
+        "SECRET_KEY={}",
+        "env [HOME=/root DB_PASS={}]",
+        "password   = {}",
+        "invalid token `{}`",
+        "wrong password={}: access denied",
+        "authorization: bearer {}",
+        r"GET /v1/items?page=2\u0026key={}",
+        r"password\u003d\u0027{}\u0027",
         "Invalid API key provided: {}.",
         "wrong token '{}'",
         "Authorization: Bearer {}\nHost: db",
@@ -91,6 +99,7 @@ def test_a_weak_secret_is_hidden_where_the_text_calls_it_a_credential(secret, te
         ("postgres", 'password authentication failed for user "postgres" at postgres://db/postgres'),
         ("postgres", '{"key": "postgres", "required": ["password", "postgres"]}'),
         ("postgres", "secret: postgres-admin"),
+        ("postgres", "DATABASE_SECRET=postgres://db/app, bypass=postgres"),
         ("admin", "Ask the password admin for a token"),
         ("123456", '{"token": 123456, "id": "123456"}'),
         ("5432", "http://localhost:5432/"),
@@ -100,6 +109,12 @@ def test_a_weak_secret_is_hidden_where_the_text_calls_it_a_credential(secret, te
 )
 def test_a_weak_secret_stays_in_other_text(secret, text):
     assert Redactor.for_messages([secret]).redact(text.encode()).decode() == text
+
+
+@pytest.mark.parametrize("secret", [f"abc{number}\\" for number in range(8)])
+def test_a_weak_secret_that_ends_in_a_backslash_leaves_valid_json(secret):
+    said = json.dumps([f"password={secret}"]).encode()
+    assert json.loads(Redactor.for_messages([secret]).redact(said)) == ["password=[redacted]"]
 
 
 @pytest.mark.parametrize(("password", "is_key"), [("", True), ("X", True), ("hunter2", False)])
