@@ -116,6 +116,11 @@ class Archive:
         await self.part()
         return await self._writer.run(write)
 
+    async def vouch(self, worker: str) -> None:
+        """Notes that the worker has sent all its calls, for other parts that may not hear of it."""
+        if worker in self._members():
+            await self._writer.run(lambda sql: senders.vouch(sql, worker))
+
     async def upkeep(self) -> None:
         await self.part()
         await self._writer.run(self._drop_old)
@@ -136,9 +141,7 @@ class Archive:
                 answer.coverage.oldest_time.FromMicroseconds(max(oldest, expired))
             losses = "SELECT SUM(calls) FROM toolway_history_losses WHERE last_time >= ? AND first_time < ?"
             answer.coverage.lost_calls = int(sql(losses, selection.since, selection.until)[0][0] or 0)
-            answer.coverage.missing.extend(
-                senders.warnings(sql, self._members(), selection.since, selection.until)
-            )
+            senders.report(sql, self._members(), selection.since, answer)
             entries = [
                 e for e in entries if e.last_time >= selection.since and e.first_time < selection.until
             ]

@@ -11,7 +11,7 @@ from controlplane.api.auth import CLUSTER, EDGE, Method, RpcCall
 from controlplane.api.roles import OWNER
 from controlplane.cluster.edge.claims import has_backend, writer_of
 from controlplane.cluster.membership import Cluster
-from controlplane.history import edge_batches
+from controlplane.history import edge_batches, senders
 from controlplane.history.archive import Archive
 from controlplane.history.database import Database, HistoryUnavailable, Postgres, Sqlite
 from controlplane.history.parts import Parts
@@ -82,7 +82,11 @@ class History:
         archive = self._own()
         part = await archive.part()
         own, others = await asyncio.gather(archive.read(query), self._parts.read(query, part))
-        return [own, *others]
+        answers, asked = [own, *others], query.filter
+        own.coverage.missing.extend(
+            senders.warnings(answers, asked.since.ToMicroseconds(), asked.until.ToMicroseconds())
+        )
+        return answers
 
     def _own(self) -> Archive:
         if not self._archive:
@@ -99,6 +103,10 @@ class History:
             await asyncio.to_thread(edge_batches.confine, batch, edge, is_own)
         part = await self._archive.part()
         if batch.part != part:
+            if batch.parting:
+                # A part that has had no calls yet would not be asked.
+                await self._parts.announce(part, renew=True)
+                await self._archive.vouch(batch.worker)
             return AppendResponse(part=part, stored=batch.resent and await self._parts.pass_on(batch))
         await self._parts.announce(part, renew=True)
         size = await self._archive.append(batch, site)

@@ -508,10 +508,32 @@ Global___PartQuery: _TypeAlias = PartQuery  # noqa: Y015
 class PartAnswer(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class GoneWorkersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PART_FIELD_NUMBER: _builtins.int
     COVERAGE_FIELD_NUMBER: _builtins.int
     LINES_FIELD_NUMBER: _builtins.int
     COUNTS_FIELD_NUMBER: _builtins.int
+    GONE_WORKERS_FIELD_NUMBER: _builtins.int
+    PARTED_WORKERS_FIELD_NUMBER: _builtins.int
     part: _builtins.str
     @_builtins.property
     def coverage(self) -> Global___Coverage: ...
@@ -519,6 +541,16 @@ class PartAnswer(_message.Message):
     def lines(self) -> _containers.RepeatedCompositeFieldContainer[Global___TimedLine]: ...
     @_builtins.property
     def counts(self) -> _containers.RepeatedCompositeFieldContainer[Global___CallCounts]: ...
+    @_builtins.property
+    def gone_workers(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The workers that left the cluster without taking leave of this part, and the time of each one's last call
+        there, in microseconds since 1970.
+        """
+
+    @_builtins.property
+    def parted_workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The workers that took leave of other parts through this one. Those parts may not have heard of it."""
+
     def __init__(
         self,
         *,
@@ -526,10 +558,12 @@ class PartAnswer(_message.Message):
         coverage: Global___Coverage | None = ...,
         lines: _abc.Iterable[Global___TimedLine] | None = ...,
         counts: _abc.Iterable[Global___CallCounts] | None = ...,
+        gone_workers: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        parted_workers: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["coverage", b"coverage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "coverage", b"coverage", "lines", b"lines", "part", b"part"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "coverage", b"coverage", "gone_workers", b"gone_workers", "lines", b"lines", "part", b"part", "parted_workers", b"parted_workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -201,7 +201,8 @@ async def test_a_worker_that_moved_takes_leave_of_both_parts(tmp_path, on_etcd):
         files = [Sqlite(tmp_path / name / "history.db").connect() for name in "ab"]
         for file in files:
             senders.heard(lambda statement, *values, file=file: file.execute(statement, values), "w", 1)
-        assert len((await second.call("ListCalls")).coverage.missing) == 2
+        [missing] = (await second.call("ListCalls")).coverage.missing
+        assert missing.startswith("A worker was killed")
         await sender.close()
         assert (await second.call("ListCalls")).coverage.missing == []
         for file in files:

@@ -10,7 +10,7 @@ import zstandard
 from controlplane.history import blocks
 from controlplane.history.database import Sqlite
 from tests.support.control import identity
-from tests.support.gateway import OPEN_TO_ALL, PATIENCE, Gateway, wait_until
+from tests.support.gateway import OPEN_TO_ALL, PATIENCE, Cluster, Gateway, is_listening, wait_until
 from tests.support.servers.authority import JsonServer
 from tests.support.servers.scripted import Scripted
 from tests.support.wire import Wire
@@ -135,3 +135,32 @@ def test_only_a_killed_gateway_leaves_a_warning_of_missing_calls(number):
         up.process.child.wait(PATIENCE)
         up.start()
         assert ("A worker was killed or cut off" in up.run("calls").stderr) == (number == signal.SIGKILL)
+
+
+class SplitHistory(Cluster):
+    """Each control plane holds a part of its own."""
+
+    def start_control(self, port, wait=True):
+        address, data = f"127.0.0.1:{port}", self.folder / str(port)
+        flags = ["--listen", address, "--advertise", address, "--data-dir", data]
+        self.controls[port] = self.spawn("control", *flags, *self._store)
+        self.controls[port].expect(lambda: is_listening(port))
+
+
+def test_a_worker_that_stops_while_its_former_control_plane_restarts_leaves_no_warning(etcd):
+    config = {"policies": OPEN_TO_ALL}
+    with SplitHistory(config, etcd=etcd.urls[0], controls=2, workers=1, retrievals=0) as cluster:
+        [(port, worker)], (first, second) = cluster.workers.items(), cluster.controls
+        cluster.controls[second].stop()
+        Wire(port).call("search_tools", {"query": "anything"})
+        wait_until(lambda: calls(cluster), seconds=30)
+        cluster.start_control(second)
+        cluster.controls[first].stop()
+        cluster.control = f"127.0.0.1:{second}"
+        # This returns once the worker has the change, so it has moved by then.
+        cluster.apply(config | {"identities": [identity("ann")]})
+        worker.stop()
+        cluster.start_control(first)
+        wait_until(lambda: not cluster.members("worker"))
+        assert len(calls(cluster)) == 1
+        assert cluster.run("calls").stderr == ""

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from controlplane.history import counts
+from controlplane.history import counts, senders
 from controlplane.history.archive import SCHEMA_VERSION, Archive
 from controlplane.history.blocks import MAX_BLOCK_CALLS
 from controlplane.history.database import Connection, HistoryUnavailable, Postgres, Sqlite
@@ -295,14 +295,20 @@ async def test_the_file_of_each_format_opens_and_merges_with_new_calls(tmp_path,
 
 
 async def test_a_worker_that_goes_without_parting_is_a_gap_until_it_was_missed(place):
-    archive, place.members = place.open(), {"killed", "stopped", "cut off"}
+    archive, place.members = place.open(), {"killed", "stopped", "cut off", "moved"}
 
     async def warnings(**asked):
-        return list((await archive.read(query(newest=1, **asked))).coverage.missing)
+        question = query(newest=1, **asked)
+        since, until = (at.ToMicroseconds() for at in (question.filter.since, question.filter.until))
+        return senders.warnings([await archive.read(question)], since, until)
 
     for worker in (*place.members, "never a member"):
         await archive.append(batch([line(at=NOON - 60)], worker=worker))
     await archive.append(batch([], worker="stopped", parting=True))
+    for worker in ("moved", "never a member"):
+        await archive.vouch(worker)
+    await archive.append(batch([], worker="moved", parting=True))
+    assert (await archive.read(query(newest=1))).parted_workers == ["moved"]
     assert await warnings() == []
     place.members = set()
     await archive.upkeep()
