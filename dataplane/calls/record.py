@@ -153,6 +153,8 @@ class Recorder:
     def __init__(self, audit: Audit, history: HistorySender, *, payloads: bool, searches: bool) -> None:
         self._audit, self._history, self._payloads, self._searches = audit, history, payloads, searches
         self._ended: list[tuple[Record, int, float, datetime]] = []
+        # The first call is not gathered, so that the history knows of this worker if it is killed.
+        self._gather_calls = 1
 
     def write(self, record: Record, reply: Reply | None) -> None:
         seconds, mount, outcome = perf_counter() - record.started, record.mount, record.outcome
@@ -175,13 +177,14 @@ class Recorder:
             ended.append((record, size, seconds, now()))
             # The arguments of a script's call can be far larger than its request.
             record.arguments, request = None, record.request
-            if len(ended) >= GATHER_CALLS or (request and len(request.body) > GATHER_BODY_BYTES):
+            if len(ended) >= self._gather_calls or (request and len(request.body) > GATHER_BODY_BYTES):
                 self.flush()
 
     def flush(self) -> None:
         """Hand the calls that have ended to the history."""
         ended, self._ended = self._ended, []
         if ended:
+            self._gather_calls = GATHER_CALLS
             self._history.add(list(starmap(self._line, ended)), {each[0].caller for each in ended})
 
     def _write_now(self, record: Record, result: Json | JsonReply | None, seconds: float) -> None:

@@ -3,12 +3,14 @@
 import json
 import os
 import signal
+import time
 
 import pytest
 import zstandard
 
 from controlplane.history import blocks
 from controlplane.history.database import Sqlite
+from dataplane.calls.record import GATHER_SECONDS
 from tests.support.control import identity
 from tests.support.gateway import OPEN_TO_ALL, PATIENCE, Cluster, Gateway, is_listening, wait_until
 from tests.support.servers.authority import JsonServer
@@ -164,3 +166,11 @@ def test_a_worker_that_stops_while_its_former_control_plane_restarts_leaves_no_w
         wait_until(lambda: not cluster.members("worker"))
         assert len(calls(cluster)) == 1
         assert cluster.run("calls").stderr == ""
+
+
+def test_a_worker_that_is_killed_soon_after_its_first_call_leaves_a_warning():
+    with Gateway({"policies": OPEN_TO_ALL}) as up:
+        Wire(up.port).call("search_tools", {"query": "anything"})
+        time.sleep(0.8 * GATHER_SECONDS)
+        up.services("worker")[0].kill()
+        wait_until(lambda: "A worker was killed" in up.run("calls").stderr, seconds=15)
