@@ -25,11 +25,12 @@ ORPHAN_SECONDS = 3
 BAD_SETUP = 78
 
 
-def run(options: ServiceOptions) -> None:
+def run(options: ServiceOptions, *, is_child: bool = False) -> None:
     """Serve until SIGTERM or SIGINT. Only the chosen service is imported."""
     import uvloop
 
     start_exporting(type(options).__name__.removesuffix("Options").lower(), options.metrics_listen)
+    until = _until_workers_have_drained if is_child else until_signalled
     match options:
         case WorkerOptions():
             if options.listen_fd is not None:
@@ -40,17 +41,16 @@ def run(options: ServiceOptions) -> None:
         case ControlOptions():
             from controlplane import server as control
 
-            until = _until_workers_have_drained if options.under_up else until_signalled
             uvloop.run(until(control.serve(options)))
         case RetrievalOptions():
             from retrieval_svc import server as retrieval
 
-            uvloop.run(until_signalled(retrieval.serve(options)))
+            uvloop.run(until(retrieval.serve(options)))
 
 
 def stop_signal(options: ServiceOptions) -> signal.Signals:
     """What a supervisor sends to end this child."""
-    return signal.SIGUSR1 if isinstance(options, ControlOptions) else signal.SIGTERM
+    return signal.SIGTERM if isinstance(options, WorkerOptions) else signal.SIGUSR1
 
 
 async def until_signalled(
@@ -65,8 +65,8 @@ async def until_signalled(
 
 
 async def _until_workers_have_drained(serving: Coroutine[Any, Any, None]) -> None:
-    """systemd sends SIGTERM to every process at once, but draining workers need the control plane."""
-    note = "The control plane stops with `toolway up`, after its workers"
+    """systemd sends SIGTERM to every process at once, but draining workers need the other services."""
+    note = "This service stops with `toolway up`, after its workers"
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, log.info, note)
     await until_signalled(serving, (signal.SIGUSR1, signal.SIGINT))
 
@@ -90,7 +90,7 @@ def _child() -> None:
     threading.Thread(target=_end_with_supervisor, args=(options,), daemon=True).start()
     set_up_logging(sys.argv[1], log_level)
     try:
-        run(options)
+        run(options, is_child=True)
     except* UserError as errors:
         print(f"{sys.argv[1]}: {first_error(errors)}", file=sys.stderr)
         sys.exit(BAD_SETUP)

@@ -157,6 +157,16 @@ def test_services_are_restarted_connections_are_spread_and_ctrl_c_leaves_nothing
         assert "Traceback" not in gateway.output()
 
 
+def test_draining_workers_still_search_when_every_process_gets_sigterm():
+    with Gateway({"backends": [SUPPORT], "policies": OPEN_TO_ALL}, flags=["--workers", "2"]) as gateway:
+        wait_until(lambda: gateway.members("retrieval"))
+        [retrieval], workers = gateway.services("retrieval"), gateway.services("worker")
+        gateway.process.send(signal.SIGTERM)
+        wait_until(lambda: are_gone([retrieval]))
+        assert are_gone(workers)
+        assert gateway.process.child.wait(60) == 0
+
+
 def test_nothing_outlives_a_killed_supervisor():
     flags = ["--public-url", "https://tools.example.com"]
     with Gateway({"backends": [SUPPORT], "policies": OPEN_TO_ALL}, flags=flags) as gateway:
