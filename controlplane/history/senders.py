@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 
 from controlplane.history.database import Sql
-from toolway.v1.history_pb2 import PartAnswer
+from toolway.v1.history_pb2 import CallFilter, PartAnswer
 
 # `last_time` is that of the last call it sent. `gone_time` is when it was first missed, or NULL.
 TABLE = (
@@ -60,8 +60,9 @@ def report(sql: Sql, present: Collection[str], since: int, answer: PartAnswer) -
             answer.gone_workers[worker] = last_time
 
 
-def warnings(answers: Sequence[PartAnswer], since: int, until: int) -> list[str]:
+def warnings(answers: Sequence[PartAnswer], asked: CallFilter) -> list[str]:
     """One sentence, if workers may have taken calls of that time with them."""
+    since, until = asked.since.ToMicroseconds(), asked.until.ToMicroseconds()
     vouched = {worker for answer in answers for worker in answer.parted_workers}
     last_times: dict[str, int] = {}
     for answer in answers:

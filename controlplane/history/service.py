@@ -82,10 +82,8 @@ class History:
         archive = self._own()
         part = await archive.part()
         own, others = await asyncio.gather(archive.read(query), self._parts.read(query, part))
-        answers, asked = [own, *others], query.filter
-        own.coverage.missing.extend(
-            senders.warnings(answers, asked.since.ToMicroseconds(), asked.until.ToMicroseconds())
-        )
+        answers = [own, *others]
+        own.coverage.missing.extend(senders.warnings(answers, query.filter))
         return answers
 
     def _own(self) -> Archive:

@@ -299,8 +299,7 @@ async def test_a_worker_that_goes_without_parting_is_a_gap_until_it_was_missed(p
 
     async def warnings(**asked):
         question = query(newest=1, **asked)
-        since, until = (at.ToMicroseconds() for at in (question.filter.since, question.filter.until))
-        return senders.warnings([await archive.read(question)], since, until)
+        return senders.warnings([await archive.read(question)], question.filter)
 
     for worker in (*place.members, "never a member"):
         await archive.append(batch([line(at=NOON - 60)], worker=worker))
