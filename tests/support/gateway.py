@@ -291,8 +291,13 @@ class Cluster(_Deployment):
         if self._config is not None:
             self.apply(self._config)
 
+    def control_flags(self, port):
+        """A subclass gives each control plane further flags here."""
+        return []
+
     def start_control(self, port, wait=True):
-        self.controls[port] = self.spawn("control", "--listen", f"127.0.0.1:{port}", *self._store)
+        listen = ["--listen", f"127.0.0.1:{port}"]
+        self.controls[port] = self.spawn("control", *listen, *self._store, *self.control_flags(port))
         if wait:
             self.controls[port].expect(lambda: is_listening(port))
 

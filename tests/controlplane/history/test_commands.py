@@ -12,7 +12,7 @@ from controlplane.history import blocks
 from controlplane.history.database import Sqlite
 from dataplane.calls.record import GATHER_SECONDS
 from tests.support.control import identity
-from tests.support.gateway import OPEN_TO_ALL, PATIENCE, Cluster, Gateway, is_listening, wait_until
+from tests.support.gateway import OPEN_TO_ALL, PATIENCE, Cluster, Gateway, wait_until
 from tests.support.servers.authority import JsonServer
 from tests.support.servers.scripted import Scripted
 from tests.support.wire import Wire
@@ -142,11 +142,8 @@ def test_only_a_killed_gateway_leaves_a_warning_of_missing_calls(number):
 class SplitHistory(Cluster):
     """Each control plane holds a part of its own."""
 
-    def start_control(self, port, wait=True):
-        address, data = f"127.0.0.1:{port}", self.folder / str(port)
-        flags = ["--listen", address, "--advertise", address, "--data-dir", data]
-        self.controls[port] = self.spawn("control", *flags, *self._store)
-        self.controls[port].expect(lambda: is_listening(port))
+    def control_flags(self, port):
+        return ["--advertise", f"127.0.0.1:{port}", "--data-dir", self.folder / str(port)]
 
 
 def test_a_worker_that_stops_while_its_former_control_plane_restarts_leaves_no_warning(etcd):

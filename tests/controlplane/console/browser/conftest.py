@@ -58,10 +58,9 @@ class Site(Cluster):
     def url(self):
         return f"{self.base}/mcp"
 
-    def start_control(self, port, wait=True):
+    def control_flags(self, port):
         flags = ["--console-listen", self._consoles[port], "--console-url", self.console]
-        flags += ["--data-dir", self.folder / f"control-{port}"]
-        self.controls[port] = self.spawn("control", "--listen", f"127.0.0.1:{port}", *self._store, *flags)
+        return [*flags, "--data-dir", self.folder / f"control-{port}"]
 
     def start(self):
         folder, port, tls = self.folder, self._port, self.tls
